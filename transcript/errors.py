@@ -1,0 +1,183 @@
+"""Every failure has a name, says what to do next, pickles, and knows whether a retry can help."""
+
+from typing import ClassVar
+
+
+class TranscriptError(Exception):
+    """The base of every error of the store.
+
+    Subclasses keep their constructor's arguments in `args`, which is what lets them pickle.
+    """
+
+    retryable: ClassVar[bool] = False
+
+
+# What the caller passed. Nothing was written.
+
+
+class InvalidInput(TranscriptError, ValueError):
+    """An argument cannot be used."""
+
+
+class InvalidKey(InvalidInput):
+    """A session key or an advancement key is empty, too long or not valid text."""
+
+
+class InvalidMessage(InvalidInput):
+    """A turn is empty, or holds something that JSON cannot."""
+
+
+class LimitExceeded(InvalidInput):
+    """Something is larger or deeper than `transcript.limits` allows."""
+
+
+class InvalidCursor(InvalidInput):
+    """A cursor is malformed, or was made for another conversation or direction."""
+
+
+class NotFound(TranscriptError, LookupError):
+    """The conversation, entry, turn, revision or draft does not exist."""
+
+
+class RewriteRefused(TranscriptError):
+    """A replacement would damage the conversation, so none of the rewrite was applied."""
+
+    def __init__(self, entry_id: str, reason: str) -> None:
+        super().__init__(entry_id, reason)
+        self.entry_id, self.reason = entry_id, reason
+
+    def __str__(self) -> str:
+        return f"Entry {self.entry_id} was not rewritten: {self.reason}."
+
+
+# What happened in the log since the caller looked. Nothing was written.
+
+
+class Conflict(TranscriptError):
+    """The conversation is not as the caller assumed."""
+
+
+class KeyConflict(Conflict):
+    """An advancement key was used again for a turn that opens differently."""
+
+    def __init__(self, session_key: str, advancement_key: str) -> None:
+        super().__init__(session_key, advancement_key)
+        self.session_key, self.advancement_key = session_key, advancement_key
+
+    def __str__(self) -> str:
+        return (
+            f"Key {self.advancement_key!r} of {self.session_key!r} already names a turn with "
+            "another opening message. Give each turn a key of its own."
+        )
+
+
+class TurnConflict(Conflict):
+    """Another turn came after the one that `after_key` names."""
+
+    def __init__(self, session_key: str, expected: str, actual: str) -> None:
+        super().__init__(session_key, expected, actual)
+        self.session_key, self.expected, self.actual = session_key, expected, actual
+
+    def __str__(self) -> str:
+        return (
+            f"The last turn of {self.session_key!r} is {self.actual!r}, not {self.expected!r}. "
+            "Read the conversation again before answering."
+        )
+
+
+class StaleTarget(Conflict):
+    """A session target was read before a change that it cannot cross."""
+
+    def __init__(self, session_key: str, reason: str) -> None:
+        super().__init__(session_key, reason)
+        self.session_key, self.reason = session_key, reason
+
+    def __str__(self) -> str:
+        return (
+            f"The target of {self.session_key!r} is out of date: {self.reason}. "
+            "Read the window again for a new one."
+        )
+
+
+class StaleCursor(Conflict):
+    """A cursor points into a history that is gone."""
+
+    def __init__(self, session_key: str) -> None:
+        super().__init__(session_key)
+        self.session_key = session_key
+
+    def __str__(self) -> str:
+        return (
+            f"The cursor points at an entry that {self.session_key!r} does not have here: it was "
+            "deleted or restored, or this is another store. Read again without a cursor."
+        )
+
+
+class StaleRewrite(RewriteRefused, Conflict):
+    """An entry changed after the rewrite was planned."""
+
+    def __init__(self, entry_id: str, expected: int, actual: int) -> None:
+        super().__init__(
+            entry_id, f"it is at revision {actual}, not {expected}; read it and plan a new rewrite"
+        )
+        self.args = (entry_id, expected, actual)
+        self.expected, self.actual = expected, actual
+
+
+class DraftBusy(Conflict):
+    """Another attempt holds the conversation's draft."""
+
+    retryable = True
+
+    def __init__(self, session_key: str, advancement_key: str) -> None:
+        super().__init__(session_key, advancement_key)
+        self.session_key, self.advancement_key = session_key, advancement_key
+
+    def __str__(self) -> str:
+        return (
+            f"Turn {self.advancement_key!r} of {self.session_key!r} is still running. "
+            "Wait for it, or interrupt it."
+        )
+
+
+class LeaseLost(Conflict):
+    """The work was taken over, ended or deleted, so this holder may write no more."""
+
+    def __init__(self, session_key: str, work: str) -> None:
+        super().__init__(session_key, work)
+        self.session_key, self.work = session_key, work
+
+    def __str__(self) -> str:
+        return (
+            f"The lease on {self.work} in {self.session_key!r} is lost: it was taken over, ended "
+            "or deleted. Stop here, or start it again."
+        )
+
+
+# The store itself.
+
+
+class StoreError(TranscriptError):
+    """The database refused, for a reason that needs someone's attention."""
+
+
+class Unavailable(StoreError):
+    """The database cannot be reached or written now. A write may have landed: retry its key."""
+
+    retryable = True
+
+
+class Busy(Unavailable):
+    """A lock was held, or the queue was full, for longer than the store waits."""
+
+
+class SchemaMismatch(StoreError):
+    """The database is not a transcript store of this version. It was left untouched."""
+
+
+class ReadOnly(StoreError):
+    """A write was asked of a store that cannot be written."""
+
+
+class StoreClosed(StoreError):
+    """The store was closed, or belongs to another process or event loop."""

@@ -1,0 +1,16 @@
+"""The sizes past which the store refuses, before it writes anything."""
+
+MIB = 1 << 20
+
+KEY_BYTES = 512
+MESSAGE_BYTES = 64 * MIB
+TURN_BYTES = 256 * MIB
+TURN_MESSAGES = 100_000
+METADATA_BYTES = 1 * MIB
+NESTING = 128
+INTEGER_DIGITS = 4_000  # Python itself refuses to parse more than 4,300
+
+PAGE_ENTRIES = 100_000
+PAGE_BYTES = 16 * MIB  # a page ends here, but always holds one entry
+
+WAITING_BYTES = 512 * MIB  # of turns queued in one store, past which it answers Busy

@@ -1,0 +1,192 @@
+"""What the store takes and returns: plain dataclasses, which pickle and turn into JSON."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal
+
+Json = dict[str, Any]
+Message = dict[str, Any]
+Role = Literal["system", "user", "assistant", "tool", "other"]
+Kind = Literal["message", "compaction", "reset", "rewrite", "retraction", "erasure", "note"]
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+
+
+def to_datetime(micros: int) -> datetime:
+    return _EPOCH + _MICROSECOND * micros
+
+
+def to_micros(moment: datetime) -> int:
+    return (moment - _EPOCH) // _MICROSECOND
+
+
+@dataclass(slots=True)
+class Model:
+    def to_json(self) -> Json:
+        """This value as objects that `json.dumps` accepts."""
+        return {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Model):
+        return value.to_json()
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.isoformat() if isinstance(value, datetime) else value
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class SessionTarget(Model):
+    """One session of one conversation, and the id of the entry that was its head when read.
+
+    Both ids are None for a conversation that nothing was written to.
+    """
+
+    session_key: str
+    session_id: str | None = None
+    head: str | None = None
+
+
+@dataclass(slots=True)
+class Entry(Model):
+    """One record of the log. For a kind other than `message`, `message` says what happened."""
+
+    id: str
+    seq: int
+    kind: Kind
+    role: Role | None
+    message: Message
+    revision: int
+    created_at: datetime
+    advancement_key: str | None
+    aborted: bool
+    retracted: bool
+    pinned: bool
+
+
+@dataclass(slots=True)
+class CommitResult(Model):
+    """The turn as the log holds it. `differs` says that a retry carried another ending."""
+
+    status: Literal["committed", "duplicate"]
+    differs: bool
+    entries: list[Entry]
+    target: SessionTarget
+
+    @property
+    def messages(self) -> list[Message]:
+        return [entry.message for entry in self.entries]
+
+
+@dataclass(slots=True)
+class Turn(Model):
+    advancement_key: str
+    entries: list[Entry]
+    metadata: Json
+
+    @property
+    def messages(self) -> list[Message]:
+        return [entry.message for entry in self.entries]
+
+
+@dataclass(slots=True)
+class Draft(Model):
+    """A turn that was admitted and has not ended. It is `running` while an attempt holds it."""
+
+    session_key: str
+    advancement_key: str
+    messages: list[Message]
+    metadata: Json
+    replaces: str | None
+    running: bool
+    created_at: datetime
+    updated_at: datetime
+
+
+@dataclass(slots=True)
+class Page(Model):
+    """Entries, and the cursor to pass for those beyond them, now or later."""
+
+    entries: list[Entry]
+    cursor: str
+    has_more: bool
+
+
+@dataclass(slots=True)
+class Replacement(Model):
+    """A new message for an entry. With `expected_revision`, only if nobody changed it since."""
+
+    entry_id: str
+    message: Mapping[str, Any] | Any
+    expected_revision: int | None = None
+
+
+@dataclass(slots=True)
+class RewriteResult(Model):
+    changed: bool
+    rewritten_entries: int
+    bytes_freed: int
+    reason: str | None = None
+
+
+@dataclass(slots=True)
+class Revision(Model):
+    revision: int
+    message: Message
+    replaced_at: datetime | None
+
+
+@dataclass(slots=True)
+class Session(Model):
+    """A stretch of a conversation: a summary, then the entries from `first_kept_seq` onward."""
+
+    session_key: str
+    session_id: str
+    predecessor_id: str | None
+    reason: Literal["start", "compaction", "reset"]
+    summary: str | None
+    first_kept_seq: int
+    first_kept_entry_id: str | None
+    metadata: Json
+    created_at: datetime
+    live: bool
+    retracted: bool
+
+    @property
+    def target(self) -> SessionTarget:
+        return SessionTarget(self.session_key, self.session_id)
+
+
+@dataclass(slots=True)
+class Conversation(Model):
+    """A log and its totals. `messages` and `turns` include retracted ones."""
+
+    session_key: str
+    target: SessionTarget
+    entries: int
+    messages: int
+    turns: int
+    created_at: datetime
+    updated_at: datetime
+    metadata: Json
+    forked_from: str | None
+    forked_at_seq: int | None
+
+
+@dataclass(slots=True)
+class Listing(Model):
+    items: list[Conversation]
+    cursor: str | None
+    has_more: bool
+
+
+@dataclass(slots=True)
+class DeleteResult(Model):
+    """What was removed, or would be. Surviving forks hold copies of it."""
+
+    deleted: list[str]
+    entries: int
+    surviving_forks: list[str]
+    dry_run: bool
