@@ -1,0 +1,81 @@
+"""The families of messages, and how to tell which one a message belongs to."""
+
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+
+from transcript.messages.dialects.anthropic import Anthropic
+from transcript.messages.dialects.base import ROLES, Dialect
+from transcript.messages.dialects.openai_chat import OpenAIChat
+from transcript.messages.dialects.openai_responses import OpenAIResponses
+from transcript.messages.dialects.openclaw import OpenClaw
+from transcript.messages.dialects.pydantic_ai import PydanticAI
+from transcript.messages.dialects.unfamiliar import Unfamiliar
+from transcript.messages.parts import string
+from transcript.models import Message, Role
+
+__all__ = ["DIALECTS", "Dialect", "dialect_for", "dialect_of", "role_of", "text_of"]
+
+_CHAT, _RESPONSES, _ANTHROPIC = OpenAIChat(), OpenAIResponses(), Anthropic()
+_OPENCLAW, _PYDANTIC_AI, _UNFAMILIAR = OpenClaw(), PydanticAI(), Unfamiliar()
+
+# Where marks overlap the earlier family wins: OpenClaw has Anthropic's thinking blocks, and an
+# Anthropic reply is of type "message" like a Responses item.
+_WITH_ROLE = (_OPENCLAW, _CHAT, _ANTHROPIC, _RESPONSES)
+_WITHOUT_ROLE = (_RESPONSES, _PYDANTIC_AI)
+
+DIALECTS: Mapping[str, Dialect] = MappingProxyType(
+    {each.name: each for each in (_CHAT, _RESPONSES, _ANTHROPIC, _OPENCLAW, _PYDANTIC_AI)}
+)
+
+
+def dialect_of(message: Message) -> Dialect:
+    """The dialect that reads this message. Plain text with a role reads as OpenAI chat."""
+    if dialect := _claimant(message):
+        return dialect
+    if not _is_plain(message):
+        return _UNFAMILIAR
+    return _OPENCLAW if _is_stamped(message) else _CHAT
+
+
+def dialect_for(messages: Sequence[Message], default: Dialect = _CHAT) -> Dialect:
+    """The dialect in which to continue these messages: that of the newest one that shows it."""
+    for message in reversed(messages):
+        if dialect := _claimant(message):
+            return dialect
+    if messages and all(_is_plain(message) and _is_stamped(message) for message in messages):
+        return _OPENCLAW
+    return default
+
+
+def role_of(message: Message) -> Role:
+    """`dialect_of(message).role(message)`, without the search where every family would agree."""
+    role = message.get("role")
+    if role == "assistant":
+        return "assistant"
+    if role == "tool":
+        return "tool"
+    if role == "user" and not isinstance(message.get("content"), list):
+        return "user"
+    if role == "system":
+        return "system"
+    return dialect_of(message).role(message)
+
+
+def text_of(message: Message) -> str:
+    return dialect_of(message).text(message)
+
+
+def _claimant(message: Message) -> Dialect | None:
+    for dialect in _WITH_ROLE if "role" in message else _WITHOUT_ROLE:
+        if dialect.claims(message):
+            return dialect
+    return None
+
+
+def _is_plain(message: Message) -> bool:
+    return string(message.get("role")) in ROLES and "content" in message
+
+
+def _is_stamped(message: Message) -> bool:
+    """OpenClaw stamps every message, but so may any application: a hint, weaker than a mark."""
+    return isinstance(message.get("timestamp"), int)

@@ -1,0 +1,116 @@
+"""OpenAI's Chat Completions, and the many servers that speak it."""
+
+from collections.abc import Iterator
+
+from transcript.messages.dialects.base import Dialect, flagged, has_block
+from transcript.messages.parts import (
+    Call,
+    Extra,
+    Image,
+    Media,
+    Part,
+    RawCall,
+    RawResult,
+    Signed,
+    Text,
+    Thinking,
+    first,
+    inline_file,
+    located,
+    mapping,
+    objects,
+    string,
+)
+from transcript.models import Json, Message, Role
+
+_RESULT_ROLES = ("tool", "function")
+_REASONING_TEXT = ("reasoning_content", "reasoning")
+_REASONING_BLOCKS = ("reasoning_details", "thinking_blocks")
+_FIELDS = frozenset(
+    ("tool_calls", "function_call", "refusal", "audio", *_REASONING_TEXT, *_REASONING_BLOCKS)
+)
+_BLOCKS = frozenset(("image_url", "input_audio", "file"))
+_NAMED = "function_call"  # the older kind of call, which has a name and no id
+
+
+class OpenAIChat(Dialect):
+    name = "openai-chat"
+
+    def claims(self, message: Message) -> bool:
+        return (
+            message.get("role") in _RESULT_ROLES
+            or not _FIELDS.isdisjoint(message)
+            or has_block(message, _BLOCKS)
+        )
+
+    def role(self, message: Message) -> Role:
+        return "tool" if message.get("role") in _RESULT_ROLES else super().role(message)
+
+    def parts(self, message: Message) -> Iterator[Part]:
+        if message.get("role") in _RESULT_ROLES:
+            yield RawResult(_answered_ids(message), message.get("content"), False, message)
+            return
+        yield from _reasoning(message)
+        yield from super().parts(message)
+        if refusal := string(message.get("refusal")):
+            yield Text(refusal)
+        if audio := mapping(message.get("audio")):
+            yield Text(string(audio.get("transcript")))
+            yield Media("audio/*", string(audio.get("data")))
+        yield from _calls(message)
+
+    def result_message(self, call: Call, content: str, *, is_error: bool = False) -> Message:
+        content = flagged(content, is_error)
+        if call.kind == _NAMED:
+            return {"role": "function", "name": call.name, "content": content}
+        return {"role": "tool", "tool_call_id": call.id, "content": content}
+
+    def _block(self, kind: str, block: Json) -> Iterator[Part]:
+        body = block.get(kind)
+        match kind:
+            case "refusal":
+                yield Text(string(body))
+            case "image_url":
+                yield located(Image, mapping(body).get("url", body))
+            case "input_audio":
+                audio = mapping(body)
+                yield Media(f"audio/{string(audio.get('format'))}", string(audio.get("data")))
+            case "file":
+                yield inline_file(mapping(body).get("file_data"))
+            case _:
+                yield from super()._block(kind, block)
+
+
+def _answered_ids(message: Message) -> tuple[str, ...]:
+    if message["role"] == "function":
+        return (string(message.get("name")),)
+    ids = first(message, "tool_call_id", "tool_call_ids")  # SWE-agent writes the list
+    return tuple(map(string, ids)) if ids and isinstance(ids, list) else (string(ids),)
+
+
+def _calls(message: Message) -> Iterator[Part]:
+    for call in objects(message.get("tool_calls")):
+        freeform = call.get("type") == "custom"
+        kind, arguments = ("custom", "input") if freeform else ("function", "arguments")
+        tool = mapping(call.get(kind))
+        if not tool:
+            yield Extra(call)
+        name = string(tool.get("name"))
+        yield RawCall(string(call.get("id")), name, tool.get(arguments), kind, freeform)
+        if mapping(mapping(call.get("extra_content")).get("google")).get("thought_signature"):
+            yield Signed(call)
+    if named := mapping(message.get("function_call")):
+        name = string(named.get("name"))
+        yield RawCall(name, name, named.get("arguments"), _NAMED)
+
+
+def _reasoning(message: Message) -> Iterator[Part]:
+    """What compatible servers add. Where both are given, the blocks repeat the text."""
+    text = string(first(message, *_REASONING_TEXT))
+    if text:
+        yield Thinking(text)
+    for block in objects(first(message, *_REASONING_BLOCKS)):
+        if not text:
+            yield Thinking(string(first(block, "text", "summary", "thinking")))
+        if block.get("signature") or block.get("data"):
+            yield Signed(block, string(block.get("data")))

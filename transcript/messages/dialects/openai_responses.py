@@ -1,0 +1,160 @@
+"""OpenAI's Responses API, where each message, call, result and thought is an item of its own."""
+
+from collections.abc import Iterator
+
+from transcript.messages.dialects.base import Dialect, flagged, has_block
+from transcript.messages.parts import (
+    Call,
+    Extra,
+    Image,
+    Part,
+    RawCall,
+    RawResult,
+    Signed,
+    Text,
+    Thinking,
+    first,
+    inline_file,
+    located,
+    objects,
+    string,
+)
+from transcript.models import Json, Message, Role
+
+# Each kind of call that the caller answers, and the type of its answer.
+_ANSWERS = {
+    "function": "function_call_output",
+    "custom_tool": "custom_tool_call_output",
+    "computer": "computer_call_output",
+    "local_shell": "local_shell_call_output",
+    "shell": "shell_call_output",
+    "apply_patch": "apply_patch_call_output",
+    "tool_search": "tool_search_output",
+    "clock": "clock_call_output",
+    "video_metadata": "video_metadata_call_output",
+    "video_read": "video_read_call_output",
+}
+_CALLS = {f"{kind}_call": kind for kind in _ANSWERS}
+_RESULTS = frozenset(_ANSWERS.values())
+_ITEM_ROLES: dict[str, Role] = {
+    **dict.fromkeys(_CALLS, "assistant"),
+    **dict.fromkeys(_RESULTS, "tool"),
+    "reasoning": "assistant",
+    "web_search_call": "assistant",
+    "file_search_call": "assistant",
+    "code_interpreter_call": "assistant",
+    "image_generation_call": "assistant",
+    "program": "assistant",
+    "program_output": "assistant",
+    "mcp_list_tools": "assistant",
+    "mcp_call": "assistant",
+    "mcp_approval_request": "assistant",
+    "mcp_approval_response": "tool",
+    "compaction": "other",
+    "item_reference": "other",
+}
+_BLOCKS = frozenset(("input_text", "output_text", "input_image", "input_file"))
+_ENVELOPE = frozenset(("type", "id", "call_id", "status", "execution", "caller"))
+
+
+class OpenAIResponses(Dialect):
+    name = "openai-responses"
+
+    def claims(self, message: Message) -> bool:
+        if "role" not in message:
+            return _item(message) in _ITEM_ROLES
+        return (
+            message.get("type") in ("message", "additional_tools")
+            or "phase" in message
+            or has_block(message, _BLOCKS)
+        )
+
+    def role(self, message: Message) -> Role:
+        item = _item(message)
+        if item in _RESULTS and _is_hosted(message):
+            return "assistant"
+        return _ITEM_ROLES.get(item) or super().role(message)
+
+    def parts(self, message: Message) -> Iterator[Part]:
+        item = _item(message)
+        if not item and "content" in message:
+            yield from super().parts(message)
+        elif item in _CALLS and not _is_hosted(message):
+            yield _call(_CALLS[item], message)
+        elif item in _RESULTS and not _is_hosted(message):
+            failed = message.get("status") == "failed"
+            yield RawResult(
+                (_call_id(message),), first(message, "output", "tools"), failed, message
+            )
+        elif item in ("reasoning", "compaction"):
+            for block in objects(message.get("summary")) + objects(message.get("content")):
+                yield Thinking(string(block.get("text")))
+            if encrypted := string(message.get("encrypted_content")):
+                yield Signed(message, encrypted)
+        elif item == "image_generation_call":
+            image_format = string(message.get("output_format")) or "png"
+            yield Image(f"image/{image_format}", string(message.get("result")))
+        else:
+            yield Extra(message)
+
+    def leads(self, message: Message) -> bool:
+        return _item(message) in ("reasoning", "mcp_approval_request")
+
+    def result_message(self, call: Call, content: str, *, is_error: bool = False) -> Message:
+        kind = call.kind if call.kind in _ANSWERS else "function"
+        item: Message = {"type": _ANSWERS[kind], "call_id": call.id}
+        if kind == "apply_patch":
+            item["status"] = "failed" if is_error else "completed"
+        elif kind == "local_shell":
+            item["id"] = call.id
+        self._write_result(item, flagged(content, is_error))
+        return item
+
+    def _block(self, kind: str, block: Json) -> Iterator[Part]:
+        match kind:
+            case "input_text" | "output_text":
+                yield Text(string(block.get("text")))
+            case "refusal":
+                yield Text(string(block.get("refusal")))
+            case "input_image" | "computer_screenshot":
+                yield located(Image, block.get("image_url"))
+            case "input_file":
+                yield inline_file(block.get("file_data"))
+            case "" if "stdout" in block:
+                yield Text(string(block["stdout"]))
+                yield Text(string(block.get("stderr")))
+            case _:
+                yield from super()._block(kind, block)
+
+    def _unfinished(self, message: Message) -> bool:
+        return (
+            bool(_item(message))
+            or message.get("phase") == "commentary"
+            or message.get("status") == "in_progress"
+        )
+
+    def _write_result(self, holder: Json, text: str) -> None:
+        holder["output"] = text
+
+
+def _item(message: Message) -> str:
+    """The type of an item that is not a message."""
+    return "" if "role" in message else string(message.get("type"))
+
+
+def _is_hosted(item: Message) -> bool:
+    return item.get("execution") == "server"
+
+
+def _call_id(item: Message) -> str:
+    return string(first(item, "call_id", "id"))
+
+
+def _call(kind: str, item: Message) -> RawCall:
+    name = string(item.get("name")) or kind
+    if kind == "custom_tool":
+        return RawCall(_call_id(item), name, item.get("input"), kind, freeform=True)
+    if kind in ("function", "tool_search"):
+        return RawCall(_call_id(item), name, item.get("arguments"), kind)
+    fields = {key: value for key, value in item.items() if key not in _ENVELOPE}
+    return RawCall(_call_id(item), name, fields, kind)

@@ -1,0 +1,132 @@
+"""pydantic-ai's `ModelRequest` and `ModelResponse`, as it dumps them to JSON."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from transcript.messages.dialects.base import Dialect
+from transcript.messages.parts import (
+    Call,
+    Extra,
+    Image,
+    Media,
+    Part,
+    RawCall,
+    RawResult,
+    Signed,
+    Text,
+    Thinking,
+    as_text,
+    mapping,
+    objects,
+    string,
+)
+from transcript.models import Json, Message, Role
+
+_FILES = ("binary", "image-url", "audio-url", "video-url", "document-url", "uploaded-file")
+_NO_TIME = "1970-01-01T00:00:00Z"  # pydantic-ai fills an absent timestamp from the clock
+
+
+class PydanticAI(Dialect):
+    name = "pydantic-ai"
+
+    def claims(self, message: Message) -> bool:
+        return (
+            "role" not in message
+            and message.get("kind") in ("request", "response")
+            and isinstance(message.get("parts"), list)
+        )
+
+    def role(self, message: Message) -> Role:
+        if not self.claims(message):
+            return super().role(message)
+        if message["kind"] == "response":
+            return "assistant"
+        parts = objects(message["parts"])
+        kinds = [part.get("part_kind") for part in parts]
+        if "user-prompt" in kinds or "speech" in kinds:
+            return "user"
+        if any(map(_is_result, parts)):
+            return "tool"
+        return "system" if kinds and all(kind == "system-prompt" for kind in kinds) else "user"
+
+    def parts(self, message: Message) -> Iterator[Part]:
+        # A request's `instructions` are left out: every request records them, and they are sent
+        # once, as the system prompt.
+        yield from super().parts(message)
+        for part in objects(message.get("parts")):
+            yield from self._part(part)
+            encrypted = string(part.get("encrypted_content"))
+            signature = mapping(part.get("provider_details")).get("thought_signature")
+            if encrypted or signature or part.get("signature"):
+                yield Signed(part, encrypted)
+
+    def user_message(self, text: str) -> Message:
+        return _request({"part_kind": "user-prompt", "content": text})
+
+    def assistant_message(self, text: str) -> Message:
+        parts = [{"part_kind": "text", "content": text}]
+        return {"kind": "response", "parts": parts, "timestamp": _NO_TIME}
+
+    def result_message(self, call: Call, content: str, *, is_error: bool = False) -> Message:
+        return _request(
+            {
+                "part_kind": "tool-return",
+                "tool_name": call.name,
+                "tool_call_id": call.id,
+                "content": content,
+                "outcome": "failed" if is_error else "success",
+            }
+        )
+
+    def _part(self, part: Json) -> Iterator[Part]:
+        content, call_id = part.get("content"), string(part.get("tool_call_id"))
+        match part.get("part_kind"):
+            case _ if _is_result(part):
+                failed = part["part_kind"] != "tool-return"
+                failed |= part.get("outcome") not in (None, "success")
+                yield RawResult((call_id,), content, failed, part)
+            case "tool-call":
+                yield RawCall(call_id, string(part.get("tool_name")), part.get("args"))
+            case "text" | "system-prompt" | "retry-prompt" | "retry-feedback" | "compaction":
+                yield Text(as_text(content))
+            case "user-prompt" | "file":
+                yield from self._content(content)
+            case "thinking":
+                yield Thinking(string(content))
+            case "speech":
+                yield Text(string(part.get("transcript")))
+                yield from self._content(part.get("audio"))
+            case _:
+                yield Extra(part)
+
+    def _block(self, kind: str, block: Json) -> Iterator[Part]:
+        match block.get("kind"):
+            case "text-content" | "structured-content":
+                yield Text(as_text(block.get("content")))
+            case "cache-point":
+                pass
+            case file if file in _FILES:
+                yield _file(block)
+            case _:
+                yield from super()._block(kind, block)
+
+    def _unfinished(self, message: Message) -> bool:
+        failed = message.get("finish_reason") == "error"
+        return failed or message.get("state") not in (None, "complete")
+
+
+def _is_result(part: Json) -> bool:
+    """A retry prompt answers a call when it names the tool; otherwise it asks for a new reply."""
+    kind = part.get("part_kind")
+    return kind == "tool-return" or (kind == "retry-prompt" and part.get("tool_name") is not None)
+
+
+def _file(block: Json) -> Media:
+    media_type = string(block.get("media_type"))
+    kind = Image if block["kind"] == "image-url" or media_type.startswith("image/") else Media
+    data = string(block.get("data")).replace("-", "+").replace("_", "/")  # from URL-safe base64
+    return kind(media_type, data, string(block.get("url")))
+
+
+def _request(part: dict[str, Any]) -> Message:
+    return {"kind": "request", "parts": [part | {"timestamp": _NO_TIME}]}

@@ -1,0 +1,117 @@
+"""Token counts in OpenAI's o200k_base encoding, with no network.
+
+These functions compute for as long as their input takes: from an event loop, call them in a thread.
+"""
+
+import gzip
+import hashlib
+import threading
+from base64 import b64decode
+from collections.abc import Callable
+from functools import cache
+from importlib.resources import files
+from typing import TYPE_CHECKING
+
+from transcript.errors import TranscriptError
+from transcript.messages.dialects import dialect_of
+from transcript.messages.parts import (
+    Extra,
+    Image,
+    Media,
+    Part,
+    RawCall,
+    RawResult,
+    Signed,
+    Text,
+    Thinking,
+    as_text,
+)
+from transcript.models import Message
+
+if TYPE_CHECKING:
+    from tiktoken import Encoding
+
+TokenCounter = Callable[[Message], int]
+
+MESSAGE_TOKENS = 4  # the role and the markers around a message
+TOOL_TOKENS = 8  # the markers around a call or a result
+FILE_TOKENS = 2_000  # an image, and the least for any other file
+
+# Files and encrypted reasoning cannot be read here, so their size stands in for their content.
+_BYTES_PER_TOKEN = {"text": 3, "audio": 500, "video": 500}
+_BYTES_PER_DOCUMENT_TOKEN = 25  # a page of PDF: about 50 KB and 2,000 tokens
+_BYTES_PER_ENCRYPTED_TOKEN = 4
+
+# tiktoken panics on a run of about a million spaces. Each cut can change the count by a token or so.
+SLICE = 500_000
+
+VOCABULARY = files("transcript.messages") / "data" / "o200k_base.tiktoken.gz"
+_SHA256 = "446a9538cb6c348e3516120d7c08b09f57c36495e2acfffe59a5bf8b0cfb1a2d"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_PATTERN = "|".join(
+    (
+        f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}",
+        f"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}",
+        r"\p{N}{1,3}",
+        r" ?[^\s\p{L}\p{N}]+[\r\n/]*",
+        r"\s*[\r\n]+",
+        r"\s+(?!\S)",
+        r"\s+",
+    )
+)
+
+_loading = threading.Lock()
+
+
+def count_text(text: str) -> int:
+    """The tokens of a text. One that spells a special token, like <|endoftext|>, is just text."""
+    if not text:
+        return 0
+    with _loading:
+        encoding = _encoding()
+    slices = (text[start : start + SLICE] for start in range(0, len(text), SLICE))
+    return sum(len(encoding.encode_ordinary(piece)) for piece in slices)
+
+
+def count_tokens(message: Message) -> int:
+    """The tokens of all that a model is sent of this message, with files estimated."""
+    return MESSAGE_TOKENS + sum(map(_count_part, dialect_of(message).all_parts(message)))
+
+
+def _count_part(part: Part) -> int:
+    match part:
+        case Text() | Thinking():
+            return count_text(part.text)
+        case RawCall():
+            return TOOL_TOKENS + count_text(part.name) + count_text(as_text(part.arguments))
+        case RawResult():
+            return TOOL_TOKENS
+        case Extra():
+            return count_text(as_text(part.value))
+        case Signed():
+            return _decoded_bytes(part.encrypted) // _BYTES_PER_ENCRYPTED_TOKEN
+        case Image():
+            return FILE_TOKENS
+        case Media():
+            family = part.media_type.partition("/")[0]
+            rate = _BYTES_PER_TOKEN.get(family, _BYTES_PER_DOCUMENT_TOKEN)
+            return max(FILE_TOKENS, _decoded_bytes(part.data) // rate)
+
+
+def _decoded_bytes(base64: str) -> int:
+    return len(base64) * 3 // 4
+
+
+@cache
+def _encoding() -> "Encoding":
+    from tiktoken import Encoding
+
+    vocabulary = gzip.decompress(VOCABULARY.read_bytes())
+    if hashlib.sha256(vocabulary).hexdigest() != _SHA256:
+        raise TranscriptError(f"{VOCABULARY} is damaged. Install transcript-store again.")
+    lines = map(bytes.split, vocabulary.splitlines())
+    ranks = {b64decode(token): int(rank) for token, rank in lines}
+    return Encoding("o200k_base", pat_str=_PATTERN, mergeable_ranks=ranks, special_tokens={})
