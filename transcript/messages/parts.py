@@ -124,6 +124,12 @@ def as_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
+def described(kind: type[Media], source: Json) -> Media:
+    """The file whose type, and content or URL, are fields of `source`."""
+    media_type = string(first(source, "media_type", "mimeType"))
+    return kind(media_type, string(source.get("data")), string(source.get("url")))
+
+
 def located(kind: type[Media], location: Any) -> Media:
     """The file at a URL, or inside it if it is a base64 `data:` URL."""
     url = string(location)

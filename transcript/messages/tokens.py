@@ -5,9 +5,12 @@ These functions compute for as long as their input takes: from an event loop, ca
 
 import gzip
 import hashlib
+import io
+import os
+import re
 import threading
 from base64 import b64decode
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from importlib.resources import files
 from typing import TYPE_CHECKING
@@ -42,11 +45,15 @@ _BYTES_PER_TOKEN = {"text": 3, "audio": 500, "video": 500}
 _BYTES_PER_DOCUMENT_TOKEN = 25  # a page of PDF: about 50 KB and 2,000 tokens
 _BYTES_PER_ENCRYPTED_TOKEN = 4
 
-# tiktoken panics on a run of about a million spaces. Each cut can change the count by a token or so.
-SLICE = 500_000
+# Long text is counted in slices, since handing back a slice's tokens holds the GIL. A slice ends
+# at a seam, which no token spans: after a letter or digit, before a space or a common mark. Text
+# with no seam is cut anyway, a token or so off, since tiktoken panics on a million spaces.
+_SLICE = 20_000
+_LONGEST_SLICE = 500_000
+_SEAM = re.compile(r"""[ \n,."+/，。、](?<=[^\W_].)""", re.DOTALL)
 
 VOCABULARY = files("transcript.messages") / "data" / "o200k_base.tiktoken.gz"
-_SHA256 = "446a9538cb6c348e3516120d7c08b09f57c36495e2acfffe59a5bf8b0cfb1a2d"
+_SHA256 = "a487b278b404d9652a066d42ddd5fe3389cc5bf241aa0dece608a51433a7c1e2"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -64,6 +71,9 @@ _PATTERN = "|".join(
 )
 
 _loading = threading.Lock()
+os.register_at_fork(  # a child forked during the load would inherit the lock, held for ever
+    before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release
+)
 
 
 def count_text(text: str) -> int:
@@ -72,8 +82,7 @@ def count_text(text: str) -> int:
         return 0
     with _loading:
         encoding = _encoding()
-    slices = (text[start : start + SLICE] for start in range(0, len(text), SLICE))
-    return sum(len(encoding.encode_ordinary(piece)) for piece in slices)
+    return sum(len(encoding.encode_ordinary(piece)) for piece in _slices(text))
 
 
 def count_tokens(message: Message) -> int:
@@ -101,6 +110,16 @@ def _count_part(part: Part) -> int:
             return max(FILE_TOKENS, _decoded_bytes(part.data) // rate)
 
 
+def _slices(text: str) -> Iterator[str]:
+    start = 0
+    while start < len(text):
+        limit = start + _LONGEST_SLICE
+        seam = _SEAM.search(text, start + _SLICE, limit)
+        end = seam.start() if seam else limit
+        yield text[start:end]
+        start = end
+
+
 def _decoded_bytes(base64: str) -> int:
     return len(base64) * 3 // 4
 
@@ -109,9 +128,10 @@ def _decoded_bytes(base64: str) -> int:
 def _encoding() -> "Encoding":
     from tiktoken import Encoding
 
-    vocabulary = gzip.decompress(VOCABULARY.read_bytes())
-    if hashlib.sha256(vocabulary).hexdigest() != _SHA256:
+    packed = VOCABULARY.read_bytes()
+    if hashlib.sha256(packed).hexdigest() != _SHA256:
         raise TranscriptError(f"{VOCABULARY} is damaged. Install transcript-store again.")
-    lines = map(bytes.split, vocabulary.splitlines())
+    # Line by line, so that other threads get their turn.
+    lines = map(bytes.split, io.BytesIO(gzip.decompress(packed)))
     ranks = {b64decode(token): int(rank) for token, rank in lines}
     return Encoding("o200k_base", pat_str=_PATTERN, mergeable_ranks=ranks, special_tokens={})

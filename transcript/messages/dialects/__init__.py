@@ -54,9 +54,13 @@ def role_of(message: Message) -> Role:
         return "assistant"
     if role == "tool":
         return "tool"
-    if role == "user" and not isinstance(message.get("content"), list):
-        return "user"
-    if role == "system":
+    if role == "user":
+        content = message.get("content")
+        if not isinstance(content, list) or not content:
+            return "user"
+        if isinstance(block := content[0], dict) and block.get("type") != "tool_result":
+            return "user"
+    elif role == "system":
         return "system"
     return dialect_of(message).role(message)
 

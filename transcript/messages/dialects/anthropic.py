@@ -6,7 +6,6 @@ from transcript.messages.dialects.base import Dialect, has_block
 from transcript.messages.parts import (
     Call,
     Extra,
-    Image,
     Media,
     Part,
     RawCall,
@@ -14,24 +13,27 @@ from transcript.messages.parts import (
     Signed,
     Text,
     Thinking,
+    as_text,
+    described,
     mapping,
+    objects,
     string,
 )
 from transcript.models import Json, Message, Role
 
+_HOSTED_CALLS = ("server_tool_use", "mcp_tool_use")
 _BLOCKS = frozenset(
     (
         "tool_use",
         "tool_result",
         "thinking",
         "redacted_thinking",
-        "server_tool_use",
-        "mcp_tool_use",
+        *_HOSTED_CALLS,
         "compaction",
         "container_upload",
     )
 )
-_BLOCK_FIELDS = ("source", "tool_use_id", "citations")
+_BLOCK_FIELDS = frozenset(("source", "tool_use_id", "citations"))
 _UNFINISHED = ("tool_use", "pause_turn", "compaction")
 
 
@@ -57,9 +59,10 @@ class Anthropic(Dialect):
                 )
             case "tool_result":
                 ids = (string(block.get("tool_use_id")),)
-                yield RawResult(ids, block.get("content"), block.get("is_error") is True, block)
+                failed = block.get("is_error") is True or block.get("status") == "failed"
+                yield RawResult(ids, block.get("content"), failed, block)
             case "thinking":
-                yield Thinking(string(block.get("thinking")))
+                yield Thinking(as_text(block.get("thinking")))
                 if block.get("signature"):
                     yield Signed(block)
             case "redacted_thinking":
@@ -68,8 +71,13 @@ class Anthropic(Dialect):
                 yield Text(string(block.get("content")))
                 if block.get("signature") or block.get("encrypted_content"):
                     yield Signed(block)
-            case "image":
-                yield _file(Image, mapping(block.get("source")))
+            case "web_search_tool_result" if pages := objects(block.get("content")):
+                yield Extra([[page.get("title"), page.get("url")] for page in pages])
+                yield Signed(
+                    block, "".join(string(page.get("encrypted_content")) for page in pages)
+                )
+            case "web_fetch_tool_result" if fetched := mapping(block.get("content")).get("content"):
+                yield from self._content(fetched)
             case "document":
                 yield from self._document(block)
             case "search_result":
@@ -89,10 +97,14 @@ class Anthropic(Dialect):
             case "content":
                 yield from self._content(source.get("content"))
             case _:
-                yield _file(Media, source)
+                yield described(Media, source)
 
     def _unfinished(self, message: Message) -> bool:
-        return message.get("stop_reason") in _UNFINISHED
+        if stop_reason := message.get("stop_reason"):
+            return stop_reason in _UNFINISHED
+        # Kept without its stop reason, a paused reply still ends in the provider's own call.
+        blocks = objects(message.get("content"))
+        return bool(blocks) and blocks[-1].get("type") in _HOSTED_CALLS
 
 
 def _holds_only_results(message: Message) -> bool:
@@ -100,7 +112,3 @@ def _holds_only_results(message: Message) -> bool:
     if not content or not isinstance(content, list):
         return False
     return all(mapping(block).get("type") == "tool_result" for block in content)
-
-
-def _file(kind: type[Media], source: Json) -> Media:
-    return kind(*(string(source.get(key)) for key in ("media_type", "data", "url")))

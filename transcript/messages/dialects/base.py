@@ -17,7 +17,8 @@ from transcript.messages.parts import (
     Text,
     Thinking,
     as_text,
-    objects,
+    described,
+    mapping,
     string,
 )
 from transcript.models import Json, Message, Role
@@ -41,7 +42,7 @@ class Dialect(ABC):
     """Reads and makes the messages of one family.
 
     A family says how its messages divide into parts, and the answers follow from those. No method
-    raises on a malformed message, changes its input or reads the clock.
+    changes its input, reads the clock, or raises on any object within the store's limits.
     """
 
     name: ClassVar[str]
@@ -96,7 +97,7 @@ class Dialect(ABC):
         return False
 
     def is_final(self, message: Message) -> bool:
-        """Whether this is a reply that ends the turn. An empty reply does; thinking alone does not."""
+        """Whether this reply ends the turn. An empty one does; thinking alone does not."""
         if self.role(message) != "assistant" or self._unfinished(message):
             return False
         parts = list(self.parts(message))
@@ -142,6 +143,8 @@ class Dialect(ABC):
         """The parts of one content block. Families pass on to here the kinds they do not know."""
         if kind == "text" and isinstance(block.get("text"), str):
             yield Text(block["text"])
+        elif kind == "image":  # tools return Anthropic's and MCP's form to any family
+            yield described(Image, mapping(block.get("source")) or block)
         else:
             yield Extra(block)
 
@@ -174,11 +177,17 @@ class Dialect(ABC):
         return [Result(call_id, text, part.is_error) for call_id in part.call_ids]
 
 
-def has_block(message: Message, kinds: Iterable[str], fields: Iterable[str] = ()) -> bool:
+def has_block(
+    message: Message, kinds: frozenset[str], fields: frozenset[str] = frozenset()
+) -> bool:
     """Whether some content block is of one of these kinds, or has one of these fields."""
-    for block in objects(message.get("content")):
-        if string(block.get("type")) in kinds or not block.keys().isdisjoint(fields):
-            return True
+    content = message.get("content")
+    if isinstance(content, list):
+        for block in content:
+            if isinstance(block, dict) and (
+                string(block.get("type")) in kinds or not fields.isdisjoint(block)
+            ):
+                return True
     return False
 
 

@@ -26,9 +26,8 @@ from transcript.models import Json, Message, Role
 _RESULT_ROLES = ("tool", "function")
 _REASONING_TEXT = ("reasoning_content", "reasoning")
 _REASONING_BLOCKS = ("reasoning_details", "thinking_blocks")
-_FIELDS = frozenset(
-    ("tool_calls", "function_call", "refusal", "audio", *_REASONING_TEXT, *_REASONING_BLOCKS)
-)
+_REASONING = frozenset(_REASONING_TEXT + _REASONING_BLOCKS)
+_FIELDS = _REASONING | {"tool_calls", "function_call", "refusal", "audio"}
 _BLOCKS = frozenset(("image_url", "input_audio", "file"))
 _NAMED = "function_call"  # the older kind of call, which has a name and no id
 
@@ -50,8 +49,11 @@ class OpenAIChat(Dialect):
         if message.get("role") in _RESULT_ROLES:
             yield RawResult(_answered_ids(message), message.get("content"), False, message)
             return
-        yield from _reasoning(message)
+        if not _REASONING.isdisjoint(message):
+            yield from _reasoning(message)
         yield from super().parts(message)
+        if message.get("content") and (speaker := message.get("name")):
+            yield Extra(speaker)
         if refusal := string(message.get("refusal")):
             yield Text(refusal)
         if audio := mapping(message.get("audio")):
@@ -93,7 +95,7 @@ def _calls(message: Message) -> Iterator[Part]:
         freeform = call.get("type") == "custom"
         kind, arguments = ("custom", "input") if freeform else ("function", "arguments")
         tool = mapping(call.get(kind))
-        if not tool:
+        if not tool:  # an unfamiliar kind of call still takes room, and needs its answer
             yield Extra(call)
         name = string(tool.get("name"))
         yield RawCall(string(call.get("id")), name, tool.get(arguments), kind, freeform)

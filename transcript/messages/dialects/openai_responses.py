@@ -7,6 +7,7 @@ from transcript.messages.parts import (
     Call,
     Extra,
     Image,
+    Media,
     Part,
     RawCall,
     RawResult,
@@ -16,6 +17,7 @@ from transcript.messages.parts import (
     first,
     inline_file,
     located,
+    mapping,
     objects,
     string,
 )
@@ -55,6 +57,10 @@ _ITEM_ROLES: dict[str, Role] = {
 }
 _BLOCKS = frozenset(("input_text", "output_text", "input_image", "input_file"))
 _ENVELOPE = frozenset(("type", "id", "call_id", "status", "execution", "caller"))
+_BLANK_SCREEN = (
+    "data:image/png;base64,"
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
+)
 
 
 class OpenAIResponses(Dialect):
@@ -65,7 +71,7 @@ class OpenAIResponses(Dialect):
             return _item(message) in _ITEM_ROLES
         return (
             message.get("type") in ("message", "additional_tools")
-            or "phase" in message
+            or message.get("phase") in ("commentary", "final_answer")
             or has_block(message, _BLOCKS)
         )
 
@@ -103,10 +109,17 @@ class OpenAIResponses(Dialect):
     def result_message(self, call: Call, content: str, *, is_error: bool = False) -> Message:
         kind = call.kind if call.kind in _ANSWERS else "function"
         item: Message = {"type": _ANSWERS[kind], "call_id": call.id}
-        if kind == "apply_patch":
-            item["status"] = "failed" if is_error else "completed"
-        elif kind == "local_shell":
-            item["id"] = call.id
+        match kind:
+            case "apply_patch":
+                item["status"] = "failed" if is_error else "completed"
+            case "shell":
+                item["output"] = [{"outcome": {"type": "exit", "exit_code": int(is_error)}}]
+            case "local_shell" | "clock":
+                item["id"] = call.id
+            case "video_read":
+                item |= {"execution": "client", "status": "completed"}
+            case "tool_search":
+                item |= {"execution": "client", "tools": []}
         self._write_result(item, flagged(content, is_error))
         return item
 
@@ -123,6 +136,11 @@ class OpenAIResponses(Dialect):
             case "" if "stdout" in block:
                 yield Text(string(block["stdout"]))
                 yield Text(string(block.get("stderr")))
+            case "" if "frames" in block or "audio" in block:
+                for frame in objects(block.get("frames")):
+                    yield located(Image, frame.get("image_url"))
+                if audio := mapping(block.get("audio")):
+                    yield located(Media, audio.get("audio_url"))
             case _:
                 yield from super()._block(kind, block)
 
@@ -134,7 +152,17 @@ class OpenAIResponses(Dialect):
         )
 
     def _write_result(self, holder: Json, text: str) -> None:
-        holder["output"] = text
+        match holder["type"]:
+            case "shell_call_output":
+                last = (objects(holder.get("output")) or [{}])[-1]
+                holder["output"] = [last | {"stdout": text, "stderr": ""}]
+            case "computer_call_output":  # holds a screenshot and never text
+                image = text if text.startswith("data:image/") else _BLANK_SCREEN
+                holder["output"] = {"type": "computer_screenshot", "image_url": image}
+            case "tool_search_output":  # holds only tools, which later calls depend on
+                pass
+            case _:
+                holder["output"] = text
 
 
 def _item(message: Message) -> str:

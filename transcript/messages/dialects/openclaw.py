@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from transcript.messages.dialects.base import Dialect, has_block
 from transcript.messages.parts import (
     Call,
-    Image,
     Part,
     RawCall,
     RawResult,
@@ -28,7 +27,7 @@ _ROLES: dict[str, Role] = {
 _CALLS = frozenset(("toolCall", "toolUse", "functionCall"))
 _CALL_IDS = ("toolCallId", "toolUseId", "tool_call_id", "tool_use_id", "callId", "call_id")
 _SIGNATURES = ("thinkingSignature", "textSignature", "thoughtSignature")
-_BLOCK_FIELDS = ("mimeType", *_SIGNATURES)
+_BLOCK_FIELDS = frozenset(("mimeType", *_SIGNATURES))
 _UNFINISHED = ("toolUse", "error", "aborted")
 _NO_TIME = 0  # the format requires a timestamp, and a real one would make prompts differ
 
@@ -37,11 +36,10 @@ class OpenClaw(Dialect):
     name = "openclaw"
 
     def claims(self, message: Message) -> bool:
-        return (
-            string(message.get("role")) in _ROLES
-            or "stopReason" in message
-            or has_block(message, _CALLS, _BLOCK_FIELDS)
-        )
+        role = string(message.get("role"))
+        if role in ("user", "assistant"):
+            return "stopReason" in message or has_block(message, _CALLS, _BLOCK_FIELDS)
+        return role in _ROLES
 
     def role(self, message: Message) -> Role:
         return _ROLES.get(string(message.get("role"))) or super().role(message)
@@ -97,8 +95,6 @@ class OpenClaw(Dialect):
             yield RawCall(string(block.get("id")), string(block.get("name")), arguments)
         elif kind == "thinking":
             yield Thinking(string(block.get("thinking")))
-        elif kind == "image":
-            yield Image(string(block.get("mimeType")), string(block.get("data")))
         else:
             yield from super()._block(kind, block)
         if signature := string(first(block, *_SIGNATURES)):

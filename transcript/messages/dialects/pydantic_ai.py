@@ -16,6 +16,7 @@ from transcript.messages.parts import (
     Text,
     Thinking,
     as_text,
+    first,
     mapping,
     objects,
     string,
@@ -105,10 +106,18 @@ class PydanticAI(Dialect):
                 yield Text(as_text(block.get("content")))
             case "cache-point":
                 pass
-            case file if file in _FILES:
+            case _ if _is_file(block):
                 yield _file(block)
             case _:
                 yield from super()._block(kind, block)
+
+    def _result_content(self, result: RawResult) -> Iterator[Part]:
+        """A tool returns any value. Files are taken out of it, and the rest is sent as JSON."""
+        items = result.content if isinstance(result.content, list) else [result.content]
+        files = [_file(item) for item in items if _is_file(item)]
+        rest = [item for item in items if not _is_file(item)] if files else [result.content]
+        yield from (Text(as_text(item)) for item in rest)
+        yield from files
 
     def _unfinished(self, message: Message) -> bool:
         failed = message.get("finish_reason") == "error"
@@ -121,6 +130,11 @@ def _is_result(part: Json) -> bool:
     return kind == "tool-return" or (kind == "retry-prompt" and part.get("tool_name") is not None)
 
 
+def _is_file(value: Any) -> bool:
+    block = mapping(value)
+    return block.get("kind") in _FILES and first(block, "data", "url", "file_id") is not None
+
+
 def _file(block: Json) -> Media:
     media_type = string(block.get("media_type"))
     kind = Image if block["kind"] == "image-url" or media_type.startswith("image/") else Media
@@ -128,5 +142,5 @@ def _file(block: Json) -> Media:
     return kind(media_type, data, string(block.get("url")))
 
 
-def _request(part: dict[str, Any]) -> Message:
+def _request(part: Json) -> Message:
     return {"kind": "request", "parts": [part | {"timestamp": _NO_TIME}]}
