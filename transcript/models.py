@@ -138,12 +138,13 @@ class Revision(Model):
     replaced_at: datetime | None
 
 
-@dataclass(slots=True)
-class Session(Model):
-    """A stretch of a conversation: a summary, then the entries from `first_kept_seq` onward."""
+@dataclass(slots=True, kw_only=True)
+class Session(SessionTarget):
+    """A stretch of a conversation: a summary, then the entries from `first_kept_seq` onward.
 
-    session_key: str
-    session_id: str
+    It is also a target, read at the entry that began it.
+    """
+
     predecessor_id: str | None
     reason: Literal["start", "compaction", "reset"]
     summary: str | None
@@ -153,10 +154,6 @@ class Session(Model):
     created_at: datetime
     live: bool
     retracted: bool
-
-    @property
-    def target(self) -> SessionTarget:
-        return SessionTarget(self.session_key, self.session_id)
 
 
 @dataclass(slots=True)

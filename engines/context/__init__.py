@@ -1,0 +1,1 @@
+"""Turning messages into a request that is valid and fits."""

@@ -1,0 +1,125 @@
+"""The initial schema."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+KEY = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+
+
+def required(name: str, kind: Any) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False)
+
+
+def part_of_key(name: str, kind: Any = sa.BigInteger) -> sa.Column[Any]:
+    return sa.Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def index(name: str, table: str, *columns: str, where: str = "", unique: bool = False) -> None:
+    condition = sa.text(where) if where else None
+    op.create_index(
+        f"transcript_{name}",
+        f"transcript_{table}",
+        columns,
+        unique=unique,
+        sqlite_where=condition,
+        postgresql_where=condition,
+    )
+
+
+def upgrade() -> None:
+    op.create_table(
+        "transcript_conversations",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+        required("session_key", KEY),
+        required("nonce", sa.BigInteger),
+        required("head_seq", sa.BigInteger),
+        required("head_nonce", sa.BigInteger),
+        required("session_id", sa.Text),
+        required("reset_seq", sa.BigInteger),
+        required("last_key", KEY),
+        required("messages", sa.BigInteger),
+        required("turns", sa.BigInteger),
+        required("updated_at", sa.BigInteger),
+        required("created_at", sa.BigInteger),
+        sa.Column("parent_id", sa.BigInteger),
+        sa.Column("forked_from", KEY),
+        sa.Column("forked_at_seq", sa.BigInteger),
+        sa.Column("metadata", sa.Text),
+        sqlite_autoincrement=True,
+    )
+    index("conversations_by_key", "conversations", "session_key", unique=True)
+    index("conversations_by_time", "conversations", "updated_at", "id")
+    index("conversations_by_parent", "conversations", "parent_id", where="parent_id IS NOT NULL")
+
+    op.create_table(
+        "transcript_entries",
+        part_of_key("conversation_id"),
+        part_of_key("seq"),
+        required("nonce", sa.BigInteger),
+        required("kind", sa.Text),
+        sa.Column("role", sa.Text),
+        sa.Column("advancement_key", KEY),
+        required("created_at", sa.BigInteger),
+        required("revision", sa.Integer),
+        required("aborted", sa.Boolean),
+        required("retracted", sa.Boolean),
+        required("pinned", sa.Boolean),
+        required("size", sa.Integer),
+        required("body", sa.Text),
+    )
+    event = "(kind <> 'message')"
+    index("events", "entries", "conversation_id", "kind", "seq", where=event)
+    by_key = "conversation_id", "kind", "advancement_key"
+    index("events_by_key", "entries", *by_key, where=event, unique=True)
+    standing = "(pinned OR role = 'system')"
+    index("standing", "entries", "conversation_id", "pinned", "seq", where=standing)
+
+    op.create_table(
+        "transcript_turns",
+        part_of_key("conversation_id"),
+        part_of_key("advancement_key", KEY),
+        required("first_seq", sa.BigInteger),
+        required("last_seq", sa.BigInteger),
+        sa.Column("metadata", sa.Text),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "transcript_revisions",
+        part_of_key("conversation_id"),
+        part_of_key("seq"),
+        part_of_key("revision", sa.Integer),
+        required("replaced_at", sa.BigInteger),
+        required("body", sa.Text),
+    )
+    op.create_table(
+        "transcript_drafts",
+        part_of_key("conversation_id"),
+        required("advancement_key", KEY),
+        required("token", sa.BigInteger),
+        required("lease_until", sa.BigInteger),
+        required("length", sa.Integer),
+        sa.Column("after_key", KEY),
+        sa.Column("replaces", KEY),
+        sa.Column("metadata", sa.Text),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "transcript_draft_messages",
+        part_of_key("conversation_id"),
+        part_of_key("position", sa.Integer),
+        required("role", sa.Text),
+        required("created_at", sa.BigInteger),
+        required("pinned", sa.Boolean),
+        required("size", sa.Integer),
+        required("body", sa.Text),
+    )
+
+    if op.get_bind().dialect.name == "postgresql":
+        # Compressing a 3 KB body costs more than the rest of its commit: keep what fits a page.
+        for table in ("transcript_entries", "transcript_draft_messages"):
+            op.execute(f"ALTER TABLE {table} SET (toast_tuple_target = 8160)")

@@ -1,0 +1,58 @@
+"""Every test that takes `location` or `store` runs on SQLite and on PostgreSQL."""
+
+import os
+import uuid
+from pathlib import Path
+
+import pytest
+
+from tests.support import postgres
+from transcript import Store
+
+SAMPLES = Path(os.environ.get("TRANSCRIPT_SAMPLES") or Path(__file__).parents[2] / "shared/samples")
+
+
+def unavailable(reason):
+    """Skip on a contributor's machine. In CI, nothing may be missing."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def samples():
+    if not SAMPLES.is_dir():
+        unavailable("no sample transcripts: set TRANSCRIPT_SAMPLES to their folder")
+    return SAMPLES
+
+
+@pytest.fixture(scope="session")
+def postgres_database():
+    with postgres.server_url() as url:
+        if url is None:
+            unavailable(f"no PostgreSQL: install it, or set {postgres.URL_VARIABLE} to a URL")
+        with postgres.scratch_database(url) as database:
+            yield database
+
+
+@pytest.fixture
+async def postgres_url(postgres_database):
+    """An empty schema of its own, which is much quicker to make than a database."""
+    name = f"test_{uuid.uuid4().hex}"
+    await postgres.execute(postgres_database, f"CREATE SCHEMA {name}")
+    return f"{postgres_database}{'&' if '?' in postgres_database else '?'}search_path={name}"
+
+
+@pytest.fixture
+def sqlite_path(tmp_path):
+    return str(tmp_path / "store.db")
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def location(request):
+    """Where a store can be opened. Nothing is there yet."""
+    return request.getfixturevalue("sqlite_path" if request.param == "sqlite" else "postgres_url")
+
+
+@pytest.fixture
+async def store(location):
+    async with Store.open(location) as opened:
+        yield opened

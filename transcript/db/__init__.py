@@ -1,0 +1,1 @@
+"""The schema, and the two backends that run the log's operations."""

@@ -1,0 +1,127 @@
+"""What a backend does: choose where an operation runs, and under which transaction and lock."""
+
+import asyncio
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeVar, TypeVarTuple
+
+from sqlalchemy import Connection
+
+from transcript.errors import ReadOnly, StoreClosed
+from transcript.models import Role
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+class Record(NamedTuple):
+    """What is about to become an entry, already serialised."""
+
+    role: Role | None
+    created_at: int
+    pinned: bool
+    size: int
+    body: str
+
+
+@dataclass(slots=True)
+class NewTurn:
+    """A turn on its way to the log, and the conditions under which it may enter."""
+
+    session_key: str
+    advancement_key: str
+    records: list[Record]
+    nonce: int
+    metadata: str | None = None
+    session_id: str | None = None
+    after_key: str | None = None
+    replaces: str | None = None
+    aborted: bool = False
+    token: int | None = None  # of the attempt whose draft this is
+
+
+class Appended(NamedTuple):
+    conversation_id: int
+    head_seq: int
+    session_id: str
+
+
+class Backend(ABC):
+    """Runs operations: plain functions of a Core connection, with no effect outside it.
+
+    A write may be run again after a rollback, so it must leave its arguments as they were.
+    """
+
+    name: ClassVar[str]
+
+    def __init__(self, location: str, *, read_only: bool, timeout: float) -> None:
+        self.location = location  # never holds a password
+        self.read_only = read_only
+        self.timeout = timeout
+        self._loop = asyncio.get_running_loop()
+        self._process = os.getpid()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._closing: asyncio.Task[None] | None = None
+
+    @abstractmethod
+    async def connect(self) -> None:
+        """Reach the database, and refuse one that cannot be ours."""
+
+    @abstractmethod
+    async def read(
+        self, operation: Callable[[Connection, *Args], T], *args: *Args, snapshot: bool = True
+    ) -> T:
+        """Run on one snapshot or, with `snapshot=False`, on one for each statement."""
+
+    @abstractmethod
+    async def write(self, operation: Callable[[Connection, *Args], T], *args: *Args) -> T:
+        """Run in a transaction, and return once it is on disk."""
+
+    async def commit(
+        self, turn: NewTurn, operation: Callable[[Connection, NewTurn], T]
+    ) -> T | Appended:
+        """Write a turn by `operation`, unless the backend has a shorter way for the usual case."""
+        return await self.write(operation, turn)
+
+    @abstractmethod
+    async def _disconnect(self) -> None:
+        """Let the operations under way finish, then free everything."""
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Start work that outlives its caller's cancellation, and that closing waits for."""
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    async def close(self) -> None:
+        self._check_owner()
+        if self._closing is None:
+            self._closing = self._loop.create_task(self._close())
+        await asyncio.shield(self._closing)
+
+    def check(self, *, writing: bool) -> None:
+        self._check_owner()
+        if self._closing is not None and asyncio.current_task() not in self._tasks:
+            raise StoreClosed("The store is closed. Open it again with Store.open().")
+        if writing and self.read_only:
+            raise ReadOnly("The store was opened with read_only=True. Open it without to write.")
+
+    def _check_owner(self) -> None:
+        if os.getpid() != self._process or asyncio.get_running_loop() is not self._loop:
+            raise StoreClosed(
+                "The store belongs to the process and event loop that opened it. "
+                "Open another here with Store.open()."
+            )
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.exception()  # whoever still waits gets it; nobody else needs to
+
+    async def _close(self) -> None:
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+        await self._disconnect()

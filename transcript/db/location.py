@@ -1,0 +1,38 @@
+"""From a path or a URL to its backend."""
+
+import os
+import re
+
+from transcript.db.backend import Backend
+from transcript.errors import InvalidInput, StoreError
+
+Location = str | os.PathLike[str]
+
+_URL = re.compile(r"(?P<scheme>[a-zA-Z][\w.-]*)(\+\w+)?://(?P<rest>.*)", re.DOTALL)
+
+
+def backend_for(location: Location, *, read_only: bool = False, timeout: float = 30) -> Backend:
+    """A backend that is not connected yet. A driver named in the URL is ignored."""
+    if not isinstance(location, str | os.PathLike):
+        raise InvalidInput(f"A store's location is a path or a URL, not {type(location).__name__}.")
+    path = os.fspath(location)
+    url = _URL.fullmatch(path)
+    if url and url["scheme"] in ("postgresql", "postgres"):
+        try:
+            from transcript.db.postgres import Postgres
+        except ModuleNotFoundError as error:
+            raise StoreError(
+                "PostgreSQL needs the `postgres` extra. Install transcript-store[postgres]."
+            ) from error
+        return Postgres(f"postgresql://{url['rest']}", read_only=read_only, timeout=timeout)
+    if url and url["scheme"] != "sqlite":
+        raise InvalidInput(
+            f"{url['scheme']}:// is not supported. Give a file's path or a postgresql:// URL."
+        )
+    if url:
+        path = url["rest"].removeprefix("/")
+    if path in ("", ":memory:") or "\0" in path:
+        raise InvalidInput(f"{path!r} is not a file's path, and a store is durable. Name a file.")
+    from transcript.db.sqlite import SQLite
+
+    return SQLite(path, read_only=read_only, timeout=timeout)

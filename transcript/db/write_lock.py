@@ -1,0 +1,64 @@
+"""One writer at a time among all the processes that share an SQLite file.
+
+Most SQLite builds (before 3.51.3) can lose commits when one connection checkpoints while another
+writes. Checkpoints happen inside a commit, so holding this lock around each commit rules it out.
+It is also fair, which SQLite's own busy handler is not: a writer passes a turnstile first, and
+holds it while it waits, so the one that has just finished cannot go again ahead of it.
+"""
+
+import fcntl
+import os
+import time
+from pathlib import Path
+
+from transcript.errors import Busy
+
+_SHORTEST_PAUSE = 0.00002
+_LONGEST_PAUSE = 0.005
+
+
+class WriteLock:
+    def __init__(self, database: Path) -> None:
+        self._database = database
+        self._descriptors: list[int] = []
+
+    def acquire(self, timeout: float) -> None:
+        while len(self._descriptors) < 2:
+            self._descriptors.append(self._open(("-turnstile", "-lock")[len(self._descriptors)]))
+        turnstile, lock = self._descriptors
+        start = time.monotonic()
+        self._poll(turnstile, start, timeout)
+        try:
+            self._poll(lock, start, timeout)
+        finally:
+            fcntl.flock(turnstile, fcntl.LOCK_UN)
+
+    def release(self) -> None:
+        fcntl.flock(self._descriptors[1], fcntl.LOCK_UN)
+
+    def close(self) -> None:
+        """Drop our descriptors. In a forked child this leaves the parent's hold as it is."""
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
+    def _open(self, suffix: str) -> int:
+        database = self._database.stat()
+        flags = os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW
+        descriptor = os.open(f"{self._database}{suffix}", flags, database.st_mode & 0o666)
+        if os.geteuid() == 0 and os.fstat(descriptor).st_uid != database.st_uid:
+            os.fchown(descriptor, database.st_uid, database.st_gid)  # or root locks the owner out
+        return descriptor
+
+    def _poll(self, descriptor: int, start: float, timeout: float) -> None:
+        """A blocking `flock` has no deadline, so poll: eagerly at first, then ever more calmly."""
+        while True:
+            try:
+                return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                waited = time.monotonic() - start
+            if waited > timeout:
+                raise Busy(
+                    f"Another process has been writing to {self._database} for {timeout:g} s. "
+                    "Try again, and look for a stopped process if it lasts."
+                )
+            time.sleep(min(max(_SHORTEST_PAUSE, waited / 20), _LONGEST_PAUSE))

@@ -1,0 +1,1 @@
+"""Moving transcripts in and out of a store."""

@@ -1,0 +1,101 @@
+"""Reading the log in pages. A cursor names the last entry read, and is checked against it."""
+
+import re
+import reprlib
+from hashlib import blake2b
+from typing import NamedTuple, get_args
+
+from sqlalchemy import Connection
+
+from transcript import limits
+from transcript.db.query import Row
+from transcript.errors import InvalidCursor, InvalidInput, NotFound, StaleCursor
+from transcript.log import entries, heads, inputs
+from transcript.log.entries import END, SEQ, Kinds
+from transcript.log.ids import seq_of
+from transcript.models import Kind, Page
+
+_CURSOR = re.compile(r"c1\.([fb])\.([0-9a-f]{12})\.([0-9a-f-]*)")
+_KINDS = ("messages", "all", *get_args(Kind))
+
+
+class Reading(NamedTuple):
+    session_key: str
+    last_id: str  # empty before the first entry
+    kinds: Kinds
+    newest_first: bool
+    limit: int
+    max_bytes: int = limits.PAGE_BYTES
+
+
+def tag(scope: str) -> str:
+    return blake2b(scope.encode(), digest_size=6).hexdigest()
+
+
+def cursor_at(session_key: str, last_id: str, newest_first: bool) -> str:
+    return f"c1.{'b' if newest_first else 'f'}.{tag(session_key)}.{last_id}"
+
+
+def reading(
+    session_key: str, cursor: object, kinds: Kinds, newest_first: bool, limit: int
+) -> Reading:
+    inputs.number(limit, "limit", 1, limits.PAGE_ENTRIES)
+    if kinds not in _KINDS:
+        raise InvalidInput(f"kinds is {reprlib.repr(kinds)}. Pass one of: {', '.join(_KINDS)}.")
+    if cursor is None:
+        return Reading(session_key, "", kinds, bool(newest_first), limit)
+    parsed = _CURSOR.fullmatch(cursor) if isinstance(cursor, str) else None
+    if parsed is None or (parsed[3] and not seq_of(parsed[3])):
+        raise InvalidCursor(f"{reprlib.repr(cursor)} is not a cursor. Pass a page's, or None.")
+    if parsed[2] != tag(session_key):
+        raise InvalidCursor(
+            f"The cursor belongs to another conversation. Use one from reading {session_key!r}."
+        )
+    if (parsed[1] == "b") != bool(newest_first):
+        raise InvalidCursor(
+            f"The cursor reads the other way. Pass newest_first={not newest_first} with it."
+        )
+    return Reading(session_key, parsed[3], kinds, bool(newest_first), limit)
+
+
+def read(connection: Connection, what: Reading) -> tuple[list[Row], bool]:
+    """The rows of a page, and whether more follow."""
+    head = heads.find(connection, what.session_key)
+    if what.last_id and not (head and heads.holds(connection, head, what.last_id)):
+        raise StaleCursor(what.session_key)
+    if head is None:
+        return [], False
+
+    def beyond(seq: int | None) -> tuple[int, int]:
+        return (0, seq or END) if what.newest_first else (seq or 0, END)
+
+    after, before = beyond(seq_of(what.last_id))
+    rows = entries.scan(
+        connection,
+        head.id,
+        after=after,
+        before=before,
+        kinds=what.kinds,
+        newest_first=what.newest_first,
+        limit=what.limit,
+        max_bytes=what.max_bytes,
+    )
+    if not rows:
+        return rows, False
+    return rows, entries.exist(connection, head.id, *beyond(rows[-1][SEQ]), what.kinds)
+
+
+def page(what: Reading, rows: list[Row], has_more: bool) -> Page:
+    last_id = entries.id_of(rows[-1]) if rows else what.last_id
+    cursor = cursor_at(what.session_key, last_id, what.newest_first)
+    return Page(entries.to_entries(rows), cursor, has_more)
+
+
+def locate(connection: Connection, session_key: str, name: str | int) -> Row:
+    head = heads.get(connection, session_key)
+    if not isinstance(name, int):
+        return entries.get(connection, head.id, name)
+    row = entries.at(connection, head.id, name) if 0 < name <= head.head_seq else None
+    if row is None:
+        raise NotFound(f"{session_key!r} has entries 1 to {head.head_seq}, and no {name}.")
+    return row

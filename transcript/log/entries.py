@@ -1,0 +1,183 @@
+"""Finding stored entries, and turning their rows into `Entry` values."""
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Literal
+
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    bindparam,
+    func,
+    literal_column,
+    not_,
+    select,
+    true,
+)
+
+from transcript import limits
+from transcript.db.query import Query, Row
+from transcript.db.schema import IS_EVENT, entries
+from transcript.errors import NotFound
+from transcript.log.ids import entry_id, seq_of
+from transcript.messages.codec import decode
+from transcript.models import Entry, Kind, Message, to_datetime
+
+# Where each column stands in a row of `select(entries)`.
+(_, SEQ, NONCE, KIND, ROLE, KEY, TIME, REVISION, _, RETRACTED, PINNED, SIZE, BODY) = range(13)
+
+END = 1 << 62  # past any `seq`
+
+OURS = entries.c.conversation_id == bindparam("conversation")
+VISIBLE = (entries.c.kind == literal_column("'message'")) & not_(entries.c.retracted)
+
+Kinds = Literal["messages", "all"] | Kind  # "messages" leaves out retracted ones
+
+
+def to_entries(rows: Iterable[Row], messages: Iterable[Message] | None = None) -> list[Entry]:
+    """Entries that the caller may keep and change. Bodies are decoded unless they are given."""
+    given = None if messages is None else iter(messages)
+    result, known, moment = [], 0, to_datetime(0)
+    for _, seq, nonce, kind, role, key, at, revision, aborted, retracted, pinned, _, body in rows:
+        if at != known:
+            known, moment = at, to_datetime(at)
+        result.append(
+            Entry(
+                entry_id(seq, nonce),
+                seq,
+                kind,
+                role,
+                decode(body) if given is None else next(given),
+                revision,
+                moment,
+                key,
+                bool(aborted),
+                bool(retracted),
+                bool(pinned),
+            )
+        )
+    return result
+
+
+def id_of(row: Row) -> str:
+    return entry_id(row[SEQ], row[NONCE])
+
+
+_AT = Query(select(entries).where(OURS, entries.c.seq == bindparam("seq")))
+_NONCE_AT = Query(select(entries.c.nonce).where(OURS, entries.c.seq == bindparam("seq")))
+
+
+def at(connection: Connection, conversation: int, seq: int) -> Row | None:
+    return _AT.first(connection, conversation=conversation, seq=seq)
+
+
+def id_at(connection: Connection, conversation: int, seq: int) -> str | None:
+    row = _NONCE_AT.first(connection, conversation=conversation, seq=seq)
+    return None if row is None else entry_id(seq, row[0])
+
+
+def find(connection: Connection, conversation: int, name: str) -> Row | None:
+    seq = seq_of(name)
+    row = None if seq is None else at(connection, conversation, seq)
+    return row if row and id_of(row) == name else None
+
+
+def get(connection: Connection, conversation: int, name: str) -> Row:
+    row = find(connection, conversation, name)
+    if row is None:
+        raise NotFound(f"This conversation has no entry {name!r}. Use an id from reading it.")
+    return row
+
+
+def scan(
+    connection: Connection,
+    conversation: int,
+    *,
+    after: int = 0,
+    before: int = END,
+    kinds: Kinds = "messages",
+    newest_first: bool = False,
+    limit: int = END,
+    max_bytes: int | None = None,
+) -> list[Row]:
+    """Rows between two positions. Past `max_bytes` it stops early, though never before one."""
+    rows, weight = _scans(kinds, newest_first)
+    where = {"conversation": conversation, "after": after, "before": before}
+    while max_bytes is not None and limit > 1:
+        [(count, size)] = weight.rows(connection, limit=limit, **where)
+        if count <= 1 or size <= max_bytes:
+            limit = count or 1
+            break
+        limit = max(1, count * max_bytes // size * 9 // 10)
+    return rows.rows(connection, limit=limit, **where)
+
+
+def exist(connection: Connection, conversation: int, after: int, before: int, kinds: Kinds) -> bool:
+    _, weight = _scans(kinds, False)
+    [(count, _)] = weight.rows(
+        connection, conversation=conversation, after=after, before=before, limit=1
+    )
+    return bool(count)
+
+
+def walk(
+    connection: Connection,
+    conversation: int,
+    *,
+    after: int = 0,
+    before: int = END,
+    kinds: Kinds = "messages",
+    newest_first: bool = False,
+) -> Iterator[Row]:
+    """The rows of `scan`, fetched in growing pages for as long as the caller goes on."""
+    limit = 16
+    while rows := scan(
+        connection,
+        conversation,
+        after=after,
+        before=before,
+        kinds=kinds,
+        newest_first=newest_first,
+        limit=limit,
+        max_bytes=limits.PAGE_BYTES,
+    ):
+        yield from rows
+        after, before = (after, rows[-1][SEQ]) if newest_first else (rows[-1][SEQ], before)
+        limit = min(limit * 4, 4096)
+
+
+@cache
+def _scans(kinds: Kinds, newest_first: bool) -> tuple[Query, Query]:
+    wanted: ColumnElement[bool]
+    if kinds in ("messages", "all"):
+        wanted = VISIBLE if kinds == "messages" else true()
+    else:
+        wanted = entries.c.kind == kinds
+        wanted = wanted if kinds == "message" else wanted & IS_EVENT
+    rows = (
+        select(entries)
+        .where(
+            OURS, entries.c.seq > bindparam("after"), entries.c.seq < bindparam("before"), wanted
+        )
+        .order_by(entries.c.seq.desc() if newest_first else entries.c.seq)
+        .limit(bindparam("limit", type_=entries.c.seq.type))
+    )
+    sizes = rows.with_only_columns(entries.c.size).subquery()
+    return Query(rows), Query(select(func.count(), func.sum(sizes.c.size)))
+
+
+_KEYED = Query(
+    select(entries).where(
+        OURS,
+        IS_EVENT,
+        entries.c.kind == bindparam("kind"),
+        entries.c.advancement_key == bindparam("key"),
+    )
+)
+
+
+def keyed(connection: Connection, conversation: int, kind: Kind, key: str | None) -> Row | None:
+    """The event that a first try stored under `key`. Each kind has keys of its own."""
+    if key is None:
+        return None
+    return _KEYED.first(connection, conversation=conversation, kind=kind, key=key)

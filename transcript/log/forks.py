@@ -1,0 +1,93 @@
+"""Copying a conversation inside the database. The copy shares nothing, not even entry ids."""
+
+from typing import Any
+
+from sqlalchemy import BigInteger, Connection, Table, func, insert, literal, select, update
+
+from transcript.db import schema
+from transcript.errors import Conflict, InvalidInput
+from transcript.log import conversations, entries, heads, retractions, turns
+from transcript.log.entries import SEQ
+from transcript.log.heads import Head
+from transcript.log.ids import new_nonce, now
+from transcript.models import Conversation, SessionTarget
+
+_c = schema.conversations.c
+
+
+def fork(
+    connection: Connection,
+    source: SessionTarget,
+    child_key: str,
+    through_key: str | None,
+    metadata: str | None,
+) -> Conversation:
+    parent = heads.enter(connection, source)
+    if child_key == parent.session_key:
+        raise InvalidInput("A conversation cannot be its own fork. Give the fork a new key.")
+    through = _boundary(connection, parent, through_key)
+    child = heads.lock(connection, child_key, create_at=now())
+    if existing := conversations.find(connection, child_key):
+        if (existing.forked_from, existing.forked_at_seq) == (parent.session_key, through):
+            return existing  # a retry
+        raise Conflict(f"{child_key!r} exists already. Give the fork a new key, or delete it.")
+
+    def copy(table: Table, position: str, **changed: int) -> None:
+        changed["conversation_id"] = child.id
+        columns: list[Any] = [
+            literal(changed[column.name], BigInteger) if column.name in changed else column
+            for column in table.c
+        ]
+        rows = select(*columns).where(
+            table.c.conversation_id == parent.id, table.c[position] <= through
+        )
+        connection.execute(insert(table).from_select(list(table.c), rows))
+
+    child.head_seq = through
+    child.head_nonce = new_nonce() if through else child.nonce
+    copy(schema.entries, "seq", nonce=child.head_nonce)
+    copy(schema.revisions, "seq")
+    copy(schema.turns, "last_seq")
+    spans = schema.turns.c
+    child.turns, messages = connection.execute(
+        select(func.count(), func.sum(spans.last_seq - spans.first_seq + 1)).where(
+            spans.conversation_id == child.id
+        )
+    ).one()
+    child.messages = int(messages or 0)
+    resets = entries.scan(connection, child.id, kinds="reset", newest_first=True, limit=1)
+    child.reset_seq = resets[0][SEQ] if resets else 0
+    retractions.restate(connection, child)
+    heads.save(connection, child)
+    connection.execute(
+        update(schema.conversations)
+        .where(_c.id == child.id)
+        .values(
+            parent_id=parent.id,
+            forked_from=parent.session_key,
+            forked_at_seq=through,
+            metadata=metadata or "{}",
+        )
+    )
+    forked = conversations.find(connection, child_key)
+    assert forked is not None
+    return forked
+
+
+def descendants(connection: Connection, head: Head, *, locked: bool) -> list[Head]:
+    """The forks of a conversation, and theirs. Locked, so that no more appear meanwhile."""
+    found = [head]
+    for ancestor in found:
+        children = select(*heads.COLUMNS).where(_c.parent_id == ancestor.id).order_by(_c.id)
+        children = children.with_for_update(key_share=True) if locked else children
+        found += [Head(*row) for row in connection.execute(children)]
+    return found[1:]
+
+
+def _boundary(connection: Connection, parent: Head, through_key: str | None) -> int:
+    if through_key is None:
+        return parent.head_seq
+    first, last, _ = turns.require(connection, parent, through_key)
+    if not entries.exist(connection, parent.id, first - 1, last + 1, "messages"):
+        raise InvalidInput(f"Turn {through_key!r} was retracted. Fork through one that was not.")
+    return last

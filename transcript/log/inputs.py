@@ -1,0 +1,125 @@
+"""Checking and serialising what callers pass, before anything is queued."""
+
+import reprlib
+from collections.abc import Collection, Iterable, Mapping
+from itertools import islice
+from typing import Any
+
+from transcript import limits
+from transcript.db.backend import Record
+from transcript.errors import InvalidInput, InvalidKey, InvalidMessage, LimitExceeded
+from transcript.log.ids import now, seq_of
+from transcript.messages import codec, role_of
+from transcript.models import Json, SessionTarget
+
+Place = str | SessionTarget  # how callers name a conversation
+
+
+def key(value: object, name: str = "advancement key", *, may_be_empty: bool = False) -> str:
+    if not isinstance(value, str):
+        fault = f"is {type(value).__name__}, not text"
+    elif not value and not may_be_empty:
+        fault = "is empty"
+    elif "\0" in value:
+        fault = "holds a NUL"
+    else:
+        try:
+            if len(value) <= limits.KEY_BYTES and len(value.encode()) <= limits.KEY_BYTES:
+                return str.__str__(value)
+            fault = "is too long"
+        except UnicodeEncodeError:
+            fault = "holds a lone surrogate"
+    raise InvalidKey(
+        f"The {name} {reprlib.repr(value)} {fault}. "
+        f"Use 1 to {limits.KEY_BYTES} bytes of valid Unicode without NUL."
+    )
+
+
+def optional_key(value: object, name: str = "advancement key") -> str | None:
+    return None if value is None else key(value, name)
+
+
+def after_key(value: object) -> str | None:
+    return None if value is None else key(value, "after_key", may_be_empty=True)
+
+
+def target(conversation: Place) -> SessionTarget:
+    if not isinstance(conversation, SessionTarget):
+        return SessionTarget(key(conversation, "session key"))
+    for name in (conversation.session_id, conversation.head):
+        if name is not None and seq_of(name) is None:
+            raise InvalidInput(
+                f"{reprlib.repr(name)} is not an id that a store gave. "
+                "Use the target of a window or a commit, or the session key alone."
+            )
+    session_key = key(conversation.session_key, "session key")
+    return SessionTarget(session_key, conversation.session_id, conversation.head)
+
+
+def session_key(conversation: Place) -> str:
+    given = conversation.session_key if isinstance(conversation, SessionTarget) else conversation
+    return key(given, "session key")
+
+
+def number(value: object, name: str, least: int, most: int = 1 << 62) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        bounds = f"of at least {least}" if most == 1 << 62 else f"from {least} to {most:,}"
+        raise InvalidInput(f"{name} is {reprlib.repr(value)}. Pass a whole number {bounds}.")
+    return value
+
+
+def seconds(value: object, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1e6:
+        raise InvalidInput(f"{name} is {reprlib.repr(value)}. Pass seconds, above 0 and up to 1e6.")
+    return value
+
+
+def body(value: Json, name: str, most: int = limits.MESSAGE_BYTES) -> tuple[str, int]:
+    text, size = codec.encode(value)
+    if size > most:
+        raise LimitExceeded(
+            f"{name} is {size:,} bytes of JSON, and the limit is {most:,}. "
+            "Keep the bulk elsewhere, and store a reference to it."
+        )
+    return text, size
+
+
+def metadata(value: object) -> str | None:
+    if value is None:
+        return None
+    return body(codec.plain(value, "metadata"), "metadata", limits.METADATA_BYTES)[0]
+
+
+def records(messages: Iterable[Any], pinned: Collection[int] = ()) -> list[Record]:
+    """The messages of a turn or of one step, as they will be stored."""
+    if type(messages) is not list:
+        single = isinstance(messages, Mapping | str | bytes) or hasattr(messages, "model_dump")
+        if single or not isinstance(messages, Iterable):
+            raise InvalidMessage(
+                f"messages is {type(messages).__name__}. Pass a list of messages, even for one."
+            )
+        messages = list(islice(messages, limits.TURN_MESSAGES + 1))
+    if not messages:
+        raise InvalidMessage("There are no messages. A turn holds at least one.")
+    at, total, result = now(), 0, []
+    for index, given in enumerate(messages):
+        name = f"messages[{index}]"
+        message = codec.plain(given, name)
+        text, size = body(message, name)
+        result.append(Record(role_of(message), at, False, size, text))
+        total += size
+        check_turn_size(len(messages), total)
+    if not isinstance(pinned, Collection):
+        raise InvalidInput("pinned lists the positions of the messages to pin, such as [0].")
+    for position in pinned:
+        index = number(position, "A position in pinned", 0, len(result) - 1)
+        result[index] = result[index]._replace(pinned=True)
+    return result
+
+
+def check_turn_size(length: int, size: int) -> None:
+    if length > limits.TURN_MESSAGES or size > limits.TURN_BYTES:
+        raise LimitExceeded(
+            f"A turn holds at most {limits.TURN_MESSAGES:,} messages and "
+            f"{limits.TURN_BYTES // limits.MIB} MiB of JSON. Commit it as several turns."
+        )

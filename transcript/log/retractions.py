@@ -1,0 +1,50 @@
+"""Hiding a message and all that follow it. The rows stay."""
+
+from sqlalchemy import Connection, bindparam, func, select, true, update
+
+from transcript.db import schema
+from transcript.db.query import Query
+from transcript.errors import InvalidInput
+from transcript.log import entries, heads, lineage
+from transcript.log.append import append_event
+from transcript.log.entries import KEY, KIND, RETRACTED, SEQ
+from transcript.log.heads import Head
+from transcript.models import SessionTarget
+
+_seq = schema.entries.c.seq
+_retract = update(schema.entries).values(retracted=true()).where(entries.OURS)
+_following = (_seq >= bindparam("start")) & entries.VISIBLE
+_COUNT = Query(select(func.count()).where(entries.OURS, _following))
+_RETRACT_MESSAGES = Query(_retract.where(_following))
+_RETRACT_ONE = Query(_retract.where(_seq == bindparam("start")))
+
+
+def retract(connection: Connection, target: SessionTarget, entry_id: str) -> int:
+    head = heads.enter(connection, target)
+    row = entries.get(connection, head.id, entry_id)
+    if row[KIND] != "message":
+        raise InvalidInput(f"Entry {entry_id} is a {row[KIND]}. Retract from a message.")
+    # A retry finds its entry retracted, and must spare the turns committed since.
+    return 0 if row[RETRACTED] else retract_from(connection, head, row[SEQ])
+
+
+def retract_from(connection: Connection, head: Head, start: int) -> int:
+    """Hide the messages from `start` on, and every summary of any of them. Returns how many."""
+    hidden: int = _COUNT.rows(connection, conversation=head.id, start=start)[0][0]
+    if not hidden:
+        return 0
+    _RETRACT_MESSAGES.run(connection, conversation=head.id, start=start)
+    for row in entries.walk(connection, head.id, after=start, kinds="compaction"):
+        if lineage.first_kept(row) > start:
+            _RETRACT_ONE.run(connection, conversation=head.id, start=row[SEQ])
+    restate(connection, head)
+    append_event(connection, head, "retraction", {"from_seq": start, "messages": hidden})
+    return hidden
+
+
+def restate(connection: Connection, head: Head) -> None:
+    """Work out the live session and the last turn again, from the entries that are in force."""
+    began = lineage.live(connection, head)
+    head.session_id = entries.id_of(began) if began else head.first_session_id
+    newest = entries.scan(connection, head.id, newest_first=True, limit=1)
+    head.last_key = newest[0][KEY] if newest else ""

@@ -1,0 +1,161 @@
+"""Replacing messages in place. Ids and positions stay, and so does every old revision."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from sqlalchemy import Connection, bindparam, insert, select, update
+
+from transcript.db import schema
+from transcript.db.query import Query, Row
+from transcript.errors import InvalidInput, NotFound, RewriteRefused, StaleRewrite
+from transcript.log import entries, heads, inputs
+from transcript.log.append import append_event
+from transcript.log.entries import BODY, KIND, PINNED, REVISION, ROLE, SEQ, SIZE
+from transcript.log.heads import Head
+from transcript.log.ids import now
+from transcript.messages import dialect_of, links_of
+from transcript.messages.codec import decode, plain
+from transcript.models import (
+    Message,
+    Replacement,
+    Revision,
+    RewriteResult,
+    SessionTarget,
+    to_datetime,
+)
+
+_revisions = schema.revisions
+_one = update(schema.entries).where(entries.OURS, schema.entries.c.seq == bindparam("place"))
+_REPLACE = Query(_one.values({name: bindparam(name) for name in ("revision", "size", "body")}))
+_PIN = Query(_one.values(pinned=bindparam("pinned")))
+_KEEP = Query(insert(_revisions))
+_OLD = Query(
+    select(*_revisions.c["revision", "body", "replaced_at"])
+    .where(
+        _revisions.c.conversation_id == bindparam("conversation"),
+        _revisions.c.seq == bindparam("seq"),
+    )
+    .order_by(_revisions.c.revision)
+)
+
+
+class Change(NamedTuple):
+    entry_id: str
+    expected_revision: int | None
+    body: str
+    size: int
+
+
+def changes(replacements: Iterable[Replacement]) -> list[Change]:
+    if not isinstance(replacements, Iterable):
+        raise InvalidInput("Pass a list of Replacement, even for one.")
+    planned: dict[str, Change] = {}
+    total = 0
+    for index, each in enumerate(replacements):
+        name = f"replacements[{index}]"
+        if not isinstance(each, Replacement) or not isinstance(each.entry_id, str):
+            raise InvalidInput(f"{name} is not a Replacement(entry_id=..., message=...).")
+        if each.entry_id in planned:
+            raise RewriteRefused(each.entry_id, "it is replaced twice; name each entry once")
+        if each.expected_revision is not None:
+            inputs.number(each.expected_revision, f"{name}.expected_revision", 0)
+        body, size = inputs.body(plain(each.message, f"{name}.message"), f"{name}.message")
+        planned[each.entry_id] = Change(each.entry_id, each.expected_revision, body, size)
+        total += size
+        inputs.check_turn_size(len(planned), total)
+    return list(planned.values())
+
+
+def rewrite(connection: Connection, target: SessionTarget, planned: list[Change]) -> RewriteResult:
+    return rewrite_locked(connection, heads.enter(connection, target), planned)
+
+
+def rewrite_locked(connection: Connection, head: Head, planned: list[Change]) -> RewriteResult:
+    pairs = [(_message(connection, head, change.entry_id), change) for change in planned]
+    for row, change in pairs:
+        if change.body != row[BODY]:
+            _check_revision(row, change)
+            if reason := objection(decode(row[BODY]), decode(change.body)):
+                raise RewriteRefused(change.entry_id, reason)
+    return _apply(connection, head, pairs)
+
+
+def restore(
+    connection: Connection, target: SessionTarget, entry_id: str, wanted: int, expected: int | None
+) -> RewriteResult:
+    """Bring an old revision back as the newest. It was checked when it was first written."""
+    head = heads.enter(connection, target)
+    row = _message(connection, head, entry_id)
+    bodies = {n: body for n, body, _ in _OLD.rows(connection, conversation=head.id, seq=row[SEQ])}
+    bodies[row[REVISION]] = row[BODY]
+    if wanted not in bodies:
+        raise NotFound(f"Entry {entry_id} has revisions 1 to {row[REVISION]}, and no {wanted}.")
+    change = Change(entry_id, expected, bodies[wanted], len(bodies[wanted].encode()))
+    if change.body != row[BODY]:
+        _check_revision(row, change)
+    return _apply(connection, head, [(row, change)])
+
+
+def history(connection: Connection, session_key: str, entry_id: str) -> list[Revision]:
+    head = heads.get(connection, session_key)
+    row = entries.get(connection, head.id, entry_id)
+    old = _OLD.rows(connection, conversation=head.id, seq=row[SEQ])
+    return [
+        *(Revision(number, decode(body), to_datetime(at)) for number, body, at in old),
+        Revision(row[REVISION], decode(row[BODY]), None),
+    ]
+
+
+def pin(connection: Connection, target: SessionTarget, entry_id: str, pinned: bool) -> None:
+    head = heads.enter(connection, target)
+    row = _message(connection, head, entry_id)
+    if bool(row[PINNED]) != pinned:
+        _PIN.run(connection, conversation=head.id, place=row[SEQ], pinned=pinned)
+        append_event(connection, head, "rewrite", {"seq": row[SEQ], "pinned": pinned})
+
+
+def objection(old: Message, new: Message) -> str | None:
+    """Why a provider, or the rest of the conversation, could not take `new` in place of `old`."""
+    before, after = links_of(old), links_of(new)
+    if (before.role, old.get("role")) != (after.role, new.get("role")):
+        return f"its role would change from {old.get('role', before.role)!r}; keep the role"
+    if before != after:
+        return "it would break a pair of tool call and result; keep their ids, in order"
+    originals = iter(dialect_of(old).signed(old))
+    if not all(block in originals for block in dialect_of(new).signed(new)):
+        return "it edits a signed block; keep such blocks whole and in order, or leave them out"
+    return None
+
+
+def _message(connection: Connection, head: Head, entry_id: str) -> Row:
+    row = entries.find(connection, head.id, entry_id)
+    if row is None:
+        raise RewriteRefused(
+            entry_id, f"it is unknown in {head.session_key!r}; use an id read there"
+        )
+    if row[ROLE] is None:
+        raise RewriteRefused(entry_id, f"it is a {row[KIND]}, and only messages can be replaced")
+    return row
+
+
+def _check_revision(row: Row, change: Change) -> None:
+    if change.expected_revision is not None and change.expected_revision != row[REVISION]:
+        raise StaleRewrite(change.entry_id, change.expected_revision, row[REVISION])
+
+
+def _apply(connection: Connection, head: Head, pairs: list[tuple[Row, Change]]) -> RewriteResult:
+    # An entry that holds its replacement already is left alone, so a retry does no harm.
+    pairs = [(row, change) for row, change in pairs if change.body != row[BODY]]
+    if not pairs:
+        return RewriteResult(False, 0, 0, "no replacement differs from what is stored")
+    at = now()
+    _KEEP.many(connection, [(head.id, row[SEQ], row[REVISION], at, row[BODY]) for row, _ in pairs])
+    _REPLACE.many(
+        connection,
+        [(row[REVISION] + 1, new.size, new.body, head.id, row[SEQ]) for row, new in pairs],
+    )
+    freed = sum(max(0, row[SIZE] - change.size) for row, change in pairs)
+    changed = sorted(row[SEQ] for row, _ in pairs)
+    what = {"from_seq": changed[0], "seqs": changed, "bytes_freed": freed}
+    append_event(connection, head, "rewrite", what)
+    return RewriteResult(True, len(pairs), freed)

@@ -1,0 +1,208 @@
+"""The newest messages of a live session, held in memory and checked against the log on each use.
+
+Anything that changes an entry appends one. So a tail is still right if its head is still in the
+log and only messages and notes came after it.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+from sqlalchemy import Connection, bindparam, case, false, literal_column, select, true, union_all
+
+from transcript.db import schema
+from transcript.db.query import Query, Row
+from transcript.log import entries, heads, lineage, turns
+from transcript.log.entries import BODY, END, KEY, KIND, PINNED, ROLE, SEQ, SIZE
+from transcript.log.heads import Head
+from transcript.log.ids import seq_of
+from transcript.messages import Links, TokenCounter, links_of
+from transcript.messages.codec import copier, decode
+from transcript.models import Message, SessionTarget
+
+SYSTEM_MESSAGES = 64  # this many of the first stay standing, and as many of the newest
+_CATCH_UP = 256  # past this many new entries, loading afresh reads less
+
+
+class Held:
+    """A stored message, and what has been worked out from it. It hands out only copies."""
+
+    __slots__ = ("_copy", "_links", "_seen", "_tokens", "row")
+
+    def __init__(self, row: Row) -> None:
+        self.row = row
+        self._seen = False
+        self._copy: Callable[[], Message] | None = None
+        self._links: Links | None = None
+        self._tokens: int | None = None
+
+    def message(self) -> Message:
+        if self._copy is None:
+            if not self._seen:  # what is read only once is not worth a copier
+                self._seen = True
+                return decode(self.row[BODY])
+            self._copy = copier(decode(self.row[BODY]))
+        return self._copy()
+
+    def links(self) -> Links:
+        if self._links is None:
+            self._links = links_of(self.message())
+        return self._links
+
+    def tokens(self, counter: TokenCounter) -> int:
+        if self._tokens is None:
+            self._tokens = counter(self.message())
+        return self._tokens
+
+
+@dataclass(slots=True)
+class Tail:
+    """Its lists never change, so callers on any thread may share it."""
+
+    target: SessionTarget
+    last_key: str = ""
+    summary: str | None = None
+    first_kept: int = 1
+    held: list[Held] = field(default_factory=list)
+    standing: list[Held] = field(default_factory=list)  # pinned and system messages
+    complete: bool = True  # whether `held` reaches back to `first_kept`
+    weight: int = 0  # of `held`
+    wanted: int = 0  # the most messages that a window has needed
+    summary_tokens: int | None = None
+
+
+def weigh(held: Iterable[Held]) -> int:
+    """An upper estimate of the bytes of memory taken. Each comma stands for a decoded value."""
+    return sum([700 + 3 * each.row[SIZE] + 100 * each.row[BODY].count(",") for each in held])
+
+
+_e = schema.entries.c
+_since = bindparam("since", type_=_e.seq.type)
+_NEWS = Query(
+    select(*schema.entries.c[:BODY], case((_e.seq > _since, _e.body)))
+    .where(
+        _e.conversation_id
+        == select(schema.conversations.c.id)
+        .where(schema.conversations.c.session_key == bindparam("key"))
+        .scalar_subquery(),
+        _e.seq >= _since,
+    )
+    .order_by(_e.seq)
+    .limit(literal_column(str(_CATCH_UP)))
+)
+
+_standing = select(schema.entries).where(
+    entries.OURS,
+    schema.IS_STANDING,
+    entries.VISIBLE,
+    _e.seq > bindparam("after"),
+    _e.seq < bindparam("before"),
+)
+_system = _standing.where(_e.pinned == false()).limit(SYSTEM_MESSAGES)
+_STANDING = Query(
+    union_all(
+        _standing.where(_e.pinned == true()),
+        select(_system.order_by(_e.seq).subquery()),
+        select(_system.order_by(_e.seq.desc()).subquery()),
+    )
+)
+
+
+def catch_up(connection: Connection, tail: Tail) -> Tail | None:
+    """The tail as of now, by one statement, or None if it has to be loaded afresh."""
+    target = tail.target
+    rows = _NEWS.rows(connection, key=target.session_key, since=seq_of(target.head) or 0)
+    if not rows or len(rows) == _CATCH_UP or entries.id_of(rows[0]) != target.head:
+        return None
+    if len(rows) == 1:
+        return tail
+    if any(row[KIND] not in ("message", "note") for row in rows[1:]):
+        return None
+    new = [Held(row) for row in rows[1:] if row[KIND] == "message"]
+    standing = [each for each in new if each.row[PINNED] or each.row[ROLE] == "system"]
+    return Tail(
+        SessionTarget(target.session_key, target.session_id, entries.id_of(rows[-1])),
+        new[-1].row[KEY] if new else tail.last_key,
+        tail.summary,
+        tail.first_kept,
+        tail.held + new,
+        _thin(tail.standing + standing) if standing else tail.standing,
+        tail.complete,
+        tail.weight + weigh(new),
+        tail.wanted,
+        tail.summary_tokens,
+    )
+
+
+def load(
+    connection: Connection,
+    session_key: str,
+    known: Tail | None,
+    count: int,
+    size: int | None,
+    before_key: str | None,
+) -> Tail:
+    """A tail with `count` messages or `size` bytes more than `known`, as far as there are any."""
+    head = heads.find(connection, session_key)
+    if head is None:
+        return Tail(SessionTarget(session_key))
+    before = END if before_key is None else turns.require(connection, head, before_key).first_seq
+    tail = catch_up(connection, known) if known and before_key is None else None
+    if tail is None:
+        tail = _start(connection, head, before)
+        if known and before_key is not None:  # as far back as last time, and then further
+            count, size = count + len(known.held), None
+    if tail.complete:
+        return tail
+    before = tail.held[0].row[SEQ] if tail.held else before
+    after = tail.first_kept - 1
+    rows = entries.scan(
+        connection,
+        head.id,
+        after=after,
+        before=before,
+        newest_first=True,
+        limit=count,
+        max_bytes=size,
+    )
+    rows.reverse()
+    more = bool(rows) and entries.exist(connection, head.id, after, rows[0][SEQ], "messages")
+    older = _reuse(rows, known.held) if known and not tail.held else list(map(Held, rows))
+    held = older + tail.held
+    weight = tail.weight + weigh(older)
+    return replace(tail, held=held, complete=not more, weight=weight, wanted=len(held))
+
+
+def trim(tail: Tail) -> Tail:
+    """Let go of what no window has needed, so that a tail does not grow with its history."""
+    if len(tail.held) <= 2 * tail.wanted:
+        return tail
+    held = tail.held[-tail.wanted :]
+    return replace(tail, held=held, complete=False, weight=weigh(held))
+
+
+def _start(connection: Connection, head: Head, before: int) -> Tail:
+    began = lineage.live(connection, head, before=before)
+    rows = _STANDING.rows(connection, conversation=head.id, after=head.reset_seq, before=before)
+    by_seq = {row[SEQ]: row for row in rows}
+    return Tail(
+        head.target,
+        head.last_key,
+        decode(began[BODY]).get("summary") if began else None,
+        lineage.first_kept(began),
+        standing=[Held(by_seq[seq]) for seq in sorted(by_seq)],
+        complete=False,
+    )
+
+
+def _reuse(rows: list[Row], old: list[Held]) -> list[Held]:
+    """Keep the token counts of the entries that a compaction or a rewrite left as they were."""
+    by_seq = {each.row[SEQ]: each for each in old}
+    return [
+        same if (same := by_seq.get(row[SEQ])) and same.row == row else Held(row) for row in rows
+    ]
+
+
+def _thin(standing: list[Held]) -> list[Held]:
+    system = [each for each in standing if not each.row[PINNED]]
+    middle = set(system[SYSTEM_MESSAGES:-SYSTEM_MESSAGES])
+    return [each for each in standing if each not in middle]

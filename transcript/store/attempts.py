@@ -1,0 +1,189 @@
+"""Drafts as callers see them: admit or resume one, and get the attempt that may write to it."""
+
+import asyncio
+from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from transcript import limits
+from transcript.db.backend import Backend, NewTurn, Record
+from transcript.errors import LeaseLost, TranscriptError
+from transcript.log import drafts, inputs
+from transcript.log.drafts import Claim
+from transcript.log.ids import new_nonce
+from transcript.log.inputs import Place
+from transcript.messages.codec import decode
+from transcript.models import CommitResult, Draft, Message
+from transcript.store.commits import Commits, new_turn
+
+LEASE = 15.0  # seconds
+
+
+class Attempt:
+    """One try at a turn. Once another takes the draft over, its writes raise `LeaseLost`.
+
+    `result` is set when the turn is in the log, which it may be from the start.
+    """
+
+    def __init__(
+        self, backend: Backend, commits: Commits, claim: Claim, start: NewTurn | CommitResult
+    ) -> None:
+        self._backend, self._commits, self._claim = backend, commits, claim
+        self._order = asyncio.Lock()
+        self.result: CommitResult | None = None
+        if isinstance(start, CommitResult):
+            self.result = start
+            key = start.entries[0].advancement_key or ""
+            start = NewTurn(start.target.session_key, key, [], 0)
+        self._turn = replace(start, records=start.records.copy())
+        self.session_key: str = start.session_key
+        self.advancement_key: str = start.advancement_key
+        self.replaces: str | None = start.replaces
+
+    @property
+    def messages(self) -> list[Message]:
+        """The turn so far or, once it has ended, as the log holds it."""
+        if self.result is not None:
+            return self.result.messages
+        return [decode(record.body) for record in self._turn.records]
+
+    async def add(
+        self, messages: Iterable[Any], *, position: int | None = None, pinned: Collection[int] = ()
+    ) -> None:
+        """Store a step durably, by default at the end. The same step there again is a no-op."""
+        step = inputs.records(messages, pinned)
+        async with self._order:
+            records = self._open().records
+            start = len(records) if position is None else position
+            inputs.number(start, "position", 0, len(records))
+            new = step[len(records) - start :]
+            _check_size(records + new)
+            await self._backend.write(drafts.add, self._turn, self._claim, start, step)
+            records += new
+
+    async def renew(self) -> None:
+        """Extend the lease. Adding a step does so too."""
+        await self._backend.write(drafts.add, self._open(), self._claim, 0, [])
+
+    async def release(self) -> None:
+        """End this attempt, and leave the draft for the next."""
+        if self.result is None:
+            await self._backend.write(drafts.release, self.session_key, self._claim.token)
+
+    async def commit(self, last_step: Iterable[Any] | None = None) -> CommitResult:
+        """Move the draft into the log, with `last_step` if given, in one transaction."""
+        step = [] if last_step is None else inputs.records(last_step)
+        async with self._order:
+            if self.result is None:
+                turn = replace(self._turn, records=self._turn.records + step)
+                _check_size(turn.records)
+                self.result = await self._commits.commit(turn)
+            return self.result
+
+    async def abort(self) -> CommitResult:
+        """Commit the draft as it stands, marked aborted."""
+        async with self._order:
+            if self.result is None:
+                self.result = await self._backend.write(drafts.abort, self._turn)
+            return self.result
+
+    async def discard(self) -> None:
+        """Drop the draft. Nothing of it reaches the log, and its key is free again."""
+        async with self._order:
+            await self._backend.write(drafts.discard, self._open())
+
+    def _open(self) -> NewTurn:
+        if self.result is not None:
+            raise LeaseLost(self.session_key, f"turn {self.advancement_key!r}")
+        return self._turn
+
+
+def _check_size(records: list[Record]) -> None:
+    inputs.check_turn_size(len(records), sum([record.size for record in records]))
+
+
+class Drafts:
+    """`store.drafts`. A conversation has at most one draft, which readers do not see."""
+
+    def __init__(self, backend: Backend, commits: Commits) -> None:
+        self._backend, self._commits = backend, commits
+
+    async def admit(
+        self,
+        conversation: Place,
+        messages: Iterable[Any],
+        *,
+        advancement_key: str,
+        after_key: str | None = None,
+        replaces: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        pinned: Collection[int] = (),
+        lease: float = LEASE,
+        interrupt: bool = False,
+    ) -> Attempt:
+        """Store a turn's input, or take up the draft that an earlier attempt left under its key.
+
+        A draft whose lease is running raises `DraftBusy`, unless `interrupt` is set. One under
+        another key is then aborted into the log first.
+        """
+        turn = new_turn(
+            conversation, messages, advancement_key, after_key, replaces, metadata, pinned
+        )
+        return await self._claim(
+            turn.session_key,
+            lease,
+            interrupt,
+            lambda claim: self._backend.write(drafts.admit, turn, claim),
+        )
+
+    async def resume(
+        self,
+        conversation: Place,
+        *,
+        advancement_key: str | None = None,
+        lease: float = LEASE,
+        interrupt: bool = False,
+    ) -> Attempt:
+        """Take up the conversation's draft without knowing its input."""
+        target, key = inputs.target(conversation), inputs.optional_key(advancement_key)
+        return await self._claim(
+            target.session_key,
+            lease,
+            interrupt,
+            lambda claim: self._backend.write(drafts.resume, target, key, claim),
+        )
+
+    async def get(self, conversation: Place) -> Draft | None:
+        return await self._backend.read(drafts.find, inputs.session_key(conversation))
+
+    async def list(self, *, prefix: str = "", after: str = "", limit: int = 100) -> list[Draft]:
+        """Drafts in the order of their session keys, from the one that follows `after`."""
+        return await self._backend.read(
+            drafts.listing,
+            inputs.key(prefix, "prefix", may_be_empty=True),
+            inputs.key(after, "session key", may_be_empty=True),
+            inputs.number(limit, "limit", 1, limits.PAGE_ENTRIES),
+        )
+
+    async def _claim(
+        self,
+        session_key: str,
+        lease: float,
+        interrupt: bool,
+        write: Callable[[Claim], Coroutine[Any, Any, NewTurn | CommitResult]],
+    ) -> Attempt:
+        claim = Claim(new_nonce(), round(inputs.seconds(lease, "lease") * 1e6), bool(interrupt))
+        self._backend.check(writing=True)
+        claiming = self._backend.spawn(write(claim))
+
+        async def give_back() -> None:
+            with suppress(TranscriptError):
+                await claiming
+                await self._backend.write(drafts.release, session_key, claim.token)
+
+        try:
+            return Attempt(self._backend, self._commits, claim, await asyncio.shield(claiming))
+        except asyncio.CancelledError:
+            self._backend.spawn(give_back())  # or nobody would hold the lease until it ran out
+            raise

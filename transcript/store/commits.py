@@ -1,0 +1,59 @@
+"""The one way in for turns, which pushes back when more wait than memory should hold."""
+
+import asyncio
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from transcript import limits
+from transcript.db.backend import Backend, NewTurn
+from transcript.errors import Busy
+from transcript.log import inputs, turns
+from transcript.log.ids import new_nonce
+from transcript.log.inputs import Place
+from transcript.models import CommitResult
+
+INLINE_BYTES = 2 * limits.MIB  # more JSON than this is decoded off the event loop
+
+
+def new_turn(
+    conversation: Place,
+    messages: Iterable[Any],
+    advancement_key: str,
+    after_key: str | None,
+    replaces: str | None,
+    metadata: object,
+    pinned: Collection[int],
+) -> NewTurn:
+    target = inputs.target(conversation)
+    return NewTurn(
+        target.session_key,
+        inputs.key(advancement_key),
+        inputs.records(messages, pinned),
+        new_nonce(),
+        inputs.metadata(metadata),
+        target.session_id,
+        inputs.after_key(after_key),
+        inputs.optional_key(replaces, "replaces"),
+    )
+
+
+class Commits:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._waiting = 0
+
+    async def commit(self, turn: NewTurn) -> CommitResult:
+        size = sum([record.size for record in turn.records])
+        if self._waiting + size > limits.WAITING_BYTES:
+            raise Busy(
+                f"{limits.WAITING_BYTES // limits.MIB} MiB of turns are waiting to be written. "
+                "Retry once some have been answered."
+            )
+        self._waiting += size
+        try:
+            outcome = await self._backend.commit(turn, turns.commit)
+        finally:
+            self._waiting -= size
+        if size > INLINE_BYTES:
+            return await asyncio.to_thread(turns.receipt, turn, outcome)
+        return turns.receipt(turn, outcome)

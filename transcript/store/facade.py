@@ -1,0 +1,341 @@
+"""`Store`, the one object that callers need."""
+
+import asyncio
+from collections.abc import AsyncIterator, Collection, Coroutine, Generator, Iterable, Mapping
+from typing import Any, Self
+
+from transcript import limits
+from transcript.db.backend import Backend
+from transcript.db.location import Location, backend_for
+from transcript.db.migrate import ensure_schema
+from transcript.errors import InvalidInput
+from transcript.log import (
+    conversations,
+    cursors,
+    deletion,
+    forks,
+    inputs,
+    lineage,
+    notes,
+    retractions,
+    rewrites,
+    sessions,
+    turns,
+)
+from transcript.log.entries import SIZE, Kinds, to_entries
+from transcript.log.inputs import Place
+from transcript.log.windows import Window, Windows
+from transcript.messages import TokenCounter, codec, count_tokens
+from transcript.models import (
+    CommitResult,
+    Conversation,
+    DeleteResult,
+    Entry,
+    Json,
+    Listing,
+    Page,
+    Replacement,
+    Revision,
+    RewriteResult,
+    Session,
+    Turn,
+)
+from transcript.store.attempts import Drafts
+from transcript.store.commits import INLINE_BYTES, Commits, new_turn
+
+
+class Store:
+    """Conversations in SQLite or PostgreSQL. It belongs to one process and one event loop.
+
+    Each method takes its conversation as a session key or a `SessionTarget`.
+    """
+
+    def __init__(self, backend: Backend, token_counter: TokenCounter) -> None:
+        self.backend = backend
+        self.token_counter = token_counter
+        self._commits = Commits(backend)
+        self._windows = Windows(backend, token_counter)
+        self.drafts = Drafts(backend, self._commits)
+
+    @classmethod
+    def open(
+        cls,
+        location: Location,
+        *,
+        read_only: bool = False,
+        timeout: float = 30,
+        token_counter: TokenCounter = count_tokens,
+    ) -> "Opening":
+        """Open a path or a `postgresql://` URL, creating or migrating its schema if need be.
+
+        Use it in `async with`, or await it and later `close`. `timeout` is how many seconds a
+        write waits for a lock before it raises `Busy`.
+        """
+
+        async def connect() -> Store:
+            patience = inputs.seconds(timeout, "timeout")
+            backend = backend_for(location, read_only=read_only, timeout=patience)
+            try:
+                await backend.connect()
+                await ensure_schema(backend, location)
+            except BaseException:
+                await backend.close()
+                raise
+            return cls(backend, token_counter)
+
+        return Opening(connect())
+
+    async def close(self) -> None:
+        """Finish the writes under way, then free every connection and thread."""
+        await self.backend.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __repr__(self) -> str:
+        return f"<Store {self.backend.location}>"
+
+    # Writing
+
+    async def commit_turn(
+        self,
+        conversation: Place,
+        messages: Iterable[Any],
+        *,
+        advancement_key: str,
+        after_key: str | None = None,
+        replaces: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        pinned: Collection[int] = (),
+    ) -> CommitResult:
+        """Store a turn whole and once. It is on disk when this returns.
+
+        A known key writes nothing and answers `duplicate`, so after any doubt, retry the key.
+        `after_key` names the last turn that the writer saw ("" for none), and raises
+        `TurnConflict` if another came since. `replaces` retracts that turn and later ones.
+        """
+        return await self._commits.commit(
+            new_turn(conversation, messages, advancement_key, after_key, replaces, metadata, pinned)
+        )
+
+    async def add_note(
+        self, conversation: Place, note: Mapping[str, Any], *, advancement_key: str | None = None
+    ) -> Entry:
+        """Append the host's own bookkeeping. With a key, a retry returns the first entry."""
+        key = inputs.optional_key(advancement_key)
+        own = codec.decode(inputs.body(codec.plain(note, "note"), "The note")[0])
+        return await self.backend.write(notes.add, inputs.target(conversation), own, key)
+
+    async def update_metadata(self, conversation: Place, changes: Mapping[str, Any]) -> Json:
+        """Merge into the conversation's metadata, where None removes a name. Returns the whole."""
+        target = inputs.target(conversation)
+        return await self.backend.write(conversations.update_metadata, target, _own(changes))
+
+    # Reading
+
+    async def read(
+        self,
+        conversation: Place,
+        cursor: str | None = None,
+        *,
+        limit: int = 1000,
+        kinds: Kinds = "messages",
+        newest_first: bool = False,
+    ) -> Page:
+        """A page of the whole conversation, whatever was compacted or reset.
+
+        `kinds` is "messages" (without retracted ones), "all", or one kind of entry.
+        """
+        what = cursors.reading(inputs.session_key(conversation), cursor, kinds, newest_first, limit)
+        rows, has_more = await self.backend.read(cursors.read, what)
+        if sum([row[SIZE] for row in rows]) > INLINE_BYTES:
+            return await asyncio.to_thread(cursors.page, what, rows, has_more)
+        return cursors.page(what, rows, has_more)
+
+    async def follow(
+        self,
+        conversation: Place,
+        cursor: str | None = None,
+        *,
+        kinds: Kinds = "messages",
+        limit: int = 1000,
+        poll: float = 0.1,
+    ) -> AsyncIterator[Page]:
+        """Each page from `cursor` on, and then each new one, whichever process commits it."""
+        pause = inputs.seconds(poll, "poll")
+        while True:
+            page = await self.read(conversation, cursor, kinds=kinds, limit=limit)
+            cursor, caught_up = page.cursor, not page.has_more
+            if page.entries:
+                yield page
+            if caught_up:
+                await asyncio.sleep(pause)
+
+    @staticmethod
+    def cursor_at(conversation: Place, entry_id: str, *, newest_first: bool = False) -> str:
+        """The cursor of a reader that has just read this entry."""
+        return cursors.cursor_at(inputs.session_key(conversation), entry_id, newest_first)
+
+    async def window(
+        self,
+        conversation: Place,
+        *,
+        token_budget: int | None = None,
+        last: int | None = None,
+        before_key: str | None = None,
+    ) -> Window:
+        """The live session's summary, and as many of its newest messages as the limits allow.
+
+        A call and its results are in or out together. `before_key` gives the window that
+        retracting that turn would leave.
+        """
+        return await self._windows.window(
+            inputs.session_key(conversation),
+            None if last is None else inputs.number(last, "last", 0),
+            None if token_budget is None else inputs.number(token_budget, "token_budget", 0),
+            inputs.optional_key(before_key, "before_key"),
+        )
+
+    async def entry(self, conversation: Place, id_or_seq: str | int) -> Entry:
+        row = await self.backend.read(cursors.locate, inputs.session_key(conversation), id_or_seq)
+        return to_entries([row])[0]
+
+    async def turn(self, conversation: Place, advancement_key: str) -> Turn | None:
+        """The turn committed under a key, with its metadata."""
+        session_key = inputs.session_key(conversation)
+        return await self.backend.read(turns.find, session_key, inputs.key(advancement_key))
+
+    async def sessions(self, conversation: Place) -> list[Session]:
+        """The conversation's sessions, oldest first. Exactly one is live."""
+        return await self.backend.read(lineage.sessions, inputs.session_key(conversation))
+
+    async def conversation(self, conversation: Place) -> Conversation | None:
+        return await self.backend.read(conversations.find, inputs.session_key(conversation))
+
+    async def conversations(
+        self, *, prefix: str = "", cursor: str | None = None, limit: int = 100
+    ) -> Listing:
+        """A page of the conversations whose keys begin with `prefix`, last written to first."""
+        return await self.backend.read(
+            conversations.listing,
+            inputs.key(prefix, "prefix", may_be_empty=True),
+            cursor,
+            inputs.number(limit, "limit", 1, limits.PAGE_ENTRIES),
+        )
+
+    # Maintenance
+
+    async def rewrite_transcript_entries(
+        self, conversation: Place, replacements: Iterable[Replacement]
+    ) -> RewriteResult:
+        """Replace messages, all or none. Ids and positions stay, and old revisions are kept."""
+        target, planned = inputs.target(conversation), rewrites.changes(replacements)
+        return await self.backend.write(rewrites.rewrite, target, planned)
+
+    async def revisions(self, conversation: Place, entry_id: str) -> list[Revision]:
+        """Every revision of an entry, from the first to the current one."""
+        return await self.backend.read(rewrites.history, inputs.session_key(conversation), entry_id)
+
+    async def restore(
+        self,
+        conversation: Place,
+        entry_id: str,
+        *,
+        revision: int = 1,
+        expected_revision: int | None = None,
+    ) -> RewriteResult:
+        """Rewrite an entry to what it was, by default when first committed."""
+        target, wanted = inputs.target(conversation), inputs.number(revision, "revision", 1)
+        return await self.backend.write(
+            rewrites.restore, target, entry_id, wanted, expected_revision
+        )
+
+    async def pin(self, conversation: Place, entry_id: str, *, pinned: bool = True) -> None:
+        """Keep a message in `window.pinned` however much is compacted, or stop doing so."""
+        await self.backend.write(rewrites.pin, inputs.target(conversation), entry_id, bool(pinned))
+
+    async def create_successor(
+        self,
+        conversation: Place,
+        *,
+        summary: str,
+        first_kept_entry_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Session:
+        """Start a session of `summary`, then the entries from the first kept one onward.
+
+        Pass the target of the window that was summarised: it raises `StaleTarget` if any of that
+        has changed. Without a first kept entry, the summary covers all that the target had read.
+        """
+        if not isinstance(summary, str) or not summary.strip():
+            raise InvalidInput("The summary is not text, or is blank. For none, use reset().")
+        new = sessions.Compaction(summary, first_kept_entry_id, _own(metadata))
+        return await self.backend.write(sessions.create_successor, inputs.target(conversation), new)
+
+    async def reset(
+        self,
+        conversation: Place,
+        *,
+        advancement_key: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Session:
+        """Start an empty session, aborting any draft first. A key makes it safe to retry."""
+        target, key = inputs.target(conversation), inputs.optional_key(advancement_key)
+        return await self.backend.write(sessions.reset, target, _own(metadata), key)
+
+    async def retract(self, conversation: Place, *, from_entry_id: str) -> int:
+        """Hide a message and those that follow it, deleting nothing. Returns how many."""
+        target = inputs.target(conversation)
+        return await self.backend.write(retractions.retract, target, from_entry_id)
+
+    async def fork(
+        self,
+        conversation: Place,
+        child: str,
+        *,
+        through_key: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Conversation:
+        """Copy a conversation to a new key: all of it, or through the end of one turn."""
+        return await self.backend.write(
+            forks.fork,
+            inputs.target(conversation),
+            inputs.key(child, "session key"),
+            inputs.optional_key(through_key, "through_key"),
+            inputs.metadata(metadata),
+        )
+
+    async def delete(
+        self, conversation: Place, *, forks: bool = False, dry_run: bool = False
+    ) -> DeleteResult:
+        """Remove a conversation for good and, with `forks`, every copy made from it."""
+        run = self.backend.read if dry_run else self.backend.write
+        result = await run(deletion.remove, inputs.target(conversation), forks, dry_run)
+        for session_key in result.deleted:
+            self._windows.forget(session_key)
+        return result
+
+
+class Opening:
+    """A store being opened: await it, or use it in `async with`."""
+
+    def __init__(self, connecting: Coroutine[Any, Any, Store]) -> None:
+        self._connecting = connecting
+
+    def __await__(self) -> Generator[Any, None, Store]:
+        return self._connecting.__await__()
+
+    async def __aenter__(self) -> Store:
+        self._store = await self._connecting
+        return self._store
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._store.close()
+
+
+def _own(metadata: object) -> Json:
+    """A checked copy, which the caller cannot change while its write waits."""
+    return codec.decode(inputs.metadata(metadata) or "{}")
