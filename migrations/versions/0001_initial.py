@@ -45,6 +45,7 @@ def upgrade() -> None:
         required("messages", sa.BigInteger),
         required("turns", sa.BigInteger),
         required("updated_at", sa.BigInteger),
+        required("changed", sa.Boolean),
         required("created_at", sa.BigInteger),
         sa.Column("parent_id", sa.BigInteger),
         sa.Column("forked_from", KEY),
@@ -55,6 +56,7 @@ def upgrade() -> None:
     index("conversations_by_key", "conversations", "session_key", unique=True)
     index("conversations_by_time", "conversations", "updated_at", "id")
     index("conversations_by_parent", "conversations", "parent_id", where="parent_id IS NOT NULL")
+    index("conversations_changed", "conversations", "id", where="(changed)")
 
     op.create_table(
         "transcript_entries",

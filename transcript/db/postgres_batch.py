@@ -42,15 +42,16 @@ WITH asked AS (
 ), moved AS (
     UPDATE transcript_conversations c
     SET head_seq = c.head_seq + f.length, head_nonce = f.nonce, last_key = f.key,
-        messages = c.messages + f.length, turns = c.turns + 1, updated_at = f.at
+        messages = c.messages + f.length, turns = c.turns + 1, updated_at = f.at, changed = true
     FROM free f WHERE c.id = f.id AND c.id = ANY (ARRAY(SELECT id FROM free))
     RETURNING f.n, c.id, c.head_seq, c.session_id
 ), created AS (
     INSERT INTO transcript_conversations (
         session_key, nonce, head_seq, head_nonce, session_id, reset_seq, last_key,
-        messages, turns, updated_at, created_at
+        messages, turns, updated_at, changed, created_at
     )
-    SELECT session_key, nonce, length, nonce, '0-' || to_hex(nonce), 0, key, length, 1, at, at
+    SELECT session_key, nonce, length, nonce, '0-' || to_hex(nonce), 0, key, length, 1,
+           at, true, at
     FROM asked a
     WHERE session_id IS NULL AND coalesce(after_key, '') = '' AND n NOT IN (SELECT n FROM moved)
       AND (SELECT 1 FROM transcript_conversations c WHERE c.session_key = a.session_key) IS NULL

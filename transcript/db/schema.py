@@ -29,6 +29,7 @@ Key = Text().with_variant(Text(collation="C"), "postgresql")
 
 # A partial index serves only a query that spells its condition alike, with no parameter.
 IS_EVENT = literal_column("(kind <> 'message')", Boolean)
+IS_CHANGED = literal_column("(changed)", Boolean)
 IS_STANDING = literal_column("(pinned OR role = 'system')", Boolean)
 
 
@@ -54,6 +55,7 @@ conversations = Table(
     _required("messages", BigInteger),
     _required("turns", BigInteger),
     _required("updated_at", BigInteger),  # the time of the head entry
+    _required("changed", Boolean),  # set by every append; workers find their work through it
     _required("created_at", BigInteger),
     Column("parent_id", BigInteger),  # the nearest ancestor that still exists
     Column("forked_from", Key),
@@ -139,6 +141,7 @@ _partial(
     conversations.c.parent_id,
     where=conversations.c.parent_id.is_not(None),
 )
+_partial("transcript_conversations_changed", conversations.c.id, where=IS_CHANGED)
 _partial("transcript_events", *entries.c["conversation_id", "kind", "seq"], where=IS_EVENT)
 _partial(
     "transcript_events_by_key",

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from operator import attrgetter
 
-from sqlalchemy import Connection, bindparam, select, text, update
+from sqlalchemy import Connection, bindparam, select, text, true, update
 
 from transcript.db.query import Query
 from transcript.db.schema import conversations
@@ -26,6 +26,7 @@ class Head:
     messages: int
     turns: int
     updated_at: int
+    changed: bool
 
     @property
     def target(self) -> SessionTarget:
@@ -38,7 +39,7 @@ class Head:
 
 
 _NAMES = [field.name for field in fields(Head)]
-_MOVING = _NAMES[3:]
+_MOVING = _NAMES[3:-1]
 COLUMNS = [conversations.c[name] for name in _NAMES]
 
 _select = select(*COLUMNS).where(conversations.c.session_key == bindparam("key"))
@@ -47,16 +48,18 @@ _LOCK = Query(_select.with_for_update(key_share=True))
 _CREATE = Query(
     text(
         "INSERT INTO transcript_conversations (session_key, nonce, head_seq, head_nonce,"
-        " session_id, reset_seq, last_key, messages, turns, updated_at, created_at)"
-        " VALUES (:key, :nonce, 0, :nonce, :session_id, 0, '', 0, 0, :at, :at)"
+        " session_id, reset_seq, last_key, messages, turns, updated_at, changed, created_at)"
+        " VALUES (:key, :nonce, 0, :nonce, :session_id, 0, '', 0, 0, :at, false, :at)"
         " ON CONFLICT DO NOTHING"
     )
 )
-_SAVE = Query(
+_save = (
     update(conversations)
     .values({name: bindparam(name) for name in _MOVING})
     .where(conversations.c.id == bindparam("conversation"))
 )
+# SQLite rewrites an index whenever its column is named, so the flag is set only when it is clear.
+_SAVE, _SAVE_AND_FLAG = Query(_save), Query(_save.values(changed=true()))
 _moving_then_id = attrgetter(*_MOVING, "id")
 
 
@@ -100,7 +103,7 @@ def enter(connection: Connection, target: SessionTarget, *, create: bool = False
 
 
 def save(connection: Connection, head: Head) -> None:
-    _SAVE.many(connection, [_moving_then_id(head)])
+    (_SAVE if head.changed else _SAVE_AND_FLAG).many(connection, [_moving_then_id(head)])
 
 
 def holds(connection: Connection, head: Head, name: str) -> bool:
