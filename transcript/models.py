@@ -187,3 +187,86 @@ class DeleteResult(Model):
     entries: int
     surviving_forks: list[str]
     dry_run: bool
+
+
+@dataclass(slots=True)
+class Consumer(Model):
+    """A named position in a conversation. Its work is due while it trails the head."""
+
+    session_key: str
+    name: str
+    position: int
+    head_seq: int
+    running: bool = False
+    failures: int = 0
+    backing_off: bool = False
+    parked: bool = False
+    error: str | None = None
+
+    @property
+    def lag(self) -> int:
+        return self.head_seq - self.position
+
+
+@dataclass(slots=True)
+class Derived(Model):
+    """One value of a consumer's state, and the first and last `seq` that it was made from."""
+
+    name: str
+    value: Any
+    source: tuple[int, int] | None
+
+
+@dataclass(slots=True)
+class ModelCall(Model):
+    """One request to a model. `ended_at` is None while it runs, or if its process died.
+
+    `tokens` is the host's own count of the request, and the other counts are the provider's.
+    """
+
+    number: int
+    advancement_key: str
+    session_id: str
+    engine: str
+    tokens: int
+    budget: int
+    started_at: datetime
+    ended_at: datetime | None
+    model: str | None
+    input_tokens: int | None
+    output_tokens: int | None
+    cache_read_tokens: int | None
+    cache_write_tokens: int | None
+    error: str | None
+
+
+@dataclass(slots=True)
+class ModelRequest(Model):
+    """Exactly what a model was sent. `sources` has each message's `seq` in the log, if any."""
+
+    call: ModelCall
+    system_prompt: str | None
+    tools: list[Json]
+    messages: list[Message]
+    sources: list[int | None]
+
+
+@dataclass(slots=True)
+class Subagent(Model):
+    """A conversation spawned by another. `reason` says why it ended, once it has."""
+
+    session_key: str
+    parent_key: str
+    mode: str
+    reason: str | None
+
+
+@dataclass(slots=True)
+class Notice(Model):
+    """Something that a process tells operators. It is `live` while that process stands by it."""
+
+    kind: str
+    name: str
+    details: Json
+    posted_at: datetime
+    live: bool

@@ -121,6 +121,90 @@ def upgrade() -> None:
         required("body", sa.Text),
     )
 
+    op.create_table(
+        "transcript_consumers",
+        part_of_key("conversation_id"),
+        part_of_key("name", KEY),
+        required("position", sa.BigInteger),
+        required("reached", sa.BigInteger),
+        required("token", sa.BigInteger),
+        required("lease_until", sa.BigInteger),
+        required("failures", sa.Integer),
+        required("parked", sa.Boolean),
+        sa.Column("due_at", sa.BigInteger),
+        sa.Column("error", sa.Text),
+        sqlite_with_rowid=False,
+    )
+
+    op.create_table(
+        "transcript_state",
+        part_of_key("conversation_id"),
+        part_of_key("owner", KEY),
+        part_of_key("name", KEY),
+        sa.Column("from_seq", sa.BigInteger),
+        sa.Column("through_seq", sa.BigInteger),
+        required("replay", sa.Boolean),
+        required("body", sa.Text),
+    )
+
+    op.create_table(
+        "transcript_calls",
+        part_of_key("conversation_id"),
+        part_of_key("number"),
+        required("nonce", sa.BigInteger),
+        required("advancement_key", KEY),
+        required("session_id", sa.Text),
+        required("engine", sa.Text),
+        required("tokens", sa.BigInteger),
+        required("budget", sa.BigInteger),
+        required("started_at", sa.BigInteger),
+        sa.Column("ended_at", sa.BigInteger),
+        sa.Column("model", sa.Text),
+        sa.Column("input_tokens", sa.BigInteger),
+        sa.Column("output_tokens", sa.BigInteger),
+        sa.Column("cache_read_tokens", sa.BigInteger),
+        sa.Column("cache_write_tokens", sa.BigInteger),
+        sa.Column("error", sa.Text),
+        required("request", sa.Text),
+    )
+
+    op.create_table(
+        "transcript_texts",
+        part_of_key("conversation_id"),
+        part_of_key("digest", sa.Text),
+        required("body", sa.Text),
+    )
+
+    op.create_table(
+        "transcript_subagents",
+        part_of_key("conversation_id"),
+        required("parent_key", KEY),
+        required("mode", sa.Text),
+        sa.Column("reason", sa.Text),
+        sa.Column("due_at", sa.BigInteger),
+        sqlite_with_rowid=False,
+    )
+
+    op.create_table(
+        "transcript_notices",
+        part_of_key("kind", sa.Text),
+        part_of_key("name", sa.Text),
+        required("posted_at", sa.BigInteger),
+        required("live_until", sa.BigInteger),
+        required("body", sa.Text),
+    )
+    index("consumers_due", "consumers", "name", "due_at", where="due_at IS NOT NULL")
+    index("consumers_failing", "consumers", "conversation_id", where="(failures > 0)")
+    index(
+        "state_by_source",
+        "state",
+        "conversation_id",
+        "through_seq",
+        where="through_seq IS NOT NULL",
+    )
+    index("subagents_due", "subagents", "due_at", where="due_at IS NOT NULL")
+    index("subagents_by_parent", "subagents", "parent_key")
+
     if op.get_bind().dialect.name == "postgresql":
         # Compressing a 3 KB body costs more than the rest of its commit: keep what fits a page.
         for table in ("transcript_entries", "transcript_draft_messages"):

@@ -30,6 +30,7 @@ Key = Text().with_variant(Text(collation="C"), "postgresql")
 # A partial index serves only a query that spells its condition alike, with no parameter.
 IS_EVENT = literal_column("(kind <> 'message')", Boolean)
 IS_CHANGED = literal_column("(changed)", Boolean)
+IS_FAILING = literal_column("(failures > 0)", Boolean)
 IS_STANDING = literal_column("(pinned OR role = 'system')", Boolean)
 
 
@@ -131,6 +132,85 @@ draft_messages = Table(
     _required("body", Text),
 )
 
+consumers = Table(
+    "transcript_consumers",
+    metadata,
+    _part_of_key("conversation_id"),
+    _part_of_key("name", Key),
+    _required("position", BigInteger),
+    _required("reached", BigInteger),  # the furthest position ever, which a rewind leaves
+    _required("token", BigInteger),
+    _required("lease_until", BigInteger),
+    _required("failures", Integer),  # in a row
+    _required("parked", Boolean),
+    Column("due_at", BigInteger),  # when a worker should next look, or never
+    Column("error", Text),
+    sqlite_with_rowid=False,
+)
+
+state = Table(
+    "transcript_state",
+    metadata,
+    _part_of_key("conversation_id"),
+    _part_of_key("owner", Key),
+    _part_of_key("name", Key),
+    Column("from_seq", BigInteger),  # with `through_seq`, the entries that it was made from
+    Column("through_seq", BigInteger),
+    _required("replay", Boolean),  # whether delivering those again is what rebuilds it
+    _required("body", Text),
+)
+
+calls = Table(
+    "transcript_calls",
+    metadata,
+    _part_of_key("conversation_id"),
+    _part_of_key("number"),
+    _required("nonce", BigInteger),
+    _required("advancement_key", Key),
+    _required("session_id", Text),
+    _required("engine", Text),
+    _required("tokens", BigInteger),
+    _required("budget", BigInteger),
+    _required("started_at", BigInteger),
+    Column("ended_at", BigInteger),
+    Column("model", Text),
+    Column("input_tokens", BigInteger),
+    Column("output_tokens", BigInteger),
+    Column("cache_read_tokens", BigInteger),
+    Column("cache_write_tokens", BigInteger),
+    Column("error", Text),
+    _required("request", Text),
+)
+
+texts = Table(
+    "transcript_texts",
+    metadata,
+    _part_of_key("conversation_id"),
+    _part_of_key("digest", Text),
+    _required("body", Text),
+)
+
+subagents = Table(
+    "transcript_subagents",
+    metadata,
+    _part_of_key("conversation_id"),
+    _required("parent_key", Key),
+    _required("mode", Text),
+    Column("reason", Text),  # why it ended
+    Column("due_at", BigInteger),  # when it expires or, once ended, when to tell the engine again
+    sqlite_with_rowid=False,
+)
+
+notices = Table(
+    "transcript_notices",
+    metadata,
+    _part_of_key("kind", Text),
+    _part_of_key("name", Text),
+    _required("posted_at", BigInteger),
+    _required("live_until", BigInteger),
+    _required("body", Text),
+)
+
 
 def _partial(name: str, *columns: Any, where: Any, unique: bool = False) -> Index:
     return Index(name, *columns, unique=unique, sqlite_where=where, postgresql_where=where)
@@ -150,3 +230,16 @@ _partial(
     unique=True,
 )
 _partial("transcript_standing", *entries.c["conversation_id", "pinned", "seq"], where=IS_STANDING)
+_partial(
+    "transcript_consumers_due",
+    *consumers.c["name", "due_at"],
+    where=consumers.c.due_at.is_not(None),
+)
+_partial("transcript_consumers_failing", consumers.c.conversation_id, where=IS_FAILING)
+_partial(
+    "transcript_state_by_source",
+    *state.c["conversation_id", "through_seq"],
+    where=state.c.through_seq.is_not(None),
+)
+_partial("transcript_subagents_due", subagents.c.due_at, where=subagents.c.due_at.is_not(None))
+Index("transcript_subagents_by_parent", subagents.c.parent_key)

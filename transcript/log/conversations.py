@@ -2,9 +2,8 @@
 
 import re
 import reprlib
-from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, case, func, select, true, tuple_, update
+from sqlalchemy import Connection, case, func, select, tuple_, update
 
 from transcript.db.query import Row
 from transcript.db.schema import conversations, entries
@@ -12,6 +11,7 @@ from transcript.errors import InvalidCursor
 from transcript.log import heads, inputs
 from transcript.log.cursors import tag
 from transcript.log.heads import Head
+from transcript.log.prefixes import under
 from transcript.messages.codec import decode
 from transcript.models import Conversation, Json, Listing, SessionTarget, to_datetime
 
@@ -20,15 +20,6 @@ _DETAILS = _c["created_at", "metadata", "forked_from", "forked_at_seq"]
 # A draft alone, which readers do not see, makes no conversation.
 _described = select(*heads.COLUMNS, *_DETAILS).where((_c.head_seq > 0) | _c.metadata.is_not(None))
 _CURSOR = re.compile(r"l1\.([0-9a-f]{12})" + r"\.(-?[0-9]{1,18})" * 3)
-
-
-def under(key: ColumnElement[Any], prefix: str) -> ColumnElement[bool]:
-    """Keys that begin with `prefix`, as a range: it uses the index, and has no wildcards."""
-    stem = prefix.rstrip(chr(0x10FFFF))
-    if not stem:
-        return key >= prefix if prefix else true()
-    following = ord(stem[-1]) + 1
-    return (key >= prefix) & (key < stem[:-1] + chr(0xE000 if following == 0xD800 else following))
 
 
 def find(connection: Connection, session_key: str) -> Conversation | None:

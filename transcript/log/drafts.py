@@ -12,10 +12,10 @@ from transcript.db.backend import NewTurn, Record
 from transcript.db.query import Now, Query
 from transcript.db.schema import conversations, draft_messages, drafts
 from transcript.errors import Conflict, DraftBusy, LeaseLost, NotFound
-from transcript.log import heads, turns
-from transcript.log.conversations import under
+from transcript.log import calls, heads, turns
 from transcript.log.heads import Head
 from transcript.log.ids import new_nonce
+from transcript.log.prefixes import under
 from transcript.messages.codec import decode
 from transcript.models import CommitResult, Draft, SessionTarget, to_datetime
 
@@ -147,7 +147,9 @@ def discard(connection: Connection, turn: NewTurn) -> None:
     head = heads.find(connection, turn.session_key, locked=True)
     state = _state(connection, head) if head else None
     if head and (state or turns.span(connection, head, turn.advancement_key)):
-        turns.remove_draft(connection, _held(connection, turn)[0])
+        _held(connection, turn)
+        calls.detach(connection, head, turn.advancement_key)
+        turns.remove_draft(connection, head)
 
 
 def find(connection: Connection, session_key: str) -> Draft | None:

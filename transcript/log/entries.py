@@ -17,7 +17,7 @@ from sqlalchemy import (
 
 from transcript import limits
 from transcript.db.query import Query, Row
-from transcript.db.schema import IS_EVENT, entries
+from transcript.db.schema import IS_EVENT, entries, revisions
 from transcript.errors import NotFound
 from transcript.log.ids import entry_id, seq_of
 from transcript.messages.codec import decode
@@ -181,3 +181,27 @@ def keyed(connection: Connection, conversation: int, kind: Kind, key: str | None
     if key is None:
         return None
     return _KEYED.first(connection, conversation=conversation, kind=kind, key=key)
+
+
+_BODIES = Query(
+    select(func.coalesce(revisions.c.body, entries.c.body))
+    .outerjoin_from(
+        entries,
+        revisions,
+        (revisions.c.conversation_id == entries.c.conversation_id)
+        & (revisions.c.seq == entries.c.seq)
+        & (revisions.c.revision == bindparam("revision")),
+    )
+    .where(OURS, entries.c.seq.between(bindparam("first"), bindparam("last")))
+    .order_by(entries.c.seq)
+)
+
+
+def bodies(
+    connection: Connection, conversation: int, first: int, last: int, revision: int
+) -> list[str]:
+    """What a run of entries held at one revision."""
+    rows = _BODIES.rows(
+        connection, conversation=conversation, first=first, last=last, revision=revision
+    )
+    return [body for (body,) in rows]

@@ -123,3 +123,12 @@ def check_turn_size(length: int, size: int) -> None:
             f"A turn holds at most {limits.TURN_MESSAGES:,} messages and "
             f"{limits.TURN_BYTES // limits.MIB} MiB of JSON. Commit it as several turns."
         )
+
+
+def label(text: str, most: int = 200) -> str:
+    """Foreign text made fit for a column: valid Unicode, without NUL, and short."""
+    return text[:most].replace("\0", " ").encode(errors="replace").decode()
+
+
+def error_text(error: BaseException) -> str:
+    return label(f"{type(error).__name__}: {error}".removesuffix(": "), 2000)

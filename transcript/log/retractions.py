@@ -5,7 +5,7 @@ from sqlalchemy import Connection, bindparam, func, select, true, update
 from transcript.db import schema
 from transcript.db.query import Query
 from transcript.errors import InvalidInput
-from transcript.log import entries, heads, lineage
+from transcript.log import entries, heads, lineage, state
 from transcript.log.append import append_event
 from transcript.log.entries import KEY, KIND, RETRACTED, SEQ
 from transcript.log.heads import Head
@@ -38,7 +38,9 @@ def retract_from(connection: Connection, head: Head, start: int) -> int:
         if lineage.first_kept(row) > start:
             _RETRACT_ONE.run(connection, conversation=head.id, start=row[SEQ])
     restate(connection, head)
-    append_event(connection, head, "retraction", {"from_seq": start, "messages": hidden})
+    what = {"from_seq": start, "messages": hidden}
+    append_event(connection, head, "retraction", what)
+    state.invalidate(connection, head, what)
     return hidden
 
 

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, bindparam, insert, select, update
 from transcript.db import schema
 from transcript.db.query import Query, Row
 from transcript.errors import InvalidInput, NotFound, RewriteRefused, StaleRewrite
-from transcript.log import entries, heads, inputs
+from transcript.log import entries, heads, inputs, state
 from transcript.log.append import append_event
 from transcript.log.entries import BODY, KIND, PINNED, REVISION, ROLE, SEQ, SIZE
 from transcript.log.heads import Head
@@ -16,6 +16,7 @@ from transcript.log.ids import now
 from transcript.messages import dialect_of, links_of
 from transcript.messages.codec import decode, plain
 from transcript.models import (
+    Json,
     Message,
     Replacement,
     Revision,
@@ -156,6 +157,7 @@ def _apply(connection: Connection, head: Head, pairs: list[tuple[Row, Change]]) 
     )
     freed = sum(max(0, row[SIZE] - change.size) for row, change in pairs)
     changed = sorted(row[SEQ] for row, _ in pairs)
-    what = {"from_seq": changed[0], "seqs": changed, "bytes_freed": freed}
+    what: Json = {"from_seq": changed[0], "seqs": changed, "bytes_freed": freed}
     append_event(connection, head, "rewrite", what)
+    state.invalidate(connection, head, what)
     return RewriteResult(True, len(pairs), freed)

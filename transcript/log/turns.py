@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from sqlalchemy import BigInteger, Connection, Text, bindparam, delete, func, insert, select
+from sqlalchemy import BigInteger, Connection, Text, bindparam, delete, insert, select
 
 from transcript.db import schema
 from transcript.db.backend import Appended, NewTurn
@@ -43,18 +43,6 @@ _REMOVE_DRAFT = [
     Query(delete(table).where(table.c.conversation_id == _CONVERSATION))
     for table in (_drafts, _steps)
 ]
-_first_revision = schema.entries.outerjoin(
-    schema.revisions,
-    (schema.revisions.c.conversation_id == schema.entries.c.conversation_id)
-    & (schema.revisions.c.seq == schema.entries.c.seq)
-    & (schema.revisions.c.revision == 1),
-)
-_AS_FIRST_COMMITTED = Query(
-    select(func.coalesce(schema.revisions.c.body, schema.entries.c.body))
-    .select_from(_first_revision)
-    .where(entries.OURS, schema.entries.c.seq.between(bindparam("first"), bindparam("last")))
-    .order_by(schema.entries.c.seq)
-)
 
 
 class Span(NamedTuple):
@@ -126,10 +114,8 @@ def find(connection: Connection, session_key: str, key: str) -> Turn | None:
 
 
 def duplicate(connection: Connection, head: Head, turn: NewTurn, known: Span) -> CommitResult:
-    first = _AS_FIRST_COMMITTED.rows(
-        connection, conversation=head.id, first=known.first_seq, last=known.last_seq
-    )
-    stored, retried = [body for (body,) in first], [record.body for record in turn.records]
+    stored = entries.bodies(connection, head.id, known.first_seq, known.last_seq, revision=1)
+    retried = [record.body for record in turn.records]
     differs = not same_messages(stored, retried)
     if differs:
         check_opening(turn, stored)

@@ -8,6 +8,7 @@ from typing import Any
 
 from transcript import limits
 from transcript.db.backend import Backend
+from transcript.db.query import Row
 from transcript.errors import InvalidInput
 from transcript.log import tails
 from transcript.log.cuts import nearest_cuts
@@ -40,8 +41,13 @@ class Window:
         self._as_read = self.messages.copy()  # callers append to `messages`
 
     @cached_property
+    def rows(self) -> list[Row]:
+        """The stored form of `entries`, for code that has to know it without decoding."""
+        return [each.row for each in self._held]
+
+    @cached_property
     def entries(self) -> list[Entry]:
-        return to_entries([each.row for each in self._held], self._as_read)
+        return to_entries(self.rows, self._as_read)
 
     @cached_property
     def pinned(self) -> list[Entry]:
@@ -77,6 +83,7 @@ class Window:
 
     def __getstate__(self) -> dict[str, Any]:
         public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        public.pop("rows", None)
         return public | {"entries": self.entries, "pinned": self.pinned, "tokens": self.tokens}
 
     def __repr__(self) -> str:

@@ -1,23 +1,24 @@
 """Drafts as callers see them: admit or resume one, and get the attempt that may write to it."""
 
 import asyncio
-from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from transcript import limits
 from transcript.db.backend import Backend, NewTurn, Record
-from transcript.errors import LeaseLost, TranscriptError
+from transcript.errors import LeaseLost
 from transcript.log import drafts, inputs
 from transcript.log.drafts import Claim
 from transcript.log.ids import new_nonce
 from transcript.log.inputs import Place
 from transcript.messages.codec import decode
 from transcript.models import CommitResult, Draft, Message
+from transcript.store import leases
 from transcript.store.commits import Commits, new_turn
-
-LEASE = 15.0  # seconds
+from transcript.store.leases import LEASE
 
 
 class Attempt:
@@ -40,6 +41,11 @@ class Attempt:
         self.session_key: str = start.session_key
         self.advancement_key: str = start.advancement_key
         self.replaces: str | None = start.replaces
+
+    @property
+    def records(self) -> Sequence[Record]:
+        """The draft's messages as they are stored."""
+        return self._turn.records
 
     @property
     def messages(self) -> list[Message]:
@@ -66,10 +72,15 @@ class Attempt:
         """Extend the lease. Adding a step does so too."""
         await self._backend.write(drafts.add, self._open(), self._claim, 0, [])
 
+    def renewing(self) -> AbstractContextManager[None]:
+        """Keep the lease for the length of a `with` block."""
+        return leases.renewing(self.renew, self._claim.lease / 1e6)
+
     async def release(self) -> None:
         """End this attempt, and leave the draft for the next."""
         if self.result is None:
-            await self._backend.write(drafts.release, self.session_key, self._claim.token)
+            release = self._backend.write(drafts.release, self.session_key, self._claim.token)
+            await leases.let_go(self._backend, release)
 
     async def commit(self, last_step: Iterable[Any] | None = None) -> CommitResult:
         """Move the draft into the log, with `last_step` if given, in one transaction."""
@@ -174,16 +185,9 @@ class Drafts:
         write: Callable[[Claim], Coroutine[Any, Any, NewTurn | CommitResult]],
     ) -> Attempt:
         claim = Claim(new_nonce(), round(inputs.seconds(lease, "lease") * 1e6), bool(interrupt))
-        self._backend.check(writing=True)
-        claiming = self._backend.spawn(write(claim))
-
-        async def give_back() -> None:
-            with suppress(TranscriptError):
-                await claiming
-                await self._backend.write(drafts.release, session_key, claim.token)
-
-        try:
-            return Attempt(self._backend, self._commits, claim, await asyncio.shield(claiming))
-        except asyncio.CancelledError:
-            self._backend.spawn(give_back())  # or nobody would hold the lease until it ran out
-            raise
+        start = await leases.take(
+            self._backend,
+            partial(write, claim),
+            partial(self._backend.write, drafts.release, session_key, claim.token),
+        )
+        return Attempt(self._backend, self._commits, claim, start)

@@ -41,7 +41,11 @@ from transcript.models import (
     Turn,
 )
 from transcript.store.attempts import Drafts
+from transcript.store.calls import Calls
 from transcript.store.commits import INLINE_BYTES, Commits, new_turn
+from transcript.store.consumers import Consumers
+from transcript.store.notices import Notices
+from transcript.store.subagents import Subagents
 
 
 class Store:
@@ -56,6 +60,10 @@ class Store:
         self._commits = Commits(backend)
         self._windows = Windows(backend, token_counter)
         self.drafts = Drafts(backend, self._commits)
+        self.consumers = Consumers(backend)
+        self.calls = Calls(backend)
+        self.subagents = Subagents(backend)
+        self.notices = Notices(backend)
 
     @classmethod
     def open(

@@ -1,0 +1,134 @@
+"""What consumers derive. A value that names its source lasts only while that source stands."""
+
+from bisect import bisect_left
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from sqlalchemy import Connection, bindparam, delete, insert, select, update
+
+from transcript.db.query import Now, Query, Row
+from transcript.db.schema import consumers, conversations, state
+from transcript.errors import StaleTarget
+from transcript.log import entries, heads
+from transcript.log.entries import BODY, KIND
+from transcript.log.heads import Head
+from transcript.log.ids import seq_of
+from transcript.log.prefixes import under
+from transcript.messages.codec import decode
+from transcript.models import Json, SessionTarget
+
+
+class Value(NamedTuple):
+    from_seq: int | None
+    through_seq: int | None
+    body: str
+
+
+Changes = Mapping[str, Value | None]  # by name; None deletes
+
+_s = state.c
+_values = select(_s.name, *_s[Value._fields]).where(
+    _s.conversation_id
+    == select(conversations.c.id)
+    .where(conversations.c.session_key == bindparam("key"))
+    .scalar_subquery(),
+    _s.owner == bindparam("owner"),
+)
+_GET = Query(_values.where(_s.name == bindparam("name")))
+_ours = _s.conversation_id == bindparam("conversation")
+_DELETE = Query(
+    delete(state).where(_ours, _s.owner == bindparam("owner"), _s.name == bindparam("name"))
+)
+_INSERT = Query(insert(state))
+_REACHING = Query(
+    select(*_s["owner", "name", "from_seq", "through_seq", "replay"]).where(
+        _ours, _s.through_seq >= bindparam("start")
+    )
+)
+_REWIND = Query(
+    update(consumers)
+    .values(position=bindparam("back"), due_at=Now())
+    .where(
+        consumers.c.conversation_id == bindparam("conversation"),
+        consumers.c.name == bindparam("owner"),
+        consumers.c.position > bindparam("back"),
+    )
+)
+
+
+def get(connection: Connection, session_key: str, owner: str, name: str) -> Value | None:
+    row = _GET.first(connection, key=session_key, owner=owner, name=name)
+    return Value(*row[1:]) if row else None
+
+
+def items(connection: Connection, session_key: str, owner: str, prefix: str) -> dict[str, Value]:
+    rows = connection.execute(
+        _values.where(under(_s.name, prefix)), {"key": session_key, "owner": owner}
+    )
+    return {name: Value(*value) for name, *value in rows}
+
+
+def save(connection: Connection, read: SessionTarget, owner: str, changes: Changes) -> None:
+    """Store changes made outside any lease, such as those of an engine's `compact`."""
+    head = heads.lock(connection, read.session_key, read.session_id)
+    apply(connection, head, read, owner, changes, replay=False)
+
+
+def apply(
+    connection: Connection,
+    head: Head,
+    read: SessionTarget,
+    owner: str,
+    changes: Changes,
+    *,
+    replay: bool,
+) -> None:
+    """Store what was derived from the log as it stood at `read`, unless its source has changed."""
+    if not changes:
+        return
+    if read.head != head.target.head:
+        _check_sources(connection, head, read, changes)
+    _DELETE.many(connection, [(head.id, owner, name) for name in changes])
+    rows = [
+        (head.id, owner, name, value.from_seq, value.through_seq, replay, value.body)
+        for name, value in changes.items()
+        if value is not None
+    ]
+    if rows:
+        _INSERT.many(connection, rows)
+
+
+def invalidate(connection: Connection, head: Head, event: Json) -> None:
+    """Drop what a rewrite or a retraction outdates, and rewind the consumers that made it."""
+    reaching = _REACHING.rows(connection, conversation=head.id, start=event["from_seq"])
+    dropped: list[Row] = [row for row in reaching if _touches(event, row[2], row[3])]
+    if not dropped:
+        return
+    _DELETE.many(connection, [(head.id, owner, name) for owner, name, *_ in dropped])
+    starts: dict[str, int] = {}
+    for owner, _, start, _, replay in dropped:
+        if replay and start < starts.get(owner, entries.END):
+            starts[owner] = start
+    for owner, start in starts.items():
+        _REWIND.run(connection, conversation=head.id, owner=owner, back=start - 1)
+
+
+def _check_sources(
+    connection: Connection, head: Head, read: SessionTarget, changes: Changes
+) -> None:
+    if read.head is not None and not heads.holds(connection, head, read.head):
+        raise StaleTarget(head.session_key, "the entry that it was read at is gone")
+    sources = [value[:2] for value in changes.values() if value and value.from_seq is not None]
+    for kind in ("rewrite", "retraction", "erasure") if sources else ("erasure",):
+        for row in entries.walk(connection, head.id, after=seq_of(read.head) or 0, kinds=kind):
+            event = decode(row[BODY])
+            if row[KIND] == "erasure" or any(_touches(event, *source) for source in sources):
+                raise StaleTarget(head.session_key, f"a {kind} changed the source of this state")
+
+
+def _touches(event: Json, first: int | None, last: int | None) -> bool:
+    """A rewrite lists the entries that it changed; a retraction changes all from its first."""
+    if first is None or last is None or event.get("from_seq", last + 1) > last:
+        return False
+    changed = event.get("seqs")
+    return changed is None or bisect_left(changed, first) < bisect_left(changed, last + 1)

@@ -1,0 +1,88 @@
+"""Which conversation spawned which, and the ends that an engine has yet to hear of."""
+
+from sqlalchemy import Connection, func, insert, select, update
+
+from transcript.db.query import Now
+from transcript.db.schema import conversations as _conversations
+from transcript.db.schema import subagents
+from transcript.errors import Conflict, InvalidInput, NotFound
+from transcript.log import conversations, forks, heads
+from transcript.log.ids import now
+from transcript.models import SessionTarget, Subagent
+
+_RETELL = 60_000_000  # microseconds before an end that nobody acknowledged is due again
+
+_s = subagents.c
+_described = select(_conversations.c.session_key, *_s["parent_key", "mode", "reason"]).join_from(
+    subagents, _conversations, _conversations.c.id == _s.conversation_id
+)
+
+
+def spawn(
+    connection: Connection, parent_key: str, child_key: str, mode: str, ttl: int | None
+) -> bool:
+    """Create the child, as a fork or empty. Returns False for a retry that finds it there."""
+    if child_key == parent_key:
+        raise InvalidInput("A conversation cannot be its own subagent. Give the child a new key.")
+    if mode == "fork":
+        heads.get(connection, parent_key, locked=True)
+    child = heads.lock(connection, child_key, create_at=now())
+    if find(connection, child_key) == Subagent(child_key, parent_key, mode, None):
+        return False
+    if conversations.find(connection, child_key):
+        raise Conflict(f"{child_key!r} exists already. Give the subagent a new key.")
+    if mode == "fork":
+        forks.fork(connection, SessionTarget(parent_key), child_key, None, None)
+    else:
+        conversations.update_metadata(connection, SessionTarget(child_key), {})
+    due_at = None if ttl is None else Now() + ttl
+    connection.execute(
+        insert(subagents).values(
+            conversation_id=child.id, parent_key=parent_key, mode=mode, due_at=due_at
+        )
+    )
+    return True
+
+
+def find(connection: Connection, child_key: str) -> Subagent | None:
+    row = connection.execute(_described.where(_conversations.c.session_key == child_key)).first()
+    return Subagent(*row) if row else None
+
+
+def children(connection: Connection, parent_key: str) -> list[Subagent]:
+    query = _described.where(_s.parent_key == parent_key).order_by(_s.conversation_id)
+    return [Subagent(*row) for row in connection.execute(query)]
+
+
+def end(connection: Connection, child_key: str, reason: str) -> Subagent | None:
+    """Mark the end, which stays due until it is acknowledged. None if it ended so already."""
+    child = heads.get(connection, child_key, locked=True)
+    known = find(connection, child_key)
+    if known is None:
+        raise NotFound(f"{child_key!r} is not a subagent. Name a child that was spawned.")
+    if known.reason is not None and reason != "deleted":
+        return None
+    ended = update(subagents).values(reason=reason, due_at=Now() + _RETELL)
+    connection.execute(ended.where(_s.conversation_id == child.id))
+    return Subagent(child_key, known.parent_key, known.mode, reason)
+
+
+def any_due(connection: Connection) -> bool:
+    return (
+        connection.scalar(select(_s.conversation_id).where(_s.due_at <= Now()).limit(1)) is not None
+    )
+
+
+def claim_due(connection: Connection, limit: int) -> list[Subagent]:
+    """End the expired as `swept`, and take the ends that were never acknowledged."""
+    due = select(_s.conversation_id).where(_s.due_at <= Now()).order_by(_s.due_at).limit(limit)
+    ours = _s.conversation_id.in_(connection.scalars(due.with_for_update(skip_locked=True)).all())
+    reason = func.coalesce(_s.reason, "swept")
+    connection.execute(update(subagents).values(reason=reason, due_at=Now() + _RETELL).where(ours))
+    return [Subagent(*row) for row in connection.execute(_described.where(ours))]
+
+
+def acknowledge(connection: Connection, child_key: str) -> None:
+    if child := heads.find(connection, child_key):
+        ours = (_s.conversation_id == child.id) & _s.reason.is_not(None)
+        connection.execute(update(subagents).values(due_at=None).where(ours))

@@ -1,0 +1,120 @@
+"""Recording model calls, and reading back exactly what each one sent."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from transcript import limits
+from transcript.db.backend import Backend
+from transcript.log import calls, inputs
+from transcript.log.calls import Base, End, Sent, Start
+from transcript.log.entries import END
+from transcript.log.ids import new_nonce
+from transcript.log.inputs import Place
+from transcript.messages.codec import encode, plain
+from transcript.models import Json, ModelCall, ModelRequest, SessionTarget
+
+if TYPE_CHECKING:
+    from transcript.messages import Usage
+
+_CHAIN = 32  # calls that build on one another, which bounds the cost of reading one back
+_REMEMBERED = 1_000  # conversations
+
+
+class OpenCall(NamedTuple):
+    session_key: str
+    number: int
+    nonce: int
+    model: str | None
+
+
+class _Previous(NamedTuple):
+    call: OpenCall
+    depth: int
+    hashes: list[int]
+
+
+class Calls:
+    """`store.calls`. The host records each call before it is sent, and again when it ends."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._previous: OrderedDict[str, _Previous] = OrderedDict()
+
+    async def request(self, conversation: Place, number: int) -> ModelRequest:
+        key, number = inputs.session_key(conversation), inputs.number(number, "number", 1)
+        return await self._backend.read(calls.request, key, number)
+
+    async def start(
+        self,
+        read: SessionTarget,
+        messages: Sequence[Sent],
+        *,
+        advancement_key: str,
+        engine: str,
+        model: str | None,
+        tokens: int,
+        budget: int,
+        system_prompt: str | None,
+        tools: Sequence[Json],
+    ) -> OpenCall:
+        key, nonce, model = read.session_key, new_nonce(), model and inputs.label(model)
+        hashes = [hash(message.body) for message in messages]
+        previous, base = self._previous.pop(key, None), None
+        if previous and previous.depth < _CHAIN:
+            pairs = enumerate(zip(previous.hashes, hashes, strict=False))
+            shortest = min(len(previous.hashes), len(hashes))
+            shared = next((index for index, (old, new) in pairs if old != new), shortest)
+            base = Base(previous.call.number, previous.call.nonce, shared) if shared else None
+        start = Start(
+            read,
+            nonce,
+            advancement_key,
+            inputs.label(engine),
+            model,
+            tokens,
+            budget,
+            _wrapped(system_prompt),
+            _wrapped(tools),
+            messages,
+        )
+        number, built_on = await self._backend.write(calls.start, start, base)
+        call = OpenCall(key, number, nonce, model)
+        depth = previous.depth + 1 if previous and built_on else 0
+        self._previous[key] = _Previous(call, depth, hashes)
+        if len(self._previous) > _REMEMBERED:
+            self._previous.popitem(last=False)
+        return call
+
+    async def end(
+        self,
+        call: OpenCall,
+        *,
+        model: str | None = None,
+        usage: "Usage | None" = None,
+        error: BaseException | None = None,
+    ) -> None:
+        how = End(
+            inputs.label(model) if model else call.model,
+            usage.input_tokens if usage else None,
+            usage.output_tokens if usage else None,
+            usage.cache_read_tokens if usage else None,
+            usage.cache_write_tokens if usage else None,
+            None if error is None else inputs.error_text(error),
+        )
+        await self._backend.write(calls.end, call.session_key, call.number, call.nonce, how)
+
+    async def list(
+        self, conversation: Place, *, before: int | None = None, limit: int = 100
+    ) -> list[ModelCall]:
+        """Calls, newest first, from the one before the number given."""
+        return await self._backend.read(
+            calls.listing,
+            inputs.session_key(conversation),
+            END if before is None else inputs.number(before, "before", 1),
+            inputs.number(limit, "limit", 1, limits.PAGE_ENTRIES),
+        )
+
+
+def _wrapped(value: Any) -> str | None:
+    return encode(plain({"value": value}))[0] if value else None

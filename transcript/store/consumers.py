@@ -1,0 +1,172 @@
+"""Catching a consumer up: the one path for engines, maintenance and users' jobs."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from transcript import limits
+from transcript.db.backend import Backend
+from transcript.errors import LeaseLost, StaleTarget, StoreError
+from transcript.log import consumers, inputs, rewrites, state
+from transcript.log.consumers import Batch, Hold
+from transcript.log.ids import new_nonce
+from transcript.log.inputs import Place
+from transcript.log.state import Changes
+from transcript.models import Consumer, Replacement, RewriteResult, SessionTarget, Turn
+from transcript.store import leases
+from transcript.store.state import State
+
+
+class Lease:
+    """What a consumer's code works through. Once the lease is lost, its writes are refused."""
+
+    def __init__(self, backend: Backend, hold: Hold, batch: Batch, *, may_save: bool) -> None:
+        self._backend, self._hold = backend, hold
+        self.target: SessionTarget = batch.target
+        self.position: int = batch.position
+        self.state = State(backend, batch.target, hold.owner, self._save if may_save else None)
+
+    async def rewrite_transcript_entries(
+        self, replacements: Iterable[Replacement]
+    ) -> RewriteResult:
+        return await self._backend.write(
+            consumers.rewrite, self._hold, rewrites.changes(replacements)
+        )
+
+    async def _save(self, read: SessionTarget, changes: Changes) -> None:
+        await self._backend.write(consumers.save, self._hold, read, changes)
+
+
+@dataclass(slots=True)
+class Progress:
+    """How a consumer stood before a run or, with an `error`, after the failure that ended it."""
+
+    consumer: Consumer
+    ran: bool = False
+    last: Turn | None = None  # the newest turn that was applied and stored
+    error: Exception | None = None
+
+
+class Consumers:
+    """`store.consumers`. A failure of the consumer's code is recorded and returned, not raised.
+
+    It then backs off, and after five in a row it is parked until `retry`. An outage of the store
+    is raised, and counts for nothing.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    async def catch_up(
+        self,
+        conversation: Place,
+        name: str,
+        apply: Callable[[Turn, Lease], Awaitable[object]],
+        *,
+        lease: float = leases.LEASE,
+        eager: bool = False,
+        batches: int | None = None,
+    ) -> Progress:
+        """Give `apply` each turn past the consumer's position, in order, if nobody else is.
+
+        `eager` does not wait out a backoff. `batches` bounds the run, and leaves the rest due.
+        """
+        async with self._holding(conversation, name, lease, eager, True) as (hold, progress, batch):
+            while batch is not None:
+                batches = None if batches is None else batches - 1
+                work, last = Lease(self._backend, hold, batch, may_save=False), None
+                for turn in batch.turns:
+                    try:
+                        with work.state.step(replay=turn.entries[-1].seq <= batch.reached):
+                            await apply(turn, work)
+                    except Exception as error:
+                        done = batch._replace(through=turn.entries[0].seq - 1)
+                        await self._fail(hold, progress, done, work.state.changes, error)
+                        progress.last = last or progress.last
+                        return progress
+                    last = turn
+                changes, go_on = work.state.changes, batches is None or batches > 0
+                batch = await self._backend.write(consumers.advance, hold, batch, changes, go_on)
+                progress.last = last or progress.last
+        return progress
+
+    async def run(
+        self,
+        conversation: Place,
+        name: str,
+        job: Callable[[Lease], Awaitable[object]],
+        *,
+        lease: float = leases.LEASE,
+        eager: bool = False,
+    ) -> Progress:
+        """Call `job` once for everything past the consumer's position, if nobody else is."""
+        async with self._holding(conversation, name, lease, eager, False) as (
+            hold,
+            progress,
+            batch,
+        ):
+            if batch is not None:
+                work = Lease(self._backend, hold, batch, may_save=True)
+                try:
+                    await job(work)
+                except Exception as error:
+                    await self._fail(hold, progress, batch._replace(through=0), {}, error)
+                else:
+                    done = batch._replace(target=work.state.read)
+                    await self._backend.write(
+                        consumers.advance, hold, done, work.state.changes, False
+                    )
+        return progress
+
+    def state(self, read: SessionTarget, owner: str) -> State:
+        """An owner's state outside any lease, for changes derived from the log as of `read`."""
+
+        async def write(read: SessionTarget, changes: Changes) -> None:
+            await self._backend.write(state.save, read, owner, changes)
+
+        return State(self._backend, read, inputs.key(owner, "owner"), write)
+
+    async def get(self, conversation: Place, name: str) -> Consumer:
+        key, name = inputs.session_key(conversation), inputs.key(name, "consumer's name")
+        return await self._backend.read(consumers.status, key, name, snapshot=False)
+
+    async def failing(self, *, prefix: str = "", limit: int = 1000) -> list[Consumer]:
+        """The consumers that are backing off or parked."""
+        inputs.key(prefix, "prefix", may_be_empty=True)
+        inputs.number(limit, "limit", 1, limits.PAGE_ENTRIES)
+        return await self._backend.read(consumers.failing, prefix, limit)
+
+    async def retry(self, conversation: Place, name: str) -> bool:
+        """Make a failing or parked consumer due now. Returns whether it was either."""
+        key, name = inputs.session_key(conversation), inputs.key(name, "consumer's name")
+        return await self._backend.write(consumers.retry, key, name)
+
+    @asynccontextmanager
+    async def _holding(
+        self, conversation: Place, name: str, lease: float, eager: bool, with_turns: bool
+    ) -> AsyncIterator[tuple[Hold, Progress, Batch | None]]:
+        key, name = inputs.session_key(conversation), inputs.key(name, "consumer's name")
+        hold = Hold(key, name, new_nonce(), round(inputs.seconds(lease, "lease") * 1e6))
+        write = self._backend.write
+        claim = partial(write, consumers.claim, hold, eager, with_turns)
+        release = partial(write, consumers.release, hold)
+        consumer, batch = await leases.take(self._backend, claim, release)
+        progress = Progress(consumer, ran=batch is not None)
+        try:
+            with leases.renewing(partial(write, consumers.renew, hold), lease):
+                yield hold, progress, batch
+        except BaseException as error:
+            await leases.let_go(self._backend, release())
+            # Overtaken by another holder or by a rewrite: nothing landed, and the work stays due.
+            if not isinstance(error, LeaseLost | StaleTarget):
+                raise
+
+    async def _fail(
+        self, hold: Hold, progress: Progress, done: Batch, changes: Changes, error: Exception
+    ) -> None:
+        if isinstance(error, StoreError | LeaseLost | StaleTarget):
+            raise error
+        reason = inputs.error_text(error)
+        progress.consumer = await self._backend.write(consumers.fail, hold, done, changes, reason)
+        progress.error = error

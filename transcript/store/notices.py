@@ -1,0 +1,25 @@
+"""Notices from running processes to operators."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from transcript.db.backend import Backend
+from transcript.log import inputs, notices
+from transcript.models import Notice
+
+
+class Notices:
+    """`store.notices`. One stays listed for a day after it stops being live."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    async def post(
+        self, kind: str, name: str, details: Mapping[str, Any], *, live_for: float
+    ) -> None:
+        """Post or renew a notice. With `live_for=0` it is withdrawn."""
+        names, body = (inputs.key(kind, "kind"), inputs.key(name, "name")), inputs.metadata(details)
+        await self._backend.write(notices.post, *names, body or "{}", round(live_for * 1e6) or -1)
+
+    async def list(self, kind: str) -> list[Notice]:
+        return await self._backend.read(notices.listing, inputs.key(kind, "kind"))

@@ -1,0 +1,45 @@
+"""The record of subagents. Hosts use it through `host.spawn`, which also tells the engine."""
+
+from transcript.db.backend import Backend
+from transcript.errors import InvalidInput
+from transcript.log import inputs, subagents
+from transcript.log.inputs import Place
+from transcript.models import Subagent
+
+MODES = ("isolated", "fork")
+REASONS = ("completed", "deleted", "swept", "released")
+
+
+class Subagents:
+    """`store.subagents`. An end stays due until it is acknowledged, so a crash loses none."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    async def get(self, child: Place) -> Subagent | None:
+        return await self._backend.read(subagents.find, inputs.session_key(child))
+
+    async def children(self, parent: Place) -> list[Subagent]:
+        return await self._backend.read(subagents.children, inputs.session_key(parent))
+
+    async def spawn(self, parent: Place, child: str, *, mode: str, ttl: float | None) -> bool:
+        """Create the child. Returns False if this is a retry, and it is there already."""
+        if mode not in MODES:
+            raise InvalidInput(f"mode is {mode!r}. Pass one of: {', '.join(MODES)}.")
+        micros = None if ttl is None else round(inputs.seconds(ttl, "ttl") * 1e6)
+        keys = inputs.session_key(parent), inputs.key(child, "session key")
+        return await self._backend.write(subagents.spawn, *keys, mode, micros)
+
+    async def end(self, child: Place, reason: str) -> Subagent | None:
+        if reason not in REASONS:
+            raise InvalidInput(f"reason is {reason!r}. Pass one of: {', '.join(REASONS)}.")
+        return await self._backend.write(subagents.end, inputs.session_key(child), reason)
+
+    async def claim_due(self, limit: int = 100) -> list[Subagent]:
+        """Expired children, now ended as `swept`, and ends that were never acknowledged."""
+        if not await self._backend.read(subagents.any_due, snapshot=False):
+            return []
+        return await self._backend.write(subagents.claim_due, limit)
+
+    async def acknowledge(self, child: Place) -> None:
+        await self._backend.write(subagents.acknowledge, inputs.session_key(child))
