@@ -26,6 +26,7 @@ class Lease:
         self.target: SessionTarget = batch.target
         self.position: int = batch.position
         self.state = State(backend, batch.target, hold.owner, self._save if may_save else None)
+        self.state.position = batch.position
 
     async def rewrite_transcript_entries(
         self, replacements: Iterable[Replacement]

@@ -29,6 +29,7 @@ class State:
         self._backend, self._owner, self._write = backend, owner, write
         self.read = read  # how the log stood when the sources of its changes were read
         self.changes: dict[str, Value | None] = {}
+        self.position = 0  # in a delivery, the last `seq` whose effect these changes hold
         self._replaying = False
 
     async def get(self, name: str, default: Any = None) -> Any:

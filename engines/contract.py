@@ -1,0 +1,404 @@
+"""What passes between a host and an engine: OpenClaw's context-engine contract, in snake_case.
+
+Every model is read-only, and reads and writes the camelCase wire names (`to_wire`). Fields that
+hold live objects never go on the wire.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Protocol, TypeVar, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf, SkipValidation
+from pydantic.alias_generators import to_camel
+from pydantic.json_schema import SkipJsonSchema
+
+from transcript import Entry, Message, Page, Replacement, RewriteResult, State, Store, Window
+from transcript import SessionTarget as StoreTarget
+from transcript.messages import Dialect
+
+Capability = Literal[
+    "bootstrap",
+    "assemble-before-prompt",
+    "after-turn",
+    "maintain",
+    "compact",
+    "runtime-llm-complete",
+    "thread-bootstrap-projection",
+]
+CAPABILITIES: frozenset[Capability] = frozenset(get_args(Capability))
+Operation = Literal["agent-run", "manual-compact", "subagent-spawn"]
+CitationsMode = Literal["auto", "on", "off"]
+ContextMode = Literal["isolated", "fork"]
+EndReason = Literal["deleted", "completed", "swept", "released"]
+Reason = Literal[
+    "provider_timeout",
+    "rate_limited",
+    "context_overflow",
+    "runtime_unavailable",
+    "provider_unavailable",
+    "unknown",
+]
+
+T = TypeVar("T")
+Live = Annotated[T, SkipValidation, SkipJsonSchema(), Field(exclude=True, repr=False)]
+
+
+class Wire(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        alias_generator=to_camel,
+        validate_by_name=True,
+        arbitrary_types_allowed=True,
+        defer_build=True,
+    )
+
+    def to_wire(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+# What an engine declares
+
+
+class TranscriptSemantics(Wire):
+    current_turn_fence: str | None = None
+    turn_advancement_idempotency: str | None = None
+
+
+DURABLE = TranscriptSemantics(
+    current_turn_fence="before-current-turn-entry-v1",
+    turn_advancement_idempotency="atomic-idempotent-v1",
+)
+
+
+class HostRequirement(Wire):
+    required_capabilities: tuple[str, ...] = ()
+    unsupported_message: str | None = None
+
+
+class EngineInfo(Wire):
+    """With `accepted_host_params`, the host's optional parameters that it omits arrive as None."""
+
+    id: str
+    name: str
+    version: str | None = None
+    owns_compaction: bool = False
+    turn_maintenance_mode: Literal["foreground", "background"] = "foreground"
+    accepted_host_params: tuple[str, ...] | None = None
+    host_requirements: Mapping[Operation, HostRequirement] = {}
+    transcript_semantics: TranscriptSemantics | None = None  # `ContextEngine` declares both
+
+
+class EngineTool(Wire):
+    """A tool that the model is offered, and that the engine's `call_tool` answers."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+class FactoryContext(Wire):
+    config: Mapping[str, Any] = {}
+    agent_dir: Path | None = None
+    workspace_dir: Path | None = None
+
+
+# What the host says of itself
+
+
+class RuntimeIdentity(Wire):
+    host: str = "transcript"
+    mode: Literal["normal", "fallback", "degraded"] = "normal"
+    harness_id: str | None = None
+    runtime_id: str | None = None
+
+
+class ModelIdentity(Wire):
+    requested: str | None = None
+    resolved: str | None = None
+    provider: str | None = None
+    family: str | None = None
+
+
+class EngineSelection(Wire):
+    selected_id: str | None = None
+    source: Literal["configured", "default", "unknown"] = "unknown"
+
+
+class ExecutionHost(Wire):
+    id: str | None = None
+    label: str | None = None
+
+
+class Limits(Wire):
+    prompt_token_budget: int | None = None
+    max_output_tokens: int | None = None
+
+
+class Diagnostics(Wire):
+    fallback_reason: Reason | None = None
+    degraded_reason: Reason | None = None
+
+
+class RuntimeSettings(Wire):
+    schema_version: Literal[1] = 1
+    runtime: RuntimeIdentity = RuntimeIdentity()
+    model: ModelIdentity = ModelIdentity()
+    context_engine_selection: EngineSelection = EngineSelection()
+    execution_host: ExecutionHost = ExecutionHost()
+    limits: Limits = Limits()
+    diagnostics: Diagnostics = Diagnostics()
+
+
+# What the host lends
+
+
+class Completion(Wire):
+    text: str
+
+
+class Llm(Protocol):
+    async def complete(
+        self, messages: Sequence[Message], *, system_prompt: str = "", max_tokens: int = 1024
+    ) -> Completion:
+        """Ask the host's summariser. Without one, the text is an extractive summary."""
+
+
+class Summarise(Protocol):
+    async def __call__(
+        self,
+        messages: Sequence[Message],
+        *,
+        max_tokens: int,
+        earlier: Sequence[str] = (),
+        instructions: str | None = None,
+    ) -> str:
+        """A checked summary within `max_tokens`. It falls back instead of failing."""
+
+
+class Read(Protocol):
+    async def __call__(self, cursor: str | None = None, *, limit: int = 1000) -> Page:
+        """A page of this conversation's whole history, which never holds the turn under way."""
+
+
+Rewrite = Callable[[Iterable[Replacement]], Awaitable[RewriteResult]]
+
+
+class RuntimeContext(Wire):
+    """Only `maintain` is given `rewrite_transcript_entries`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    token_budget: int | None = None
+    current_token_count: int | None = None
+    allow_deferred_compaction_execution: bool = False
+    trigger: str | None = None
+    attempt: int | None = None
+    max_attempts: int | None = None
+    store: Live[Store | None] = None
+    read: Live[Read | None] = None
+    llm: Live[Llm | None] = None
+    summarise: Live[Summarise | None] = None
+    rewrite_transcript_entries: Live[Rewrite | None] = None
+
+
+# Parameters
+
+
+class SessionTarget(Wire):
+    """The wire's form of the store's `SessionTarget`, which is accepted wherever this is."""
+
+    model_config = ConfigDict(from_attributes=True)
+
+    session_key: str | None = None
+    session_id: str | None = None
+    agent_id: str | None = None
+    store_path: str | None = None
+    thread_id: str | int | None = None
+
+
+class Anchor(Wire):
+    """The first or the last entry of a turn."""
+
+    entry_id: str
+    raw_seq: int
+    session_id: str | None = None
+    session_key: str | None = None
+    logical_turn_id: str | None = None
+
+
+class ConversationParams(Wire):
+    """`state` is the engine's own for this conversation. The host stores its changes on return."""
+
+    session_id: str | None = None
+    session_key: str | None = None
+    state: Live[State | None] = None
+
+
+class HostedParams(ConversationParams):
+    session_target: InstanceOf[StoreTarget] | SessionTarget | None = None
+    runtime_settings: RuntimeSettings | None = None
+    runtime_context: RuntimeContext | None = None
+
+
+class BootstrapParams(HostedParams):
+    pass
+
+
+class MaintainParams(HostedParams):
+    abort_signal: Live[asyncio.Event | None] = None
+
+
+class IngestParams(ConversationParams):
+    message: Message
+    is_heartbeat: bool = False
+    entry: Live[Entry | None] = None
+
+
+class IngestBatchParams(ConversationParams):
+    messages: list[Message]
+    is_heartbeat: bool = False
+    entries: Live[Sequence[Entry]] = ()
+
+
+class CommitTurnParams(HostedParams):
+    advancement_key: str
+    admission: Anchor
+    terminal: Anchor
+    messages: list[Message]
+    is_heartbeat: bool = False
+    entries: Live[Sequence[Entry]] = ()
+
+
+class AfterTurnParams(HostedParams):
+    """`messages` is the window, summary first. The turn begins at `pre_prompt_message_count`."""
+
+    messages: list[Message]
+    pre_prompt_message_count: int
+    is_heartbeat: bool = False
+    token_budget: int | None = None
+
+
+class AssembleParams(HostedParams):
+    """`messages` is the window, summary first. `token_budget` is what is left for the result."""
+
+    messages: list[Message]
+    token_budget: int | None = None
+    available_tools: frozenset[str] = frozenset()
+    citations_mode: CitationsMode | None = None
+    model: str | None = None
+    prompt: str | None = None
+    window: Live[Window | None] = None
+    dialect: Live[Dialect | None] = None
+
+
+class CompactParams(HostedParams):
+    agent_id: str | None = None
+    token_budget: int | None = None
+    force: bool = False
+    current_token_count: int | None = None
+    compaction_target: Literal["budget", "threshold"] = "budget"
+    custom_instructions: str | None = None
+    abort_signal: Live[asyncio.Event | None] = None
+
+
+class ToolParams(HostedParams):
+    """`token_budget` is the most that the answer may take; the host shortens a longer one."""
+
+    name: str
+    arguments: dict[str, Any] | str
+    token_budget: int | None = None
+
+
+class SubagentSpawnParams(Wire):
+    parent_session_key: str
+    child_session_key: str
+    context_mode: ContextMode = "isolated"
+    parent_session_id: str | None = None
+    child_session_id: str | None = None
+    ttl_ms: int | None = None
+
+
+class SubagentEndedParams(Wire):
+    child_session_key: str
+    reason: EndReason
+
+
+class MemoryParams(HostedParams):
+    prompt: str | None = None
+    available_tools: frozenset[str] = frozenset()
+    citations_mode: CitationsMode | None = None
+
+
+# Results
+
+
+class BootstrapResult(Wire):
+    bootstrapped: bool
+    imported_messages: int | None = None
+    reason: str | None = None
+
+
+class MaintainResult(Wire):
+    model_config = ConfigDict(from_attributes=True)  # so that a rewrite's result will do
+
+    changed: bool = False
+    bytes_freed: int = 0
+    rewritten_entries: int = 0
+    reason: str | None = None
+
+
+class IngestResult(Wire):
+    ingested: bool
+
+
+class IngestBatchResult(Wire):
+    ingested_count: int
+
+
+class CommitTurnResult(Wire):
+    status: Literal["committed", "duplicate"]
+
+
+class ContextProjection(Wire):
+    """For a backend that keeps its own thread: it is seeded again only when `epoch` changes."""
+
+    mode: Literal["per_turn", "thread_bootstrap"] = "per_turn"
+    epoch: str | None = None
+    fingerprint: str | None = None
+
+
+class AssembleResult(Wire):
+    """`recalled` is history chosen for this prompt. It is sent last, to spare the prompt cache."""
+
+    messages: list[Any]
+    estimated_tokens: int | None = None
+    system_prompt_addition: str | None = None
+    prompt_authority: Literal["assembled", "preassembly_may_overflow"] = "assembled"
+    context_projection: ContextProjection | None = None
+    recalled: str | None = None
+
+
+class Compacted(Wire):
+    """Name a successor that you made, or give a `summary` and the host makes it."""
+
+    tokens_before: int = 0
+    tokens_after: int | None = None
+    summary: str | None = None
+    first_kept_entry_id: str | None = None
+    details: Any = None
+    session_id: str | None = None
+    session_target: SessionTarget | None = None
+
+
+class CompactResult(Wire):
+    """`ok` without `compacted` means that there was nothing to do, or that the work is queued."""
+
+    ok: bool
+    compacted: bool
+    reason: str | None = None
+    result: Compacted | None = None
+
+
+class SubagentPreparation(Wire):
+    rollback: Live[Callable[[], Awaitable[object] | object] | None] = None

@@ -1,0 +1,1 @@
+"""What runs engines: the host, its turns, and the choice and guarding of plugins."""
