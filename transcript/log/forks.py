@@ -6,7 +6,7 @@ from sqlalchemy import BigInteger, Connection, Table, func, insert, literal, sel
 
 from transcript.db import schema
 from transcript.errors import Conflict, InvalidInput
-from transcript.log import conversations, entries, heads, retractions, turns
+from transcript.log import conversations, drafts, entries, heads, retractions, turns
 from transcript.log.entries import SEQ
 from transcript.log.heads import Head
 from transcript.log.ids import new_nonce, now
@@ -26,10 +26,15 @@ def fork(
     if child_key == parent.session_key:
         raise InvalidInput("A conversation cannot be its own fork. Give the fork a new key.")
     through = _boundary(connection, parent, through_key)
-    child = heads.lock(connection, child_key, create_at=now())
-    if existing := conversations.find(connection, child_key):
-        if (existing.forked_from, existing.forked_at_seq) == (parent.session_key, through):
-            return existing  # a retry
+    at = now()
+    child = heads.lock(connection, child_key, create_at=at)
+    existing = conversations.find(connection, child_key)
+    origin = connection.execute(
+        select(_c.parent_id, _c.forked_from, _c.forked_at_seq).where(_c.id == child.id)
+    ).one()
+    if existing and tuple(origin) == (parent.id, parent.session_key, through):
+        return existing  # a retry
+    if existing or drafts.find(connection, child_key):
         raise Conflict(f"{child_key!r} exists already. Give the fork a new key, or delete it.")
 
     def copy(table: Table, position: str, **changed: int) -> None:
@@ -63,6 +68,8 @@ def fork(
         update(schema.conversations)
         .where(_c.id == child.id)
         .values(
+            created_at=at,
+            updated_at=at,
             parent_id=parent.id,
             forked_from=parent.session_key,
             forked_at_seq=through,
