@@ -3,10 +3,10 @@
 import re
 import reprlib
 
-from sqlalchemy import Connection, case, func, select, tuple_, update
+from sqlalchemy import ColumnElement, Connection, case, func, select, tuple_, update
 
 from transcript.db.query import Row
-from transcript.db.schema import conversations, entries
+from transcript.db.schema import conversations, entries, turns
 from transcript.errors import InvalidCursor
 from transcript.log import heads, inputs
 from transcript.log.cursors import tag
@@ -44,14 +44,7 @@ def listing(connection: Connection, prefix: str, cursor: object, limit: int) -> 
                 "Pass the previous page's with the same prefix, or None."
             )
         as_of, *last = map(int, parsed.groups()[1:])
-        then = func.coalesce(
-            select(entries.c.created_at)
-            .where(entries.c.conversation_id == _c.id, entries.c.created_at <= as_of)
-            .order_by(entries.c.seq.desc())
-            .limit(1)
-            .scalar_subquery(),
-            case((_c.created_at <= as_of, _c.created_at)),
-        )
+        then = _updated_as_of(as_of)
         parts = [
             by_time.where(tuple_(_c.updated_at, _c.id) < tuple(last)),
             ours.add_columns(then.label("place")).where(
@@ -80,6 +73,27 @@ def update_metadata(connection: Connection, target: SessionTarget, changes: Json
     merged = {name: value for name, value in merged.items() if value is not None}
     connection.execute(update(conversations).where(ours).values(metadata=inputs.metadata(merged)))
     return merged
+
+
+def _updated_as_of(moment: int) -> ColumnElement[int]:
+    """What `updated_at` was then, or NULL if the conversation is younger."""
+    e = entries.c
+    # A draft's steps bear the times at which they were added, but entered the log with its last.
+    in_mid_turn = select(turns.c.last_seq).where(
+        turns.c.conversation_id == e.conversation_id,
+        turns.c.advancement_key == e.advancement_key,
+        e.seq.between(turns.c.first_seq, turns.c.last_seq - 1),
+    )
+    written = select(e.created_at).where(
+        e.conversation_id == _c.id,
+        e.seq > func.coalesce(_c.forked_at_seq, 0),  # what a fork copied is older than the fork
+        e.created_at <= moment,
+        in_mid_turn.scalar_subquery().is_(None),
+    )
+    return func.coalesce(
+        written.order_by(e.seq.desc()).limit(1).scalar_subquery(),
+        case((_c.created_at <= moment, _c.created_at)),
+    )
 
 
 def _describe(row: Row) -> Conversation:
