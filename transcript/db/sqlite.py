@@ -19,6 +19,7 @@ from sqlalchemy import Connection, NullPool, create_engine
 from transcript.db import sqlite_file
 from transcript.db.backend import Args, Backend, T
 from transcript.db.write_lock import WriteLock
+from transcript.errors import Busy
 
 _READERS = 4
 _BATCH = 256  # bounds how long other processes wait for the lock
@@ -111,6 +112,10 @@ class _Thread(threading.Thread):
     def run(self) -> None:
         while batch := self._take():
             outcomes = self._serve(batch)
+            if self.lock and isinstance(error := outcomes[-1][2], Busy):
+                # Those behind would meet the same lock, each batch after a wait of its own.
+                while not self.jobs.empty() and (batch := self._take()):
+                    outcomes += [(job.future, None, error) for job in batch]
             with suppress(RuntimeError):  # the loop has closed, so nobody waits
                 self.loop.call_soon_threadsafe(_settle, outcomes)
             del batch, outcomes  # an idle thread keeps no messages alive
@@ -135,7 +140,7 @@ class _Thread(threading.Thread):
         try:
             self.lock.acquire(self.backend.timeout)
         except Exception as error:
-            return [self._failed(job, error) for job in batch]
+            return [(job.future, None, self._translate(error)) for job in batch]
         try:
             return self._attempt(batch)
         finally:
@@ -146,8 +151,9 @@ class _Thread(threading.Thread):
             with self.busy:
                 return self._transact(batch)
         except BaseException as error:
-            if len(batch) == 1:
-                return [self._failed(batch[0], error)]
+            failure = self._translate(error)
+            if len(batch) == 1 or isinstance(failure, Busy):  # a lock is no one member's fault
+                return [(job.future, None, failure) for job in batch]
         # Savepoints would not do: a full disk rolls back the whole transaction.
         return [outcome for job in batch for outcome in self._attempt([job])]
 
@@ -185,8 +191,8 @@ class _Thread(threading.Thread):
         ).connect()
         return self._connection
 
-    def _failed(self, job: _Job, error: BaseException) -> _Outcome:
-        return job.future, None, sqlite_file.translate(error, self.backend.path)
+    def _translate(self, error: BaseException) -> BaseException:
+        return sqlite_file.translate(error, self.backend.path)
 
 
 def _settle(outcomes: list[_Outcome]) -> None:
