@@ -20,6 +20,7 @@ from transcript.errors import Busy, InvalidInput, ReadOnly, StoreError, Transcri
 
 _CONNECTIONS = 10
 _LONGEST_STATEMENT = 600  # seconds; past this the server is taken to be gone
+_LONGEST_WAIT = 0.25  # seconds on a lock, before a write lets others use its connection
 
 _Driver = Any  # asyncpg.Connection, which is generic only in its stubs
 
@@ -28,7 +29,8 @@ class Postgres(Backend):
     name = "postgresql"
 
     def __init__(self, url: str, *, read_only: bool, timeout: float) -> None:
-        public = re.sub(r"(?<=://).*@|\?.*", "", url, flags=re.DOTALL)
+        # A password is before an @ or after a ?. Where a ? comes first, it could be anywhere.
+        public = re.sub(r"(?<=://)(.*\?.*@.*|.*@)|\?.*", "", url, flags=re.DOTALL)
         super().__init__(public, read_only=read_only, timeout=timeout)
         self._url = url
         self._engine: AsyncEngine
@@ -38,7 +40,7 @@ class Postgres(Backend):
         # The second limit frees the rows of a writer that froze in mid-transaction.
         self._begin_write = (
             "BEGIN ISOLATION LEVEL READ COMMITTED;"
-            f"SET LOCAL lock_timeout = {max(1, round(timeout * 1000))};"
+            f"SET LOCAL lock_timeout = {max(1, round(min(timeout, _LONGEST_WAIT) * 1000))};"
             f"SET LOCAL idle_in_transaction_session_timeout = {round(max(timeout, 60) * 1000)}"
         )
 
@@ -86,8 +88,14 @@ class Postgres(Backend):
         return await self._run(begin, operation, args)
 
     async def write(self, operation: Callable[[Connection, *Args], T], *args: *Args) -> T:
-        self.check(writing=True)
-        return await self._run(self._begin_write, operation, args)
+        deadline = self._loop.time() + self.timeout
+        while True:
+            self.check(writing=True)
+            try:
+                return await self._run(self._begin_write, operation, args)
+            except Busy:
+                if self._loop.time() >= deadline:
+                    raise
 
     async def commit(
         self, turn: NewTurn, operation: Callable[[Connection, NewTurn], T]
@@ -105,9 +113,12 @@ class Postgres(Backend):
             await driver.execute(begin)
             try:
                 result = await connection.run_sync(operation, *args)
-            except TranscriptError:
+            except Exception as error:
+                failure = self._translate(error)
+                if not isinstance(error, TranscriptError) and not isinstance(failure, Busy):
+                    raise
                 await driver.execute("ROLLBACK")
-                raise
+                raise failure  # noqa: B904
             await driver.execute("COMMIT")
             return result
 
