@@ -3,11 +3,13 @@
 import os
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support import postgres
 from transcript import Store
+from transcript.log import ids
 
 SAMPLES = Path(os.environ.get("TRANSCRIPT_SAMPLES") or Path(__file__).parents[2] / "shared/samples")
 
@@ -56,3 +58,18 @@ def location(request):
 async def store(location):
     async with Store.open(location) as opened:
         yield opened
+
+
+@pytest.fixture
+async def other(store, location):
+    """A second store on the same database, with caches of its own."""
+    async with Store.open(location) as opened:
+        yield opened
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Stops the clock that stamps entries, at `clock.seconds`."""
+    stopped = SimpleNamespace(seconds=1_700_000_000)
+    monkeypatch.setattr(ids, "time", SimpleNamespace(time_ns=lambda: stopped.seconds * 10**9))
+    return stopped

@@ -1,0 +1,162 @@
+import asyncio
+import socket
+from contextlib import asynccontextmanager
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.support import postgres
+from tests.support.messages import exchange, user
+from tests.support.stores import fill, run_sql, stored, until
+from transcript import Busy, Store, StoreError, Unavailable
+
+asyncpg = pytest.importorskip("asyncpg")
+
+
+@pytest.fixture
+def location(postgres_url):
+    return postgres_url
+
+
+@asynccontextmanager
+async def holding(url, session_key):
+    connection = await asyncpg.connect(url)
+    try:
+        async with connection.transaction():
+            lock = "SELECT 1 FROM transcript_conversations WHERE session_key = $1 FOR UPDATE"
+            await connection.execute(lock, session_key)
+            yield
+    finally:
+        await connection.close()
+
+
+class Relay:
+    """Stands between a store and the test's server, and can hang up on both."""
+
+    def __init__(self, url):
+        self.server, self.writers, self.tasks = urlsplit(url), [], []
+        self.lose_the_next_answer = False
+
+    async def __aenter__(self):
+        self.listener = await asyncio.start_server(self.connect, "127.0.0.1", 0)
+        login = self.server.netloc.rpartition("@")[0]
+        port = self.listener.sockets[0].getsockname()[1]
+        self.url = self.server._replace(netloc=f"{login}@127.0.0.1:{port}").geturl()
+        return self
+
+    async def __aexit__(self, *_):
+        self.listener.close()
+        self.hang_up()
+        await asyncio.gather(*self.tasks, return_exceptions=True)
+
+    async def connect(self, reader, writer):
+        self.tasks.append(asyncio.current_task())
+        back, out = await asyncio.open_connection(self.server.hostname, self.server.port or 5432)
+        self.writers += [writer, out]
+        pumps = self.pump(reader, out, answers=False), self.pump(back, writer, answers=True)
+        await asyncio.gather(*pumps, return_exceptions=True)
+
+    async def pump(self, reader, writer, *, answers):
+        while data := await reader.read(65_536):
+            if answers and self.lose_the_next_answer:
+                self.lose_the_next_answer = False
+                return self.hang_up()
+            writer.write(data)
+        return writer.close()
+
+    def hang_up(self):
+        while self.writers:
+            self.writers.pop().close()
+
+
+async def test_a_locked_conversation_gives_a_retryable_busy(store, location):
+    await fill(store, 1)
+    async with Store.open(location, timeout=0.5) as impatient:
+        async with holding(location, "chat"), asyncio.timeout(20):
+            writes = [fill(impatient, 1, start=n) for n in range(1, 200)]
+            writes += [impatient.add_note("chat", {}) for _ in range(3)]
+            outcomes = await asyncio.gather(*writes, return_exceptions=True)
+        await fill(store, 1, start=1)
+
+    assert {(type(error), error.retryable) for error in outcomes} == {(Busy, True)}
+    assert await stored(store) == exchange(0) + exchange(1)
+
+
+async def test_writers_waiting_for_a_locked_conversation_hold_up_no_other(store, location):
+    await fill(store, 1)
+    async with holding(location, "chat"):
+        waiting = [asyncio.create_task(fill(store, 2, start=1))]
+        waiting += [asyncio.create_task(store.add_note("chat", {})) for _ in range(12)]
+        await asyncio.sleep(0)
+
+        async with asyncio.timeout(20):
+            await fill(store, 1, key="free")
+            await store.drafts.admit("free", [user("go")], advancement_key="k")
+            assert await stored(store, "free") == await stored(store) == exchange(0)
+        assert not any(task.done() for task in waiting)
+
+    await asyncio.gather(*waiting)
+    assert await stored(store) == exchange(0) + exchange(1) + exchange(2)
+    assert (await store.conversation("chat")).entries == 18
+
+
+async def test_batches_in_opposite_orders_do_not_deadlock(store, other):
+    keys = [f"chat-{n}" for n in range(30)]
+    for n in range(0, 6, 2):
+        await asyncio.gather(
+            *(fill(store, 1, key=key, start=n) for key in keys),
+            *(fill(other, 1, key=key, start=n + 1) for key in reversed(keys)),
+        )
+    assert [item.turns for item in (await store.conversations()).items] == [6] * 30
+
+
+async def test_a_commit_that_the_server_refuses_does_not_fail_its_batch(store):
+    await run_sql(store, "ALTER TABLE transcript_turns ADD CHECK (advancement_key <> 'bad')")
+
+    outcomes = await asyncio.gather(
+        *(store.commit_turn(key, exchange(1), advancement_key=key) for key in ("a", "bad", "c")),
+        return_exceptions=True,
+    )
+
+    told = [getattr(outcome, "status", type(outcome)) for outcome in outcomes]
+    assert told == ["committed", StoreError, "committed"]
+
+
+async def test_a_commit_whose_answer_is_lost_is_stored_once_by_its_retry(other, location):
+    async with Relay(location) as relay, Store.open(relay.url) as store:
+        await fill(store, 1)
+        relay.lose_the_next_answer = True
+        with pytest.raises(Unavailable) as lost:
+            await fill(store, 1, start=1)
+        await until(lambda: other.turn("chat", "turn-1"))
+
+        retry = await store.commit_turn("chat", exchange(1), advancement_key="turn-1")
+
+        assert (lost.value.retryable, retry.status) == (True, "duplicate")
+        assert await stored(store) == exchange(0) + exchange(1)
+
+
+async def test_idle_connections_that_the_server_dropped_are_replaced(location):
+    name = location.rpartition("=")[2]
+    async with Store.open(f"{location}&application_name={name}") as store:
+        await asyncio.gather(fill(store, 1), *(store.read("chat") for _ in range(3)))
+        drop = "SELECT pg_terminate_backend(pid, 30000) FROM pg_stat_activity"
+        assert await postgres.execute(location, f"{drop} WHERE application_name = $1", name)
+
+        await fill(store, 1, start=1)
+
+        assert await stored(store) == exchange(0) + exchange(1)
+
+
+async def test_a_server_that_is_down_is_unavailable_and_the_password_is_not_shown():
+    with socket.socket() as deaf:  # bound, so that the port is ours, but not listening
+        deaf.bind(("127.0.0.1", 0))
+        with pytest.raises(Unavailable) as down:
+            await Store.open(f"postgresql://me:secret@127.0.0.1:{deaf.getsockname()[1]}/db")
+    assert "secret" not in str(down.value)
+
+
+async def test_a_database_that_does_not_exist_is_named_and_not_retryable(location):
+    with pytest.raises(StoreError, match="no_such_database") as missing:
+        await Store.open(urlsplit(location)._replace(path="/no_such_database").geturl())
+    assert not missing.value.retryable

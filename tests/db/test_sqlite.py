@@ -1,0 +1,164 @@
+import asyncio
+import os
+import sqlite3
+import threading
+import traceback
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.support.children import child, open_and_commit, start_together
+from tests.support.messages import exchange, user
+from tests.support.stores import fill, run_sql, stored
+from transcript import Busy, Store, StoreClosed, Unavailable
+from transcript.db.write_lock import WriteLock
+
+forks = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
+
+
+@pytest.fixture
+def location(sqlite_path):
+    return sqlite_path
+
+
+@contextmanager
+def another_store_writes(path):
+    with closing(WriteLock(Path(path))) as lock:
+        lock.acquire(30)
+        yield
+
+
+@contextmanager
+def another_program_writes(path):
+    with closing(sqlite3.connect(path, isolation_level=None)) as theirs:
+        theirs.execute("BEGIN IMMEDIATE")
+        yield
+
+
+@pytest.mark.parametrize("hold", [another_store_writes, another_program_writes])
+async def test_a_held_lock_gives_every_writer_a_retryable_busy_and_stops_no_reader(
+    store, location, hold
+):
+    await fill(store, 1)
+    async with Store.open(location, timeout=0.2) as impatient:
+        with hold(location):
+            writes = [fill(impatient, 1, start=n) for n in range(1, 600)]
+            # Were each to wait in its turn, that would take two minutes.
+            async with asyncio.timeout(20):
+                outcomes = await asyncio.gather(*writes, return_exceptions=True)
+            assert await stored(impatient) == exchange(0)
+        await fill(impatient, 1, start=1)
+
+    assert {(type(error), error.retryable) for error in outcomes} == {(Busy, True)}
+    assert await stored(store) == exchange(0) + exchange(1)
+
+
+async def test_a_backlog_behind_a_held_lock_waits_for_it_once(store, location, monkeypatch):
+    waits, queued = [], threading.Event()
+
+    def never(_, timeout):
+        waits.append(timeout)
+        queued.wait(30)
+        raise Busy("held")
+
+    monkeypatch.setattr(WriteLock, "acquire", never)
+    writes = asyncio.gather(*(store.add_note("c", {}) for _ in range(600)), return_exceptions=True)
+    await asyncio.sleep(0)
+    queued.set()
+
+    assert {type(error) for error in await writes} == {Busy}
+    assert len(waits) == 1
+
+
+async def test_a_writer_waits_for_a_lock_without_blocking_the_event_loop(store, location):
+    with another_store_writes(location):
+        waiting = asyncio.create_task(fill(store, 1))
+        await asyncio.sleep(0.05)
+        assert not waiting.done()
+    assert len(await waiting) == 2
+
+
+async def test_a_full_disk_fails_only_the_commit_that_does_not_fit(store, location):
+    await run_sql(store, "PRAGMA max_page_count = 200")
+    turns = [exchange(0), exchange(1), [user("x" * 2_000_000)], exchange(2)]
+
+    with another_store_writes(location):  # so that they wait, and share a transaction
+        writes = asyncio.gather(
+            *(store.commit_turn("c", turn, advancement_key=str(n)) for n, turn in enumerate(turns)),
+            return_exceptions=True,
+        )
+        await asyncio.sleep(0)
+
+    told = [getattr(outcome, "status", type(outcome)) for outcome in await writes]
+    assert told == ["committed", "committed", Unavailable, "committed"]
+    assert await stored(store, "c") == exchange(0) + exchange(1) + exchange(2)
+
+
+async def test_opening_the_file_again_does_not_drop_the_locks_of_this_process(store, location):
+    """Without them, a process that closes thinks it is the last, and removes the WAL."""
+    await fill(store, 1)
+    await (await Store.open(location)).close()
+    async with child(open_and_commit, location, "far", 1) as visitor:
+        await start_together([visitor])
+        await visitor.hear()
+
+    assert Path(f"{location}-wal").exists()
+    assert len(await stored(store)) == 6
+
+
+def in_a_fork(work):
+    """Run a coroutine function in a forked child, which exits with 0 if it did not raise."""
+    if pid := os.fork():
+        return pid
+    try:
+        asyncio.run(asyncio.wait_for(work(), 60))
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+async def exit_code(pid):
+    return os.waitstatus_to_exitcode((await asyncio.to_thread(os.waitpid, pid, 0))[1])
+
+
+@forks
+async def test_a_forked_child_cannot_use_the_store_but_can_open_its_own(store, location):
+    async def work():
+        for call in (fill(store, 1), store.window("chat")):
+            with pytest.raises(StoreClosed, match="process"):
+                await call
+        async with Store.open(location) as own:
+            for n in range(20):
+                await fill(own, 1, start=100 + n)
+
+    busy = asyncio.create_task(fill(store, 20))
+    await asyncio.sleep(0.001)
+    pid = in_a_fork(work)
+    await busy
+    await fill(store, 20, start=20)
+    await store.close()
+
+    assert await exit_code(pid) == 0
+    async with Store.open(location) as again:
+        assert len(await stored(again)) == 120
+
+
+@forks
+async def test_a_forked_child_keeps_no_descriptor_of_the_database_or_its_locks(store, tmp_path):
+    await fill(store, 1)
+    await stored(store)
+    ours = [path.stat() for path in tmp_path.iterdir()]
+
+    def held():
+        opened = [path.stat() for path in Path("/dev/fd").iterdir() if path.exists()]
+        return [each for each in opened if any(os.path.samestat(each, one) for one in ours)]
+
+    async def work():
+        assert not held()
+
+    assert held()
+    assert await exit_code(in_a_fork(work)) == 0
+    assert await stored(store) == exchange(0)

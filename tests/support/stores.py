@@ -1,0 +1,54 @@
+"""Filling a store, and looking under it."""
+
+import asyncio
+
+from sqlalchemy import select, text
+
+from tests.support.messages import exchange
+from transcript.db import schema
+
+
+async def fill(store, count, *, key="chat", make=exchange, start=0):
+    """Commit `make(n)` as turn-n, for `count` values of n. Returns all their entries."""
+    results = await asyncio.gather(
+        *(
+            store.commit_turn(key, make(n), advancement_key=f"turn-{n}")
+            for n in range(start, start + count)
+        )
+    )
+    return [entry for result in results for entry in result.entries]
+
+
+def messages_of(entries):
+    return [entry.message for entry in entries]
+
+
+async def stored(store, key="chat"):
+    return messages_of((await store.read(key, limit=100_000)).entries)
+
+
+async def dump(store):
+    """Every row of every table, to show that nothing was written."""
+
+    def tables(connection):
+        return {
+            name: connection.execute(select(table).order_by(*table.primary_key)).all()
+            for name, table in schema.metadata.tables.items()
+        }
+
+    return await store.backend.read(tables)
+
+
+async def run_sql(store, *statements):
+    def run(connection):
+        for statement in statements:
+            connection.execute(text(statement))
+
+    await store.backend.write(run)
+
+
+async def until(condition):
+    """Wait for an async condition, with more patience than a loaded machine needs."""
+    async with asyncio.timeout(30):
+        while not await condition():
+            await asyncio.sleep(0.005)
