@@ -1,0 +1,1 @@
+"""The store beside its peers, and against its own targets. Run `make bench`."""

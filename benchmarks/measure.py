@@ -1,0 +1,64 @@
+"""Timing, and taking turns so that the machine's moods fall on everyone alike."""
+
+import asyncio
+import gc
+import multiprocessing
+import random
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from statistics import median
+from time import perf_counter
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# A child of the fork server inherits neither our imports nor our peak of memory.
+PROCESSES = multiprocessing.get_context("forkserver")
+
+
+async def timed(work: Awaitable[T]) -> tuple[float, T]:
+    """Milliseconds, and the result."""
+    start = perf_counter()
+    result = await work
+    return (perf_counter() - start) * 1000, result
+
+
+def within(seconds: float, items: Iterable[T]) -> Iterator[T]:
+    """Items until the time is up, and always the first."""
+    deadline = perf_counter() + seconds
+    for item in items:
+        yield item
+        if perf_counter() >= deadline:
+            return
+
+
+async def interleave(
+    entrants: Mapping[str, T],
+    rounds: int,
+    sample: Callable[[T, int], Awaitable[list[float]]],
+    *,
+    patience: float = 4,
+) -> dict[str, float]:
+    """Each entrant's median, over rounds in shuffled order.
+
+    An entrant that has used `patience` seconds sits out the rounds after the third.
+    """
+    samples: dict[str, list[float]] = {name: [] for name in entrants}
+    spent = dict.fromkeys(entrants, 0.0)
+    for number in range(rounds):
+        gc.collect()
+        for name in random.Random(number).sample(list(entrants), len(entrants)):
+            if number < 3 or spent[name] < patience * 1000:
+                elapsed, figures = await timed(sample(entrants[name], number))
+                spent[name] += elapsed
+                samples[name] += figures
+    return {name: median(figures) for name, figures in samples.items()}
+
+
+async def in_fresh_process(work: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
+    with ProcessPoolExecutor(1, mp_context=PROCESSES) as pool:
+        return await asyncio.wrap_future(pool.submit(_run, work, *args))
+
+
+def _run(work: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
+    return asyncio.run(work(*args))

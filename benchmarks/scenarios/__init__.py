@@ -1,0 +1,18 @@
+"""A scenario is a coroutine function from a `Bench` to lines of the report. List new ones here."""
+
+from collections.abc import Awaitable, Callable
+
+from benchmarks.bench import Bench
+from benchmarks.lines import Line
+from benchmarks.scenarios import commits, memory, processes, reads, scale, stalls
+
+SCENARIOS: dict[str, Callable[[Bench], Awaitable[list[Line]]]] = {
+    "commit": commits.one_at_a_time,
+    "concurrent": commits.many_at_once,
+    "loop": reads.read_then_commit,
+    "processes": processes.sharing_a_database,
+    "cold": reads.nothing_cached,
+    "scale": scale.long_conversation,
+    "memory": memory.many_conversations,
+    "stalls": stalls.longest_stalls,
+}

@@ -1,0 +1,56 @@
+"""Seeded turns of a realistic size: four messages and about 4 KB."""
+
+import functools
+import json
+import random
+import sysconfig
+from collections.abc import Iterable
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+Message = dict[str, Any]
+Turn = list[Message]
+
+WINDOW = 400  # messages in the context of a model call
+BUDGET = 100_000  # tokens in that context
+
+
+@functools.cache
+def corpus() -> tuple[str, str]:
+    """Prose and code from the standard library, so a seed repeats on one version of Python."""
+    prose = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+    return prose, "".join(file.read_text(encoding="utf-8") for file in files)
+
+
+def make_turns(count: int, seed: int = 0) -> list[Turn]:
+    """Each is a request, a tool call, its result and a reply, in chat-completions form."""
+    rng = random.Random(seed)
+    prose, code = corpus()
+
+    def cut(text: str, low: int, high: int) -> str:
+        start = rng.randrange(len(text) - high)
+        return text[start : start + rng.randint(low, high)]
+
+    def turn() -> Turn:
+        call_id = f"call_{rng.getrandbits(96):024x}"
+        args = json.dumps({"path": f"src/mod_{rng.randrange(500)}.py", "line": rng.randrange(900)})
+        call = {"id": call_id, "type": "function", "function": {"name": "read", "arguments": args}}
+        return [
+            {"role": "user", "content": cut(prose, 80, 300)},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call_id, "content": cut(code, 2000, 4000)},
+            {"role": "assistant", "content": cut(prose, 200, 800)},
+        ]
+
+    return [turn() for _ in range(count)]
+
+
+def flatten(turns: Iterable[Turn]) -> list[Message]:
+    return [message for turn in turns for message in turn]
+
+
+def gist(message: Message) -> str:
+    """What every contender's form of a message must preserve: its text, or its call's id."""
+    return str(message["content"] or message["tool_calls"][0]["id"])
