@@ -71,7 +71,7 @@ class Relay:
 
 async def test_a_locked_conversation_gives_a_retryable_busy(store, location):
     await fill(store, 1)
-    async with Store.open(location, timeout=0.5) as impatient:
+    async with Store.open(location, timeout=0.1) as impatient:
         async with holding(location, "chat"), asyncio.timeout(20):
             writes = [fill(impatient, 1, start=n) for n in range(1, 200)]
             writes += [impatient.add_note("chat", {}) for _ in range(3)]
@@ -80,6 +80,12 @@ async def test_a_locked_conversation_gives_a_retryable_busy(store, location):
 
     assert {(type(error), error.retryable) for error in outcomes} == {(Busy, True)}
     assert await stored(store) == exchange(0) + exchange(1)
+
+
+async def test_a_short_wait_for_locks_does_not_cut_off_a_slow_answer(store, location):
+    async with Store.open(location, timeout=0.0001) as impatient:
+        await impatient.commit_turn("chat", [user("x" * 2_000_000)], advancement_key="k")
+    assert (await store.conversation("chat")).turns == 1
 
 
 async def test_writers_waiting_for_a_locked_conversation_hold_up_no_other(store, location):

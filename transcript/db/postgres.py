@@ -20,6 +20,7 @@ from transcript.errors import Busy, InvalidInput, ReadOnly, StoreError, Transcri
 
 _CONNECTIONS = 10
 _LONGEST_STATEMENT = 600  # seconds; past this the server is taken to be gone
+_LEAST_PATIENCE = 10  # seconds for an answer, however briefly the caller would wait for a lock
 _LONGEST_WAIT = 0.25  # seconds on a lock, before a write lets others use its connection
 
 _Driver = Any  # asyncpg.Connection, which is generic only in its stubs
@@ -33,6 +34,7 @@ class Postgres(Backend):
         public = re.sub(r"(?<=://)(.*\?.*@.*|.*@)|\?.*", "", url, flags=re.DOTALL)
         super().__init__(public, read_only=read_only, timeout=timeout)
         self._url = url
+        self._patience = max(timeout, _LEAST_PATIENCE)
         self._engine: AsyncEngine
         self._idle: list[tuple[AsyncConnection, _Driver]] = []
         self._slots = asyncio.Semaphore(_CONNECTIONS)
@@ -46,7 +48,7 @@ class Postgres(Backend):
 
     async def connect(self) -> None:
         try:
-            probe = await asyncpg.connect(self._url, statement_cache_size=0, timeout=self.timeout)
+            probe = await asyncpg.connect(self._url, statement_cache_size=0, timeout=self._patience)
             try:
                 # A pooler hands out a process id of its own making.
                 direct = await probe.fetchval("SELECT pg_backend_pid()") == probe.get_server_pid()
@@ -73,7 +75,7 @@ class Postgres(Backend):
             hide_parameters=True,
             connect_args={
                 "dsn": self._url,
-                "timeout": self.timeout,
+                "timeout": self._patience,
                 "command_timeout": max(self.timeout, _LONGEST_STATEMENT),
                 "statement_cache_size": 256 if direct else 0,
                 "prepared_statement_cache_size": 0,
@@ -125,7 +127,9 @@ class Postgres(Backend):
         return await self._borrow(transact)
 
     async def _fetch(self, sql: str, *args: Any) -> Any:
-        return await self._borrow(lambda _, driver: driver.fetch(sql, *args, timeout=self.timeout))
+        return await self._borrow(
+            lambda _, driver: driver.fetch(sql, *args, timeout=self._patience)
+        )
 
     async def _borrow(self, use: Callable[[AsyncConnection, _Driver], Awaitable[T]]) -> T:
         """Lend a connection. After anything but a refusal of our own, it is not trusted again."""
