@@ -1,7 +1,6 @@
 """Every test that takes `location` or `store` runs on SQLite and on PostgreSQL."""
 
 import os
-import uuid
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -37,10 +36,7 @@ def postgres_database():
 
 @pytest.fixture
 async def postgres_url(postgres_database):
-    """An empty schema of its own, which is much quicker to make than a database."""
-    name = f"test_{uuid.uuid4().hex}"
-    await postgres.execute(postgres_database, f"CREATE SCHEMA {name}")
-    return f"{postgres_database}{'&' if '?' in postgres_database else '?'}search_path={name}"
+    return await postgres.new_schema(postgres_database)
 
 
 @pytest.fixture

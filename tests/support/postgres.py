@@ -98,6 +98,13 @@ async def execute(url, sql, *arguments):
         await connection.close()
 
 
+async def new_schema(url):
+    """The URL of an empty schema, which is much quicker to make than a database."""
+    name = f"test_{uuid.uuid4().hex}"
+    await execute(url, f"CREATE SCHEMA {name}")
+    return f"{url}{'&' if '?' in url else '?'}search_path={name}"
+
+
 @contextmanager
 def scratch_database(url):
     name = f"transcript_{uuid.uuid4().hex}"
