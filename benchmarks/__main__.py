@@ -48,8 +48,12 @@ async def run(bench: Bench, scenarios: list[str]) -> report.Results:
     lines = []
     for name in scenarios:
         start = perf_counter()
-        lines += await SCENARIOS[name](bench)
+        found = await SCENARIOS[name](bench)
+        lines += found
+        # Progress carries the figures, so an interrupted run loses nothing.
         print(f"{bench.backend} {name}: {perf_counter() - start:.0f} s", file=sys.stderr)
+        for line in found:
+            print("", *filter(None, report.cells(line)), sep="  ", file=sys.stderr)
     database = f"SQLite {sqlite3.sqlite_version}"
     if bench.server:
         [[version]] = await postgres.execute(bench.server, "SHOW server_version")

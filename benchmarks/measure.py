@@ -37,18 +37,18 @@ async def interleave(
     rounds: int,
     sample: Callable[[T, int], Awaitable[list[float]]],
     *,
-    patience: float = 4,
+    patience: float = 3,
 ) -> dict[str, float]:
     """Each entrant's median, over rounds in shuffled order.
 
-    An entrant that has used `patience` seconds sits out the rounds after the third.
+    An entrant that has used `patience` seconds sits out the rounds after the second.
     """
     samples: dict[str, list[float]] = {name: [] for name in entrants}
     spent = dict.fromkeys(entrants, 0.0)
     for number in range(rounds):
         gc.collect()
         for name in random.Random(number).sample(list(entrants), len(entrants)):
-            if number < 3 or spent[name] < patience * 1000:
+            if number < 2 or spent[name] < patience * 1000:
                 elapsed, figures = await timed(sample(entrants[name], number))
                 spent[name] += elapsed
                 samples[name] += figures

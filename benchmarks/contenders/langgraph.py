@@ -59,6 +59,7 @@ class Delta(Default):
         convert = import_module("langchain_core.messages").convert_to_messages
 
         def append(state: list[Any], writes: list[list[Any]]) -> list[Any]:
-            return [*convert(state), *convert([each for write in writes for each in write])]
+            old = convert(state) if state and isinstance(state[0], dict) else state
+            return [*old, *convert([each for write in writes for each in write])]
 
         return import_module("langgraph.channels").DeltaChannel(append)
