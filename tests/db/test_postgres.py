@@ -9,6 +9,7 @@ from tests.support import postgres
 from tests.support.messages import exchange, user
 from tests.support.stores import fill, run_sql, stored, until
 from transcript import Busy, Store, StoreError, Unavailable
+from transcript.db import postgres_batch
 
 asyncpg = pytest.importorskip("asyncpg")
 
@@ -104,6 +105,29 @@ async def test_writers_waiting_for_a_locked_conversation_hold_up_no_other(store,
     await asyncio.gather(*waiting)
     assert await stored(store) == exchange(0) + exchange(1) + exchange(2)
     assert (await store.conversation("chat")).entries == 18
+
+
+async def test_a_draft_admitted_beside_the_commit_of_its_key_blocks_no_later_turn(
+    store, location, monkeypatch
+):
+    await store.add_note("chat", {})
+    # Widen the gap between the statement's snapshot and its row lock.
+    slow = "after_key, n) WHERE pg_sleep(0.5) IS NOT NULL\n"
+    statement = postgres_batch._APPEND.replace("after_key, n)\n", slow)
+    monkeypatch.setattr(postgres_batch, "_APPEND", statement)
+    sleeping = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
+
+    async def under_way():
+        return whole.done() or await postgres.execute(location, sleeping)
+
+    whole = asyncio.create_task(fill(store, 1))
+    await until(under_way)
+    await store.drafts.admit("chat", exchange(0)[:1], advancement_key="turn-0")
+    await whole
+
+    attempt = await store.drafts.admit("chat", [user("next")], advancement_key="k", interrupt=True)
+    await attempt.commit()
+    assert await stored(store) == [*exchange(0), user("next")]
 
 
 async def test_batches_in_opposite_orders_do_not_deadlock(store, other):

@@ -11,6 +11,7 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    ColumnClause,
     Index,
     Integer,
     MetaData,
@@ -28,10 +29,11 @@ metadata = MetaData()
 Key = Text().with_variant(Text(collation="C"), "postgresql")
 
 # A partial index serves only a query that spells its condition alike, with no parameter.
-IS_EVENT = literal_column("(kind <> 'message')", Boolean)
-IS_CHANGED = literal_column("(changed)", Boolean)
-IS_FAILING = literal_column("(failures > 0)", Boolean)
-IS_STANDING = literal_column("(pinned OR role = 'system')", Boolean)
+# These have no type, since SQLite would get a Boolean one as `(...) = 1`.
+IS_EVENT: ColumnClause[bool] = literal_column("(kind <> 'message')")
+IS_CHANGED: ColumnClause[bool] = literal_column("(changed)")
+IS_FAILING: ColumnClause[bool] = literal_column("(failures > 0)")
+IS_STANDING: ColumnClause[bool] = literal_column("(pinned OR role = 'system')")
 
 
 def _required(name: str, kind: Any) -> Column[Any]:

@@ -67,7 +67,7 @@ def admit(connection: Connection, turn: NewTurn, claim: Claim) -> NewTurn | Comm
     if turn.replaces is not None and not (state and state.advancement_key == turn.replaces):
         turns.require(connection, head, turn.replaces)
     if state:
-        _abort(connection, head, state)
+        abort_any(connection, head)
     turn = replace(
         turn,
         session_id=head.session_id,
@@ -139,7 +139,11 @@ def abort(connection: Connection, turn: NewTurn) -> CommitResult:
 
 
 def abort_any(connection: Connection, head: Head) -> None:
-    if state := _state(connection, head):
+    state = _state(connection, head)
+    if state and turns.span(connection, head, state.advancement_key):
+        # A batched commit of its key can miss a draft admitted just after its snapshot.
+        turns.remove_draft(connection, head)
+    elif state:
         _abort(connection, head, state)
 
 

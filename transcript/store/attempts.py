@@ -59,6 +59,11 @@ class Attempt:
     ) -> None:
         """Store a step durably, by default at the end. The same step there again is a no-op."""
         step = inputs.records(messages, pinned)
+        self._backend.check(writing=True)
+        # Cancelling the caller must not leave a step stored that this attempt does not know of.
+        await asyncio.shield(self._backend.spawn(self._add(step, position)))
+
+    async def _add(self, step: list[Record], position: int | None) -> None:
         async with self._order:
             records = self._open().records
             start = len(records) if position is None else position
