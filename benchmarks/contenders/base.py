@@ -1,10 +1,12 @@
 """What a scenario may ask of a store."""
 
 import asyncio
+import math
 from abc import ABC, abstractmethod
 from contextlib import AsyncExitStack
 from typing import Any, ClassVar, Self
 
+from benchmarks.measure import within
 from benchmarks.workload import Message, Turn, flatten, gist
 
 POOL = 15  # SQLAlchemy's default limit, but all kept open: overflow connections reconnect
@@ -20,7 +22,7 @@ class Contender(ABC):
     name: ClassVar[str]
     distribution: ClassVar[str]
     backends: ClassVar[tuple[str, ...]] = ("sqlite", "postgres")
-    seed_turns: ClassVar[int] = 500  # in each write, while preloading
+    seed_turns: ClassVar[int] = 100  # in each write, while preloading
 
     def __init__(self, location: str) -> None:
         self.location = location
@@ -60,9 +62,13 @@ class Contender(ABC):
         """Set up every connection that a read of `key` might use, caching none of its messages."""
         await asyncio.gather(*(self.load("unwritten", 1) for _ in range(8)))
 
-    async def seed(self, key: str, turns: list[Turn]) -> None:
-        for start in range(0, len(turns), self.seed_turns):
-            await self.commit(key, flatten(turns[start : start + self.seed_turns]))
+    async def seed(self, key: str, turns: list[Turn], seconds: float = math.inf) -> bool:
+        """Preload history, and say whether all of it went in before the time was up."""
+        end = 0
+        for start in within(seconds, range(0, len(turns), self.seed_turns)):
+            end = start + self.seed_turns
+            await self.commit(key, flatten(turns[start:end]))
+        return end >= len(turns)
 
     def check(self, loaded: list[Any], expected: list[Message]) -> None:
         if not loaded or list(map(self.gist, loaded)) != list(map(gist, expected)):

@@ -1,6 +1,7 @@
 """Reads beside the peers. What each returns is checked, outside the timing."""
 
 import gc
+import math
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ from benchmarks.measure import interleave, timed, within
 from benchmarks.workload import WINDOW, flatten, make_turns
 
 Read = Callable[[Any, str], Awaitable[list[Any]]]  # of a contender and a key
+
+_PRELOAD = 10  # seconds that a peer gets to take in a long history
 
 
 async def read_then_commit(bench: Bench) -> list[Line]:
@@ -52,14 +55,17 @@ async def nothing_cached(bench: Bench) -> list[Line]:
 
     async with bench.contenders() as contenders:
         entrants: dict[str, tuple[Contender, Read]] = {}
+        notes = []
         for name, contender in contenders.items():
-            await contender.seed("chat", history)
-            entrants[name] = contender, type(contender).load
+            if await contender.seed("chat", history, math.inf if name == Ours.name else _PRELOAD):
+                entrants[name] = contender, type(contender).load
+            else:
+                notes.append(f"{name} is left out: it could not be filled in {_PRELOAD} s.")
         entrants["pages"] = contenders[Ours.name], Ours.load_pages
         figures = await interleave(entrants, bench.rounds, sample)
     paged = {Ours.name: figures.pop("pages")}
     name = f"read {len(expected):,} cold"
     return [
-        versus(f"{name}, as a window", "ms", figures, 1),
+        versus(f"{name}, as a window", "ms", figures, 1, tuple(notes)),
         versus(f"{name}, in pages", "ms", figures | paged, 1),
     ]
