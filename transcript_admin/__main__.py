@@ -1,0 +1,3 @@
+from transcript_admin.cli import main
+
+main()

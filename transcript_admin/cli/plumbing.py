@@ -1,0 +1,66 @@
+"""What every command shares: options, the store, errors and safe output."""
+
+import asyncio
+import json
+import os
+import re
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    from transcript import Store
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+_UNSAFE = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+
+
+def safe(text: str) -> str:
+    """Text that cannot steer a terminal: whatever could is spelled out."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def safe_line(text: str) -> str:
+    return safe(text).replace("\n", "\\n")
+
+
+def shared_options(command: F) -> F:
+    def keep(context: click.Context, option: click.Parameter, value: object) -> None:
+        if value:
+            context.meta[str(option.name)] = value
+
+    where = "A path or PostgreSQL URL. Default: TRANSCRIPT_DB, or transcript.db."
+    db = click.option("--db", expose_value=False, callback=keep, help=where)
+    js = click.option("--json", is_flag=True, expose_value=False, callback=keep, help="Print JSON.")
+    return db(js(command))
+
+
+def wants_json() -> bool:
+    return bool(click.get_current_context().meta.get("json"))
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value))
+
+
+def with_store(job: Callable[["Store"], Awaitable[T]], *, writes: bool = False) -> T:
+    from transcript import Store, TranscriptError
+
+    given = click.get_current_context().meta.get("db")
+    location = given or os.environ.get("TRANSCRIPT_DB") or "transcript.db"
+
+    async def run() -> T:
+        async with Store.open(location, read_only=not writes) as store:
+            return await job(store)
+
+    try:
+        return asyncio.run(run())
+    except BrokenPipeError:
+        raise  # click ends quietly
+    except (TranscriptError, OSError) as error:
+        raise click.ClickException(safe_line(str(error))) from error

@@ -1,0 +1,1 @@
+"""What each report contains, apart from how it is printed."""
