@@ -7,6 +7,7 @@ words and its age, so folding again and again keeps the shape and the best of th
 
 import heapq
 import math
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,9 +15,9 @@ from dataclasses import dataclass
 from itertools import chain, zip_longest
 
 from engines.context.identifiers import identifiers
-from engines.context.text import abridge, clip, valid
-from transcript.messages import Call, Result, count_text, count_tokens, dialect_of
-from transcript.messages.parts import Text, as_text
+from engines.context.text import abridge, shorten, valid
+from transcript.messages import Call, Result, count_text, count_tokens, dialect_of, role_of
+from transcript.messages.parts import Text, as_text, first, objects
 from transcript.models import Message
 
 LABEL = "[Extractive summary: excerpts, oldest first]"
@@ -25,6 +26,7 @@ _SAID_CHARS = 8_000  # read of each message
 _RESULT_CHARS = 2_000
 _FACT_CHARS = 1_200
 _SMALL = 200  # tokens; a summary may reach this size even if its sources are smaller
+_DETAILED = 4_000  # the newest messages; of older ones only the user's words are read
 _MISSES = 8  # facts that did not fit, after which a section is closed
 
 
@@ -62,7 +64,8 @@ def _cue(english: str, chinese: str) -> re.Pattern[str]:
 
 _STANDING = _cue(
     r"(?:^|(?<=[,:] )|(?<=please )|(?<=and )|(?<=but )|(?<=you )|(?<=we ))(?:always|never)|must"
-    r"|from now on|under no circumstances|remember|at all times|allergic|(?:do not|don.t) ever",
+    r"|from now on|under no circumstances|remember (?:that|to)"
+    r"|at all times|allergic|(?:do not|don.t) ever",
     "必须|务必|永远|始终|一律|禁止|不得|千万|记住|以后都|绝不|过敏",
 )
 _WISH = _cue(
@@ -81,13 +84,13 @@ _DECIDED = _cue(
 )
 _PENDING = _cue(
     r"todo|next steps?|still (?:needs?|fail\w*|have to|missing|open)|not yet|remains? to"
-    r"|remaining (?:work|tasks?|steps?)|follow.up|blocked (?:on|by)|waiting (?:for|on)",
+    r"|follow.up|blocked (?:on|by)|waiting (?:for|on)",
     "待办|下一步|尚未|还需|还没|仍需|稍后",
 )
 _FILLER = re.compile(
     r"(?:(?:now|ok(?:ay)?|good|great|first|next|so|but|actually|wait)\W+)?"
     r"(?:let me|let's|i(?:'ll| will| need to) (?:now )?(?:check|look|read|see|start))"
-    r"|if you (?:have|need)|thank|feel free|please (?:provide|let me|confirm)|you're welcome|让我",
+    r"|now (?:update|add|fix)|if you |thank|feel free|please (?:provide|let me|confirm)|you're welcome|让我",
     re.IGNORECASE,
 )
 _FAILED = re.compile(r"\s*(?:error\b|traceback \(|fatal:|\{\s*\"error\"|错误)", re.IGNORECASE)
@@ -95,7 +98,8 @@ _FAULT = re.compile(r"error|exception|fail|fatal|denied|not found|错误|失败"
 _WRITES = re.compile(r"write|edit|patch|creat|replac|insert|append|delet|remov|mov|renam|sav")
 _READS = re.compile(r"read|view|open|^cat$")
 _LOOKS = re.compile(
-    r"(?:get|list|search|find|grep|rg|glob|ls|cat|head|tail|sed -n|wc|think)(?![a-z])"
+    r"(?:get|list|search|find|grep|rg|glob|ls|cat|head|tail|sed -n"
+    r"|wc|nl|think|git (?:status|diff|log|show))(?![a-z])"
 )
 _PATH_KEY = re.compile(r"(?:target_?|notebook_?)?(?:file_?(?:path|name)?|path)", re.IGNORECASE)
 _PATCHED = re.compile(r"\*\*\* (?:Add|Update|Delete) File: ([^\n\\\"]{1,200})")
@@ -103,16 +107,22 @@ _SENTENCE_END = re.compile(r"(?<=[^\d\s][.!?])\s+(?=[^a-z])|(?<=\d\d[.!?])\s+|(?
 _BULLET = re.compile(r"^(?:[-*•>]|\d{1,3}[.)])\s+")
 _HEADING = re.compile(r"#{1,6} (.+)|\*\*([^*]+)\*\*:?|<([\w-]+)>|([^-*].{0,30})[:：]")
 _TERM = re.compile(r"[\u3040-\u9fff]{2}|[^\W\u3040-\u9fff]{4,}")
+_INJECTED = re.compile(
+    r"<([\w-]{0,30}(?:instructions|context|reminder))>.*?(?:</\1>|\Z)", re.I | re.S
+)
+_UNDER = re.compile(r"under (.+?/): (.+)")
 _NOISE = re.compile(r"\x1b\[[\d;?]{0,20}[A-Za-z]|[\x00-\x08\x0e-\x1f]")
 
 
-def extract(messages: Sequence[Message], *, max_tokens: int, earlier: Sequence[str] = ()) -> str:
-    """Summarise `earlier` summaries and then the messages. The same input gives the same text."""
+def extract(
+    messages: Sequence[Message], *, max_tokens: int, earlier: Sequence[str] = (), focus: str = ""
+) -> str:
+    """Summarise `earlier` summaries and then the messages, favouring the words of `focus`."""
     size = 0
     for tokens in chain(map(count_text, earlier), map(count_tokens, messages)):
         if (size := size + tokens) >= max_tokens:
             break
-    return _write(_Facts(messages, earlier), min(max_tokens, max(size, _SMALL)))
+    return _write(_Facts(messages, earlier, focus), min(max_tokens, max(size, _SMALL)))
 
 
 def key_identifiers(messages: Sequence[Message], earlier: Sequence[str] = ()) -> list[str]:
@@ -124,45 +134,63 @@ def key_identifiers(messages: Sequence[Message], earlier: Sequence[str] = ()) ->
 class _Facts:
     """The facts of each section, oldest first. A repeated fact counts as new, bar the first."""
 
-    def __init__(self, messages: Iterable[Message], earlier: Iterable[str]) -> None:
+    def __init__(
+        self, messages: Sequence[Message], earlier: Iterable[str], focus: str = ""
+    ) -> None:
+        self._focus = _terms(focus)
         self.found: dict[_Section, dict[str, int]] = {section: {} for section in _SECTIONS}
         self._mentions: Counter[str] = Counter()
         self._waiting: dict[str, Call] = {}
         self._clock = 0
         for summary in earlier:
             self._read_summary(_clean(summary))
-        for message in messages:
+        for message in messages[:-_DETAILED]:
+            if role_of(message) == "user":
+                self._read_request(spoken(message))
+        for message in messages[-_DETAILED:]:
             self._read_message(message)
         for call in self._waiting.values():
             self._add(_OPEN, f"No result yet: {_describe(call)}")
 
     def ranked(self, section: _Section) -> list[str]:
         """The section's facts, the most important first."""
-        found = self.found[section]
-        facts = sorted(found, key=found.__getitem__)
+        facts = self._dated(section)
+        newest = facts[::-1]
         if section is _SEEN:
-            return sorted(reversed(facts), key=lambda fact: -self._mentions[fact])
+            return sorted(newest, key=lambda fact: -self._mentions[fact])[:40]
         if section is _GIVEN:
-            return _alternate(facts, facts[::-1])
+            return _alternate(facts, newest)
         if section is _CONSTRAINTS:
             standing = [fact for fact in facts if _STANDING.search(fact)]
-            return list(dict.fromkeys(_alternate(standing, standing[::-1]) + facts[::-1]))
+            return list(dict.fromkeys(_alternate(standing, standing[::-1]) + newest))
         if section is _NOTES:
             return sorted(facts, key=lambda fact: not identifiers(fact))
         if section is _READ:
-            return [fact for fact in reversed(facts) if fact not in self.found[_CHANGED]]
-        if section not in (_REQUESTS, _DECISIONS):
-            return facts[::-1]
-        worth = {fact: _worth(fact) + 2 * (n / len(facts)) ** 3 for n, fact in enumerate(facts)}
-        best = sorted(reversed(facts), key=lambda fact: -worth[fact])
-        return list(dict.fromkeys(self.anchors() + best)) if section is _REQUESTS else best
+            return [fact for fact in newest if fact not in self.found[_CHANGED]]
+        if section is _OPEN:
+            return newest[:10]  # older ones were most likely done since
+        if section.inline:
+            return newest
+        # Recent facts gain, and a fact loses for each newer one that opens with the same words.
+        worth: dict[str, float] = {}
+        alike: Counter[tuple[str, ...]] = Counter()
+        for age, fact in enumerate(newest):
+            opening = tuple(re.findall(r"[^\W\d]+", fact[:60])[:4])
+            alike[opening] += 1
+            focused = bool(self._focus and self._focus & _terms(fact))
+            recent = (1 - age / len(facts)) ** 3
+            worth[fact] = _worth(fact) + 3 * focused + 2 * recent - math.log2(alike[opening])
+        return sorted(newest, key=lambda fact: -worth[fact])
 
     def anchors(self) -> list[str]:
-        """The first request and the last, passing over a greeting or a farewell."""
-        found = self.found[_REQUESTS]
-        requests = sorted(found, key=found.__getitem__)
-        first = next((fact for fact in requests[:3] if len(_TERM.findall(fact)) > 1), None)
-        return [first or requests[0], requests[-1]] if requests else []
+        """The first request and the last, looking past a greeting or a bare "go on"."""
+        requests = self._dated(_REQUESTS)
+        opening = next(filter(_says_something, requests[:3]), None)
+        last = next(filter(_says_something, requests[:-4:-1]), None)
+        return _alternate([opening or requests[0], last or "", requests[-1]]) if requests else []
+
+    def _dated(self, section: _Section) -> list[str]:
+        return sorted(self.found[section], key=self.found[section].__getitem__)
 
     def _add(self, section: _Section, fact: str) -> None:
         if fact := _line(fact):
@@ -178,49 +206,65 @@ class _Facts:
 
     def _read_summary(self, summary: str) -> None:
         section = _NOTES
-        self.found[_LATEST].clear()
         for line in map(str.strip, summary.splitlines()):
+            fact = _BULLET.sub("", line)
             if line == LABEL or re.fullmatch(r"</[\w-]+>", line):
                 section = _NOTES
             elif heading := _HEADING.fullmatch(line):
-                title = "".join(heading.groups("")).lower()
-                known = (one for one in _SECTIONS[::-1] if re.search(one.heading, title))
-                section = next(known, _NOTES)
+                section = _section_of("".join(heading.groups("")))
             elif section.inline:
-                for name in _unfold(_BULLET.sub("", line)):
+                for name in _unfold(fact) if summary.startswith(LABEL) else identifiers(fact):
                     self._add(section, name)
                     self._mentions[name] += 4
             else:
-                for fact in _sentences(line) if section is _NOTES else [_BULLET.sub("", line)]:
-                    self._add(section, fact)
-                self._mention(line, 3)
+                if section is _LATEST:
+                    self.found[_LATEST].clear()
+                for sentence in _sentences(line) if section is _NOTES else [fact]:
+                    self._add(section, sentence)
+                if section in (_REQUESTS, _CONSTRAINTS):
+                    self._give(fact)
+                else:
+                    self._mention(fact, 3)
+
+    def _give(self, text: str) -> None:
+        for name in identifiers(text):
+            self._add(_GIVEN, name)
 
     def _read_message(self, message: Message) -> None:
         dialect = dialect_of(message)
         role = dialect.role(message)
         for result in dialect.results(message):
             self._read_result(result)
-        said = _clean(clip(spoken(message), _SAID_CHARS))
-        if role == "user" and said:
-            self._waiting.clear()
-            self._read_request(said)
-        elif role == "assistant" and said:
-            self._read_reply(said)
+        if role == "user":
+            self._read_request(spoken(message))
+        elif role == "assistant":
+            self._read_reply(spoken(message))
         for call in dialect.calls(message):
             self._waiting[call.id] = call
 
-    def _read_request(self, said: str) -> None:
-        self._add(_REQUESTS, said)
-        # Whatever is long was mostly pasted, and its identifiers are not the user's own choice.
-        if len(said) > _FACT_CHARS:
-            self._mention(said, 1)
-        for name in identifiers(clip(said, _FACT_CHARS)):
-            self._add(_GIVEN, name)
+    def _read_request(self, text: str) -> None:
+        said = _excerpt(text, _SAID_CHARS)
+        if said.startswith("$ "):  # a command that the user ran, with its output
+            self._add(_ACTIONS, "the user ran: " + said[2:].partition("\n")[0])
+            return
         for sentence in _sentences(said):
             if sentence[-1] not in "?？" and (_STANDING.search(sentence) or _WISH.search(sentence)):
                 self._add(_CONSTRAINTS, sentence)
+        # Hosts put their own instructions in the user's messages. Those are no request.
+        request = _INJECTED.sub("", said).strip()
+        if not request or (request != said and _HEADING.fullmatch(request)):
+            return
+        self._waiting.clear()
+        self._add(_REQUESTS, request)
+        # The middle of a long request was mostly pasted, and is not the user's own choice.
+        self._give(_excerpt(request, _FACT_CHARS))
+        if len(request) > _FACT_CHARS:
+            self._mention(request, 1)
 
-    def _read_reply(self, said: str) -> None:
+    def _read_reply(self, text: str) -> None:
+        said = _excerpt(text, _SAID_CHARS)
+        if not _TERM.search(said):
+            return
         self._mention(said, 3)
         self.found[_LATEST].clear()
         sentences = list(_sentences(said))
@@ -230,19 +274,25 @@ class _Facts:
                 continue
             if _PENDING.search(sentence) and sentence[-1] not in ":：":
                 self._add(_OPEN, sentence)
-            elif _DECIDED.search(sentence) and len(_TERM.findall(sentence)) > 2:
+            elif _DECIDED.search(sentence) and _says_something(sentence):
                 self._add(_DECISIONS, sentence.rstrip(":："))
 
     def _read_result(self, result: Result) -> None:
         call = self._waiting.pop(result.call_id, None) or Call(result.call_id, "tool", "")
-        text = _clean(clip(result.text, _RESULT_CHARS))
+        text = _excerpt(result.text, _RESULT_CHARS)
         if result.is_error or _FAILED.match(text):
             lines = text.strip().splitlines() or ["failed"]
             fault = next(filter(_FAULT.search, reversed(lines)), lines[0])
-            self._add(_ERRORS, f"{call.name}: {fault}")
+            self._add(_ERRORS, f"{_excerpt(_command(call), 60) or valid(call.name)}: {fault}")
             self._mention(fault, 2)
             return
         self._mention(text, 1)
+        if plan := _plan(call):
+            self.found[_OPEN].clear()
+            for task, status in plan:
+                if status in ("pending", "in_progress"):
+                    self._add(_OPEN, task)
+            return
         if files := _files(call):
             for section, path in files:
                 self._add(section, path)
@@ -270,6 +320,16 @@ def _files(call: Call) -> list[tuple[_Section, str]]:
     return [(section, valid(path)) for path in paths if section and isinstance(path, str)]
 
 
+def _plan(call: Call) -> list[tuple[str, object]]:
+    """The tasks and their statuses, if the call sets out a to-do list."""
+    values = call.arguments.values() if isinstance(call.arguments, dict) else ()
+    return [
+        (valid(as_text(task)), item["status"])
+        for item in chain.from_iterable(map(objects, values))
+        if "status" in item and (task := first(item, "content", "step", "task"))
+    ]
+
+
 def _command(call: Call) -> str:
     """The command that a shell-like tool was given, less a leading change of folder."""
     arguments = call.arguments if isinstance(call.arguments, dict) else {}
@@ -290,10 +350,26 @@ def _clean(text: str) -> str:
     return _NOISE.sub("", valid(text))
 
 
+def _excerpt(text: str, limit_chars: int) -> str:
+    return _clean(shorten(text, limit_chars))
+
+
 def _line(text: str) -> str:
-    if len(text) > _FACT_CHARS:
-        text = abridge(text, _FACT_CHARS // 4)
-    return " ".join(text.split())
+    return " ".join(_excerpt(text, _FACT_CHARS).split())
+
+
+def _terms(text: str) -> set[str]:
+    return set(_TERM.findall(text.lower()))
+
+
+def _says_something(text: str) -> bool:
+    return len(_terms(text)) > 2
+
+
+def _section_of(title: str) -> _Section:
+    same = (section for section in _SECTIONS if section.title == title)
+    alike = (section for section in _SECTIONS[::-1] if re.search(section.heading, title, re.I))
+    return next(chain(same, alike), _NOTES)
 
 
 def _sentences(text: str) -> Iterator[str]:
@@ -307,7 +383,7 @@ def _sentences(text: str) -> Iterator[str]:
 
 def _worth(fact: str) -> float:
     """How much a sentence says: its distinct words, with more for specifics and for decisions."""
-    words = min(len(set(_TERM.findall(fact))), 16)
+    words = min(len(_terms(fact)), 16)
     return math.log2(1 + words) + bool(identifiers(fact)) + min(len(_DECIDED.findall(fact)), 2) / 2
 
 
@@ -315,54 +391,90 @@ def _alternate(*rankings: list[str]) -> list[str]:
     return list(dict.fromkeys(filter(None, chain.from_iterable(zip_longest(*rankings)))))
 
 
+class _Page:
+    """The facts taken so far, and the room that is left."""
+
+    def __init__(self, facts: _Facts, max_tokens: int) -> None:
+        self._facts = facts
+        self._folders = {one: _shared_folder(facts.found[one]) for one in (_CHANGED, _READ)}
+        self._opened: set[_Section] = set()
+        self._shown = ""
+        self.taken: list[tuple[_Section, str, str]] = []
+        self.room = max_tokens - count_text(LABEL)
+
+    def quote(self, section: _Section, fact: str, max_tokens: int) -> tuple[str, int]:
+        """A fact as it would be shown, and the tokens that this would take."""
+        folder = self._folders.get(section, "")
+        text = fact if section.inline else abridge(fact, max_tokens)
+        heading = "" if section in self._opened else f"## {section.title}\n{folder}"
+        return text, count_text(heading) + count_text(text.removeprefix(folder)) + 2
+
+    def take(self, section: _Section, fact: str, text: str, cost: int) -> bool:
+        repeated = section not in (_REQUESTS, _CONSTRAINTS, _CHANGED) and fact in self._shown
+        if repeated or not text or cost > self.room:
+            return False
+        self.taken.append((section, fact, text))
+        self._opened.add(section)
+        self._shown += f"\n{text}"
+        self.room -= cost
+        return True
+
+    def render(self) -> str:
+        lines = [LABEL]
+        for section in _SECTIONS:
+            dates = self._facts.found[section]
+            dated = sorted((dates[fact], text) for one, fact, text in self.taken if one is section)
+            if texts := list(dict.fromkeys(text for _, text in dated)):
+                items = _fold(texts, self._folders.get(section, "")) if section.inline else texts
+                lines += [f"## {section.title}", *(f"- {item}" for item in items)]
+        return "\n".join(lines)
+
+
 def _write(facts: _Facts, max_tokens: int) -> str:
-    """Give each next fact to the section that has had least of its share."""
-    longest = min(max(max_tokens // 20, 28), 90)
+    """Take the anchors, then always the fact that leaves its section furthest below its share."""
+    page = _Page(facts, max_tokens)
+    longest = min(max(max_tokens // 16, 36), 100)
     anchors = facts.anchors()
-    rankings = [iter(facts.ranked(section)) for section in _SECTIONS]
-    queue = [(0.0, index) for index in range(len(_SECTIONS))]
-    misses: Counter[_Section] = Counter()
-    taken: list[tuple[_Section, str, str]] = []
-    shown = ""
-    room = max_tokens - count_text(LABEL)
-    while queue:
-        spent, index = heapq.heappop(queue)
-        section = _SECTIONS[index]
-        fact = next(rankings[index], None)
-        if fact is None or misses[section] > _MISSES:
-            continue
-        cost = 0
-        if fact not in shown or section in (_REQUESTS, _CHANGED, _CONSTRAINTS):
-            markup = 2 if spent else 2 + count_text(f"\n## {section.title}\n")
-            limit = longest * (2 if fact in anchors or section is _LATEST else 1)
-            if not taken:
-                limit = min(limit, room - markup)
-            text = fact if section.inline else abridge(fact, limit)
-            cost = markup + count_text(text)
-            if text and cost <= room:
-                taken.append((section, fact, text))
-                shown += f"\n{text}"
-                room -= cost
-            else:
-                misses[section] += 1
-                cost = 0
-        heapq.heappush(queue, (spent + cost / section.share, index))
-    while count_text(summary := _render(facts, taken)) > max_tokens and taken:
-        taken.pop()
+    for fact in anchors:
+        limit = min(2 * longest, max(page.room // 5, 16))
+        page.take(_REQUESTS, fact, *page.quote(_REQUESTS, fact, limit))
+
+    def offers(section: _Section) -> Iterator[float]:
+        """Yield what the section would have had with its next fact; take that when resumed."""
+        spent = misses = 0
+        for fact in facts.ranked(section):
+            if section is not _REQUESTS or fact not in anchors:
+                text, cost = page.quote(section, fact, longest * (2 if section is _LATEST else 1))
+                yield (spent + cost) / section.share
+                if page.take(section, fact, text, cost):
+                    spent += cost
+                elif cost > page.room and (misses := misses + 1) > _MISSES:
+                    return
+
+    for _ in heapq.merge(*map(offers, _SECTIONS)):
+        pass
+    while count_text(summary := page.render()) > max_tokens and page.taken:
+        page.taken.pop()
     return abridge(summary, max_tokens)
 
 
-def _render(facts: _Facts, taken: list[tuple[_Section, str, str]]) -> str:
-    lines = [LABEL]
-    for section in _SECTIONS:
-        dated = sorted(
-            (facts.found[one][fact], text) for one, fact, text in taken if one is section
-        )
-        if texts := list(dict.fromkeys(text for _, text in dated)):
-            lines.append(f"## {section.title}")
-            lines += [f"- {', '.join(texts)}"] if section.inline else [f"- {one}" for one in texts]
-    return "\n".join(lines)
+def _shared_folder(paths: Iterable[str]) -> str:
+    """The long folder that saves most by being named once, if several paths are in one."""
+    folders: Counter[str] = Counter()
+    for path in paths:
+        while len(path := posixpath.dirname(path)) > 24 and path.strip("/"):
+            folders[path + "/"] += 1
+    shared = (folder for folder, files in folders.items() if files > 2)
+    return max(shared, key=lambda folder: len(folder) * folders[folder], default="")
+
+
+def _fold(names: list[str], folder: str) -> list[str]:
+    inside = [name.removeprefix(folder) for name in names if folder and name.startswith(folder)]
+    outside = [name for name in names if not (folder and name.startswith(folder))]
+    lines = [", ".join(outside), f"under {folder}: {', '.join(inside)}" if inside else ""]
+    return list(filter(None, lines))
 
 
 def _unfold(line: str) -> list[str]:
-    return line.split(", ")
+    folder, names = under.groups() if (under := _UNDER.fullmatch(line)) else ("", line)
+    return [folder + name for name in names.split(", ")]

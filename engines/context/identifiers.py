@@ -19,7 +19,7 @@ _FILE = re.compile(
 )
 _OTHER = re.compile(
     r"""\w+://.+
-    | [\w.+-]+@[\w-]+(?:\.[\w-]+)+                                     # an email address
+    | [\w.+-]+@[\w.-]+\.[A-Za-z]+                                       # an email address
     | (?:localhost|[\w-]+(?:\.[\w-]+)+):\d{2,5}                        # host:port
     | \d{1,3}(?:\.\d{1,3}){3}
     | (?=.*\d{6})[\w#+-]+
@@ -38,7 +38,7 @@ def identifiers(text: str) -> list[str]:
     for word in dict.fromkeys(_WORD.findall(text)):
         if len(word) > _LONGEST or (word := word.rstrip(".,;:!?*\\")).isalpha():
             continue
-        if _FILE.fullmatch(path := _PLACE.sub("", word)):
+        if _FILE.fullmatch(path := _PLACE.sub("", word).lstrip("@")):
             found[path] = None
         elif _OTHER.fullmatch(word):
             found[word] = None

@@ -66,20 +66,21 @@ _TOKENS = _any_of(
     r"N \+ N > ",
     r"too long: N|requested (?:about |a total of )?N tokens|\(requested: N\)|resulted in N tokens",
     r"prompt has N tokens|request (?:contains|has) N (?:input )?tokens",
-    r"(?:input token count|prompt token count of|input length|input|request) \(?N(?:\)| tokens| ex)",
+    r"(?:input token count|prompt token count of|input length|input|request) "
+    r"\(?N(?:\)| tokens| ex)",
 )
 _LIMIT = _any_of(
     r" > N",
     r"(?:context|prompt|input) (?:length|size|window|limit) (?:is |of |is only )?\(?N tokens",
     r"maximum (?:context|prompt) length (?:is |of |\()N",
-    r"tokens allowed \(N\)|limit(?: of|:) N",
+    r"tokens allowed \(N\)|limit(?: of|:) N(?![\d,]* \+)",
 )
 _REQUESTED = _any_of(r"requested:? N")
 _ALLOWANCE = _any_of(r"limit:? N")
 
 
 def overflow_of(error: BaseException) -> Overflow | None:
-    """The overflow that an error reports, or None. The outermost cause that says anything decides."""
+    """The overflow that an error reports, or None. The outermost telling cause decides."""
     for cause in _causes(error):
         text, status = _text(cause), _status(cause)
         if _PER_MINUTE.search(text):

@@ -31,7 +31,7 @@ _SYSTEM_PROMPT = (
 _TASK = (
     "Summarise the transcript above in at most {words} words, in its own language. Carry over "
     "what still matters from any <summary> in it; later events override earlier ones. Use these "
-    "headings, leaving out empty ones: ## Requests (the first, the latest, and which were dropped), "
+    "headings, if not empty: ## Requests (the first, the latest, any that were dropped), "
     "## Constraints (the user's standing rules, in their words), ## Decisions and findings, "
     "## Files changed, ## Errors met, ## Open work. Copy URLs, paths, ids and codes exactly."
 )
@@ -41,8 +41,9 @@ _TAG = re.compile(
 _NO_SUMMARY = re.compile(
     r"""\W*(?:
         (?:\w{1,20}\ )?\w{0,40}(?:error|exception)(?:\ code)?(?:\ \d{3})?(?:["']?[:：\]]|\W*$)
-      | traceback\ \( | !doctype | html> | type"\W+error" | an\ (?:\w+\ )?error\ (?:has\ )?occurred\W*(?:$|please|while\ processing)
-      | (?:http\S*\ )?[45]\d\d\W+(?:bad|too\ many|internal|service|unauth|forbidden|not\ found|gateway)
+      | traceback\ \( | !doctype | html> | type"\W+error"
+      | an\ (?:\w+\ )?error\ (?:has\ )?occurred\W*(?:$|please|while\ processing)
+      | (?:http\S*\ )?[45]\d\d\W+(?:bad|too\ many|internal|service|unauth|forbidden|gateway)
       | (?:rate\ limit\ (?:exceeded|reached)|internal\ server\ error|service\ unavailable
           |request\ timed\ out|something\ went\ wrong|overloaded)(?:[.,:!]|$)
       | (?:i(?:.m|\ am)\ )?sorry\b | i\ apologi[sz]e | as\ an\ ai\b
@@ -108,7 +109,7 @@ async def summarise(
     summary. If the summariser fails, or `timeout` seconds pass, the rest is folded in extractively.
     """
     if summariser is None or not (messages or earlier):
-        return await asyncio.to_thread(_extractive, [*earlier, messages], max_tokens)
+        return await asyncio.to_thread(_extractive, [*earlier, messages], max_tokens, instructions)
 
     # A fifth of the window is spare, since the summariser may count tokens differently.
     reply_tokens = min(max_tokens, context_window // 5)
@@ -117,18 +118,22 @@ async def summarise(
     room = min(context_window * 4 // 5 - 2 * reply_tokens - overhead, MAX_CHUNK_TOKENS)
     if room < _LEAST_CHUNK_TOKENS or reply_tokens < 1:
         reason = "the summariser's window or the summary's budget is too small"
-        return await asyncio.to_thread(_extractive, [*earlier, messages], max_tokens, reason)
+        return await asyncio.to_thread(
+            _extractive, [*earlier, messages], max_tokens, instructions, reason
+        )
 
     sources, chunks = await asyncio.to_thread(_divide, messages, earlier, room)
     text = ""
     if chunks and (oldest := sources[: chunks[0].start]):
-        text = (await asyncio.to_thread(_extractive, oldest, reply_tokens)).text
+        text = (await asyncio.to_thread(_extractive, oldest, reply_tokens, instructions)).text
     for chunk in chunks:
         try:
             text = await writer.write(_tagged("summary", text) + chunk.text)
         except _NoSummaryError as error:
             rest = [text, *sources[chunk.start :]]
-            return await asyncio.to_thread(_extractive, rest, max_tokens, str(error), writer.calls)
+            return await asyncio.to_thread(
+                _extractive, rest, max_tokens, instructions, str(error), writer.calls
+            )
     return await asyncio.to_thread(_completed, text, messages, earlier, max_tokens, writer.calls)
 
 
@@ -261,11 +266,15 @@ def _tagged(tag: str, text: str) -> str:
 
 
 def _extractive(
-    sources: Sequence[_Source], max_tokens: int, reason: str | None = None, calls: int = 0
+    sources: Sequence[_Source],
+    max_tokens: int,
+    focus: str | None,
+    reason: str | None = None,
+    calls: int = 0,
 ) -> Summary:
     earlier = [source for source in sources if isinstance(source, str)]
     messages = [message for source in sources if not isinstance(source, str) for message in source]
-    text = extract(messages, max_tokens=max_tokens, earlier=earlier)
+    text = extract(messages, max_tokens=max_tokens, earlier=earlier, focus=focus or "")
     return Summary(text, "extractive", reason, calls, count_text(text))
 
 

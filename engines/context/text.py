@@ -1,5 +1,6 @@
 """Shortening text without breaking it."""
 
+import re
 import unicodedata
 
 from transcript.messages import count_text
@@ -7,6 +8,8 @@ from transcript.messages import count_text
 _JOINER = "\u200d"
 _LONGEST_CLUSTER = 32  # code points; a longer run of marks is no character, and is cut anywhere
 _MOST_CHARS_PER_TOKEN = 12  # of text worth keeping, so that a huge one need not be counted
+_LAST_WORD = re.compile(r"\s[!-~]{0,80}\Z")
+_FIRST_WORD = re.compile(r"\A[!-~]{0,80}(?:\s|\Z)")
 
 
 def valid(text: str) -> str:
@@ -29,17 +32,20 @@ def clip(text: str, limit_chars: int, *, note: str = "") -> str:
     return "…".join(_ends(text, limit_chars - 1)) if limit_chars > 0 else ""
 
 
+def shorten(text: str, limit_chars: int) -> str:
+    """Both ends of the text around an ellipsis, in whole words: half an identifier misleads."""
+    if len(text) <= limit_chars:
+        return text
+    head, tail = _ends(text, max(limit_chars - 3, 0))
+    return f"{_LAST_WORD.sub('', head)} … {_FIRST_WORD.sub('', tail)}".strip()
+
+
 def abridge(text: str, max_tokens: int) -> str:
-    """Both ends of the text around an ellipsis, within a number of tokens."""
+    """The text shortened to a number of tokens."""
     room = min(len(text), max_tokens * _MOST_CHARS_PER_TOKEN)
     while room > 0:
-        short = text
-        if room < len(text):
-            head, tail = _ends(text, room)
-            # Half a word misleads, and half an identifier more so.
-            short = f"{head.rpartition(' ')[0] or head} … {tail.partition(' ')[2]}".strip()
-        tokens = count_text(short)
-        if tokens <= max_tokens:
+        short = shorten(text, room)
+        if (tokens := count_text(short)) <= max_tokens:
             return short
         room = room * max_tokens // (tokens + 1)
     return ""
