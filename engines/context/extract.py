@@ -90,7 +90,8 @@ _PENDING = _cue(
 _FILLER = re.compile(
     r"(?:(?:now|ok(?:ay)?|good|great|first|next|so|but|actually|wait)\W+)?"
     r"(?:let me|let's|i(?:'ll| will| need to) (?:now )?(?:check|look|read|see|start))"
-    r"|now (?:update|add|fix)|if you |thank|feel free|please (?:provide|let me|confirm)|you're welcome|让我",
+    r"|now (?:update|add|fix)|if you "
+    r"|thank|feel free|please (?:provide|let me|confirm)|you're welcome|让我",
     re.IGNORECASE,
 )
 _FAILED = re.compile(r"\s*(?:error\b|traceback \(|fatal:|\{\s*\"error\"|错误)", re.IGNORECASE)

@@ -1,6 +1,5 @@
-from types import SimpleNamespace
-
 import anthropic
+import httpx2
 import openai
 import pytest
 
@@ -48,7 +47,7 @@ def test_a_request_above_the_allowance_for_a_minute_is_not_recoverable():
 @pytest.mark.parametrize("sdk", [openai, anthropic])
 def test_an_sdk_error_is_read_by_body_and_status_through_its_wrappers(sdk):
     def wrapped(status, body):
-        response = SimpleNamespace(
+        response = httpx2.Response(status, request=httpx2.Request("POST", "http://localhost/"))
             status_code=status, request=SimpleNamespace(headers={}), headers={}
         )
         error = RuntimeError("The model failed")
