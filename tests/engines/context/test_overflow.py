@@ -48,8 +48,6 @@ def test_a_request_above_the_allowance_for_a_minute_is_not_recoverable():
 def test_an_sdk_error_is_read_by_body_and_status_through_its_wrappers(sdk):
     def wrapped(status, body):
         response = httpx2.Response(status, request=httpx2.Request("POST", "http://localhost/"))
-            status_code=status, request=SimpleNamespace(headers={}), headers={}
-        )
         error = RuntimeError("The model failed")
         error.__cause__ = sdk.APIStatusError("Failed", response=response, body=body)
         error.__cause__.__cause__ = error
