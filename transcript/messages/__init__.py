@@ -8,8 +8,10 @@ from transcript.messages.dialects import (
     role_of,
     text_of,
 )
+from transcript.messages.mending import tool_name
 from transcript.messages.pairing import Links, Pairing, groups, is_fresh, links_of, pair
 from transcript.messages.parts import Call, Image, Result
+from transcript.messages.replies import Reply, Usage, read_reply
 from transcript.messages.tokens import TokenCounter, count_text, count_tokens
 
 __all__ = [
@@ -19,8 +21,10 @@ __all__ = [
     "Image",
     "Links",
     "Pairing",
+    "Reply",
     "Result",
     "TokenCounter",
+    "Usage",
     "count_text",
     "count_tokens",
     "dialect_for",
@@ -29,6 +33,8 @@ __all__ = [
     "is_fresh",
     "links_of",
     "pair",
+    "read_reply",
     "role_of",
     "text_of",
+    "tool_name",
 ]

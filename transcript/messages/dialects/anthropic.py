@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
-from transcript.messages.dialects.base import Dialect, has_block
+from transcript.messages.dialects.base import Dialect, has_block, only_text
+from transcript.messages.mending import NO_OUTPUT, as_blocks, as_object, only, portable_id, said
 from transcript.messages.parts import (
     Call,
     Extra,
+    Image,
     Media,
     Part,
     RawCall,
@@ -35,10 +37,19 @@ _BLOCKS = frozenset(
 )
 _BLOCK_FIELDS = frozenset(("source", "tool_use_id", "citations"))
 _UNFINISHED = ("tool_use", "pause_turn", "compaction")
+_THINKING = ("thinking", "redacted_thinking")
+_REQUEST_FIELDS = {
+    "text": ("text", "citations"),
+    "tool_use": ("id", "name", "input", "caller", "toolset_name"),
+    "tool_result": ("tool_use_id", "content", "is_error", "status", "toolset_name"),
+}
 
 
 class Anthropic(Dialect):
     name = "anthropic"
+    system_in_messages = False
+    alternates = True
+    _longest_tool_name = 128
 
     def claims(self, message: Message) -> bool:
         return "stop_reason" in message or has_block(message, _BLOCKS, _BLOCK_FIELDS)
@@ -50,6 +61,66 @@ class Anthropic(Dialect):
     def result_message(self, call: Call, content: str, *, is_error: bool = False) -> Message:
         block: Json = {"type": "tool_result", "tool_use_id": call.id, "content": content}
         return {"role": "user", "content": [block | {"is_error": True} if is_error else block]}
+
+    def tool(self, name: str, description: str, parameters: Json) -> Json:
+        return {"name": name, "description": description, "input_schema": parameters}
+
+    def is_dangling(self, message: Message) -> bool:
+        blocks = objects(message.get("content"))
+        return bool(blocks) and blocks[-1].get("type") in _THINKING
+
+    def split(self, message: Message) -> list[Message]:
+        blocks = objects(message["content"])
+        contents = [[block] for block in blocks if _is_result(block)]
+        contents.append([block for block in blocks if not _is_result(block)])
+        return [message | {"content": content} for content in contents if content]
+
+    def join(self, messages: list[Message]) -> Message:
+        blocks = [block for each in messages for block in as_blocks(said(each.get("content")))]
+        return {"role": messages[0]["role"], "content": blocks}
+
+    def with_call_ids(self, message: Message, ids: list[str]) -> Message:
+        fresh = iter(ids)
+        blocks = [
+            block | {"id": next(fresh)} if block.get("type") == "tool_use" else block
+            for block in message["content"]
+        ]
+        return message | {"content": blocks}
+
+    def _cleaned(self, message: Message, reasoning: bool) -> list[Message]:
+        role = "assistant" if message.get("role") == "assistant" else "user"
+        if reasoning and self.signed(message) and self._has_bad_call(message):
+            return []  # its thinking is valid only with all that followed it
+        content = said(message.get("content"))
+        if isinstance(content, list):
+            blocks = [_request_block(b) for b in content if self._keeps(b, role, reasoning)]
+            content = sorted(blocks, key=lambda block: not _is_result(block))
+        request = only(message, ("role", "content")) | {"role": role, "content": content}
+        return [request] if content else []
+
+    def _keeps(self, block: Json, role: str, reasoning: bool) -> bool:
+        kind = block.get("type")
+        if kind in _THINKING:
+            signed = bool(block.get("signature") or block.get("data"))
+            return reasoning and signed and role == "assistant"
+        if kind == "tool_use":
+            return role == "assistant" and not self._has_bad_call({"content": block})
+        return kind != "tool_result" or role == "user"
+
+    def _composed(
+        self, role: Role, content: list[Text | Image], calls: list[Call]
+    ) -> list[Message]:
+        blocks = list(map(_content_block, content)) + [
+            {"type": "tool_use", "id": call.id, "name": call.name, "input": as_object(call)}
+            for call in calls
+        ]
+        return [{"role": role, "content": blocks}]
+
+    def _composed_result(self, call: Call, content: list[Text | Image], failed: bool) -> Message:
+        message = super()._composed_result(call, content, failed)
+        if only_text(content) is None:
+            message["content"][0]["content"] = list(map(_content_block, content))
+        return message
 
     def _block(self, kind: str, block: Json) -> Iterator[Part]:
         match kind:
@@ -112,3 +183,30 @@ def _holds_only_results(message: Message) -> bool:
     if not content or not isinstance(content, list):
         return False
     return all(mapping(block).get("type") == "tool_result" for block in content)
+
+
+def _is_result(block: Json) -> bool:
+    return block.get("type") == "tool_result"
+
+
+def _request_block(block: Json) -> Json:
+    kind = string(block.get("type"))
+    if kind not in _REQUEST_FIELDS:
+        return block
+    block = only(block, ("type", "cache_control", *_REQUEST_FIELDS[kind]))
+    if kind == "tool_use":
+        call = RawCall(block["id"], block["name"], block["input"]).parse()
+        block |= {"id": portable_id(call.id), "input": as_object(call)}
+        if not block.get("caller"):
+            block.pop("caller", None)
+    elif kind == "tool_result":
+        block["tool_use_id"] = portable_id(string(block.get("tool_use_id")))
+        block["content"] = said(block.get("content")) or NO_OUTPUT
+    return block
+
+
+def _content_block(part: Text | Image) -> Json:
+    if isinstance(part, Text):
+        return {"type": "text", "text": part.text}
+    inline = {"type": "base64", "media_type": part.media_type, "data": part.data}
+    return {"type": "image", "source": inline if part.data else {"type": "url", "url": part.url}}

@@ -5,10 +5,19 @@ from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
 from typing import Any, ClassVar
 
+from transcript.messages.mending import (
+    NO_OUTPUT,
+    UNNAMED,
+    is_tool_name,
+    portable_id,
+    portable_name,
+    valid_unicode,
+)
 from transcript.messages.parts import (
     Call,
     Extra,
     Image,
+    Media,
     Part,
     RawCall,
     RawResult,
@@ -18,9 +27,11 @@ from transcript.messages.parts import (
     Thinking,
     as_text,
     described,
+    first,
     mapping,
     string,
 )
+from transcript.messages.shortening import shortened
 from transcript.models import Json, Message, Role
 
 ROLES: dict[str, Role] = {
@@ -36,6 +47,9 @@ SUMMARY = (
     "not a new request: act on the messages that follow it.\n\n<summary>\n{}\n</summary>"
 )
 MISSING_RESULT = "No result was recorded for this call. The tool may or may not have run."
+FILE_LEFT_OUT = "[A file was left out here.]"
+CALL_ID_FIELDS = ("toolCallId", "toolUseId", "tool_call_id", "tool_use_id", "callId", "call_id")
+_TOOL_NAME_FIELDS = ("toolName", "tool_name", "name")
 
 
 class Dialect(ABC):
@@ -46,6 +60,11 @@ class Dialect(ABC):
     """
 
     name: ClassVar[str]
+    system_in_messages: ClassVar[bool] = True  # else the provider takes system text apart
+    # A user speaks first, a reply is one message and its results the next, and no id is reused.
+    alternates: ClassVar[bool] = False
+    itemised: ClassVar[bool] = False  # a reply is a run of items, and its results follow the run
+    _longest_tool_name: ClassVar[int] = 64
 
     def __repr__(self) -> str:
         return f"<Dialect {self.name}>"
@@ -137,6 +156,113 @@ class Dialect(ABC):
                     self._write_result(part.holder, text)
         return copy
 
+    def shorten(self, message: Message, shorten: Callable[[str], str]) -> Message:
+        """A copy whose texts and string arguments went through `shorten`. Signed blocks stay."""
+        copy = deepcopy(message)
+        shorter: Message = shortened(copy, shorten, set(map(id, self.signed(copy))))
+        return shorter
+
+    def system_message(self, text: str) -> Message:
+        return {"role": "system", "content": text}
+
+    def tool(self, name: str, description: str, parameters: Json) -> Json:
+        """The definition of a tool whose arguments follow the JSON Schema `parameters`."""
+        return {"name": name, "description": description, "parameters": parameters}
+
+    # Sending
+
+    def sendable(self, message: Message, *, reasoning: bool = True) -> list[Message]:
+        """A message of any family as this family's provider takes it: none, one or several."""
+        from transcript.messages.dialects import dialect_of  # it imports every family
+
+        source = dialect_of(message)
+        mended = valid_unicode(message)
+        if source.signed(mended) != source.signed(message):
+            reasoning = False  # it can be neither sent as it is nor mended
+        if source is self or (source._is_plain(mended) and self._takes_plain(mended)):
+            return self._cleaned(mended, reasoning)
+        if source.name == "unfamiliar":
+            return source._cleaned(mended, reasoning)
+        return [
+            cleaned
+            for each in source._cleaned(mended, False)
+            for translated in self._translated(source, each)
+            for cleaned in self._cleaned(valid_unicode(translated), False)
+        ]
+
+    def is_dangling(self, message: Message) -> bool:
+        """Whether a message ends in reasoning, with which the provider lets no reply end."""
+        return False
+
+    def split(self, message: Message) -> list[Message]:
+        """A sendable message as one for each of its results, then one for anything else."""
+        return [message]
+
+    def join(self, messages: list[Message]) -> Message:
+        """Sendable messages of one role as one. Only a family that `alternates` needs it."""
+        raise NotImplementedError
+
+    def with_call_ids(self, message: Message, ids: list[str]) -> Message:
+        """A sendable message with new ids for its calls. Only for a family that `alternates`."""
+        raise NotImplementedError
+
+    def readdressed(self, result: Message, call: Call) -> Message:
+        """A sendable message that holds one result, as the answer to `call`."""
+        copy = deepcopy(result)
+        for part in self.parts(copy):
+            if isinstance(part, RawResult):
+                for key in part.holder:
+                    if key in CALL_ID_FIELDS:
+                        part.holder[key] = call.id
+                    elif key in _TOOL_NAME_FIELDS and part.holder[key] == UNNAMED:
+                        part.holder[key] = call.name
+        return copy
+
+    @abstractmethod
+    def _cleaned(self, message: Message, reasoning: bool) -> list[Message]:
+        """A message of this family, or a plain one, less all that its provider refuses."""
+
+    @abstractmethod
+    def _composed(
+        self, role: Role, content: list[Text | Image], calls: list[Call]
+    ) -> list[Message]:
+        """What another family's message said and called, in this family's shape."""
+
+    def _composed_result(self, call: Call, content: list[Text | Image], failed: bool) -> Message:
+        text = "\n".join(part.text if isinstance(part, Text) else FILE_LEFT_OUT for part in content)
+        return self.result_message(call, text or NO_OUTPUT, is_error=failed)
+
+    def _is_plain(self, message: Message) -> bool:
+        return "content" in message and self.name != "unfamiliar" and not self.claims(message)
+
+    def _takes_plain(self, message: Message) -> bool:
+        return True
+
+    def _is_sound(self, call: RawCall) -> bool:
+        named = is_tool_name(call.name, self._longest_tool_name)
+        return named and bool(call.id) and call.arguments is not None
+
+    def _has_bad_call(self, message: Message) -> bool:
+        return any(isinstance(p, RawCall) and not self._is_sound(p) for p in self.parts(message))
+
+    def _translated(self, source: "Dialect", message: Message) -> Iterator[Message]:
+        parts, role = list(source.parts(message)), source.role(message)
+        calls = []
+        for part in parts:
+            if isinstance(part, RawCall):
+                arguments = part.parse().arguments
+                calls.append(Call(portable_id(part.id), portable_name(part.name), arguments))
+            elif isinstance(part, RawResult):
+                name = portable_name(string(first(part.holder, *_TOOL_NAME_FIELDS))) or UNNAMED
+                output = _portable(source._result_content(part), images=True)
+                for call_id in part.call_ids:
+                    call = Call(portable_id(call_id), name, {})
+                    yield self._composed_result(call, output, part.is_error)
+        content = _portable(parts, images=role == "user")
+        if calls or content:
+            speaker: Role = role if role in ("system", "assistant") else "user"
+            yield from self._composed("assistant" if calls else speaker, content, calls)
+
     # What a family fills in
 
     def _block(self, kind: str, block: Json) -> Iterator[Part]:
@@ -198,3 +324,27 @@ def flagged(content: str, is_error: bool) -> str:
 
 def _joined(parts: Iterable[Part], kind: type[Text | Thinking]) -> str:
     return "\n".join(part.text for part in parts if isinstance(part, kind) and part.text)
+
+
+def _portable(parts: Iterable[Part], *, images: bool) -> list[Text | Image]:
+    """What any provider can be shown. A file that it cannot leaves a note."""
+    content: list[Text | Image] = []
+    for part in parts:
+        if (isinstance(part, Text) and part.text.strip()) or (
+            isinstance(part, Image) and images and _is_portable(part)
+        ):
+            content.append(part)
+        elif isinstance(part, Media):
+            content.append(Text(FILE_LEFT_OUT))
+    return content
+
+
+def _is_portable(image: Image) -> bool:
+    if image.data:
+        return image.media_type in ("image/png", "image/jpeg", "image/gif", "image/webp")
+    return image.url.startswith(("https://", "http://"))
+
+
+def only_text(content: list[Text | Image]) -> str | None:
+    """The content as one text, unless it has an image."""
+    return None if any(isinstance(part, Image) for part in content) else _joined(content, Text)

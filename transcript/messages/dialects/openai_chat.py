@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from transcript.messages.dialects.base import Dialect, flagged, has_block
+from transcript.messages.dialects.base import Dialect, flagged, has_block, only_text
+from transcript.messages.mending import NO_OUTPUT, as_object, data_url, only, said
 from transcript.messages.parts import (
     Call,
     Extra,
@@ -14,6 +15,7 @@ from transcript.messages.parts import (
     Signed,
     Text,
     Thinking,
+    as_text,
     first,
     inline_file,
     located,
@@ -30,6 +32,8 @@ _REASONING = frozenset(_REASONING_TEXT + _REASONING_BLOCKS)
 _FIELDS = _REASONING | {"tool_calls", "function_call", "refusal", "audio"}
 _BLOCKS = frozenset(("image_url", "input_audio", "file"))
 _NAMED = "function_call"  # the older kind of call, which has a name and no id
+_SPOKEN = ("role", "content", "name")
+_FUNCTION, _CUSTOM = ("function", "arguments"), ("custom", "input")
 
 
 class OpenAIChat(Dialect):
@@ -67,6 +71,71 @@ class OpenAIChat(Dialect):
             return {"role": "function", "name": call.name, "content": content}
         return {"role": "tool", "tool_call_id": call.id, "content": content}
 
+    def tool(self, name: str, description: str, parameters: Json) -> Json:
+        return {"type": "function", "function": super().tool(name, description, parameters)}
+
+    def _cleaned(self, message: Message, reasoning: bool) -> list[Message]:
+        role, content = message.get("role"), said(message.get("content"))
+        if role == "function":
+            return [only(message, _SPOKEN) | {"content": content or NO_OUTPUT}]
+        if role == "tool":
+            result = only(message, ("role", "content", "tool_call_id"))
+            blocks = objects(content)
+            if any(block.get("type") not in ("text", *_BLOCKS) for block in blocks):
+                content = self.text(message)  # a tool's own list of records, not blocks
+            result["content"] = content or NO_OUTPUT
+            return [result | {"tool_call_id": each} for each in _answered_ids(message)]
+        if role == "assistant":
+            return self._cleaned_reply(message, reasoning)
+        spoken = {key: value for key, value in only(message, _SPOKEN).items() if value}
+        return [spoken | {"content": content}] if content else []
+
+    def _cleaned_reply(self, message: Message, reasoning: bool) -> list[Message]:
+        fields = {*_SPOKEN, *_FIELDS} - (set() if reasoning else _REASONING)
+        reply = only(message, fields)
+        reply["tool_calls"] = [
+            _request_call(call)
+            for call in objects(message.get("tool_calls"))
+            if not self._has_bad_call({"tool_calls": [call]})
+        ]
+        if self._has_bad_call(only(message, (_NAMED,))):
+            del reply[_NAMED]
+        reply["audio"] = only(mapping(message.get("audio")), ("id",))
+        for key in ("name", "tool_calls", _NAMED, "audio"):
+            if not reply.get(key):
+                reply.pop(key, None)
+        acts = not reply.keys().isdisjoint(("tool_calls", _NAMED, "audio"))
+        if content := said(message.get("content")) or ("" if acts else said(reply.get("refusal"))):
+            reply["content"] = content
+        elif reply.get("content") not in (None, ""):
+            reply["content"] = None
+        return [reply] if content or acts else []
+
+    def _composed(
+        self, role: Role, content: list[Text | Image], calls: list[Call]
+    ) -> list[Message]:
+        blocks = [
+            {"type": "text", "text": part.text}
+            if isinstance(part, Text)
+            else {"type": "image_url", "image_url": {"url": data_url(part)}}
+            for part in content
+        ]
+        tool_calls = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": as_text(as_object(call))},
+            }
+            for call in calls
+        ]
+        return [
+            {
+                "role": role,
+                "content": only_text(content) or blocks or None,
+                "tool_calls": tool_calls,
+            }
+        ]
+
     def _block(self, kind: str, block: Json) -> Iterator[Part]:
         body = block.get(kind)
         match kind:
@@ -93,7 +162,7 @@ def _answered_ids(message: Message) -> tuple[str, ...]:
 def _calls(message: Message) -> Iterator[Part]:
     for call in objects(message.get("tool_calls")):
         freeform = call.get("type") == "custom"
-        kind, arguments = ("custom", "input") if freeform else ("function", "arguments")
+        kind, arguments = _CUSTOM if freeform else _FUNCTION
         tool = mapping(call.get(kind))
         if not tool:  # an unfamiliar kind of call still takes room, and needs its answer
             yield Extra(call)
@@ -116,3 +185,10 @@ def _reasoning(message: Message) -> Iterator[Part]:
             yield Thinking(string(first(block, "text", "summary", "thinking")))
         if block.get("signature") or block.get("data"):
             yield Signed(block, string(block.get("data")))
+
+
+def _request_call(call: Json) -> Json:
+    """Streaming and parsing helpers add fields, and some servers write arguments as an object."""
+    kind, arguments = _CUSTOM if call.get("type") == "custom" else _FUNCTION
+    tool = only(call[kind], ("name", arguments)) | {arguments: as_text(call[kind][arguments])}
+    return only(call, ("id", "type", kind, "extra_content")) | {"type": kind, kind: tool}

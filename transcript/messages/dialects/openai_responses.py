@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from transcript.messages.dialects.base import Dialect, flagged, has_block
+from transcript.messages.dialects.base import Dialect, flagged, has_block, only_text
+from transcript.messages.mending import NO_OUTPUT, as_object, data_url, only, said, without
 from transcript.messages.parts import (
     Call,
     Extra,
@@ -14,6 +15,7 @@ from transcript.messages.parts import (
     Signed,
     Text,
     Thinking,
+    as_text,
     first,
     inline_file,
     located,
@@ -61,10 +63,25 @@ _BLANK_SCREEN = (
     "data:image/png;base64,"
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
 )
+_REQUEST_FIELDS = {
+    "": ("role", "content", "status", "phase"),
+    "function_call": ("call_id", "name", "arguments", "caller", "namespace", "status"),
+    "custom_tool_call": ("call_id", "name", "input", "caller", "namespace"),
+    "function_call_output": ("call_id", "output", "caller", "name", "namespace", "status"),
+    "custom_tool_call_output": ("call_id", "output", "caller", "status"),
+}
+# These cannot go without their ids, and an id is refused without the reasoning that led to it.
+_TIED_TO_REASONING = (
+    "web_search_call",
+    "file_search_call",
+    "code_interpreter_call",
+    "image_generation_call",
+)
 
 
 class OpenAIResponses(Dialect):
     name = "openai-responses"
+    itemised = True
 
     def claims(self, message: Message) -> bool:
         if "role" not in message:
@@ -121,6 +138,67 @@ class OpenAIResponses(Dialect):
             case "tool_search":
                 item |= {"execution": "client", "tools": []}
         self._write_result(item, flagged(content, is_error))
+        return item
+
+    def tool(self, name: str, description: str, parameters: Json) -> Json:
+        """Not strict, which is this API's default and refuses optional parameters."""
+        return {"type": "function", **super().tool(name, description, parameters), "strict": False}
+
+    def is_dangling(self, message: Message) -> bool:
+        return _item(message) == "reasoning"
+
+    def _cleaned(self, message: Message, reasoning: bool) -> list[Message]:
+        item = _item(message)
+        if message.get("type") == "additional_tools":
+            return [message]
+        if item == "reasoning":
+            known = reasoning and (message.get("id") or message.get("encrypted_content"))
+            return (
+                [message if message.get("status") else without(message, "status")] if known else []
+            )
+        if item in _TIED_TO_REASONING and not reasoning:
+            return []
+        partial = item in _CALLS and message.get("status") in ("in_progress", "incomplete")
+        if (partial and item in _REQUEST_FIELDS) or self._has_bad_call(message):
+            return []
+        if item not in _REQUEST_FIELDS:
+            return [without(message, "created_by")]
+        fields = only(message, ("type", "id", *_REQUEST_FIELDS[item]))
+        request = {key: value for key, value in fields.items() if value is not None}
+        if not reasoning and item not in _RESULTS:  # the id would call for its reasoning item
+            request = without(request, "id", "status")
+        if item in _RESULTS:
+            request["output"] = said(message.get("output"), "input_text") or NO_OUTPUT
+        elif item == "function_call":
+            request["arguments"] = as_text(request["arguments"])
+        elif not item:
+            kind = "output_text" if message.get("role") == "assistant" else "input_text"
+            content = said(message.get("content"), kind)
+            if not content:
+                return []
+            if isinstance(content, list):
+                content = [_request_block(block, kind) for block in content]
+            request["content"] = content
+        return [request]
+
+    def _composed(
+        self, role: Role, content: list[Text | Image], calls: list[Call]
+    ) -> list[Message]:
+        spoken = {"role": role, "content": only_text(content) or list(map(_input_block, content))}
+        return [spoken] + [
+            {
+                "type": "function_call",
+                "call_id": call.id,
+                "name": call.name,
+                "arguments": as_text(as_object(call)),
+            }
+            for call in calls
+        ]
+
+    def _composed_result(self, call: Call, content: list[Text | Image], failed: bool) -> Message:
+        item = super()._composed_result(call, content, failed)
+        if only_text(content) is None and not failed:
+            item["output"] = list(map(_input_block, content))
         return item
 
     def _block(self, kind: str, block: Json) -> Iterator[Part]:
@@ -186,3 +264,16 @@ def _call(kind: str, item: Message) -> RawCall:
         return RawCall(_call_id(item), name, item.get("arguments"), kind)
     fields = {key: value for key, value in item.items() if key not in _ENVELOPE}
     return RawCall(_call_id(item), name, fields, kind)
+
+
+def _request_block(block: Json, text_kind: str) -> Json:
+    if block.get("type") == "text":
+        return {"type": text_kind, "text": block["text"]}
+    block = without(block, "parsed")
+    return without(block, "logprobs") if block.get("logprobs") is None else block
+
+
+def _input_block(part: Text | Image) -> Json:
+    if isinstance(part, Text):
+        return {"type": "input_text", "text": part.text}
+    return {"type": "input_image", "image_url": data_url(part), "detail": "auto"}

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
-from transcript.messages.dialects.base import Dialect, has_block
+from transcript.messages.dialects.base import CALL_ID_FIELDS, Dialect, has_block
+from transcript.messages.mending import NO_OUTPUT, as_blocks, as_object, only, said, without
 from transcript.messages.parts import (
     Call,
+    Image,
     Part,
     RawCall,
     RawResult,
@@ -25,15 +27,20 @@ _ROLES: dict[str, Role] = {
     "branchSummary": "user",
 }
 _CALLS = frozenset(("toolCall", "toolUse", "functionCall"))
-_CALL_IDS = ("toolCallId", "toolUseId", "tool_call_id", "tool_use_id", "callId", "call_id")
 _SIGNATURES = ("thinkingSignature", "textSignature", "thoughtSignature")
 _BLOCK_FIELDS = frozenset(("mimeType", *_SIGNATURES))
 _UNFINISHED = ("toolUse", "error", "aborted")
 _NO_TIME = 0  # the format requires a timestamp, and a real one would make prompts differ
+_BOOKKEEPING = ("delivery-mirror", "gateway-injected")
+_REPLY_FIELDS = (
+    *("role", "content", "api", "provider", "model", "usage", "stopReason", "timestamp"),
+    *("responseId", "responseModel", "turnId", "endTurn", "providerReplay"),
+)
 
 
 class OpenClaw(Dialect):
     name = "openclaw"
+    system_in_messages = False
 
     def claims(self, message: Message) -> bool:
         role = string(message.get("role"))
@@ -47,7 +54,7 @@ class OpenClaw(Dialect):
     def parts(self, message: Message) -> Iterator[Part]:
         match message.get("role"):
             case "toolResult":
-                ids = (string(first(message, *_CALL_IDS)),)
+                ids = (string(first(message, *CALL_ID_FIELDS)),)
                 yield RawResult(
                     ids, message.get("content"), message.get("isError") is True, message
                 )
@@ -89,6 +96,64 @@ class OpenClaw(Dialect):
         details = {"openclawSyntheticMissingToolResult": True, "reason": "missing_tool_result"}
         return super().missing_result(call) | {"details": details}
 
+    def _takes_plain(self, message: Message) -> bool:
+        return message.get("role") == "user" and "timestamp" in message
+
+    def _cleaned(self, message: Message, reasoning: bool) -> list[Message]:
+        if message.get("excludeFromContext") is True:
+            return []
+        role, content = message.get("role"), said(message.get("content"))
+        if role == "assistant":
+            return self._cleaned_reply(message, reasoning)
+        if role == "toolResult":
+            result = only(
+                message, ("role", "toolCallId", "toolName", "content", "isError", "timestamp")
+            )
+            call_id = string(first(message, *CALL_ID_FIELDS))
+            return [result | {"toolCallId": call_id, "content": as_blocks(content or NO_OUTPUT)}]
+        if role in ("bashExecution", "compactionSummary", "branchSummary"):
+            return [without(message, "details")] if self.text(message).strip() else []
+        fields = ("role", "content", "timestamp", "customType", "display", "runtimeContextCarrier")
+        return [only(message, fields) | {"content": content}] if content else []
+
+    def _cleaned_reply(self, message: Message, reasoning: bool) -> list[Message]:
+        stop = message.get("stopReason")
+        if message.get("model") in _BOOKKEEPING:
+            return []
+        if stop in ("error", "aborted") and self.calls(message):
+            return []
+        signs = string(message.get("api")).startswith(("anthropic", "bedrock"))
+        blocks = []
+        for block in as_blocks(said(message.get("content"))):
+            if block.get("type") == "thinking":
+                if reasoning and (block.get("thinkingSignature") or not signs):
+                    blocks.append(block)
+            elif not self._has_bad_call({"content": block}) and not _is_partial(block, stop):
+                blocks.append(block)
+            elif reasoning and signs and self.signed(message):
+                return []  # its thinking is valid only with all that followed it
+        if all(block.get("type") == "thinking" for block in blocks) and (
+            not blocks or stop in ("length", "error", "aborted")
+        ):
+            return []
+        return [only(message, _REPLY_FIELDS) | {"content": blocks}]
+
+    def _composed(
+        self, role: Role, content: list[Text | Image], calls: list[Call]
+    ) -> list[Message]:
+        blocks = list(map(_content_block, content)) + [
+            {"type": "toolCall", "id": call.id, "name": call.name, "arguments": as_object(call)}
+            for call in calls
+        ]
+        if role != "assistant":
+            return [self.user_message("") | {"content": blocks}]
+        stop = "toolUse" if calls else "stop"
+        return [self.assistant_message("") | {"content": blocks, "stopReason": stop}]
+
+    def _composed_result(self, call: Call, content: list[Text | Image], failed: bool) -> Message:
+        message = self.result_message(call, "", is_error=failed)
+        return message | {"content": list(map(_content_block, content))}
+
     def _block(self, kind: str, block: Json) -> Iterator[Part]:
         if kind in _CALLS:
             arguments = first(block, "arguments", "input")
@@ -109,3 +174,14 @@ class OpenClaw(Dialect):
 
 def _blocks(text: str) -> list[Json]:
     return [{"type": "text", "text": text}]
+
+
+def _is_partial(block: Json, stop_reason: object) -> bool:
+    """pi leaves its streaming buffer on finished calls too, so the stop reason decides."""
+    return stop_reason != "toolUse" and ("partialJson" in block or "partialArgs" in block)
+
+
+def _content_block(part: Text | Image) -> Json:
+    if isinstance(part, Image) and part.data:
+        return {"type": "image", "data": part.data, "mimeType": part.media_type}
+    return {"type": "text", "text": part.text if isinstance(part, Text) else part.url}

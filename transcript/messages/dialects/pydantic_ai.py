@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from transcript.messages.dialects.base import Dialect
+from transcript.messages.dialects.base import Dialect, only_text
+from transcript.messages.mending import NO_OUTPUT, as_object, is_tool_name
 from transcript.messages.parts import (
     Call,
     Extra,
@@ -79,6 +80,72 @@ class PydanticAI(Dialect):
             }
         )
 
+    def system_message(self, text: str) -> Message:
+        return _request({"part_kind": "system-prompt", "content": text})
+
+    def tool(self, name: str, description: str, parameters: Json) -> Json:
+        """The fields of a `ToolDefinition`."""
+        return {"name": name, "description": description, "parameters_json_schema": parameters}
+
+    def split(self, message: Message) -> list[Message]:
+        parts = objects(message["parts"])
+        contents = [[part] for part in parts if _is_result(part)]
+        contents.append([part for part in parts if not _is_result(part)])
+        return [message | {"parts": content} for content in contents if content]
+
+    def _takes_plain(self, message: Message) -> bool:
+        return False
+
+    def _is_sound(self, call: RawCall) -> bool:
+        """Null arguments are how this family writes that there are none."""
+        return bool(call.id) and is_tool_name(call.name, self._longest_tool_name)
+
+    def _cleaned(self, message: Message, reasoning: bool) -> list[Message]:
+        """Other fields stay: pydantic-ai reads them, and makes the provider's request itself."""
+        if message.get("finish_reason") == "error" and self.calls(message):
+            return []
+        parts = []
+        for part in objects(message["parts"]):
+            kind, content = part.get("part_kind"), part.get("content")
+            blank = content == [] or (isinstance(content, str) and not content.strip())
+            if _is_result(part):
+                parts.append(part | {"content": NO_OUTPUT} if blank and content != [] else part)
+            elif kind == "thinking":
+                parts += [part] if reasoning else []
+            elif kind in ("text", "user-prompt", "system-prompt"):
+                parts += [] if blank else [part]
+            elif not self._has_bad_call({"parts": [part]}):
+                parts.append(part)
+        parts.sort(key=lambda part: not _is_result(part))
+        return [message | {"parts": parts}] if parts else []
+
+    def _composed(
+        self, role: Role, content: list[Text | Image], calls: list[Call]
+    ) -> list[Message]:
+        text = only_text(content)
+        if role == "system":
+            return [self.system_message(text or "")]
+        if role == "user":
+            prompt = text or list(map(_content_item, content))
+            return [_request({"part_kind": "user-prompt", "content": prompt})]
+        reply = self.assistant_message(text or "")
+        reply["parts"] += [
+            {
+                "part_kind": "tool-call",
+                "tool_name": call.name,
+                "tool_call_id": call.id,
+                "args": as_object(call),
+            }
+            for call in calls
+        ]
+        return [reply]
+
+    def _composed_result(self, call: Call, content: list[Text | Image], failed: bool) -> Message:
+        message = super()._composed_result(call, content, failed)
+        if only_text(content) is None:
+            message["parts"][0]["content"] = list(map(_content_item, content))
+        return message
+
     def _part(self, part: Json) -> Iterator[Part]:
         content, call_id = part.get("content"), string(part.get("tool_call_id"))
         match part.get("part_kind"):
@@ -144,3 +211,12 @@ def _file(block: Json) -> Media:
 
 def _request(part: Json) -> Message:
     return {"kind": "request", "parts": [part | {"timestamp": _NO_TIME}]}
+
+
+def _content_item(part: Text | Image) -> str | Json:
+    if isinstance(part, Text):
+        return part.text
+    if not part.data:
+        return {"kind": "image-url", "url": part.url}
+    data = part.data.replace("+", "-").replace("/", "_")
+    return {"kind": "binary", "data": data, "media_type": part.media_type}

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from transcript.messages.dialects.base import Dialect
 from transcript.messages.dialects.openai_chat import OpenAIChat
-from transcript.messages.parts import Call, Part, Text, as_text
-from transcript.models import Message
+from transcript.messages.parts import Call, Image, Part, Text, as_text
+from transcript.models import Message, Role
 
 
 class Unfamiliar(Dialect):
@@ -21,3 +21,12 @@ class Unfamiliar(Dialect):
 
     def result_message(self, call: Call, content: str, *, is_error: bool = False) -> Message:
         return OpenAIChat().result_message(call, content, is_error=is_error)
+
+    def _cleaned(self, message: Message, reasoning: bool) -> list[Message]:
+        """A role and nothing else is how an SDK dumps a reply that said nothing."""
+        return [] if message.keys() == {"role"} else [message]
+
+    def _composed(
+        self, role: Role, content: list[Text | Image], calls: list[Call]
+    ) -> list[Message]:
+        return OpenAIChat()._composed(role, content, calls)

@@ -1,0 +1,113 @@
+"""Messages by their content, so that all that is worked out about one is worked out once."""
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from transcript.messages import Links, TokenCounter, links_of
+from transcript.messages.codec import copier, decode, encode, plain
+from transcript.models import Message
+
+_T = TypeVar("_T")
+_OVERHEAD = 1_000  # bytes for an item's own objects
+_MOST_FORMS = 32  # a long-lived item may be asked for a new form on every call
+
+
+class Item:
+    """One message, which never changes. Items compare by identity.
+
+    Threads that race may each work out the same fact, and all then use the first one's.
+    """
+
+    __slots__ = ("_cache", "_copy", "_forms", "_parent", "_tokens", "body", "facts", "links")
+
+    def __init__(self, body: str, cache: "Items", parent: "Item | None" = None) -> None:
+        message = decode(body)
+        self.body = body
+        self.links: Links = links_of(message)
+        self.facts: dict[Hashable, Any] = {}  # written by `learn`; a hot loop may read it directly
+        self._copy: Callable[[], Message] = copier(message)
+        self._cache, self._parent = cache, parent
+        self._forms: dict[Hashable, list[Item]] = {}
+        self._tokens: int | None = None
+
+    def __repr__(self) -> str:
+        return f"<Item {self.body[:80]}>"
+
+    @property
+    def tokens(self) -> int:
+        if self._tokens is None:
+            self._tokens = self._cache.counter(self._copy())
+        return self._tokens
+
+    @property
+    def origin(self) -> "Item":
+        """The item that this one was derived from, or itself."""
+        return self._parent or self
+
+    def message(self) -> Message:
+        """A copy that is the caller's own."""
+        return self._copy()
+
+    def derive(self, key: Hashable, make: Callable[[Message], list[Message]]) -> list["Item"]:
+        """What `make` turns this message into, once for each key. If unchanged, it is this item."""
+        forms = self._forms.get(key)
+        if forms is None:
+            bodies = [encode(plain(each))[0] for each in make(self._copy())]
+            made = [self if body == self.body else Item(body, self._cache, self) for body in bodies]
+            if len(self._forms) >= _MOST_FORMS:
+                self._forms, self.facts = {}, {}
+            forms = self._forms.setdefault(key, made)
+            self._cache._charge(sum(form._weight() for form in made if form is not self))
+        return forms.copy()
+
+    def learn(self, key: Hashable, find: Callable[[], _T]) -> _T:
+        """A small fact about this item, found once for each key."""
+        fact: _T | None = self.facts.get(key)
+        if fact is None:
+            if len(self.facts) >= _MOST_FORMS:
+                self.facts = {}
+            found: _T = self.facts.setdefault(key, find())
+            return found
+        return fact
+
+    def _weight(self) -> int:
+        """Roughly its bytes: the text, the decoded message, and all that was derived from it."""
+        derived = [form for forms in list(self._forms.values()) for form in forms]
+        own = _OVERHEAD + 2 * self.body.__sizeof__()
+        return own + sum(form._weight() for form in derived if form is not self)
+
+
+class Items:
+    """A cache of items of about `max_bytes`, for any number of threads.
+
+    It has two generations, so that a hit takes no lock and moves nothing. When the young one has
+    half the room, it becomes the old one, and what was not used in its time is let go.
+    """
+
+    def __init__(self, counter: TokenCounter, max_bytes: int = 64 * 2**20) -> None:
+        self.counter = counter
+        self._room = max_bytes // 2
+        self._young: dict[str, Item] = {}
+        self._old: dict[str, Item] = {}
+        self._used = 0
+        self._lock = threading.RLock()
+
+    def of(self, message: Any) -> Item:
+        body = encode(plain(message))[0]
+        return self._young.get(body) or self._admit(self._old.get(body) or Item(body, self))
+
+    def _admit(self, item: Item) -> Item:
+        with self._lock:
+            if known := self._young.get(item.body):
+                return known
+            item = self._old.pop(item.body, item)
+            self._charge(item._weight())
+            self._young[item.body] = item
+            return item
+
+    def _charge(self, size: int) -> None:
+        with self._lock:
+            if self._used + size > self._room:
+                self._old, self._young, self._used = self._young, {}, 0
+            self._used += size

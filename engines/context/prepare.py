@@ -1,0 +1,328 @@
+"""Stored messages as a request that their provider accepts.
+
+The same messages always give the same request, and a later exchange changes nothing before it,
+so the provider's cache holds. Messages are opened once; after that only their links are read.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from engines.context.items import Item, Items
+from transcript.messages import Call, Dialect, Links, pair
+from transcript.messages.dialects.base import SUMMARY
+from transcript.messages.mending import UNNAMED, portable_id
+from transcript.messages.parts import first, string
+from transcript.models import Message
+
+_OPENING = "(The conversation continues.)"
+_SUMMARY_MARK = SUMMARY.partition("\n")[0]
+# What a gateway puts before a model's name, and a snapshot or an alias after it.
+_MODEL_AFFIXES = re.compile(
+    r"^.*/|^[a-z-]+:(?=[a-z])|^(\w+\.)?anthropic\."
+    r"|(-0)?([-@](\d{8}|\d{4}-\d\d-\d\d|latest))?(-v\d+:\d+)?$"
+)
+
+
+@dataclass(slots=True, eq=False)
+class _Form:
+    """A sendable item. Its `links` have portable ids, which match across families.
+
+    One without an item stands for calls that were left out, and takes their results with it.
+    """
+
+    item: Item | None
+    links: Links
+    dangling: bool = False
+    settled: bool = True  # it needs nothing from its call, and the ids are as in the item
+
+
+def prepare(
+    items: Sequence[Item],
+    *,
+    cache: Items,
+    dialect: Dialect,
+    stale: int = 0,
+    model: str | None = None,
+) -> list[Item]:
+    """The items as `dialect` sends them, with each call followed by exactly one result.
+
+    Reasoning is left out of the first `stale` items, and of replies from a model other than
+    `model`, except from a reply whose calls are still being answered.
+    """
+    forms = _sendable(items, dialect, stale, model)
+    if _in_order(forms, dialect):
+        ready = [form.item for form in forms if form.item]
+    else:
+        ready = _Repair(forms, cache, dialect).items()
+    if dialect.alternates and ready and ready[0].links.role == "assistant":
+        ready.insert(0, cache.of(dialect.user_message(_OPENING)))
+    return ready
+
+
+def limit_turns(items: Sequence[Item], limit: int | None) -> int:
+    """Where to start, so as to keep from `limit` to 1.5 times `limit` user turns.
+
+    The start moves in steps, so that the prefix rarely changes. A leading summary is not a turn,
+    and is the caller's to keep.
+    """
+    if limit is None or limit <= 0:
+        return 0
+    turns = [
+        n for n, item in enumerate(items) if item.links.role == "user" and not item.links.results
+    ]
+    while turns and _is_summary(items[turns[0]]):
+        del turns[0]
+    most = math.ceil(1.5 * limit)
+    if len(turns) <= most:
+        return 0
+    return turns[-(limit + (len(turns) - limit) % (most - limit + 1))]
+
+
+def _is_summary(item: Item) -> bool:
+    return _SUMMARY_MARK in item.body or '"role":"compactionSummary"' in item.body
+
+
+def _sendable(
+    items: Sequence[Item], dialect: Dialect, stale: int, model: str | None
+) -> list[_Form]:
+    spared = _open_reply(items)
+    while 0 < stale < len(items) and _is_reply(items[stale - 1]) and _is_reply(items[stale]):
+        stale += 1  # a reply keeps all of its reasoning or none
+    usual, bare = f"{dialect.name} {model}", dialect.name
+    forms: list[_Form] = []
+    start = 0  # where the current reply begins among the forms
+    for index, item in enumerate(items):
+        if index in spared:
+            made = _forms(item, dialect, True)
+        elif index < stale:
+            made = item.facts.get(bare) or _forms(item, dialect, False)
+        else:
+            made = item.facts.get(usual) or _forms(item, dialect, True, model)
+        if item.links.role != "assistant":
+            if start < len(forms) and (dialect.itemised or forms[-1].dangling):
+                forms[start:] = _whole_reply(forms[start:], dialect)
+            forms += made
+            start = len(forms)
+        else:
+            forms += made
+    forms[start:] = _whole_reply(forms[start:], dialect)
+    return [form for form in forms if form.item or form.links.calls]
+
+
+def _is_reply(item: Item) -> bool:
+    return item.links.role == "assistant"
+
+
+def _open_reply(items: Sequence[Item]) -> range:
+    """The newest reply, if it made calls and only results have come since."""
+    end = len(items)
+    while end and items[end - 1].links.results:
+        end -= 1
+    start = end
+    while start and _is_reply(items[start - 1]):
+        start -= 1
+    return range(start, end) if any(item.links.calls for item in items[start:end]) else range(0)
+
+
+def _forms(item: Item, dialect: Dialect, reasoning: bool, model: str | None = None) -> list[_Form]:
+    def find() -> list[_Form]:
+        kept = reasoning and _is_from(item.message(), model)
+        made = item.derive((dialect.name, kept), partial(dialect.sendable, reasoning=kept))
+        forms = [_form(each, dialect) for each in made]
+        sent = {call for form in forms for call in form.links.calls}
+        lost = tuple(call for call in map(portable_id, item.links.calls) if call not in sent)
+        return [_Form(None, Links("assistant", lost)), *forms] if lost or not forms else forms
+
+    return item.learn(f"{dialect.name} {model}" if reasoning else dialect.name, find)
+
+
+def _form(item: Item, dialect: Dialect) -> _Form:
+    role, calls, results, leads = item.links
+    links = Links(role, tuple(map(portable_id, calls)), tuple(map(portable_id, results)), leads)
+    settled = not (results and UNNAMED in item.body)
+    return _Form(item, links, dialect.is_dangling(item.message()), settled)
+
+
+def _is_from(message: Message, model: str | None) -> bool:
+    named = string(first(message, "model", "model_name"))
+    return not (model and named) or _MODEL_AFFIXES.sub("", named) == _MODEL_AFFIXES.sub("", model)
+
+
+def _whole_reply(reply: list[_Form], dialect: Dialect) -> list[_Form]:
+    """A reply without reasoning that leads to nothing, or ids whose reasoning is gone."""
+
+    def bare(form: _Form) -> list[_Form]:
+        return _forms(form.item, dialect, False) if form.item else [form]
+
+    if dialect.itemised:
+        if any(not form.item for form in reply) and any(form.dangling for form in reply):
+            return [each for form in reply for each in bare(form)]
+        for index, form in enumerate(reply):
+            if form.dangling:
+                break
+            if (untied := bare(form)[-1]).item:  # a tool that the provider ran keeps its id
+                reply[index] = untied
+    for index in reversed(range(len(reply))):
+        if reply[index].dangling:
+            reply[index] = bare(reply[index])[-1]
+        if reply[index].item:
+            break
+    return reply
+
+
+def _in_order(forms: list[_Form], dialect: Dialect) -> bool:
+    """Whether nothing needs repair, which is the usual case and far quicker to confirm."""
+    alternates, itemised = dialect.alternates, dialect.itemised
+    waiting: tuple[str, ...] = ()
+    ids: list[str] = []
+    replying = False
+    for form in forms:
+        if form.item is None or not form.settled:
+            return False
+        role, calls, results, _ = form.item.links
+        if results:
+            if waiting[: len(results)] != results:
+                return False
+            waiting, replying = waiting[len(results) :], False
+            if waiting and (alternates or role != "tool"):
+                return False
+        elif role == "assistant":
+            if (replying and alternates) or (waiting and not (replying and itemised)):
+                return False
+            waiting, replying = waiting + calls, True
+            ids += calls
+        elif waiting:
+            return False
+        else:
+            replying = False
+    return not waiting and (not alternates or len(set(ids)) == len(ids))
+
+
+class _Repair:
+    """Puts each reply's results after it, in the order of its calls."""
+
+    def __init__(self, forms: list[_Form], cache: Items, dialect: Dialect) -> None:
+        self._cache, self._dialect = cache, dialect
+        self._forms: list[_Form] = []
+        self._wholes: dict[int, tuple[Item, int]] = {}  # by its first piece: a split item's pieces
+        for form in forms:
+            role, _, results, _ = form.links
+            if form.item and results and (len(results) > 1 or role != "tool"):
+                pieces = self._pieces(form.item)
+                self._wholes[len(self._forms)] = form.item, len(pieces)
+                self._forms += pieces
+            else:
+                self._forms.append(form)
+        self._answers = self._paired()
+        self._taken: set[int] = set()
+        self._ids: dict[str, int] = {}
+
+    def items(self) -> list[Item]:
+        runs = self._dialect.alternates or self._dialect.itemised
+        ready: list[Item] = []
+        reply: list[tuple[int, Item]] = []
+        for index, form in enumerate(self._forms):
+            item = form.item
+            if item is None:
+                continue
+            if form.links.role == "assistant" and not form.links.results:
+                # A result in between ends a reply, unless nothing would then separate the two.
+                after_result = index and self._forms[index - 1].links.results
+                if reply and (not runs or (after_result and _has_calls(reply))):
+                    ready += self._exchange(reply)
+                    reply = []
+                reply.append((index, item))
+            elif not form.links.results:
+                ready += self._exchange(reply)
+                reply = []
+                if index not in self._taken:
+                    ready.append(item)
+        return ready + self._exchange(reply)
+
+    def _pieces(self, item: Item) -> list[_Form]:
+        dialect = self._dialect
+        return item.learn(
+            ("pieces", dialect.name),
+            lambda: [_form(each, dialect) for each in item.derive("pieces", dialect.split)],
+        )
+
+    def _paired(self) -> dict[tuple[int, int], int]:
+        """A result that came after the model had moved on counts if only one call can be meant."""
+        links = [form.links for form in self._forms]
+        answers, unanswered, orphans = pair(links)
+        if unanswered and orphans:
+            waiting = defaultdict(list)
+            for index in dict(unanswered):
+                for position, call_id in enumerate(links[index].calls):
+                    if (index, position) not in answers:
+                        waiting[call_id].append((index, position))
+            for index, call_id in orphans:
+                calls = waiting[call_id]
+                if calls and calls[0][0] < index and (len(calls) == 1 or calls[1][0] > index):
+                    answers[calls.pop(0)] = index
+        return answers
+
+    def _exchange(self, reply: list[tuple[int, Item]]) -> list[Item]:
+        """A reply, then its results."""
+        said, results, places = [], [], []
+        for index, item in reply:
+            if item.links.calls and self._dialect.alternates:
+                item = self._with_unused_ids(item)
+            said.append(item)
+            for position in range(len(item.links.calls)):
+                place = self._answers.get((index, position), -1)
+                places.append(place)
+                results.append(self._result(item, position, place))
+        if places and places[0] in self._wholes:  # a message that was in order stays whole
+            whole, count = self._wholes[places[0]]
+            span = range(places[0], places[0] + count)
+            pieces = [self._forms[n].item for n in span if self._forms[n].links.results]
+            if results == pieces and places == list(span[: len(places)]):
+                self._taken.update(span)
+                results = [whole]
+        if self._dialect.alternates:
+            return self._joined(said) + self._joined(results)
+        return said + results
+
+    def _with_unused_ids(self, item: Item) -> Item:
+        ids = []
+        for call_id in item.links.calls:
+            unused = call_id
+            while unused in self._ids:
+                self._ids[call_id] += 1
+                unused = portable_id(f"{call_id}_{self._ids[call_id]}")
+            self._ids[unused] = 1
+            ids.append(unused)
+        if tuple(ids) == item.links.calls:
+            return item
+        return item.derive(("ids", *ids), lambda m: [self._dialect.with_call_ids(m, ids)])[0]
+
+    def _result(self, reply: Item, position: int, place: int) -> Item:
+        dialect, call_id = self._dialect, reply.links.calls[position]
+        form = self._forms[place] if place >= 0 else None
+        if form and form.item and form.settled and form.item.links.results == (call_id,):
+            return form.item
+        calls: list[Call] = reply.learn(
+            "calls", lambda: [replace(c, arguments={}) for c in dialect.calls(reply.message())]
+        )
+        call = calls[position]
+        if not form or not form.item:
+            return self._cache.of(dialect.sendable(dialect.missing_result(call))[0])
+        key = ("answer", call.id, call.name)
+        return form.item.derive(key, lambda m: [dialect.readdressed(m, call)])[0]
+
+    def _joined(self, items: list[Item]) -> list[Item]:
+        if len(items) < 2:
+            return items
+        head, *rest = items
+        return head.derive(
+            ("joined", *rest), lambda m: [self._dialect.join([m, *(r.message() for r in rest)])]
+        )
+
+
+def _has_calls(reply: list[tuple[int, Item]]) -> bool:
+    return any(item.links.calls for _, item in reply)

@@ -1,0 +1,112 @@
+"""What a model function returned, as messages to store and the facts of the call."""
+
+from dataclasses import dataclass, is_dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+from transcript.errors import InvalidMessage
+from transcript.messages.codec import plain
+from transcript.messages.dialects import dialect_of, role_of
+from transcript.messages.parts import first, mapping, objects, string
+from transcript.models import Json, Message, Model
+
+_STOP_REASONS = {
+    **dict.fromkeys(("end_turn", "stop_sequence", "completed"), "stop"),
+    **dict.fromkeys(("max_tokens", "max_output_tokens", "model_context_window_exceeded"), "length"),
+    **dict.fromkeys(("tool_calls", "tool_call", "function_call", "toolUse"), "tool_use"),
+    "failed": "error",
+}
+
+
+@dataclass(slots=True)
+class Usage(Model):
+    """`input_tokens` is the whole prompt, with what was read from or written to the cache."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+
+
+@dataclass(slots=True)
+class Reply(Model):
+    """`stop_reason` is "stop", "length", "tool_use", "error", or else the provider's own word."""
+
+    messages: list[Message]
+    model: str | None = None
+    usage: Usage | None = None
+    stop_reason: str | None = None
+
+
+def read_reply(response: Any) -> Reply:
+    """Read a message, a list of them, or an SDK's whole response, as objects or as dicts."""
+    if isinstance(response, list | tuple):
+        messages = [_dumped(each, f"reply[{n}]") for n, each in enumerate(response)]
+        whole = next((each for each in reversed(messages) if role_of(each) == "assistant"), {})
+        stop = _stop_of(whole)
+    else:
+        whole = _dumped(response, "reply")
+        messages, stop = _opened(whole)
+    if not messages:
+        cause = string(mapping(whole.get("error")).get("message")) or stop
+        raise InvalidMessage(
+            f"The reply holds no message{f' ({cause})' if cause else ''}. Call the model again."
+        )
+    stop = _STOP_REASONS.get(stop, stop)
+    if stop == "stop" and any(dialect_of(each).calls(each) for each in messages):
+        stop = "tool_use"
+    model = string(first(whole, "model", "model_name"))
+    return Reply(messages, model or None, _usage(mapping(whole.get("usage"))), stop or None)
+
+
+def _dumped(value: Any, name: str) -> Json:
+    if isinstance(value, BaseModel):  # the SDKs' parsed replies warn about their own generics
+        try:
+            value = value.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
+        except ValueError as error:
+            raise InvalidMessage(f"{name} cannot be dumped as JSON: {error}") from error
+    elif is_dataclass(value) and getattr(value, "kind", None) in ("request", "response"):
+        from pydantic_ai.messages import ModelMessagesTypeAdapter
+
+        messages: list[Any] = [value]
+        [value] = ModelMessagesTypeAdapter.dump_python(messages, mode="json")
+    return plain(value, name)
+
+
+def _opened(whole: Json) -> tuple[list[Message], str]:
+    if "role" not in whole and "choices" in whole:
+        choice = (objects(whole["choices"]) or [{}])[0]
+        if "delta" in choice:
+            raise InvalidMessage("The reply is one chunk of a stream. Pass the final completion.")
+        return objects([choice.get("message")]), string(choice.get("finish_reason"))
+    if whole.get("object") == "response" or (
+        "output" in whole and whole.keys().isdisjoint(("role", "type"))
+    ):
+        reason = mapping(whole.get("incomplete_details")).get("reason")
+        return objects(whole.get("output")), string(reason or whole.get("status"))
+    failed = whole.get("error") and whole.keys() <= {"error", "type", "request_id"}
+    return [whole] if whole and not failed else [], _stop_of(whole)
+
+
+def _stop_of(message: Message) -> str:
+    return string(first(message, "stop_reason", "stopReason", "finish_reason"))
+
+
+def _usage(usage: Json) -> Usage | None:
+    details = mapping(first(usage, "prompt_tokens_details", "input_tokens_details"))
+
+    def count(*keys: str) -> int:
+        value = first(details | usage, *keys)
+        return value if isinstance(value, int) else 0
+
+    # Anthropic and pi count cached tokens apart from the input. The others count them within it.
+    read = count("cache_read_input_tokens", "cacheRead")
+    written = count("cache_creation_input_tokens", "cacheWrite")
+    found = Usage(
+        count("prompt_tokens") or count("input_tokens", "input") + read + written,
+        count("completion_tokens", "output_tokens", "output"),
+        read or count("cached_tokens", "cache_read_tokens"),
+        written or count("cache_write_tokens"),
+    )
+    return None if found == Usage() else found
