@@ -1,9 +1,9 @@
 """What the store takes and returns: plain dataclasses, which pickle and turn into JSON."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime, timedelta
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 Json = dict[str, Any]
 Message = dict[str, Any]
@@ -66,14 +66,38 @@ class Entry(Model):
     pinned: bool
 
 
+class _Deferring(Model):
+    __slots__ = ("_make_entries",)
+    _make_entries: Callable[[], list[Entry]]
+
+
 @dataclass(slots=True)
-class CommitResult(Model):
+class CommitResult(_Deferring):
     """The turn as the log holds it. `differs` says that a retry carried another ending."""
 
     status: Literal["committed", "duplicate"]
     differs: bool
     entries: list[Entry]
     target: SessionTarget
+
+    @classmethod
+    def committed(cls, target: SessionTarget, make_entries: Callable[[], list[Entry]]) -> Self:
+        """Its entries are made on first use. Few callers look, and it is a tenth of a commit."""
+        result = cls.__new__(cls)
+        result.status, result.differs, result.target = "committed", False, target
+        result._make_entries = make_entries
+        return result
+
+    if not TYPE_CHECKING:  # which would take this to allow any name
+
+        def __getattr__(self, name):
+            if name != "entries":
+                raise AttributeError(f"CommitResult has no attribute {name!r}")
+            self.entries = self._make_entries()
+            return self.entries
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CommitResult, (self.status, self.differs, self.entries, self.target)
 
     @property
     def messages(self) -> list[Message]:

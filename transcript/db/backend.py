@@ -79,11 +79,11 @@ class Backend(ABC):
     async def write(self, operation: Callable[[Connection, *Args], T], *args: *Args) -> T:
         """Run in a transaction, and return once it is on disk."""
 
+    @abstractmethod
     async def commit(
         self, turn: NewTurn, operation: Callable[[Connection, NewTurn], T]
     ) -> T | Appended:
-        """Write a turn by `operation`, unless the backend has a shorter way for the usual case."""
-        return await self.write(operation, turn)
+        """Write a turn by `operation`, or by a shorter way that has the same effect."""
 
     @abstractmethod
     async def _disconnect(self) -> None:

@@ -23,6 +23,11 @@ _LONGEST_STATEMENT = 600  # seconds; past this the server is taken to be gone
 _LEAST_PATIENCE = 10  # seconds for an answer, however briefly the caller would wait for a lock
 _LONGEST_WAIT = 0.25  # seconds on a lock, before a write lets others use its connection
 
+# Statistics describe the average conversation, and would have a long one read whole and sorted.
+# Every query here has an index that gives its order.
+_BY_INDEX = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off"
+_BEGIN_READ = f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {_BY_INDEX}"
+
 _Driver = Any  # asyncpg.Connection, which is generic only in its stubs
 
 
@@ -41,7 +46,7 @@ class Postgres(Backend):
         self._batcher = Batcher(self._fetch, self.spawn)
         # The second limit frees the rows of a writer that froze in mid-transaction.
         self._begin_write = (
-            "BEGIN ISOLATION LEVEL READ COMMITTED;"
+            f"BEGIN ISOLATION LEVEL READ COMMITTED; {_BY_INDEX};"
             f"SET LOCAL lock_timeout = {max(1, round(min(timeout, _LONGEST_WAIT) * 1000))};"
             f"SET LOCAL idle_in_transaction_session_timeout = {round(max(timeout, 60) * 1000)}"
         )
@@ -86,8 +91,7 @@ class Postgres(Backend):
         self, operation: Callable[[Connection, *Args], T], *args: *Args, snapshot: bool = True
     ) -> T:
         self.check(writing=False)
-        begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY" if snapshot else None
-        return await self._run(begin, operation, args)
+        return await self._run(_BEGIN_READ if snapshot else None, operation, args)
 
     async def write(self, operation: Callable[[Connection, *Args], T], *args: *Args) -> T:
         deadline = self._loop.time() + self.timeout

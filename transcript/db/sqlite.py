@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, NullPool, create_engine
 
 from transcript.db import sqlite_file
-from transcript.db.backend import Args, Backend, T
+from transcript.db.backend import Appended, Args, Backend, NewTurn, T
+from transcript.db.sqlite_batch import Appends
 from transcript.db.write_lock import WriteLock
 from transcript.errors import Busy
 
@@ -30,6 +31,7 @@ class _Job(NamedTuple):
     operation: Callable[..., Any]
     args: tuple[Any, ...]
     begin: str | None
+    turn: NewTurn | None = None  # if it is a commit
 
 
 _Outcome = tuple[asyncio.Future[Any], Any, BaseException | None]
@@ -76,6 +78,14 @@ class SQLite(Backend):
         self.check(writing=True)
         future: asyncio.Future[T] = self._loop.create_future()
         self._writes.put(_Job(future, operation, args, "BEGIN IMMEDIATE"))
+        return await future
+
+    async def commit(
+        self, turn: NewTurn, operation: Callable[[Connection, NewTurn], T]
+    ) -> T | Appended:
+        self.check(writing=True)
+        future: asyncio.Future[T | Appended] = self._loop.create_future()
+        self._writes.put(_Job(future, operation, (turn,), "BEGIN IMMEDIATE", turn))
         return await future
 
     async def _disconnect(self) -> None:
@@ -164,9 +174,14 @@ class _Thread(threading.Thread):
         if begin:
             driver.execute(begin)
         try:
-            outcomes: list[_Outcome] = [
-                (job.future, job.operation(connection, *job.args), None) for job in batch
-            ]
+            outcomes: list[_Outcome] = []
+            appends = Appends(driver)
+            for future, operation, args, _, turn in batch:
+                if turn is None or (result := appends.accept(turn)) is None:
+                    appends.flush()
+                    result = operation(connection, *args)
+                outcomes.append((future, result, None))
+            appends.flush()
             if begin:
                 driver.execute("COMMIT")
         except BaseException:

@@ -60,6 +60,8 @@ def connect(path: Path, *, read_only: bool, writer: bool, timeout: float) -> sql
         driver.execute("PRAGMA fullfsync=ON")  # on macOS, a plain sync stops short of the disk
         if writer:
             if driver.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
+                # A commit changes a few bytes in each of five pages, and syncs them whole.
+                driver.execute("PRAGMA page_size=2048")
                 driver.execute(f"PRAGMA application_id={APPLICATION_ID}")  # before WAL hides it
             driver.execute("PRAGMA journal_mode=WAL")
             driver.execute(f"PRAGMA journal_size_limit={64 << 20}")

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from transcript.errors import Busy
 
-_SHORTEST_PAUSE = 0.00002
-_LONGEST_PAUSE = 0.005
+# Seconds between polls. Only the next writer has to be quick; the rest would just take its CPU.
+_AT_THE_LOCK, _AT_THE_TURNSTILE, _CALM = 0.000001, 0.0002, 0.005
 
 
 class WriteLock:
@@ -27,9 +27,9 @@ class WriteLock:
             self._descriptors.append(self._open(("-turnstile", "-lock")[len(self._descriptors)]))
         turnstile, lock = self._descriptors
         start = time.monotonic()
-        self._poll(turnstile, start, timeout)
+        self._poll(turnstile, _AT_THE_TURNSTILE, start, timeout)
         try:
-            self._poll(lock, start, timeout)
+            self._poll(lock, _AT_THE_LOCK, start, timeout)
         finally:
             fcntl.flock(turnstile, fcntl.LOCK_UN)
 
@@ -49,8 +49,8 @@ class WriteLock:
             os.fchown(descriptor, database.st_uid, database.st_gid)  # or root locks the owner out
         return descriptor
 
-    def _poll(self, descriptor: int, start: float, timeout: float) -> None:
-        """A blocking `flock` has no deadline, so poll: eagerly at first, then ever more calmly."""
+    def _poll(self, descriptor: int, pause: float, start: float, timeout: float) -> None:
+        """A blocking `flock` has no deadline, so poll: eagerly, until it is plainly a long wait."""
         while True:
             try:
                 return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -61,4 +61,4 @@ class WriteLock:
                     f"Another process has been writing to {self._database} for {timeout:g} s. "
                     "Try again, and look for a stopped process if it lasts."
                 )
-            time.sleep(min(max(_SHORTEST_PAUSE, waited / 20), _LONGEST_PAUSE))
+            time.sleep(pause if waited < 0.2 else _CALM)

@@ -1,13 +1,16 @@
 """Finding stored entries, and turning their rows into `Entry` values."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from functools import cache
-from typing import Literal
+from itertools import accumulate
+from typing import Literal, NamedTuple
 
 from sqlalchemy import (
     ColumnElement,
     Connection,
     bindparam,
+    case,
     func,
     literal_column,
     not_,
@@ -37,13 +40,16 @@ Kinds = Literal["messages", "all"] | Kind  # "messages" leaves out retracted one
 def to_entries(rows: Iterable[Row], messages: Iterable[Message] | None = None) -> list[Entry]:
     """Entries that the caller may keep and change. Bodies are decoded unless they are given."""
     given = None if messages is None else iter(messages)
-    result, known, moment = [], 0, to_datetime(0)
+    # A turn's messages mostly share their time and their nonce, so each is converted once.
+    result, known, moment, tagged, tag = [], 0, to_datetime(0), None, ""
     for _, seq, nonce, kind, role, key, at, revision, aborted, retracted, pinned, _, body in rows:
         if at != known:
             known, moment = at, to_datetime(at)
+        if nonce != tagged:
+            tagged, tag = nonce, entry_id(0, nonce)[1:]
         result.append(
             Entry(
-                entry_id(seq, nonce),
+                f"{seq}{tag}",
                 seq,
                 kind,
                 role,
@@ -51,9 +57,9 @@ def to_entries(rows: Iterable[Row], messages: Iterable[Message] | None = None) -
                 revision,
                 moment,
                 key,
-                bool(aborted),
-                bool(retracted),
-                bool(pinned),
+                aborted == 1,
+                retracted == 1,
+                pinned == 1,
             )
         )
     return result
@@ -101,23 +107,23 @@ def scan(
     max_bytes: int | None = None,
 ) -> list[Row]:
     """Rows between two positions. Past `max_bytes` it stops early, though never before one."""
-    rows, weight = _scans(kinds, newest_first)
+    scans = _scans(kinds, newest_first)
     where = {"conversation": conversation, "after": after, "before": before}
-    while max_bytes is not None and limit > 1:
-        [(count, size)] = weight.rows(connection, limit=limit, **where)
-        if count <= 1 or size <= max_bytes:
-            limit = count or 1
-            break
-        limit = max(1, count * max_bytes // size * 9 // 10)
-    return rows.rows(connection, limit=limit, **where)
+    # Bodies that cannot pass the bound together come at once. Larger ones follow, if they fit.
+    small = limits.TURN_BYTES if max_bytes is None else max_bytes // limit
+    rows = scans.small.rows(connection, limit=limit, small=small, **where)
+    if max_bytes is None or all(row[BODY] for row in rows):
+        return rows
+    del rows[max(1, bisect_right(list(accumulate([row[SIZE] for row in rows])), max_bytes)) :]
+    low, high = sorted((rows[0][SEQ], rows[-1][SEQ]))
+    where |= {"after": low - 1, "before": high + 1}
+    large = {row[SEQ]: row for row in scans.large.rows(connection, small=small, **where)}
+    return [large.get(row[SEQ], row) for row in rows]
 
 
 def exist(connection: Connection, conversation: int, after: int, before: int, kinds: Kinds) -> bool:
-    _, weight = _scans(kinds, False)
-    [(count, _)] = weight.rows(
-        connection, conversation=conversation, after=after, before=before, limit=1
-    )
-    return bool(count)
+    query = _scans(kinds, False).first
+    return bool(query.rows(connection, conversation=conversation, after=after, before=before))
 
 
 def walk(
@@ -146,24 +152,29 @@ def walk(
         limit = min(limit * 4, 4096)
 
 
+class _Scans(NamedTuple):
+    small: Query
+    large: Query
+    first: Query
+
+
 @cache
-def _scans(kinds: Kinds, newest_first: bool) -> tuple[Query, Query]:
+def _scans(kinds: Kinds, newest_first: bool) -> _Scans:
     wanted: ColumnElement[bool]
     if kinds in ("messages", "all"):
         wanted = VISIBLE if kinds == "messages" else true()
     else:
         wanted = entries.c.kind == kinds
         wanted = wanted if kinds == "message" else wanted & IS_EVENT
-    rows = (
-        select(entries)
-        .where(
-            OURS, entries.c.seq > bindparam("after"), entries.c.seq < bindparam("before"), wanted
-        )
-        .order_by(entries.c.seq.desc() if newest_first else entries.c.seq)
-        .limit(bindparam("limit", type_=entries.c.seq.type))
+    seq, small = entries.c.seq, entries.c.size <= bindparam("small")
+    rows = select(entries).where(OURS, seq > bindparam("after"), seq < bindparam("before"), wanted)
+    ordered = rows.order_by(seq.desc() if newest_first else seq)
+    short = ordered.with_only_columns(*entries.c[:BODY], case((small, entries.c.body)))
+    return _Scans(
+        Query(short.limit(bindparam("limit", type_=seq.type))),
+        Query(rows.where(not_(small))),
+        Query(ordered.with_only_columns(seq).limit(literal_column("1"))),
     )
-    sizes = rows.with_only_columns(entries.c.size).subquery()
-    return Query(rows), Query(select(func.count(), func.sum(sizes.c.size)))
 
 
 _KEYED = Query(

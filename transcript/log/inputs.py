@@ -76,12 +76,16 @@ def seconds(value: object, name: str) -> float:
 
 def body(value: Json, name: str, most: int = limits.MESSAGE_BYTES) -> tuple[str, int]:
     text, size = codec.encode(value)
+    _check_size(size, name, most)
+    return text, size
+
+
+def _check_size(size: int, name: str, most: int) -> None:
     if size > most:
         raise LimitExceeded(
             f"{name} is {size:,} bytes of JSON, and the limit is {most:,}. "
             "Keep the bulk elsewhere, and store a reference to it."
         )
-    return text, size
 
 
 def metadata(value: object) -> str | None:
@@ -101,15 +105,18 @@ def records(messages: Iterable[Any], pinned: Collection[int] = ()) -> list[Recor
         messages = list(islice(messages, limits.TURN_MESSAGES + 1))
     if not messages:
         raise InvalidMessage("There are no messages. A turn holds at least one.")
+    check_turn_size(len(messages), 0)
     at, total, result = now(), 0, []
-    for index, given in enumerate(messages):
-        name = f"messages[{index}]"
-        message = codec.plain(given, name)
-        text, size = body(message, name)
+    for index, message in enumerate(messages):
+        if not codec.is_plain(message):
+            message = codec.plain(message, f"messages[{index}]")
+        text, size = codec.encode(message)
         result.append(Record(role_of(message), at, False, size, text))
         total += size
-        check_turn_size(len(messages), total)
-    if not isinstance(pinned, Collection):
+        if size > limits.MESSAGE_BYTES or total > limits.TURN_BYTES:
+            _check_size(size, f"messages[{index}]", limits.MESSAGE_BYTES)
+            check_turn_size(len(messages), total)
+    if type(pinned) is not tuple and not isinstance(pinned, Collection):
         raise InvalidInput("pinned lists the positions of the messages to pin, such as [0].")
     for position in pinned:
         index = number(position, "A position in pinned", 0, len(result) - 1)

@@ -20,6 +20,7 @@ from transcript.messages.codec import copier, decode
 from transcript.models import Message, SessionTarget
 
 SYSTEM_MESSAGES = 64  # this many of the first stay standing, and as many of the newest
+_OVERHEAD = 2_000  # bytes of memory for a row and the containers of its message
 _CATCH_UP = 256  # past this many new entries, loading afresh reads less
 
 
@@ -37,7 +38,8 @@ class Held:
 
     def message(self) -> Message:
         if self._copy is None:
-            if not self._seen:  # what is read only once is not worth a copier
+            # A copier is not worth making for one read, nor keeping for thousands of small values.
+            if not self._seen or 80 * self.row[BODY].count(",") > _OVERHEAD + self.row[SIZE]:
                 self._seen = True
                 return decode(self.row[BODY])
             self._copy = copier(decode(self.row[BODY]))
@@ -71,8 +73,8 @@ class Tail:
 
 
 def weigh(held: Iterable[Held]) -> int:
-    """An upper estimate of the bytes of memory taken. Each comma stands for a decoded value."""
-    return sum([700 + 3 * each.row[SIZE] + 100 * each.row[BODY].count(",") for each in held])
+    """The bytes of memory that they take once decoded, roughly."""
+    return sum([_OVERHEAD + 3 * each.row[SIZE] for each in held])
 
 
 _e = schema.entries.c

@@ -17,7 +17,7 @@ from transcript.log.heads import Head
 from transcript.log.ids import entry_id
 from transcript.messages import role_of, text_of
 from transcript.messages.codec import decode
-from transcript.models import CommitResult, Message, SessionTarget, Turn
+from transcript.models import CommitResult, Entry, Message, SessionTarget, Turn
 
 _turns, _drafts, _steps = schema.turns, schema.drafts, schema.draft_messages
 _CONVERSATION = bindparam("conversation", type_=BigInteger)
@@ -82,14 +82,17 @@ def store(connection: Connection, head: Head, turn: NewTurn) -> Appended:
 
 
 def receipt(turn: NewTurn, outcome: Appended | CommitResult) -> CommitResult:
-    """The answer to a commit. Built after the transaction, so that the lock is held for less."""
     if isinstance(outcome, CommitResult):
         return outcome
     conversation, head, session_id = outcome
-    after, key = head - len(turn.records), turn.advancement_key
-    rows = rows_for(conversation, after, turn.nonce, "message", key, turn.records, turn.aborted)
+
+    def stored() -> list[Entry]:
+        after, key = head - len(turn.records), turn.advancement_key
+        rows = rows_for(conversation, after, turn.nonce, "message", key, turn.records, turn.aborted)
+        return entries.to_entries(rows)
+
     target = SessionTarget(turn.session_key, session_id, entry_id(head, turn.nonce))
-    return CommitResult("committed", False, entries.to_entries(rows), target)
+    return CommitResult.committed(target, stored)
 
 
 def span(connection: Connection, head: Head, key: str) -> Span | None:

@@ -130,7 +130,7 @@ class Windows:
                 except _TooShort:
                     known = tail
             # A budget is in tokens and rows are in bytes, so it may take several rounds.
-            step = count if size is None else min(count, size // 64)
+            step = count if size is None else min(count, size // 1024)
             tail = await self._backend.read(tails.load, session_key, known, step, size, before_key)
             count, size = min(count * 2, END // 2), size and min(size * 2, END)
         if before_key is None:

@@ -4,20 +4,27 @@ import json
 import math
 from collections.abc import Callable, Mapping
 from enum import Enum
-from typing import Any
+from typing import Any, TypeGuard
 
-from pydantic_core import PydanticSerializationError, from_json, to_json
+import msgspec
 
 from transcript import limits
 from transcript.errors import InvalidMessage, LimitExceeded
 from transcript.models import Json
 
+# Several times as fast as `json`, and as exact for everything but a lone surrogate.
+_encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
+
 _LARGEST_INTEGER = 10**limits.INTEGER_DIGITS
+
+
+def is_plain(value: Any) -> TypeGuard[Json]:
+    return type(value) is dict and _is_plain(value, limits.NESTING)
 
 
 def plain(value: Any, name: str = "message") -> Json:
     """`value` as a JSON object, itself if it is one already. Errors call it `name`."""
-    if type(value) is dict and _is_plain(value, limits.NESTING):
+    if is_plain(value):
         return value
     converted = _convert(value, [name])
     if not isinstance(converted, dict):
@@ -31,16 +38,16 @@ def plain(value: Any, name: str = "message") -> Json:
 def encode(value: Json) -> tuple[str, int]:
     """The JSON text of a plain object, and its size in bytes."""
     try:
-        data = to_json(value)
-    except PydanticSerializationError:  # a lone surrogate, which only an escape can hold
+        data = _encode(value)
+    except UnicodeEncodeError:  # a lone surrogate, which only an escape can hold
         data = json.dumps(value, separators=(",", ":")).encode()
     return data.decode(), len(data)
 
 
 def decode(body: str) -> Json:
     try:
-        value: Json = from_json(body, cache_strings="keys")  # twice as fast as `json`
-    except ValueError:  # an escaped lone surrogate, which only `json` reads
+        value: Json = _decode(body)
+    except msgspec.DecodeError:  # an escaped lone surrogate, which only `json` reads
         value = dict(json.loads(body))
     return value
 

@@ -1,6 +1,5 @@
 """The one way in for turns, which pushes back when more wait than memory should hold."""
 
-import asyncio
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -11,8 +10,6 @@ from transcript.log import inputs, turns
 from transcript.log.ids import new_nonce
 from transcript.log.inputs import Place
 from transcript.models import CommitResult
-
-INLINE_BYTES = 2 * limits.MIB  # more JSON than this is decoded off the event loop
 
 
 def new_turn(
@@ -54,6 +51,4 @@ class Commits:
             outcome = await self._backend.commit(turn, turns.commit)
         finally:
             self._waiting -= size
-        if size > INLINE_BYTES:
-            return await asyncio.to_thread(turns.receipt, turn, outcome)
         return turns.receipt(turn, outcome)

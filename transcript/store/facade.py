@@ -42,10 +42,12 @@ from transcript.models import (
 )
 from transcript.store.attempts import Drafts
 from transcript.store.calls import Calls
-from transcript.store.commits import INLINE_BYTES, Commits, new_turn
+from transcript.store.commits import Commits, new_turn
 from transcript.store.consumers import Consumers
 from transcript.store.notices import Notices
 from transcript.store.subagents import Subagents
+
+_INLINE_BYTES = 2 * limits.MIB  # more JSON than this is decoded off the event loop
 
 
 class Store:
@@ -159,7 +161,7 @@ class Store:
         """
         what = cursors.reading(inputs.session_key(conversation), cursor, kinds, newest_first, limit)
         rows, has_more = await self.backend.read(cursors.read, what)
-        if sum([row[SIZE] for row in rows]) > INLINE_BYTES:
+        if sum([row[SIZE] for row in rows]) > _INLINE_BYTES:
             return await asyncio.to_thread(cursors.page, what, rows, has_more)
         return cursors.page(what, rows, has_more)
 

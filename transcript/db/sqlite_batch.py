@@ -1,0 +1,89 @@
+"""Usual commits on SQLite: one lookup each, and their writes together. A third of the statements.
+
+As on PostgreSQL, nothing is decided here. A turn is appended only where the full operation
+plainly would append it, and any other goes to that operation.
+"""
+
+import sqlite3
+from functools import cache
+from typing import Any
+
+from transcript.db.backend import Appended, NewTurn
+
+_ROWS = 64  # to a statement; its parameters stay under the 999 of older builds
+
+_FREE = """
+SELECT id, head_seq, session_id FROM transcript_conversations c
+WHERE session_key = ?1 AND changed
+  AND session_id = coalesce(?3, session_id) AND last_key = coalesce(?4, last_key)
+  AND NOT EXISTS (SELECT 1 FROM transcript_turns
+                  WHERE conversation_id = c.id AND advancement_key = ?2)
+  AND NOT EXISTS (SELECT 1 FROM transcript_drafts
+                  WHERE conversation_id = c.id AND advancement_key = ?2)
+"""
+_MOVE = """
+UPDATE transcript_conversations
+SET head_seq = head_seq + ?1, messages = messages + ?1, turns = turns + 1,
+    head_nonce = ?2, last_key = ?3, updated_at = ?4
+WHERE id = ?5
+"""
+# OR FAIL spares a statement its own journal. Any error rolls back the whole transaction anyway.
+_TURNS = (
+    "INSERT OR FAIL INTO transcript_turns"
+    " (conversation_id, advancement_key, first_seq, last_seq, metadata) VALUES",
+    "(?, ?, ?, ?, ?)",
+)
+_ENTRIES = (
+    "INSERT OR FAIL INTO transcript_entries (conversation_id, seq, nonce, advancement_key, role,"
+    " created_at, pinned, size, body, kind, revision, aborted, retracted) VALUES",
+    "(?, ?, ?, ?, ?, ?, ?, ?, ?, 'message', 1, 0, 0)",
+)
+
+
+class Appends:
+    """Turns accepted and not yet written. Flush before anything else uses the transaction."""
+
+    def __init__(self, driver: sqlite3.Connection) -> None:
+        self._driver = driver
+        self._moves: dict[str, tuple[Any, ...]] = {}
+        self._turns: list[Any] = []
+        self._entries: list[Any] = []
+
+    def accept(self, turn: NewTurn) -> Appended | None:
+        if turn.token is not None or turn.replaces is not None:
+            return None
+        if turn.session_key in self._moves:
+            self.flush()
+        key, nonce, records = turn.advancement_key, turn.nonce, turn.records
+        asked = (turn.session_key, key, turn.session_id, turn.after_key)
+        free = self._driver.execute(_FREE, asked).fetchone()
+        if free is None:
+            return None
+        conversation, seq, session_id = free
+        at = records[-1].created_at
+        self._moves[turn.session_key] = (len(records), nonce, key, at, conversation)
+        self._turns += (conversation, key, seq + 1, seq + len(records), turn.metadata)
+        for record in records:
+            seq += 1
+            self._entries += (conversation, seq, nonce, key, *record)
+        return Appended(conversation, seq, session_id)
+
+    def flush(self) -> None:
+        if self._moves:
+            self._driver.executemany(_MOVE, self._moves.values())
+            self._insert(*_TURNS, self._turns)
+            self._insert(*_ENTRIES, self._entries)
+            self._moves, self._turns, self._entries = {}, [], []
+
+    def _insert(self, head: str, row: str, values: list[Any]) -> None:
+        """Many rows to a statement, since each statement waits its turn for the GIL."""
+        width, start = row.count("?"), 0
+        while left := (len(values) - start) // width:
+            rows = min(_ROWS, 1 << left.bit_length() - 1)  # few shapes, so all stay prepared
+            self._driver.execute(_shape(head, row, rows), values[start : start + rows * width])
+            start += rows * width
+
+
+@cache
+def _shape(head: str, row: str, rows: int) -> str:
+    return f"{head} {', '.join([row] * rows)}"
