@@ -1,0 +1,50 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from engines.context.items import Items
+from transcript.errors import InvalidMessage
+
+
+def note(text):
+    return {"role": "user", "content": [{"type": "text", "text": text}]}
+
+
+def test_equal_messages_are_one_item_that_no_caller_can_change():
+    counted = []
+    cache, message = Items(lambda each: counted.append(each) or 7), note("a")
+    item = cache.of(message)
+    message["content"].clear()
+    item.message()["content"].clear()
+    assert cache.of(note("a")) is item
+    assert (item.tokens, item.tokens, counted) == (7, 7, [note("a")])
+
+
+def test_a_form_is_derived_once_and_leads_back():
+    item = Items(len).of(note("a"))
+    [form] = item.derive("key", lambda _: [note("b")])
+    assert item.derive("key", None) == [form]
+    assert form.origin is item.origin is item
+    assert item.derive("same", lambda message: [message]) == [item]
+
+
+def test_a_full_cache_lets_go_of_what_is_unused():
+    cache = Items(len, max_bytes=50_000)
+    hot, cold = cache.of(note("hot")), cache.of(note("cold"))
+    for n in range(100):
+        cache.of(note(str(n)))
+        assert cache.of(note("hot")) is hot
+    assert cache.of(note("cold")) is not cold
+
+
+def test_threads_get_the_same_items():
+    cache = Items(len)
+    with ThreadPoolExecutor(4) as pool:
+        seen = pool.map(lambda _: tuple(cache.of(note(str(n))) for n in range(500)), range(4))
+    assert len(set(seen)) == 1
+
+
+@pytest.mark.parametrize("value", ["text", None, {"content": b"bytes"}])
+def test_what_is_not_a_json_object_is_refused(value):
+    with pytest.raises(InvalidMessage):
+        Items(len).of(value)

@@ -1,0 +1,65 @@
+import json
+
+import pytest
+from pydantic_ai.messages import ModelResponse, TextPart
+from pydantic_ai.usage import RequestUsage
+
+from tests.messages.test_dialects import FIELDS, SHAPES
+from transcript.errors import InvalidMessage
+from transcript.messages import DIALECTS, Usage, dialect_of, read_reply, tool_name
+
+
+@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
+def test_a_tool_definition_keeps_its_name(dialect):
+    assert tool_name(dialect.tool("look", "Looks.", {"type": "object"})) == "look"
+
+
+@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
+def test_an_image_survives_translation(dialect):
+    image = {"type": "image", "data": "+/+/", "mimeType": "image/png"}
+    [sent] = dialect.sendable({"role": "user", "content": [image]})
+    assert [(each.media_type, each.data) for each in dialect.images(sent)] == [
+        ("image/png", "+/+/")
+    ]
+
+
+@pytest.mark.parametrize("wrong", [None, 1, [[]], {"a": 1}])
+def test_no_wrong_type_in_any_field_stops_a_message_being_sent(wrong):
+    for holder, key in FIELDS:
+        right, holder[key] = holder[key], wrong
+        try:
+            for shape in (each for each in SHAPES if json.dumps(holder) in json.dumps(each)):
+                assert all(isinstance(each.sendable(shape), list) for each in DIALECTS.values())
+        finally:
+            holder[key] = right
+
+
+def test_shortening_keeps_arguments_json_and_signed_blocks_whole():
+    call = {"id": "a", "function": {"name": "write", "arguments": '{"lines": ["long"], "n": 1}'}}
+    signed = {"type": "reasoning.text", "text": "long", "signature": "s"}
+    message = {"role": "assistant", "content": "long", "tool_calls": [call]}
+    dialect = dialect_of(message)
+    shorter = dialect.shorten(message | {"reasoning_details": [signed]}, lambda text: text[:2])
+    assert dialect.calls(shorter)[0].arguments == {"lines": ["lo"], "n": 1}
+    assert (shorter["content"], dialect.signed(shorter)) == ("lo", [signed])
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        {"role": "assistant", "usage": {"input": 3, "output": 2, "cacheRead": 7}},
+        {"usage": {"input_tokens": 3, "output_tokens": 2, "cache_read_input_tokens": 7}},
+        ModelResponse(
+            [TextPart("a")],
+            usage=RequestUsage(input_tokens=10, output_tokens=2, cache_read_tokens=7),
+        ),
+    ],
+)
+def test_input_tokens_include_the_cached_ones(response):
+    assert read_reply(response).usage == Usage(10, 2, 7, 0)
+
+
+@pytest.mark.parametrize("response", ["text", None, [], {}, {"choices": []}, {"output": []}])
+def test_a_reply_without_a_message_is_refused(response):
+    with pytest.raises(InvalidMessage):
+        read_reply(response)
