@@ -92,7 +92,7 @@ def _sendable(
     spared = _open_reply(items)
     while 0 < stale < len(items) and _is_reply(items[stale - 1]) and _is_reply(items[stale]):
         stale += 1  # a reply keeps all of its reasoning or none
-    usual, bare = f"{dialect.name} {model}", dialect.name
+    usual, bare, itemised = f"{dialect.name} {model}", dialect.name, dialect.itemised
     forms: list[_Form] = []
     start = 0  # where the current reply begins among the forms
     for index, item in enumerate(items):
@@ -103,7 +103,7 @@ def _sendable(
         else:
             made = item.facts.get(usual) or _forms(item, dialect, True, model)
         if item.links.role != "assistant":
-            if start < len(forms) and (dialect.itemised or forms[-1].dangling):
+            if start < len(forms) and (itemised or forms[-1].dangling or not forms[-1].item):
                 forms[start:] = _whole_reply(forms[start:], dialect)
             forms += made
             start = len(forms)

@@ -34,6 +34,10 @@ def sign(text):
     return "mock-" + hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
+def summary_text(summary):
+    return "".join(block["text"] for block in summary)
+
+
 def faults(dialect, messages):
     """Why the provider would refuse these messages. Only the mock's own signatures are checked."""
     try:
@@ -108,7 +112,7 @@ def _responses(items):
             after = items[n + 1] if n + 1 < len(items) else {"role": "user"}
             if after.get("role", "assistant") != "assistant" or "output" in after:
                 yield f"Item '{item_id}' was provided without its required following item."
-            if _altered(json.dumps(item["summary"]), item.get("encrypted_content") or ""):
+            if _altered(summary_text(item["summary"]), item.get("encrypted_content") or ""):
                 yield f"The encrypted content for item {item_id} could not be verified."
         elif kind == "message":
             if item.get("role") not in ("user", "assistant", "system", "developer"):
@@ -165,12 +169,12 @@ def _anthropic(messages):
         yield from (f"{where}.{key}: Extra inputs are not permitted" for key in extra)
         results = [block["tool_use_id"] for block in blocks if block["type"] == "tool_result"]
         if set(waiting) - {block.get("tool_use_id") for block in blocks[: len(waiting)]}:
-            yield f"{where}: `tool_use` ids were found without `tool_result` blocks immediately after"
+            yield f"{where}: `tool_use` ids without `tool_result` blocks immediately after"
         elif sorted(results) != sorted(waiting):
             yield f"{where}: unexpected `tool_use_id` found in `tool_result` blocks"
         waiting = [block["id"] for block in blocks if block["type"] == "tool_use"]
     if waiting:
-        yield "messages: `tool_use` ids were found without `tool_result` blocks immediately after"
+        yield "messages: `tool_use` ids without `tool_result` blocks immediately after"
 
 
 def _openclaw(messages):

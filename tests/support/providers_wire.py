@@ -29,7 +29,7 @@ def responses(say, n, model, used, written):
     output, tie = [], f"_after_rs_{n}" if say.thinking else ""
     if say.thinking:
         summary = [{"type": "summary_text", "text": say.thinking}]
-        signed = {"summary": summary, "encrypted_content": sign(json.dumps(summary))}
+        signed = {"summary": summary, "encrypted_content": sign(say.thinking)}
         output.append({"id": f"rs_{n}", "type": "reasoning", **signed})
     if say.text:
         content = [{"type": "output_text", "text": say.text, "annotations": []}]

@@ -121,7 +121,7 @@ USED = [{"role": "assistant", "content": [USE]}, {"role": "user", "content": [RE
 REFUSED = [
     *((name, [ASK | {"mood": 1}], "mood") for name in SERVED),
     *((name, [ASK | {"content": ""}], "empty") for name in SERVED),
-    *((name, [ASK] * 99, "too long|context_length_exceeded") for name in SERVED),
+    *((name, [ASK] * 99, "too long|context (length|window)") for name in SERVED),
     *((n, [ASK, DIALECTS[n].missing_result(Call("a", "f", {}))], "call|tool_use") for n in SERVED),
     ("openai-chat", [ASK, calling("a"), ASK, answer("a")], "did not have response"),
     ("openai-responses", [ASK, ITEM], "No tool output"),
