@@ -168,7 +168,7 @@ def _calls(message: Message) -> Iterator[Part]:
             yield Extra(call)
         name = string(tool.get("name"))
         yield RawCall(string(call.get("id")), name, tool.get(arguments), kind, freeform)
-        if mapping(mapping(call.get("extra_content")).get("google")).get("thought_signature"):
+        if _is_signed(call):
             yield Signed(call)
     if named := mapping(message.get("function_call")):
         name = string(named.get("name"))
@@ -189,6 +189,12 @@ def _reasoning(message: Message) -> Iterator[Part]:
 
 def _request_call(call: Json) -> Json:
     """Streaming and parsing helpers add fields, and some servers write arguments as an object."""
+    if _is_signed(call):
+        return call
     kind, arguments = _CUSTOM if call.get("type") == "custom" else _FUNCTION
     tool = only(call[kind], ("name", arguments)) | {arguments: as_text(call[kind][arguments])}
     return only(call, ("id", "type", kind, "extra_content")) | {"type": kind, kind: tool}
+
+
+def _is_signed(call: Json) -> bool:
+    return bool(mapping(mapping(call.get("extra_content")).get("google")).get("thought_signature"))
