@@ -25,7 +25,7 @@ def location(sqlite_path):
 @contextmanager
 def another_store_writes(path):
     with closing(WriteLock(Path(path))) as lock:
-        lock.acquire(30)
+        lock.acquire()
         yield
 
 

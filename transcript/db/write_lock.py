@@ -8,13 +8,7 @@ holds it while it waits, so the one that has just finished cannot go again ahead
 
 import fcntl
 import os
-import time
 from pathlib import Path
-
-from transcript.errors import Busy
-
-# Seconds between polls. Only the next writer has to be quick; the rest would just take its CPU.
-_AT_THE_LOCK, _AT_THE_TURNSTILE, _CALM = 0.000001, 0.0002, 0.005
 
 
 class WriteLock:
@@ -22,14 +16,14 @@ class WriteLock:
         self._database = database
         self._descriptors: list[int] = []
 
-    def acquire(self, timeout: float) -> None:
+    def acquire(self) -> None:
+        """Wait in the kernel, which hands over sooner than polling does but has no deadline."""
         while len(self._descriptors) < 2:
             self._descriptors.append(self._open(("-turnstile", "-lock")[len(self._descriptors)]))
         turnstile, lock = self._descriptors
-        start = time.monotonic()
-        self._poll(turnstile, _AT_THE_TURNSTILE, start, timeout)
+        fcntl.flock(turnstile, fcntl.LOCK_EX)
         try:
-            self._poll(lock, _AT_THE_LOCK, start, timeout)
+            fcntl.flock(lock, fcntl.LOCK_EX)
         finally:
             fcntl.flock(turnstile, fcntl.LOCK_UN)
 
@@ -48,17 +42,3 @@ class WriteLock:
         if os.geteuid() == 0 and os.fstat(descriptor).st_uid != database.st_uid:
             os.fchown(descriptor, database.st_uid, database.st_gid)  # or root locks the owner out
         return descriptor
-
-    def _poll(self, descriptor: int, pause: float, start: float, timeout: float) -> None:
-        """A blocking `flock` has no deadline, so poll: eagerly, until it is plainly a long wait."""
-        while True:
-            try:
-                return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                waited = time.monotonic() - start
-            if waited > timeout:
-                raise Busy(
-                    f"Another process has been writing to {self._database} for {timeout:g} s. "
-                    "Try again, and look for a stopped process if it lasts."
-                )
-            time.sleep(pause if waited < 0.2 else _CALM)
