@@ -137,6 +137,10 @@ def upgrade() -> None:
     )
 
     op.create_table(
+        "transcript_subscriptions", part_of_key("name", KEY), part_of_key("prefix", KEY)
+    )
+
+    op.create_table(
         "transcript_state",
         part_of_key("conversation_id"),
         part_of_key("owner", KEY),

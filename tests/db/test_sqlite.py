@@ -1,7 +1,6 @@
 import asyncio
 import os
 import sqlite3
-import threading
 import traceback
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -54,21 +53,25 @@ async def test_a_held_lock_gives_every_writer_a_retryable_busy_and_stops_no_read
     assert await stored(store) == exchange(0) + exchange(1)
 
 
-async def test_a_backlog_behind_a_held_lock_waits_for_it_once(store, location, monkeypatch):
-    waits, queued = [], threading.Event()
+async def test_a_backlog_behind_a_held_lock_is_refused_together_and_never_written(location):
+    async with Store.open(location, timeout=0.2) as store:
+        with another_store_writes(location):
+            writes = [asyncio.ensure_future(store.add_note("c", {})) for _ in range(600)]
+            await asyncio.wait(writes, return_when=asyncio.FIRST_COMPLETED)
+            assert {type(write.exception()) for write in writes} == {Busy}
 
-    def never(_, timeout):
-        waits.append(timeout)
-        queued.wait(30)
-        raise Busy("held")
+        assert (await store.add_note("c", {})).seq == 1
 
-    monkeypatch.setattr(WriteLock, "acquire", never)
-    writes = asyncio.gather(*(store.add_note("c", {}) for _ in range(600)), return_exceptions=True)
-    await asyncio.sleep(0)
-    queued.set()
 
-    assert {type(error) for error in await writes} == {Busy}
-    assert len(waits) == 1
+async def test_a_store_closes_while_another_still_holds_the_lock(location):
+    store = await Store.open(location, timeout=0.1)
+    with another_store_writes(location):
+        with pytest.raises(Busy):
+            await store.add_note("c", {})
+        await store.close()
+
+    async with Store.open(location) as reopened:
+        assert (await reopened.add_note("c", {})).seq == 1
 
 
 async def test_a_writer_waits_for_a_lock_without_blocking_the_event_loop(store, location):

@@ -150,6 +150,13 @@ consumers = Table(
     sqlite_with_rowid=False,
 )
 
+subscriptions = Table(
+    "transcript_subscriptions",
+    metadata,
+    _part_of_key("name", Key),
+    _part_of_key("prefix", Key),
+)
+
 state = Table(
     "transcript_state",
     metadata,

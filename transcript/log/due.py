@@ -1,0 +1,104 @@
+"""Finding the work that is due, without looking at idle conversations.
+
+An append only flags its conversation. A sweep clears the flag and, in the same transaction, makes
+due each of its consumers that trails the head. So a consumer with work to do, unless it is parked,
+always has either a flagged conversation or a `due_at`.
+"""
+
+from collections.abc import Collection
+
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    delete,
+    exists,
+    false,
+    func,
+    insert,
+    literal,
+    not_,
+    select,
+    update,
+)
+from sqlalchemy.dialects import postgresql, sqlite
+
+from transcript.db.query import Now, Query
+from transcript.db.schema import IS_CHANGED, consumers, conversations, state, subscriptions
+from transcript.errors import InvalidInput
+from transcript.log.prefixes import under
+
+INDEX = "index"  # the search index's consumer, to which every store subscribes
+_SWEEPING = 0x5452_5357  # an advisory lock
+
+_c, _v, _s = consumers.c, conversations.c, subscriptions.c
+_ANY_CHANGED = Query(select(exists().select_from(conversations).where(IS_CHANGED)))
+_key_of = select(_v.session_key).where(_v.id == _c.conversation_id).scalar_subquery()
+_head_of = select(_v.head_seq).where(_v.id == _c.conversation_id).scalar_subquery()
+
+
+def any_changed(connection: Connection) -> bool:
+    return bool(_ANY_CHANGED.rows(connection)[0][0])
+
+
+def sweep(connection: Connection, limit: int) -> int:
+    """Returns how many conversations were swept. One that a writer holds waits for the next."""
+    _take_turns(connection)
+    changed = select(_v.id).where(IS_CHANGED).order_by(_v.id).limit(limit)
+    ids = connection.scalars(changed.with_for_update(key_share=True, skip_locked=True)).all()
+    if ids:
+        for name, prefix in [(INDEX, ""), *connection.execute(select(_s.name, _s.prefix))]:
+            _enrol(connection, name, _v.id.in_(ids) & under(_v.session_key, prefix))
+        _wake(connection, _c.conversation_id.in_(ids))
+        connection.execute(update(conversations).values(changed=false()).where(_v.id.in_(ids)))
+    return len(ids)
+
+
+def subscribe(connection: Connection, name: str, prefix: str) -> None:
+    """Give a consumer every conversation under a prefix, from its start, now and from now on."""
+    _take_turns(connection)
+    if connection.scalar(select(_s.name).where(_s.name == name, _s.prefix == prefix)) is None:
+        connection.execute(insert(subscriptions).values(name=name, prefix=prefix))
+        _enrol(connection, name, under(_v.session_key, prefix) & (_v.head_seq > 0))
+
+
+def forget(connection: Connection, name: str) -> int:
+    """Remove a consumer that is no longer run, with its positions and state. Returns how many."""
+    if name == INDEX:
+        raise InvalidInput("The search index is part of the store, and cannot be removed.")
+    _take_turns(connection)
+    connection.execute(delete(subscriptions).where(_s.name == name))
+    connection.execute(delete(state).where(state.c.owner == name))
+    return connection.execute(delete(consumers).where(_c.name == name)).rowcount
+
+
+def due(
+    connection: Connection, names: Collection[str], prefix: str, limit: int
+) -> list[tuple[str, str]]:
+    """The session keys and names of the consumers that have waited longest."""
+    found: list[tuple[str, str]] = []
+    for name in names:
+        query = select(_key_of).where(_c.name == name, _c.due_at.is_not(None), _c.due_at <= Now())
+        if prefix and name != INDEX:
+            query = query.where(under(_key_of, prefix))
+        keys = connection.scalars(query.order_by(_c.due_at).limit(limit))
+        found += [(key, name) for key in keys]
+    return found
+
+
+def _take_turns(connection: Connection) -> None:
+    """Or a sweep could clear a flag for the old subscribers while a new one is being enrolled."""
+    if connection.dialect.name == "postgresql":
+        connection.execute(select(func.pg_advisory_xact_lock(_SWEEPING)))
+
+
+def _enrol(connection: Connection, name: str, which: ColumnElement[bool]) -> None:
+    zeros = ("position", "reached", "token", "lease_until", "failures")
+    values = select(_v.id, literal(name), *(literal(0) for _ in zeros), false(), Now())
+    adding = (postgresql if connection.dialect.name == "postgresql" else sqlite).insert(consumers)
+    columns = ["conversation_id", "name", *zeros, "parked", "due_at"]
+    connection.execute(adding.from_select(columns, values.where(which)).on_conflict_do_nothing())
+
+
+def _wake(connection: Connection, which: ColumnElement[bool]) -> None:
+    asleep = _c.due_at.is_(None) & not_(_c.parked) & (_c.position < func.coalesce(_head_of, 0))
+    connection.execute(update(consumers).values(due_at=Now()).where(which, asleep))
