@@ -1,0 +1,95 @@
+"""The configuration: which plugins fill the slots, which are on, and their settings."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, StrictBool, StrictStr, ValidationInfo
+
+from engines.errors import ConfigError
+from engines.runtime import documents
+from engines.runtime.documents import Table
+from engines.runtime.registry import Kind
+
+VARIABLE = "TRANSCRIPT_CONFIG"
+SLOT: dict[Kind, str] = {"engine": "contextEngine", "memory": "memory"}
+
+File = str | os.PathLike[str]
+
+
+def _not_blank(id: str) -> str:
+    if not id.strip():
+        raise ValueError("must not be blank")
+    return id
+
+
+def _anchored(path: Path, info: ValidationInfo) -> Path:
+    """A file's paths start from its own folder, wherever the process runs."""
+    return _absolute(path, info.context.parent if info.context else None)
+
+
+def _absolute(path: File, start: Path | None = None) -> Path:
+    return Path(os.path.realpath(Path(start or "", os.path.expanduser(path))))  # noqa: PTH111
+
+
+Id = Annotated[StrictStr, AfterValidator(_not_blank)]
+
+
+class SlotsConfig(Table):
+    engine: Id | None = Field(None, alias="contextEngine")
+    memory: Id | None = None
+
+
+class PluginConfig(Table):
+    enabled: StrictBool = True
+    path: Annotated[Path, AfterValidator(_anchored)] | None = None
+    config: dict[str, Any] = Field({}, repr=False)
+
+
+class PluginsConfig(Table):
+    enabled: StrictBool = True
+    slots: SlotsConfig = Field(default_factory=lambda: SlotsConfig.model_validate({}))
+    entries: dict[str, PluginConfig] = {}
+
+
+class Config(Table):
+    plugins: PluginsConfig = Field(default_factory=PluginsConfig)
+
+    def slot(self, kind: Kind) -> str | None:
+        return self.plugins.slots.engine if kind == "engine" else self.plugins.slots.memory
+
+    def entry(self, id: str) -> PluginConfig:
+        return self.plugins.entries.get(id) or PluginConfig()
+
+
+def config_file(given: File | None = None) -> Path:
+    """The file that hosts and commands share. It may not exist yet."""
+    if file := given or os.environ.get(VARIABLE) or _users_file():
+        return _absolute(file)
+    raise ConfigError(f"This user has no home folder. Name a configuration file in {VARIABLE}.")
+
+
+def load_config(source: Config | Mapping[str, Any] | File | None = None) -> Config:
+    """With None: the file in TRANSCRIPT_CONFIG, or else the user's own if it exists.
+
+    A configuration names code to run, so the working directory is never searched for one.
+    """
+    if isinstance(source, Config):
+        return source
+    if isinstance(source, Mapping):
+        return documents.validate(Config, source)
+    if source is not None and not isinstance(source, str | os.PathLike):
+        raise ConfigError(f"config is {type(source).__name__}. Pass a path or a mapping.")
+    if not source and not os.environ.get(VARIABLE):
+        own = _users_file()
+        if own is None or not os.access(own, os.F_OK):
+            return Config()
+    file = config_file(source)
+    return documents.parse(Config, documents.read(file), file)
+
+
+def _users_file() -> Path | None:
+    # Without a home, "~" stays as it is, and would be a folder in the working directory.
+    folders = os.environ.get("XDG_CONFIG_HOME", ""), os.path.expanduser("~/.config")  # noqa: PTH111
+    return next((Path(f, "transcript/config.toml") for f in folders if f.startswith("/")), None)
