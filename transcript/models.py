@@ -139,6 +139,17 @@ class Page(Model):
 
 
 @dataclass(slots=True)
+class Hit(Model):
+    """A message that a search found. `matches` has the start and end of each in `snippet`."""
+
+    entry: Entry
+    session_key: str
+    snippet: str
+    score: float
+    matches: list[tuple[int, int]]
+
+
+@dataclass(slots=True)
 class Replacement(Model):
     """A new message for an entry. With `expected_revision`, only if nobody changed it since."""
 

@@ -209,6 +209,30 @@ def upgrade() -> None:
     index("subagents_due", "subagents", "due_at", where="due_at IS NOT NULL")
     index("subagents_by_parent", "subagents", "parent_key")
 
+    op.create_table(
+        "transcript_documents",
+        part_of_key("conversation_id"),
+        part_of_key("seq"),
+        required("length", sa.SmallInteger),
+        required("codes", sa.LargeBinary().with_variant(sa.ARRAY(sa.Integer), "postgresql")),
+    )
+    op.create_table(
+        "transcript_totals",
+        part_of_key("conversation_id"),
+        required("messages", sa.BigInteger),
+        required("length", sa.BigInteger),
+        sqlite_with_rowid=False,
+    )
+    if op.get_bind().dialect.name == "postgresql":
+        op.create_index(
+            "transcript_search", "transcript_documents", ["codes"], postgresql_using="gin"
+        )
+    else:
+        op.execute(
+            "CREATE VIRTUAL TABLE transcript_search USING"
+            " fts5(codes, content='', detail=none, columnsize=0, tokenize=ascii)"
+        )
+
     if op.get_bind().dialect.name == "postgresql":
         # Compressing a 3 KB body costs more than the rest of its commit: keep what fits a page.
         for table in ("transcript_entries", "transcript_draft_messages"):

@@ -8,13 +8,16 @@ holds the conversation's row, and `delete` clears every table that has a `conver
 from typing import Any
 
 from sqlalchemy import (
+    ARRAY,
     BigInteger,
     Boolean,
     Column,
     ColumnClause,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
+    SmallInteger,
     Table,
     Text,
     literal_column,
@@ -218,6 +221,27 @@ notices = Table(
     _required("posted_at", BigInteger),
     _required("live_until", BigInteger),
     _required("body", Text),
+)
+
+# What the search index knows of each message. See `search_index`.
+documents = Table(
+    "transcript_documents",
+    metadata,
+    _part_of_key("conversation_id"),
+    _part_of_key("seq"),
+    _required("length", SmallInteger),
+    _required("codes", LargeBinary().with_variant(ARRAY(Integer), "postgresql")),
+)
+# On SQLite this name is an FTS5 table, which only the migration can describe.
+Index("transcript_search", documents.c.codes, postgresql_using="gin").ddl_if(dialect="postgresql")
+
+totals = Table(  # of a conversation's documents, for ranking
+    "transcript_totals",
+    metadata,
+    _part_of_key("conversation_id"),
+    _required("messages", BigInteger),
+    _required("length", BigInteger),
+    sqlite_with_rowid=False,
 )
 
 

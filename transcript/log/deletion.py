@@ -2,7 +2,7 @@
 
 from sqlalchemy import Connection, delete, select, update
 
-from transcript.db import schema
+from transcript.db import schema, search_index
 from transcript.log import forks, heads
 from transcript.models import DeleteResult, SessionTarget
 
@@ -24,6 +24,7 @@ def remove(
         orphans = update(schema.conversations).where(_c.parent_id == head.id)
         connection.execute(orphans.values(parent_id=heir))
         for each in doomed:
+            search_index.remove(connection, each.id)
             for table in schema.metadata.tables.values():
                 if "conversation_id" in table.c:
                     connection.execute(delete(table).where(table.c.conversation_id == each.id))

@@ -44,7 +44,9 @@ from transcript.store.attempts import Drafts
 from transcript.store.calls import Calls
 from transcript.store.commits import Commits, new_turn
 from transcript.store.consumers import Consumers
+from transcript.store.index import Index
 from transcript.store.notices import Notices
+from transcript.store.search import Search
 from transcript.store.subagents import Subagents
 
 _INLINE_BYTES = 2 * limits.MIB  # more JSON than this is decoded off the event loop
@@ -66,6 +68,8 @@ class Store:
         self.calls = Calls(backend)
         self.subagents = Subagents(backend)
         self.notices = Notices(backend)
+        self.index = Index(backend)
+        self.search = Search(backend, self.index)
 
     @classmethod
     def open(

@@ -1,0 +1,78 @@
+"""Checking a conversation's search index against its log, as far as the index claims to reach."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from sqlalchemy import Connection, select
+
+from transcript.db import search_index
+from transcript.db.schema import totals
+from transcript.db.search_index import LAST_SEQ
+from transcript.errors import StoreError
+from transcript.log import indexing
+
+
+class _Sum(NamedTuple):
+    messages: int = 0
+    length: int = 0
+
+
+def problems(
+    connection: Connection, session_key: str, compute: Callable[[Callable[[], None]], None]
+) -> list[str]:
+    """One sentence for each kind of damage. `compute` chooses where the tokenising runs."""
+    standings = indexing.standings(connection, [session_key])
+    if not standings:
+        return []
+    standing = standings[0]
+    conversation, position = standing.conversation, standing.position
+    if position > standing.head_seq:
+        return [f"The index is at entry {position}, past the head of the log."]
+    pending: set[int] = set()  # changed since they were indexed, which is no damage
+    start = standing
+    while start.position < start.head_seq:
+        [step] = indexing.read(connection, [start])
+        pending.update(indexing.outdated(connection, step))
+        if step.through == start.position:
+            break
+        start = start._replace(position=step.through)
+
+    wrong: set[int] = set()
+    expected: dict[int, int] = {}  # the sum of the postings of each code
+    counted = _Sum()
+    start = standing._replace(position=0, head_seq=position)
+    while start.position < LAST_SEQ:
+        [step] = indexing.read(connection, [start])
+        try:
+            compute(partial(indexing.tokenise, step))
+        except StoreError as error:
+            return [str(error)]
+        first = start.position + 1
+        last = step.through if start.position < step.through < position else LAST_SEQ
+        due = {each.seq: (each.length, *each.codes) for each in step.documents if each.seq >= first}
+        stored = search_index.stored(connection, conversation, first, last)
+        held = {each.seq: (each.length, *each.codes) for each in stored}
+        wrong.update(seq for seq in due.keys() | held.keys() if due.get(seq) != held.get(seq))
+        weight = indexing.weight([each.length for each in stored])
+        counted = _Sum(counted.messages + len(stored), counted.length + weight)
+        for each in stored:
+            posting = each.posting
+            for code in each.codes:
+                expected[code] = expected.get(code, 0) + posting
+        start = start._replace(position=last)
+
+    found = []
+    if wrong := wrong - pending:
+        found.append(f"The index differs from the log at {len(wrong)} entries, from {min(wrong)}.")
+    kept = select(totals.c.messages, totals.c.length)
+    row = connection.execute(kept.where(totals.c.conversation_id == conversation)).first()
+    if _Sum(*row or ()) != counted:
+        found.append("The index's totals are not those of its documents.")
+    codes = sorted(expected)
+    for offset in range(0, len(codes), 256):
+        some = codes[offset : offset + 256]
+        answers = search_index.postings(connection, some, conversation)
+        if list(map(sum, answers)) != [expected[code] for code in some]:
+            return [*found, "Looking up a term does not give the documents that have it."]
+    return found

@@ -1,0 +1,130 @@
+"""The reads behind a search: what the index has for a scope, then the candidates' entries."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, bindparam, case, func, select
+
+from transcript import limits
+from transcript.db import search_index
+from transcript.db.query import Query, Row
+from transcript.db.schema import conversations, totals
+from transcript.db.schema import entries as entries_table
+from transcript.db.search_index import CONVERSATION_SHIFT
+from transcript.log import entries
+from transcript.log.entries import BODY, SEQ, SIZE
+from transcript.log.indexing import POSITION, STANDINGS, Standing
+from transcript.log.prefixes import under
+from transcript.log.ranking import Postings
+from transcript.models import Role
+
+_FEW = 32  # conversations, up to which each is looked up by itself
+_SMALL = 1 << 15  # bytes; a larger body is fetched only if the page has room
+
+
+class Scope(NamedTuple):
+    """One conversation or, failing that, those under a prefix."""
+
+    session_key: str | None
+    prefix: str
+
+
+class Filters(NamedTuple):
+    role: Role | None
+    since: int | None
+    until: int | None
+    before_seq: int | None
+    current: bool
+
+
+class Indexed(NamedTuple):
+    """The index's answer on one snapshot, and the conversations of which it is not the whole."""
+
+    postings: Postings
+    messages: int
+    length: int
+    lagging: list[Standing]
+
+
+_v, _e, _t = conversations.c, entries_table.c, totals.c
+_ONE = Query(
+    STANDINGS.add_columns(func.coalesce(_t.messages, 0), func.coalesce(_t.length, 0))
+    .outerjoin(totals, _t.conversation_id == _v.id)
+    .where(_v.session_key == bindparam("key"))
+)
+
+
+def look_up(connection: Connection, scope: Scope, codes: list[int]) -> Indexed:
+    if scope.session_key is None:
+        return _look_under(connection, scope.prefix, codes)
+    row = _ONE.first(connection, key=scope.session_key)
+    if row is None:
+        return Indexed([[] for _ in codes], 0, 0, [])
+    standing = Standing(*row[:-2])
+    postings = search_index.postings(connection, codes, standing.conversation)
+    return Indexed(postings, row[-2], row[-1], [standing] * (standing.position < standing.head_seq))
+
+
+def _look_under(connection: Connection, prefix: str, codes: list[int]) -> Indexed:
+    inside = under(_v.session_key, prefix)
+    counted = select(func.sum(_t.messages), func.sum(_t.length))
+    ids = set(connection.scalars(select(_v.id).where(inside))) if prefix else None
+    if prefix:
+        counted = counted.join_from(conversations, totals, _t.conversation_id == _v.id)
+    messages, length = connection.execute(counted.where(inside)).one()
+    postings: Postings = [[] for _ in codes]
+    for conversation in ids if ids is not None and len(ids) <= _FEW else [None]:
+        found = search_index.postings(connection, codes, conversation)
+        for kept, more in zip(postings, found, strict=True):
+            kept += more if ids is None else [p for p in more if p >> CONVERSATION_SHIFT in ids]
+    lagging = connection.execute(STANDINGS.where(inside, _v.head_seq > POSITION))
+    return Indexed(postings, int(messages or 0), int(length or 0), [Standing(*r) for r in lagging])
+
+
+def fetch(
+    connection: Connection, candidates: Sequence[int], filters: Filters
+) -> list[tuple[str, Row] | None]:
+    """The session key and row of each of the first candidates, or None if it is filtered out."""
+    places = [search_index.place(posting) for posting in candidates]
+    wanted: dict[int, list[int]] = {}
+    for conversation, seq in places:
+        wanted.setdefault(conversation, []).append(seq)
+    query = _fetching(*(value is not None for value in filters[:-1]), filters.current)
+    rows = {
+        (conversation, row[SEQ]): row
+        for conversation, seqs in wanted.items()
+        for row in query.rows(
+            connection,
+            conversation=conversation,
+            seqs=search_index.listed(connection, seqs),
+            **filters._asdict(),
+        )
+    }
+    page: list[tuple[str, Row] | None] = []
+    room = limits.PAGE_BYTES
+    for place in places:
+        if (row := rows.get(place)) is None:
+            page.append(None)
+            continue
+        page.append((row[-1], row[:-1] if row[BODY] else entries.at(connection, *place) or ()))
+        if (room := room - row[SIZE]) <= 0:
+            break
+    return page
+
+
+@cache
+def _fetching(*used: bool) -> Query:
+    conditions: list[ColumnElement[bool]] = [
+        _e.role == bindparam("role"),
+        _e.created_at >= bindparam("since"),
+        _e.created_at < bindparam("until"),
+        _e.seq < bindparam("before_seq"),
+        _e.seq > _v.reset_seq,
+    ]
+    return Query(
+        select(*_e[:BODY], case((_e.size <= _SMALL, _e.body)), _v.session_key)
+        .join_from(entries_table, conversations, _v.id == _e.conversation_id)
+        .where(entries.OURS, search_index.Among(_e.seq, bindparam("seqs")), entries.VISIBLE)
+        .where(*(condition for condition, on in zip(conditions, used, strict=True) if on))
+    )

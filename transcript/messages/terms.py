@@ -1,0 +1,169 @@
+"""The one tokeniser: from a message to its text, and from text to words and search terms.
+
+A word's term is the word without case, accents or English endings. Two words that touch, as in
+`app.py` or in a script without spaces, also make a term as a pair.
+"""
+
+import re
+import threading
+import unicodedata
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from transcript.messages.dialects import dialect_of
+from transcript.messages.parts import RawCall, Text, as_text
+from transcript.models import Message
+
+SHORT = 64  # characters; what is worked out from a longer run is not worth remembering
+
+_JOINERS = "_./\\:@+-"
+_ACCENTS = "\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u0610-\u061a\u064b-\u065f\u0670"
+_INDIC = "\u0900-\u0963\u0966-\u0dff"  # whose vowel signs `\w` leaves out
+_UNSPACED = (
+    "\u0e01-\u0eff\u1000-\u109f\u1780-\u17d3"  # Thai, Lao, Burmese, Khmer
+    "\u3005-\u3007\u3041-\u3096\u309d-\u309f\u30a1-\u30fa\u30fc-\u30ff\uff66-\uff9d"  # kana
+    "\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af\uac00-\ud7a3"  # Han, Hangul
+    "\u2600-\u27bf\U0001f300-\U0001faff"  # emoji
+)
+_WORD = re.compile(
+    f"([{_UNSPACED}][\u3099\u309a\uff9e\uff9f]?|[\u1100-\u115f][\u1160-\u11ff]+)"
+    f"|(?:[^\\W_{_UNSPACED}\u1100-\u115f]+|[{_ACCENTS}{_INDIC}])++"
+)
+_ENCODED = re.compile(r"[A-Za-z0-9+/_-]{300,}|[A-Za-z0-9+/]{60,}")
+_HUMPS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+")
+_ACCENT = re.compile(f"[{_ACCENTS}]")
+_STROKES = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe"})
+_RUN = re.compile(r"\S+")
+_SPACE = re.compile(r"\s|\Z")
+_TO_SPACES = bytes(
+    byte if byte > 127 or chr(byte).isalnum() or chr(byte) in _JOINERS else 32
+    for byte in range(256)
+)
+_PIECE = 1 << 16  # characters split in one call, during which no other thread runs
+_local = threading.local()
+
+
+class Word(NamedTuple):
+    start: int
+    end: int
+    term: str
+    pair: str | None  # the term that it makes with the word before, if they touch
+    parts: tuple[str, ...]  # the terms of its humps, if it is in camel case
+
+
+def searchable(message: Message) -> str:
+    """What was said, tool results, and each call's name and arguments."""
+    texts: list[str] = []
+    for part in dialect_of(message).all_parts(message):
+        if isinstance(part, Text):
+            texts.append(part.text)
+        elif isinstance(part, RawCall):
+            texts.append(f"{part.name} {_spelled(part.parse().arguments)}")
+    return "\n".join(filter(None, texts))
+
+
+def runs(text: str) -> Iterator[list[str]]:
+    """The text cut wherever no term can reach across. Runs repeat, so callers cache by them."""
+    spaced, start = _spaced(text), 0
+    while start < len(spaced):
+        space = _SPACE.search(spaced, start + _PIECE)
+        end = space.end() if space else len(spaced)
+        yield spaced[start:end].split()
+        start = end
+
+
+def terms(run: str) -> Iterator[str]:
+    for word in _words(run):
+        yield word.term
+        if word.pair:
+            yield word.pair
+        yield from word.parts
+
+
+def words(text: str) -> Iterator[tuple[int, Iterable[Word]]]:
+    """Each run's place in the text, and its words, whose places count from there."""
+    for found in _RUN.finditer(_spaced(text)):
+        run = found[0]
+        yield found.start(), _remembered(run) if len(run) <= SHORT else _words(run)
+
+
+def _spaced(text: str) -> str:
+    """The same length, with a space for each lone surrogate and most ASCII punctuation."""
+    return text.encode(errors="replace").translate(_TO_SPACES).decode()
+
+
+@lru_cache(1 << 15)
+def _remembered(run: str) -> tuple[Word, ...]:
+    return tuple(_words(run))
+
+
+def _words(run: str) -> Iterator[Word]:
+    start = 0
+    for found in _ENCODED.finditer(run) if len(run) >= 60 else ():
+        if _is_noise(found[0]):  # one term, however long, so that a key is still found whole
+            yield from _plain_words(run, start, found.start())
+            yield Word(*found.span(), found[0].lower(), None, ())
+            start = found.end()
+    yield from _plain_words(run, start, len(run))
+
+
+def _plain_words(run: str, begin: int, stop: int) -> Iterator[Word]:
+    last, last_end, last_kind = "", 0, None
+    for found in _WORD.finditer(run, begin, stop):
+        (start, end), word, kind = found.span(), found[0], found.lastindex
+        term, parts = _analysed(word) if end - start <= SHORT else (_folded(word), ())
+        if not term:
+            continue
+        gap = run[last_end:start]
+        touches = last and kind == last_kind and not (gap if kind else gap.strip(_JOINERS))
+        yield Word(start, end, term, f"{last} {term}" if touches else None, parts)
+        last, last_end, last_kind = term, end, kind
+
+
+@lru_cache(1 << 15)
+def _analysed(word: str) -> tuple[str, tuple[str, ...]]:
+    humps = _HUMPS.findall(word) if word.isascii() else []
+    # Humps of a letter or two are those of a hash, not of a name.
+    named = len(humps) > 1 and len(word) >= 3 * len(humps)
+    return _term(word), tuple(map(_term, humps)) if named else ()
+
+
+def _term(word: str) -> str:
+    folded = _folded(word)
+    if len(folded) < 3 or not (folded.isascii() and folded.isalpha()):
+        return folded
+    if not hasattr(_local, "stem"):  # a stemmer serves one thread
+        # Porter's rules are frozen, so an upgrade cannot change the terms of stored text.
+        _local.stem = import_module("Stemmer").Stemmer("porter", 0).stemWord
+    return str(_local.stem(folded))
+
+
+def _folded(word: str) -> str:
+    if word.isascii():
+        return word.lower()
+    bare = _ACCENT.sub("", unicodedata.normalize("NFKD", word).casefold())
+    return unicodedata.normalize("NFC", bare).translate(_STROKES)
+
+
+def _is_noise(run: str) -> bool:
+    """Base64 mixes the cases far more evenly than any path or name."""
+    sample = run[:1000]
+    upper, lower = sum(map(str.isupper, sample)), sum(map(str.islower, sample))
+    return upper * 4 >= len(sample) and lower * 10 >= len(sample)
+
+
+def _spelled(arguments: Any) -> str:
+    """Decoded, since in JSON the escape of a newline would stick to the next word."""
+    texts, waiting = [], [arguments]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, dict):
+            for name, item in reversed(value.items()):
+                waiting += [item, f"{name}:"]
+        elif isinstance(value, list):
+            waiting += reversed(value)
+        else:
+            texts.append(as_text(value))
+    return " ".join(texts)

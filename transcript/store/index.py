@@ -1,0 +1,99 @@
+"""Keeping the search index: the one path for workers, hosts and searches."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+
+from sqlalchemy.util import await_
+
+from transcript.db.backend import Backend
+from transcript.errors import InvalidInput
+from transcript.log import due, index_check, indexing, inputs
+from transcript.log.indexing import Step
+from transcript.log.inputs import Place
+
+_CONVERSATIONS = 256  # to a batch
+
+
+class Index:
+    """`store.index`. Await a call of it to index; a search is complete without that, but slower."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    async def __call__(self, session_keys: Iterable[Place] | None = None) -> int:
+        """Index these conversations, or all that are due. Returns how many messages it indexed.
+
+        One that fails backs off and is at last parked, like any consumer, and the others go on.
+        """
+        self._backend.check(writing=True)
+        if session_keys is None:
+            return await self._all_due()
+        if isinstance(session_keys, str) or not isinstance(session_keys, Iterable):
+            raise InvalidInput("Pass a list of session keys, even for one.")
+        keys = list(dict.fromkeys(map(inputs.session_key, session_keys)))
+        indexed = 0
+        for start in range(0, len(keys), _CONVERSATIONS):
+            indexed += await self._catch_up(keys[start : start + _CONVERSATIONS])
+        return indexed
+
+    async def drop(self, conversation: Place) -> None:
+        """Remove a conversation's index, which is then due to be built again."""
+        await self._backend.write(indexing.drop_by_key, inputs.session_key(conversation))
+
+    async def check(self, conversation: Place) -> list[str]:
+        """What is wrong with a conversation's index, if anything. Trailing the log is no fault."""
+
+        def compute(work: Callable[[], None]) -> None:
+            # SQLite's operations have a thread already; PostgreSQL's run on the event loop.
+            work() if self._backend.name == "sqlite" else await_(asyncio.to_thread(work))
+
+        session_key = inputs.session_key(conversation)
+        return await self._backend.read(index_check.problems, session_key, compute)
+
+    async def _all_due(self) -> int:
+        while await self._backend.read(due.any_changed):
+            if await self._backend.write(due.sweep, _CONVERSATIONS) < _CONVERSATIONS:
+                break
+        indexed, seen = 0, set[str]()  # each once, or steady commits would never let it return
+        while True:
+            found = await self._backend.read(due.due, [due.INDEX], "", _CONVERSATIONS)
+            if not (keys := [key for key, _ in found if key not in seen]):
+                return indexed
+            seen.update(keys)
+            indexed += await self._catch_up(keys)
+
+    async def _catch_up(self, keys: list[str]) -> int:
+        """Take each conversation as far as its head is now."""
+        read, write = self._backend.read, self._backend.write
+        waiting = [each for each in await read(indexing.standings, keys) if not each.resting]
+        goals = {each.conversation: each.head_seq for each in waiting}
+        indexed = 0
+        while waiting:
+            steps = await read(indexing.read, waiting)
+            del waiting[: len(steps)]
+            ready, failed = await asyncio.to_thread(_tokenise, steps)
+            for session_key, error in failed:
+                await write(indexing.fail, session_key, error)
+            landed = {step.start: step for step in await write(indexing.write, ready)}
+            indexed += sum([len(step.documents) for step in landed.values()])
+            moved = [start._replace(position=step.through) for start, step in landed.items()]
+            overtaken = [
+                step.start.session_key
+                for step in ready
+                if step.start not in landed and step.through > step.start.position
+            ]
+            moved += await read(indexing.standings, overtaken) if overtaken else []
+            waiting += [each for each in moved if each.position < goals.get(each.conversation, 0)]
+        return indexed
+
+
+def _tokenise(steps: list[Step]) -> tuple[list[Step], list[tuple[str, str]]]:
+    ready, failed = [], []
+    for step in steps:
+        try:
+            indexing.tokenise(step)
+        except Exception as error:
+            failed.append((step.start.session_key, inputs.error_text(error)))
+        else:
+            ready.append(step)
+    return ready, failed

@@ -1,0 +1,146 @@
+"""A search: rank from the index and the backlog, then confirm the best against their text."""
+
+import asyncio
+import reprlib
+from contextlib import suppress
+from datetime import datetime
+from typing import get_args
+
+from transcript.db.backend import Backend
+from transcript.db.query import Row
+from transcript.db.search_index import place
+from transcript.errors import InvalidInput, StoreError
+from transcript.log import indexing, inputs, ranking, search
+from transcript.log.entries import to_entries
+from transcript.log.inputs import Place
+from transcript.log.search import Filters, Indexed, Scope
+from transcript.messages.queries import Match, Question
+from transcript.messages.terms import searchable
+from transcript.models import Hit, Role, to_micros
+from transcript.store.backlogs import Backlog, Backlogs
+from transcript.store.index import Index
+
+HITS = 10_000
+_BACKLOG = 500  # entries; a search that may write indexes a longer one first
+_PAGE = 2048  # candidates
+_INLINE = 2000  # characters; a longer query is parsed off the event loop
+
+
+class Search:
+    def __init__(self, backend: Backend, index: Index) -> None:
+        self._backend, self._index = backend, index
+        self._backlogs = Backlogs(backend)
+
+    async def __call__(
+        self,
+        query: str,
+        *,
+        conversation: Place | None = None,
+        prefix: str | None = None,
+        everywhere: bool = False,
+        limit: int = 20,
+        role: Role | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        match: Match = "all",
+        current: bool = False,
+        before_seq: int | None = None,
+    ) -> list[Hit]:
+        """The best matches among the original messages of one scope, as of the last commit.
+
+        `match="any"` takes a whole prompt. `since` is included and `until` is not. `current`
+        leaves out what precedes the last reset.
+        """
+        scope = scope_of(conversation, prefix, everywhere)
+        inputs.number(limit, "limit", 1, HITS)
+        if not isinstance(query, str):
+            raise InvalidInput(f"The query is {type(query).__name__}. Pass text.")
+        _check_choice(match, "match", get_args(Match))
+        if role is not None:
+            _check_choice(role, "role", get_args(Role))
+        if before_seq is not None:
+            inputs.number(before_seq, "before_seq", 0)
+            if conversation is None:
+                raise InvalidInput("before_seq is a place in one log. Pass conversation= with it.")
+        times = _micros(since, "since"), _micros(until, "until")
+        filters = Filters(role, *times, before_seq, bool(current))
+        self._backend.check(writing=False)
+        if len(query) > _INLINE:
+            question = await asyncio.to_thread(Question, query, match)
+        else:
+            question = Question(query, match)
+        return await self._answer(question, scope, filters, limit) if question.terms else []
+
+    async def _answer(
+        self, question: Question, scope: Scope, filters: Filters, limit: int
+    ) -> list[Hit]:
+        read, codes = self._backend.read, ranking.codes(question)
+        indexed = await read(search.look_up, scope, codes)
+        due = [each for each in indexed.lagging if not each.resting]
+        backlog = sum([each.head_seq - each.position for each in due])
+        if backlog > _BACKLOG and not self._backend.read_only:
+            with suppress(StoreError):  # a full disk or a replica: the backlog serves instead
+                await self._index([each.session_key for each in due])
+            indexed = await read(search.look_up, scope, codes)
+        backlogs = await self._backlogs.of(indexed.lagging)
+        order, scores = await asyncio.to_thread(_rank, question, codes, indexed, backlogs)
+        hits: list[Hit] = []
+        done, size = 0, min(limit, _PAGE)
+        while len(hits) < limit and (candidates := order[done : done + size]):
+            page = await read(search.fetch, candidates, filters)
+            scored = [
+                (*found, scores[at]) for at, found in zip(candidates, page, strict=False) if found
+            ]
+            hits += await asyncio.to_thread(_confirm, question, scored, limit - len(hits))
+            done, size = done + len(page), min(size * 4, _PAGE)
+        return hits
+
+
+def scope_of(conversation: Place | None, prefix: str | None, everywhere: bool) -> Scope:
+    """An empty prefix is refused: a missing user id must not widen a scope to every user."""
+    if [conversation is not None, prefix is not None, everywhere is True].count(True) != 1:
+        raise InvalidInput("Name exactly one scope: conversation=, prefix= or everywhere=True.")
+    if conversation is not None:
+        return Scope(inputs.session_key(conversation), "")
+    return Scope(None, "" if prefix is None else inputs.key(prefix, "prefix"))
+
+
+def _rank(
+    question: Question, codes: list[int], indexed: Indexed, backlogs: dict[int, Backlog]
+) -> tuple[list[int], dict[int, float]]:
+    """Candidates, best and then newest first, exactly as if the backlogs had been indexed."""
+    postings, messages, length, _ = indexed
+    if outdated := {(key, seq) for key, each in backlogs.items() for seq in each.outdated}:
+        postings = [[at for at in found if place(at) not in outdated] for found in postings]
+    for each in backlogs.values():
+        documents = each.documents.values()
+        ranking.include(postings, codes, documents)
+        messages += len(documents) - len(each.outdated)
+        length += indexing.weight([document.length for document in documents])
+        length -= indexing.weight(each.outdated.values())
+    scores = ranking.scores(question, postings, messages, length)
+    return sorted(sorted(scores, reverse=True), key=scores.__getitem__, reverse=True), scores
+
+
+def _confirm(question: Question, scored: list[tuple[str, Row, float]], wanted: int) -> list[Hit]:
+    hits: list[Hit] = []
+    for session_key, row, score in scored:
+        [entry] = to_entries([row])
+        if found := question.snippet(searchable(entry.message)):
+            hits.append(Hit(entry, session_key, found[0], score, found[1]))
+            if len(hits) == wanted:
+                break
+    return hits
+
+
+def _check_choice(value: object, name: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise InvalidInput(f"{name} is {reprlib.repr(value)}. Pass one of {', '.join(choices)}.")
+
+
+def _micros(moment: object, name: str) -> int | None:
+    if moment is None:
+        return None
+    if not isinstance(moment, datetime) or moment.utcoffset() is None:
+        raise InvalidInput(f"{name} is {reprlib.repr(moment)}. Pass a datetime with a time zone.")
+    return to_micros(moment)
