@@ -1,0 +1,105 @@
+"""Context engines, and the host that runs them over a transcript store."""
+
+from engines.base import (
+    ContextEngine,
+    MemoryPlugin,
+    build_memory_system_prompt_addition,
+    delegate_compaction_to_runtime,
+)
+from engines.context.compact import Compaction
+from engines.context.prune import Pruning
+from engines.context.request import CACHE_BOUNDARY, Context
+from engines.context.summarise import Summariser, SummaryRequest
+from engines.contract import (
+    CAPABILITIES,
+    AfterTurnParams,
+    AssembleParams,
+    AssembleResult,
+    BootstrapParams,
+    BootstrapResult,
+    CommitTurnParams,
+    CommitTurnResult,
+    Compacted,
+    CompactParams,
+    CompactResult,
+    ContextProjection,
+    EngineInfo,
+    EngineTool,
+    FactoryContext,
+    HostRequirement,
+    IngestBatchParams,
+    IngestBatchResult,
+    IngestParams,
+    IngestResult,
+    MaintainParams,
+    MaintainResult,
+    MemoryParams,
+    RuntimeContext,
+    RuntimeSettings,
+    SubagentEndedParams,
+    SubagentPreparation,
+    SubagentSpawnParams,
+    ToolParams,
+    TranscriptSemantics,
+)
+from engines.errors import ConfigError, ContextOverflow, EngineError, UnmetRequirements
+from engines.runtime.compaction import CompactOutcome
+from engines.runtime.host import Host
+from engines.runtime.registry import register_context_engine, register_memory_plugin
+from engines.runtime.slots import EngineStatus
+from engines.runtime.turn import Turn
+from engines.runtime.worker import Worker
+
+__all__ = [
+    "CACHE_BOUNDARY",
+    "CAPABILITIES",
+    "AfterTurnParams",
+    "AssembleParams",
+    "AssembleResult",
+    "BootstrapParams",
+    "BootstrapResult",
+    "CommitTurnParams",
+    "CommitTurnResult",
+    "CompactOutcome",
+    "CompactParams",
+    "CompactResult",
+    "Compacted",
+    "Compaction",
+    "ConfigError",
+    "Context",
+    "ContextEngine",
+    "ContextOverflow",
+    "ContextProjection",
+    "EngineError",
+    "EngineInfo",
+    "EngineStatus",
+    "EngineTool",
+    "FactoryContext",
+    "Host",
+    "HostRequirement",
+    "IngestBatchParams",
+    "IngestBatchResult",
+    "IngestParams",
+    "IngestResult",
+    "MaintainParams",
+    "MaintainResult",
+    "MemoryParams",
+    "MemoryPlugin",
+    "Pruning",
+    "RuntimeContext",
+    "RuntimeSettings",
+    "SubagentEndedParams",
+    "SubagentPreparation",
+    "SubagentSpawnParams",
+    "Summariser",
+    "SummaryRequest",
+    "ToolParams",
+    "TranscriptSemantics",
+    "Turn",
+    "UnmetRequirements",
+    "Worker",
+    "build_memory_system_prompt_addition",
+    "delegate_compaction_to_runtime",
+    "register_context_engine",
+    "register_memory_plugin",
+]

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from benchmarks.bench import Bench
 from benchmarks.lines import Line
-from benchmarks.scenarios import commits, memory, processes, reads, scale, stalls
+from benchmarks.scenarios import commits, hosts, memory, processes, reads, scale, stalls
 
 SCENARIOS: dict[str, Callable[[Bench], Awaitable[list[Line]]]] = {
     "commit": commits.one_at_a_time,
@@ -13,6 +13,8 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[list[Line]]]] = {
     "processes": processes.sharing_a_database,
     "cold": reads.nothing_cached,
     "scale": scale.long_conversation,
+    "assembly": hosts.warm_assembly,
+    "turns": hosts.whole_turns,
     "memory": memory.many_conversations,
     "stalls": stalls.longest_stalls,
 }

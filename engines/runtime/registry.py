@@ -17,7 +17,10 @@ UNSELECTED: dict[Kind, str] = {"engine": "legacy", "memory": "none"}
 
 # Import paths, so that a built-in and its dependencies load only when it is selected.
 BUILT_IN: dict[Kind, dict[str, str]] = {
-    "engine": {"legacy": "engines.builtin.legacy:Legacy"},
+    "engine": {
+        "legacy": "engines.builtin.legacy:Legacy",
+        "lossless": "engines.builtin.lossless:Lossless",
+    },
     "memory": {},
 }
 

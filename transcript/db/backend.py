@@ -89,6 +89,12 @@ class Backend(ABC):
     async def _disconnect(self) -> None:
         """Let the operations under way finish, then free everything."""
 
+    async def listen(self, wake: Callable[[], object]) -> None:  # noqa: B027
+        """Call `wake` soon after any process commits, where the database can tell. It is a hint.
+
+        Calling this again renews a subscription that was lost.
+        """
+
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Start work that outlives its caller's cancellation, and that closing waits for."""
         task = self._loop.create_task(work)

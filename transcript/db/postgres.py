@@ -21,6 +21,8 @@ from transcript.errors import Busy, InvalidInput, ReadOnly, StoreError, Transcri
 _CONNECTIONS = 10
 _LONGEST_STATEMENT = 600  # seconds; past this the server is taken to be gone
 _LEAST_PATIENCE = 10  # seconds for an answer, however briefly the caller would wait for a lock
+_CHANNEL = "transcript"
+_ANNOUNCE_AFTER = 0.025  # seconds, so that one notification stands for many commits
 _LONGEST_WAIT = 0.25  # seconds on a lock, before a write lets others use its connection
 
 # Statistics describe the average conversation, and would have a long one read whole and sorted.
@@ -42,6 +44,8 @@ class Postgres(Backend):
         self._patience = max(timeout, _LEAST_PATIENCE)
         self._engine: AsyncEngine
         self._idle: list[tuple[AsyncConnection, _Driver]] = []
+        self._direct = self._announcing = False
+        self._listener: _Driver | None = None
         self._slots = asyncio.Semaphore(_CONNECTIONS)
         self._batcher = Batcher(self._fetch, self.spawn)
         # The second limit frees the rows of a writer that froze in mid-transaction.
@@ -68,6 +72,7 @@ class Postgres(Backend):
             ) from None  # the parser's message may quote the password
         except Exception as error:
             raise self._translate(error)  # noqa: B904
+        self._direct = direct
         if version < 14 or encoding != "UTF8":
             raise StoreError(
                 f"{self.location} is PostgreSQL {version} with encoding {encoding}. "
@@ -110,7 +115,27 @@ class Postgres(Backend):
         outcome: T | Appended = await self._batcher.commit(
             turn, lambda: self.write(operation, turn)
         )
+        if not self._announcing and self._closing is None:
+            self._announcing = True
+            self.spawn(self._announce())
         return outcome
+
+    async def _announce(self) -> None:
+        """Apart from the commit, since transactions that notify all queue behind one lock."""
+        await asyncio.sleep(_ANNOUNCE_AFTER)
+        self._announcing = False
+        with suppress(TranscriptError):
+            await self._fetch(f"NOTIFY {_CHANNEL}")
+
+    async def listen(self, wake: Callable[[], object]) -> None:
+        if not self._direct or (self._listener is not None and not self._listener.is_closed()):
+            return
+        try:
+            listener: _Driver = await asyncpg.connect(self._url, timeout=max(self.timeout, 10))
+            self._listener = listener
+            await listener.add_listener(_CHANNEL, lambda *_: wake())
+        except Exception as error:
+            raise self._translate(error)  # noqa: B904
 
     async def _run(self, begin: str | None, operation: Callable[..., T], args: Any) -> T:
         async def transact(connection: AsyncConnection, driver: _Driver) -> T:
@@ -168,6 +193,8 @@ class Postgres(Backend):
             await self._slots.acquire()
         await asyncio.gather(*self._tasks, *(_discard(each) for each, _ in self._idle))
         self._idle.clear()
+        if self._listener is not None:
+            self._listener.terminate()
 
     def _translate(self, error: Exception) -> BaseException:
         cause: BaseException = error

@@ -10,6 +10,7 @@ from collections.abc import Collection
 from sqlalchemy import (
     ColumnElement,
     Connection,
+    bindparam,
     delete,
     exists,
     false,
@@ -25,13 +26,16 @@ from sqlalchemy.dialects import postgresql, sqlite
 from transcript.db.query import Now, Query
 from transcript.db.schema import IS_CHANGED, consumers, conversations, state, subscriptions
 from transcript.errors import InvalidInput
+from transcript.log.consumers import failing, status
 from transcript.log.prefixes import under
+from transcript.models import Consumer
 
 INDEX = "index"  # the search index's consumer, to which every store subscribes
 _SWEEPING = 0x5452_5357  # an advisory lock
 
 _c, _v, _s = consumers.c, conversations.c, subscriptions.c
 _ANY_CHANGED = Query(select(exists().select_from(conversations).where(IS_CHANGED)))
+_ANY_DUE = Query(select(exists().where(_c.name == bindparam("consumer"), _c.due_at <= Now())))
 _key_of = select(_v.session_key).where(_v.id == _c.conversation_id).scalar_subquery()
 _head_of = select(_v.head_seq).where(_v.id == _c.conversation_id).scalar_subquery()
 
@@ -71,18 +75,39 @@ def forget(connection: Connection, name: str) -> int:
     return connection.execute(delete(consumers).where(_c.name == name)).rowcount
 
 
+def any_due(connection: Connection, names: Collection[str]) -> bool:
+    return any(_ANY_DUE.rows(connection, consumer=name)[0][0] for name in names)
+
+
 def due(
-    connection: Connection, names: Collection[str], prefix: str, limit: int
+    connection: Connection, names: Collection[str], prefix: str, limit: int, waited: int = 0
 ) -> list[tuple[str, str]]:
     """The session keys and names of the consumers that have waited longest."""
     found: list[tuple[str, str]] = []
     for name in names:
-        query = select(_key_of).where(_c.name == name, _c.due_at.is_not(None), _c.due_at <= Now())
+        query = select(_key_of).where(_c.name == name, _c.due_at <= Now() - waited)
         if prefix and name != INDEX:
             query = query.where(under(_key_of, prefix))
         keys = connection.scalars(query.order_by(_c.due_at).limit(limit))
         found += [(key, name) for key in keys]
     return found
+
+
+def listing(connection: Connection, prefix: str, limit: int) -> list[Consumer]:
+    """It writes nothing, so it also works out what the next sweep would make due."""
+    found = {(each.session_key, each.name): each for each in failing(connection, prefix, limit)}
+    waiting = select(_key_of, _c.name).where(_c.due_at.is_not(None), under(_key_of, prefix))
+    pairs = [(key, name) for key, name in connection.execute(waiting.limit(limit))]
+    subscribed = [(INDEX, ""), *connection.execute(select(_s.name, _s.prefix))]
+    changed = select(_v.id, _v.session_key).where(IS_CHANGED, under(_v.session_key, prefix))
+    for conversation, key in connection.execute(changed.limit(limit)).all():
+        own = connection.scalars(select(_c.name).where(_c.conversation_id == conversation))
+        pairs += [(key, name) for name in own]
+        pairs += [(key, name) for name, start in subscribed if key.startswith(start)]
+    for pair in pairs:
+        if len(found) < limit and pair not in found and (each := status(connection, *pair)).lag:
+            found[pair] = each
+    return list(found.values())
 
 
 def _take_turns(connection: Connection) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
-from transcript.db.query import Now, Query, Row
+from transcript.db.query import Query, Row
 from transcript.db.schema import consumers, conversations, state
 from transcript.errors import StaleTarget
 from transcript.log import entries, heads
@@ -47,7 +47,7 @@ _REACHING = Query(
 )
 _REWIND = Query(
     update(consumers)
-    .values(position=bindparam("back"), due_at=Now())
+    .values(position=bindparam("back"))
     .where(
         consumers.c.conversation_id == bindparam("conversation"),
         consumers.c.name == bindparam("owner"),

@@ -4,9 +4,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 from transcript import limits
-from transcript.db.backend import Backend
 from transcript.errors import LeaseLost, StaleTarget, StoreError
 from transcript.log import consumers, inputs, rewrites, state
 from transcript.log.consumers import Batch, Hold
@@ -17,15 +17,20 @@ from transcript.models import Consumer, Replacement, RewriteResult, SessionTarge
 from transcript.store import leases
 from transcript.store.state import State
 
+if TYPE_CHECKING:
+    from transcript.store.facade import Store
+
 
 class Lease:
     """What a consumer's code works through. Once the lease is lost, its writes are refused."""
 
-    def __init__(self, backend: Backend, hold: Hold, batch: Batch, *, may_save: bool) -> None:
-        self._backend, self._hold = backend, hold
+    def __init__(self, store: "Store", hold: Hold, batch: Batch, *, may_save: bool) -> None:
+        self.store, self._backend, self._hold = store, store.backend, hold
         self.target: SessionTarget = batch.target
         self.position: int = batch.position
-        self.state = State(backend, batch.target, hold.owner, self._save if may_save else None)
+        self.state = State(
+            store.backend, batch.target, hold.owner, self._save if may_save else None
+        )
         self.state.position = batch.position
 
     async def rewrite_transcript_entries(
@@ -56,8 +61,8 @@ class Consumers:
     is raised, and counts for nothing.
     """
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, store: "Store") -> None:
+        self._store, self._backend = store, store.backend
 
     async def catch_up(
         self,
@@ -76,7 +81,7 @@ class Consumers:
         async with self._holding(conversation, name, lease, eager, True) as (hold, progress, batch):
             while batch is not None:
                 batches = None if batches is None else batches - 1
-                work, last = Lease(self._backend, hold, batch, may_save=False), None
+                work, last = Lease(self._store, hold, batch, may_save=False), None
                 for turn in batch.turns:
                     try:
                         with work.state.step(replay=turn.entries[-1].seq <= batch.reached):
@@ -108,7 +113,7 @@ class Consumers:
             batch,
         ):
             if batch is not None:
-                work = Lease(self._backend, hold, batch, may_save=True)
+                work = Lease(self._store, hold, batch, may_save=True)
                 try:
                     await job(work)
                 except Exception as error:
@@ -166,7 +171,7 @@ class Consumers:
     async def _fail(
         self, hold: Hold, progress: Progress, done: Batch, changes: Changes, error: Exception
     ) -> None:
-        if isinstance(error, StoreError | LeaseLost | StaleTarget):
+        if isinstance(error, StoreError | LeaseLost):
             raise error
         reason = inputs.error_text(error)
         progress.consumer = await self._backend.write(consumers.fail, hold, done, changes, reason)

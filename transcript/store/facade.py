@@ -48,6 +48,7 @@ from transcript.store.index import Index
 from transcript.store.notices import Notices
 from transcript.store.search import Search
 from transcript.store.subagents import Subagents
+from transcript.store.work import Work
 
 _INLINE_BYTES = 2 * limits.MIB  # more JSON than this is decoded off the event loop
 
@@ -64,7 +65,8 @@ class Store:
         self._commits = Commits(backend)
         self._windows = Windows(backend, token_counter)
         self.drafts = Drafts(backend, self._commits)
-        self.consumers = Consumers(backend)
+        self.consumers = Consumers(self)
+        self.work = Work(backend)
         self.calls = Calls(backend)
         self.subagents = Subagents(backend)
         self.notices = Notices(backend)

@@ -1,0 +1,229 @@
+"""Building the graph ahead of need, and publishing its roots as the session's summary.
+
+Only a successor changes what the model sees. So the prompt's prefix holds between compactions,
+another engine inherits the summary, and a compaction whose nodes are ready calls no model.
+"""
+
+import asyncio
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from engines.base import (
+    ContextEngine,
+    build_memory_system_prompt_addition,
+    delegate_compaction_to_runtime,
+)
+from engines.builtin.lossless.graph import MOST_ROOTS, Graph, Node
+from engines.builtin.lossless.tools import GUIDE, READING_HINT, TOOLS, answer
+from engines.context import recall
+from engines.context.fit import newest_that_fit, tokens
+from engines.context.items import Item, Items
+from engines.contract import (
+    AssembleParams,
+    AssembleResult,
+    Compacted,
+    CompactParams,
+    CompactResult,
+    EngineInfo,
+    HostedParams,
+    MaintainParams,
+    ToolParams,
+)
+from transcript import Session, StaleTarget, Window
+from transcript.messages import count_text, groups
+
+# Shares of the budget.
+_LEAF = 0.2  # of messages under one leaf
+_RECENT = 0.15  # of messages that stay word for word
+_SUMMARY = 0.16  # for all the roots
+_FULL = 0.9  # at which the background compacts, if no turn has needed to
+
+_SMALLEST_LEAF = 150  # tokens
+_BACKLOG = 8  # budgets; a longer session gets one summary from the runtime, which bounds the cost
+_LONGEST = 10_000  # messages
+_ADOPTED = "roots"  # the ids of the published roots that have had a node of their own
+
+
+@dataclass(slots=True)
+class _Work:
+    """A window, and the roots that would replace its messages up to `cut`."""
+
+    graph: Graph
+    budget: int
+    window: Window
+    items: list[Item]
+    roots: list[Node]
+    next_seq: int
+    cut: int = 0
+    stale: bool = False  # whether the published summary has a root that was since rebuilt
+
+    @property
+    def summary(self) -> str:
+        return "\n\n".join(root.show() for root in self.roots)
+
+    def size(self) -> int:
+        return count_text(self.summary) + tokens(self.items[self.cut :])
+
+
+class Lossless(ContextEngine):
+    info = EngineInfo(
+        id="lossless", name="Lossless", owns_compaction=True, turn_maintenance_mode="background"
+    )
+    tools = TOOLS
+    reading_hint = READING_HINT
+
+    def __init__(self) -> None:
+        self._items: Items | None = None
+
+    async def assemble(self, params: AssembleParams) -> AssembleResult:
+        addition = "\n\n".join(filter(None, [GUIDE, build_memory_system_prompt_addition()]))
+        return AssembleResult.model_construct(
+            messages=params.messages, system_prompt_addition=addition
+        )
+
+    async def call_tool(self, params: ToolParams) -> str:
+        return await answer(_graph(params), params)
+
+    async def maintain(self, params: MaintainParams) -> None:
+        try:
+            work = await self._begin(params, rebuild=True)
+            if work is None:
+                await delegate_compaction_to_runtime(CompactParams(force=True))
+                return
+            full = await asyncio.to_thread(work.size) >= _FULL * work.budget
+            if work.stale and not full:
+                await _publish(work)
+                return
+            await _extend(work, round(_RECENT * work.budget), build=True)
+            if work.stale or (full and work.cut):
+                await _publish(work)
+        except StaleTarget:  # a turn compacted first, or a rewrite came; both make this due again
+            return
+
+    async def compact(self, params: CompactParams) -> CompactResult:
+        work = await self._begin(params, rebuild=False)
+        if work is None or params.custom_instructions:
+            return await delegate_compaction_to_runtime(params)
+        room = params.token_budget or work.budget
+        before = await asyncio.to_thread(work.size)
+        if not params.force and before <= room:
+            return CompactResult(ok=True, compacted=False, reason="the session fits its budget")
+        keep = round(min(_RECENT * work.budget, 0.3 * room, before / 4))
+        await _extend(work, keep, build=False)
+        if not work.cut or await asyncio.to_thread(work.size) > 0.75 * room:
+            await _extend(work, keep, build=True, all_of_it=True)
+        after = await asyncio.to_thread(work.size)
+        if not work.cut or after >= before:
+            reason = "too little lies before the recent messages"
+            return CompactResult(ok=True, compacted=False, reason=reason)
+        successor = await _publish(work)
+        made = Compacted(
+            tokens_before=before,
+            tokens_after=after,
+            summary=successor.summary,
+            first_kept_entry_id=successor.first_kept_entry_id,
+            session_id=successor.session_id,
+        )
+        return CompactResult(ok=True, compacted=True, result=made)
+
+    async def _begin(self, params: HostedParams, *, rebuild: bool) -> _Work | None:
+        """The live session and its roots, or None if it is too long to build leaves for."""
+        graph, budget = _graph(params), _budget(params)
+        cache = self._items = self._items or Items(graph.store.token_counter)
+        window = await graph.store.window(graph.key, last=_LONGEST)
+
+        def measure() -> list[Item] | None:
+            items = [cache.of(message) for message in window.messages]
+            capped = sum(min(item.tokens, budget // 4) for item in items)
+            return items if capped <= _BACKLOG * budget else None
+
+        items = await asyncio.to_thread(measure) if window.complete else None
+        if items is None:
+            return None
+        roots, next_seq = await _published(graph, window)
+        work = _Work(graph, budget, window, items, roots, next_seq)
+        if rebuild and roots:
+            await _mend(work)
+        return work
+
+
+def _budget(params: HostedParams) -> int:
+    assert params.runtime_context is not None and params.runtime_context.token_budget is not None
+    return params.runtime_context.token_budget
+
+
+def _graph(params: HostedParams) -> Graph:
+    context = params.runtime_context
+    assert context and context.store and context.summarise and params.state and params.session_key
+    size = max(48, min(1_500, round(_SUMMARY * _budget(params) / MOST_ROOTS) - 20))
+    return Graph(context.store, params.session_key, params.state, context.summarise, size)
+
+
+async def _published(graph: Graph, window: Window) -> tuple[list[Node], int]:
+    """The roots of the live summary, and the first `seq` after them. Anyone else's is one root."""
+    if window.summary is None or window.target.session_id is None:
+        return [], await recall.floor(graph.store, graph.key)
+    began = (await graph.store.entry(graph.key, window.target.session_id)).message
+    kept: int = began["first_kept_seq"]
+    if roots := began["metadata"].get("lossless"):
+        return [Node.from_json(root) for root in roots], kept
+    first = await recall.floor(graph.store, graph.key)
+    return [Node(first, max(first, kept - 1), 3, window.summary)], kept
+
+
+async def _mend(work: _Work) -> None:
+    """Give each root a node: by adopting its text the first time, and later by rebuilding it."""
+    graph = work.graph
+    adopted = await graph.state.get(_ADOPTED, [])
+    for index, root in enumerate(work.roots):
+        node = await graph.get(root.first, root.last)
+        if node is None:
+            node = await (graph.rebuilt(root) if root.id in adopted else graph.keep(root))
+        work.stale |= node.text != root.text
+        work.roots[index] = node
+    if adopted != (ids := [root.id for root in work.roots]):
+        graph.state.put(_ADOPTED, ids)
+
+
+async def _extend(work: _Work, keep: int, *, build: bool, all_of_it: bool = False) -> None:
+    """Cover more of the window with leaves, up to its newest `keep` tokens.
+
+    Without `build`, only with nodes that are ready. With `all_of_it`, the last leaf may be short.
+    """
+    graph, entries, items = work.graph, work.window.entries, work.items
+    end = newest_that_fit(items, keep)
+    seqs = [entry.seq for entry in entries]
+    stops = [group.stop for group in groups([item.links for item in items]) if group.stop <= end]
+    while work.cut < end:
+        ready = [node for node in await graph.starting_at(work.next_seq) if not node.level]
+        leaf = next(
+            (n for n in reversed(ready) if work.cut < bisect_right(seqs, n.last) <= end), None
+        )
+        if leaf is None:
+            goal, size, stop = _LEAF * work.budget, 0, work.cut
+            for following in stops[bisect_right(stops, work.cut) :]:
+                size, stop = size + tokens(items[stop:following]), following
+                if size >= goal:
+                    break
+            if not build or size < (_SMALLEST_LEAF if all_of_it else goal):
+                return
+            covered = entries[work.cut : stop]
+            leaf = await graph.leaf(
+                work.next_seq, covered[-1].seq, covered, min(graph.size, size // 2)
+            )
+        roots = await graph.condensed([*work.roots, leaf], build=build)
+        if roots is None:
+            return
+        work.roots, work.next_seq, work.cut = roots, leaf.last + 1, bisect_right(seqs, leaf.last)
+
+
+async def _publish(work: _Work) -> Session:
+    entries, graph = work.window.entries, work.graph
+    successor = await graph.store.create_successor(
+        work.window.target,
+        summary=work.summary,
+        first_kept_entry_id=entries[work.cut].id if work.cut < len(entries) else None,
+        metadata={"lossless": [root.to_json() for root in work.roots]},
+    )
+    graph.state.put(_ADOPTED, [root.id for root in work.roots])
+    return successor

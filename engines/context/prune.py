@@ -1,0 +1,142 @@
+"""Shortening old tool results in what is sent. What is stored stays whole.
+
+Pruning changes the start of the prompt, which the provider has cached. So it moves in rounds, and
+between them two marks say how far it has got, and give the same text on every request.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from engines.context.items import Item
+from engines.context.pieces import Piece, Standing
+from engines.context.text import clip
+from transcript import Message
+from transcript.messages import Result, dialect_of
+
+_RECENT_REPLIES = 3  # results that follow the third-last reply are never pruned
+_TRIM_ABOVE, _TRIM_TO = 4_000, 3_000  # characters
+_WORTH_CLEARING = 50_000  # characters
+
+
+@dataclass(frozen=True, slots=True)
+class Pruning:
+    """A round runs when the request would not fit, or when the provider's cache has lapsed.
+
+    That is `ttl` seconds after the last reply. `allow` and `deny` name tools.
+    """
+
+    enabled: bool = True
+    ttl: float = 300
+    hard_clear: bool = True
+    allow: Collection[str] | None = None
+    deny: Collection[str] = ()
+
+
+class Marks(NamedTuple):
+    """Results up to these places keep only their two ends, or only a reference."""
+
+    trimmed: int = 0
+    cleared: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Pruner:
+    policy: Pruning
+    context_window: int
+    hint: str | None = None
+
+    @property
+    def cap(self) -> int:
+        """The most characters that any one result is sent with."""
+        window = self.context_window
+        by_size = 64_000 if window >= 200_000 else 32_000 if window >= 100_000 else 16_000
+        return min(by_size, window * 4 * 3 // 10)
+
+    def apply(self, pieces: Sequence[Piece], marks: Marks) -> list[Piece]:
+        pruned, cap = list(pieces), self.cap
+        eligible = set(self._eligible(pieces)) if marks.trimmed else ()
+        for index, piece in enumerate(pieces):
+            if not piece.item.links.results or piece.standing is Standing.VERBATIM:
+                continue
+            if index in eligible and piece.place <= marks.cleared:
+                pruned[index] = self.shorten(piece, 0)
+            elif index in eligible and piece.place <= marks.trimmed and cap > _TRIM_TO:
+                pruned[index] = self.shorten(piece, _TRIM_TO, above=min(cap, _TRIM_ABOVE))
+            elif len(piece.item.body) > cap:
+                pruned[index] = self.shorten(piece, cap, keep_files=True)
+        return pruned
+
+    def round(self, pieces: Sequence[Piece], marks: Marks, excess: int) -> Marks:
+        """Trim every old result. Then clear the oldest, until `excess` tokens have gone in all."""
+        eligible = self._eligible(pieces)
+        if not eligible:
+            return marks
+        before = self.apply(pieces, marks)
+        marks = Marks(max(marks.trimmed, pieces[eligible[-1]].place), marks.cleared)
+        trimmed = self.apply(pieces, marks)
+        excess -= sum(before[i].item.tokens - trimmed[i].item.tokens for i in eligible)
+        size = sum(len(trimmed[i].item.body) for i in eligible if pieces[i].place > marks.cleared)
+        for index in eligible if self.policy.hard_clear and size >= _WORTH_CLEARING else ():
+            if excess <= 0:
+                break
+            excess -= trimmed[index].item.tokens - self.shorten(pieces[index], 0).item.tokens
+            marks = Marks(marks.trimmed, max(marks.cleared, pieces[index].place))
+        return marks
+
+    def shorten(
+        self, piece: Piece, limit: int, *, above: int | None = None, keep_files: bool = False
+    ) -> Piece:
+        """With each result cut to `limit` characters, and a reference to where it is whole."""
+
+        def make(message: Message) -> list[Message]:
+            dialect = dialect_of(message)
+            images = "[image left out]\n" if dialect.images(message) else ""
+
+            def shorter(result: Result) -> str | None:
+                note = f"The whole result is stored as call {result.call_id!r}"
+                note += f" of turn {piece.turn!r}." if piece.turn else "."
+                note += f" {self.hint}" if self.hint else ""
+                if len(result.text) <= (above or limit or len(note) + 40):
+                    return images + result.text if images and not keep_files else None
+                return (
+                    images + clip(result.text, limit, note=note) if limit else f"[Cleared. {note}]"
+                )
+
+            return [dialect.shorten_results(message, shorter)]
+
+        key = ("prune", limit, above, keep_files, piece.turn, self.hint)
+        return piece.holding(piece.item.derive(key, make)[0])
+
+    def _eligible(self, pieces: Sequence[Piece]) -> list[int]:
+        """The results after the first request and before the recent replies."""
+        if not self.policy.enabled:
+            return []
+        roles = [piece.item.links.role for piece in pieces]
+        replies = [
+            index
+            for index, role in enumerate(roles)
+            if role == "assistant" and (index == 0 or roles[index - 1] != "assistant")
+        ]
+        if len(replies) < _RECENT_REPLIES:
+            return []
+        start = roles.index("user") if "user" in roles else 0
+        found, tools = [], dict[str, str]()
+        allow, deny = self.policy.allow, self.policy.deny
+        for index in range(start, replies[-_RECENT_REPLIES]):
+            piece = pieces[index]
+            if allow is not None or deny:
+                tools |= _tool_names(piece.item)
+                names = [tools.get(call_id, "") for call_id in piece.item.links.results]
+                if any(name in deny or (allow is not None and name not in allow) for name in names):
+                    continue
+            if piece.item.links.results and piece.standing is not Standing.VERBATIM:
+                found.append(index)
+        return found
+
+
+def _tool_names(item: Item) -> dict[str, str]:
+    if not item.links.calls:
+        return {}
+    message = item.message()
+    return {call.id: call.name for call in dialect_of(message).calls(message)}

@@ -1,0 +1,83 @@
+"""Giving stored history back to a model as text, in pages that fit."""
+
+import asyncio
+from collections.abc import Callable
+from typing import NamedTuple
+
+from engines.context.text import valid
+from transcript import Entry, Message, Store
+from transcript.messages import count_text, dialect_of
+from transcript.messages.parts import as_text
+
+_LONGEST_PAGE = 12_000  # characters, which is under the least that the host caps a result at
+
+
+class Place(NamedTuple):
+    """A character of an entry's text."""
+
+    seq: int
+    offset: int = 0
+
+
+def said(message: Message) -> str:
+    """All that a message says and asks for, without its reasoning."""
+    dialect = dialect_of(message)
+    calls = (
+        f"[calls {call.name} with {as_text(call.arguments)}]" for call in dialect.calls(message)
+    )
+    images = ["[image]"] * len(dialect.images(message))
+    return valid("\n".join(filter(None, [dialect.text(message), *images, *calls])))
+
+
+def heading(entry: Entry) -> str:
+    return f"[m{entry.seq} {entry.role} {entry.created_at:%Y-%m-%d %H:%M}]"
+
+
+async def floor(store: Store, key: str) -> int:
+    """The first `seq` that may be recalled. A reset asks for what preceded it to be forgotten."""
+    resets = (await store.read(key, kinds="reset", newest_first=True, limit=1)).entries
+    return resets[0].seq + 1 if resets else 1
+
+
+async def cursor_before(store: Store, key: str, seq: int) -> str | None:
+    return store.cursor_at(key, (await store.entry(key, seq - 1)).id) if seq > 1 else None
+
+
+def part(text: str, offset: int, budget: int) -> str:
+    """As much from `offset` as fits `budget` tokens, and always one character."""
+    return _fitting(lambda size: text[offset : offset + size], budget)
+
+
+async def expand(
+    store: Store, key: str, start: Place, last: int, budget: int
+) -> tuple[str, Place | None]:
+    """The original messages from a place through an entry, and where the next page starts."""
+    page = await store.read(key, await cursor_before(store, key, start.seq), limit=200)
+    entries = [entry for entry in page.entries if entry.seq <= last]
+
+    def fill() -> tuple[str, Place | None]:
+        lines: list[str] = []
+        tokens, characters = budget, _LONGEST_PAGE
+        for entry in entries:
+            offset = start.offset if entry.seq == start.seq else 0
+            text = said(entry.message)
+            shown = part(text, offset, max(1, tokens - 20))[:characters]
+            whole = offset + len(shown) >= len(text)
+            if lines and not whole:  # a message is split only if it is longer than a page
+                return "\n".join(lines), Place(entry.seq)
+            lines.append(f"{heading(entry)}{' (continued)' if offset else ''} {shown}")
+            if not whole:
+                return lines[0], Place(entry.seq, offset + len(shown))
+            tokens -= count_text(lines[-1])
+            characters = max(0, characters - len(lines[-1]))
+        more = page.has_more and len(entries) == len(page.entries) and entries[-1].seq < last
+        return "\n".join(lines), Place(entries[-1].seq + 1) if more else None
+
+    return await asyncio.to_thread(fill)
+
+
+def _fitting(cut: Callable[[int], str], budget: int) -> str:
+    text = cut(min(_LONGEST_PAGE, budget * 6))
+    while len(text) > 1 and (tokens := count_text(text)) > budget:
+        text = cut(max(1, min(len(text) - 1, len(text) * budget // tokens)))
+    return text

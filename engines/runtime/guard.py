@@ -1,0 +1,144 @@
+"""Calling a plugin's code, which may be wrong in any way, and checking that it is an engine."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from engines.base import ContextEngine, declared
+from engines.contract import DURABLE, Capability, EngineInfo, EngineTool
+from engines.errors import EngineError
+from transcript import Conflict, StoreError
+from transcript.log.inputs import error_text
+
+# An outage, or a race lost to another writer, is not the engine's fault.
+NOT_ITS_FAULT = (StoreError, Conflict)
+
+_MANDATORY = ("ingest", "assemble", "compact")
+_CAPABILITY: dict[str, Capability] = {
+    "bootstrap": "bootstrap",
+    "assemble": "assemble-before-prompt",
+    "after_turn": "after-turn",
+    "maintain": "maintain",
+    "compact": "compact",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Engine:
+    """An instance that passed validation, as a host with these capabilities uses it."""
+
+    id: str
+    instance: Any
+    capabilities: frozenset[str]
+
+    @property
+    def info(self) -> EngineInfo:
+        info: EngineInfo = self.instance.info
+        return declared(info) if isinstance(self.instance, ContextEngine) else info
+
+    @property
+    def consumer(self) -> str:
+        return f"engine:{self.id.replace('%', '%25').replace('/', '%2F')}"
+
+    @property
+    def maintainer(self) -> str:
+        """Background maintenance has a lease of its own, so that delivery never waits for it."""
+        return f"{self.consumer}/maintain"
+
+    @property
+    def tools(self) -> list[EngineTool]:
+        return list(getattr(self.instance, "tools", ()))
+
+    @property
+    def takes_turns(self) -> bool:
+        """An engine that would ignore them needs no position, and catches up if it ever changes."""
+        return any(map(self.has, ("commit_turn", "ingest_batch", "ingest")))
+
+    @property
+    def in_background(self) -> bool:
+        return self.info.turn_maintenance_mode == "background" and self.has("maintain")
+
+    def has(self, method: str) -> bool:
+        """Whether it has a method of its own by that name, which this host calls."""
+        found = getattr(self.instance, method, None)
+        inherited = getattr(found, "__func__", None) is getattr(ContextEngine, method)
+        allowed = method not in _CAPABILITY or _CAPABILITY[method] in self.capabilities
+        return callable(found) and not inherited and allowed
+
+    def why_not_durable(self) -> str | None:
+        if self.info.transcript_semantics != DURABLE:
+            return f"engine {self.id!r} does not declare both transcript_semantics"
+        if not callable(getattr(self.instance, "commit_turn", None)):
+            return f"engine {self.id!r} has no commit_turn"
+        return None
+
+
+def faults(instance: object) -> list[str]:
+    """All that keeps an object from being an engine."""
+    found = []
+    info = getattr(instance, "info", None)
+    if not isinstance(info, EngineInfo):
+        found.append("`info` is not an EngineInfo")
+    else:
+        found += [
+            f"info.{name} is blank" for name in ("id", "name") if not getattr(info, name).strip()
+        ]
+    found += [
+        f"it has no {name}()" for name in _MANDATORY if not callable(getattr(instance, name, 0))
+    ]
+    tools = getattr(instance, "tools", ())
+    if not isinstance(tools, list | tuple) or not all(isinstance(t, EngineTool) for t in tools):
+        found.append("`tools` is not a list of EngineTool")
+    return found
+
+
+async def guarded(
+    engine_id: str,
+    operation: str,
+    call: Callable[[], Any],
+    timeout: float,
+    abort: asyncio.Event | None = None,
+) -> Any:
+    """The result of `call`, or EngineError. It ends on time even if `call` will not stop."""
+
+    async def run() -> Any:
+        result = call()
+        return await result if inspect.isawaitable(result) else result
+
+    task = asyncio.create_task(run())
+    try:
+        await asyncio.wait([task], timeout=timeout)
+    finally:
+        if abandoned := not task.done():
+            if abort is not None:
+                abort.set()
+            task.cancel()
+            task.add_done_callback(_ignore)
+    if abandoned:
+        raise EngineError(engine_id, operation, f"it gave no answer in {timeout:g} s")
+    if task.cancelled():
+        raise EngineError(engine_id, operation, "it raised CancelledError, and was not cancelled")
+    try:
+        return task.result()
+    except (EngineError, *NOT_ITS_FAULT):
+        raise
+    except ValidationError as error:
+        raise EngineError(engine_id, operation, invalid(error)) from error
+    except Exception as error:
+        raise EngineError(engine_id, operation, error_text(error)) from error
+
+
+def invalid(error: ValidationError) -> str:
+    """Pydantic's own text quotes the values, which here are people's messages."""
+    places = (f"{'.'.join(map(str, e['loc'])) or 'it'}: {e['msg']}" for e in error.errors()[:5])
+    return f"invalid {error.title} ({'; '.join(places)})"
+
+
+def _ignore(task: asyncio.Task[Any]) -> None:
+    with suppress(asyncio.CancelledError):
+        task.exception()

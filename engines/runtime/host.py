@@ -1,0 +1,329 @@
+"""`Host`: runs an engine over a store, and gives each turn a durable place to happen."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, Self, Unpack
+
+from engines.context.compact import Compaction
+from engines.context.items import Items
+from engines.context.prune import Pruning
+from engines.context.request import Context
+from engines.context.summarise import Summariser
+from engines.contract import CAPABILITIES, Capability, ContextMode, EndReason
+from engines.runtime import compaction as compacting
+from engines.runtime import delivery, subagents
+from engines.runtime.assembly import Assembly
+from engines.runtime.background import Background
+from engines.runtime.compaction import CompactOutcome
+from engines.runtime.config import Config, load_config
+from engines.runtime.duties import Duties
+from engines.runtime.plugins import Plugins
+from engines.runtime.scope import Runtime, Scope
+from engines.runtime.settings import Overrides, Settings
+from engines.runtime.slots import EngineStatus, Slots
+from engines.runtime.turn import Turn
+from transcript import Attempt, DraftBusy, InvalidInput, Store, StoreClosed, Subagent
+from transcript.log import inputs
+from transcript.log.inputs import Place
+from transcript.messages import DIALECTS, codec
+from transcript.store.leases import LEASE
+
+IfBusy = Literal["wait", "raise", "interrupt"]
+Plugin = str | Callable[..., Any] | None
+
+
+class Host:
+    """Turns, contexts and compaction for one store, under one engine.
+
+    `engine` and `memory` are ids or factories, and default to the configuration's slots. The
+    settings of `Overrides` can be given here, and again on any one call. In the background it
+    does what a `Worker` would, unless `background=False`.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        engine: Plugin = None,
+        *,
+        summariser: Summariser | None = None,
+        memory: Plugin = None,
+        config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = None,
+        agent_dir: str | os.PathLike[str] | None = None,
+        workspace_dir: str | os.PathLike[str] | None = None,
+        compaction: Compaction | None = None,
+        pruning: Pruning | None = None,
+        capabilities: Collection[Capability] = CAPABILITIES,
+        if_unsupported: Literal["refuse", "degrade"] = "refuse",
+        strict: bool = False,
+        background: bool = True,
+        engine_timeout: float = 30,
+        maintenance_timeout: float = 600,
+        busy_timeout: float = 60,
+        lease: float = LEASE,
+        **settings: Unpack[Overrides],
+    ) -> None:
+        if unknown := set(capabilities) - CAPABILITIES:
+            known = ", ".join(sorted(CAPABILITIES))
+            raise InvalidInput(f"There is no capability {min(unknown)!r}. There are: {known}.")
+        if summariser is not None and not callable(summariser):
+            raise InvalidInput("summariser is an async function from a SummaryRequest to text.")
+        plugins = Plugins(load_config(config), agent_dir=agent_dir, workspace_dir=workspace_dir)
+        slots = Slots(
+            store,
+            plugins.engine(engine),
+            plugins.memory(memory),
+            capabilities=frozenset(capabilities),
+            strict=strict,
+            if_unsupported=if_unsupported,
+            timeout=inputs.seconds(engine_timeout, "engine_timeout"),
+        )
+        self.store = store
+        self.settings = Settings().overridden(settings)
+        self._busy_timeout = inputs.seconds(busy_timeout, "busy_timeout")
+        self._background = Background()
+        self._closed = False
+        self.runtime = Runtime(
+            store,
+            slots,
+            Items(store.token_counter),
+            summariser,
+            compaction or Compaction(),
+            pruning or Pruning(),
+            inputs.seconds(maintenance_timeout, "maintenance_timeout"),
+            inputs.seconds(lease, "lease"),
+            self._background.request,
+        )
+        self._duties: Duties | None = None
+        self._serving: asyncio.Task[None] | None = None
+        if background and not store.backend.read_only:
+            self._duties = Duties(self.runtime, self.settings, jobs={}, prefix="", concurrency=2)
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.runtime.slots.start()
+        except BaseException:
+            await self.close()
+            raise
+        self._use()
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await self.close(wait=kind is None or issubclass(kind, Exception))
+
+    async def close(self, *, wait: bool = True) -> None:
+        """Wait for background work, or cancel it and leave it due. Then dispose of the plugins."""
+        self._closed = True
+        try:
+            if self._duties is not None:
+                await self._duties.stop(self.runtime.maintenance_timeout if wait else 0)
+            if wait:
+                await self._background.idle()
+        finally:
+            if self._serving is not None:
+                self._serving.cancel()
+                await asyncio.wait([self._serving])
+            await self._background.cancel()
+            await self.runtime.slots.close()
+
+    async def idle(self) -> None:
+        """Wait for this host's background work, doing now whatever it would come to."""
+        await self._background.idle()
+        if self._duties is not None:
+            await self._duties.drain()
+            await self._background.idle()
+
+    async def status(self) -> EngineStatus:
+        """Which engine would serve a turn now, and why."""
+        return await self.runtime.slots.status()
+
+    async def engine(self) -> Any:
+        """The instance that would serve a turn now."""
+        return (await self.runtime.slots.select("agent-run"))[0].instance
+
+    def turn(
+        self,
+        conversation: Place,
+        message: Any,
+        *,
+        advancement_key: str,
+        if_busy: IfBusy = "wait",
+        after_key: str | None = None,
+        replaces: str | None = None,
+        heartbeat: bool = False,
+        pin: bool = False,
+        metadata: Mapping[str, Any] | None = None,
+        **overrides: Unpack[Overrides],
+    ) -> AbstractAsyncContextManager[Turn]:
+        """Begin a turn with its input (text, a message or a list), or go on with it after a crash.
+
+        Leaving the block commits the turn if it is done, and otherwise leaves its draft waiting.
+        With `pin`, the input is in every later context, word for word.
+        """
+        settings = self.settings.overridden(overrides)
+        messages = _input(message, settings)
+        if heartbeat:
+            metadata = {**codec.plain(metadata or {}, "metadata"), delivery.HEARTBEAT: True}
+        admit = partial(
+            self.store.drafts.admit,
+            conversation,
+            messages,
+            advancement_key=advancement_key,
+            after_key=after_key,
+            replaces=replaces,
+            metadata=metadata,
+            pinned=range(len(messages)) if pin else (),
+        )
+        return self._attempt(conversation, settings, admit, if_busy)
+
+    def resume(
+        self,
+        conversation: Place,
+        *,
+        advancement_key: str | None = None,
+        if_busy: IfBusy = "wait",
+        **overrides: Unpack[Overrides],
+    ) -> AbstractAsyncContextManager[Turn]:
+        """Go on with the conversation's waiting draft, in any process."""
+        resume = partial(self.store.drafts.resume, conversation, advancement_key=advancement_key)
+        return self._attempt(conversation, self.settings.overridden(overrides), resume, if_busy)
+
+    async def assemble(
+        self,
+        conversation: Place,
+        *,
+        prompt: Any = None,
+        compact: bool = True,
+        **overrides: Unpack[Overrides],
+    ) -> Context:
+        """What the model would see, outside any turn. The prompt is not stored.
+
+        With `compact=False`, or on a read-only store, what does not fit is only left out.
+        """
+        scope = await self._scope("agent-run", conversation, self.settings.overridden(overrides))
+        records = [] if prompt is None else inputs.records(_input(prompt, scope.settings))
+        draft = [self.runtime.items.of(codec.decode(record.body)) for record in records]
+        await delivery.ready(scope)
+        return (await Assembly(scope, None, compact=compact).assemble(records, draft)).context
+
+    async def compact(
+        self,
+        conversation: Place,
+        *,
+        force: bool = False,
+        instructions: str | None = None,
+        share: float | None = None,
+        **overrides: Unpack[Overrides],
+    ) -> CompactOutcome:
+        """Compact if the session is over its budget or, with `force`, anyway.
+
+        `instructions` tell the summariser what to keep. `share` covers only that oldest fraction.
+        """
+        settings = self.settings.overridden(overrides)
+        scope = await self._scope("manual-compact", conversation, settings)
+        self.store.backend.check(writing=True)
+        if share is not None:
+            scope.compaction = replace(scope.compaction, share=share)
+        await delivery.ready(scope)
+        if not force and scope.engine.info.owns_compaction and scope.engine.in_background:
+            await delivery.maintain(scope)
+            await scope.refresh()
+            return CompactOutcome(True, False, "queued as background maintenance", scope.target)
+        return await compacting.compact(
+            scope,
+            force=force,
+            token_budget=scope.budget,
+            compaction_target="threshold" if force else "budget",
+            custom_instructions=instructions,
+            context={"trigger": "manual" if force else "budget"},
+        )
+
+    async def spawn(
+        self,
+        parent: Place,
+        child: str,
+        *,
+        mode: ContextMode = "isolated",
+        ttl: float | None = None,
+        start: subagents.Start | None = None,
+    ) -> Subagent:
+        """Create a subagent's conversation, have the engine prepare for it, then await `start`.
+
+        If any of that fails, it is rolled back. After `ttl` seconds, `sweep` ends the child.
+        """
+        self._use()
+        return await subagents.spawn(
+            self.runtime, inputs.session_key(parent), child, mode, ttl, start
+        )
+
+    async def end_subagent(self, child: Place, reason: EndReason = "completed") -> None:
+        """Tell the engine that a child has ended. Only `deleted` removes its conversation."""
+        self._use()
+        await subagents.end(self.runtime, inputs.session_key(child), reason)
+
+    async def sweep(self) -> list[Subagent]:
+        """End the subagents whose time is up. Their conversations stay."""
+        self._use()
+        return await subagents.sweep(self.runtime)
+
+    @asynccontextmanager
+    async def _attempt(
+        self,
+        conversation: Place,
+        settings: Settings,
+        claim: Callable[..., Awaitable[Attempt]],
+        if_busy: IfBusy,
+    ) -> AsyncIterator[Turn]:
+        scope = await self._scope("agent-run", conversation, settings)
+        attempt = await self._claim(claim, if_busy)
+        turn, known = Turn(scope, attempt), attempt.result is not None
+        try:
+            with attempt.renewing():
+                await delivery.ready(scope)
+                yield turn
+        except BaseException as error:
+            await turn.leave(error)
+            raise
+        await turn.leave(None)
+        if attempt.result is not None and not known:
+            async with delivery.tolerated(scope):  # the turn is stored, and the rest stays due
+                await delivery.after_commit(scope, attempt.result)
+
+    async def _claim(self, claim: Callable[..., Awaitable[Attempt]], if_busy: IfBusy) -> Attempt:
+        if if_busy not in ("wait", "raise", "interrupt"):
+            raise InvalidInput(f"if_busy is {if_busy!r}. Pass 'wait', 'raise' or 'interrupt'.")
+        deadline, pause = time.monotonic() + self._busy_timeout, 0.005
+        while True:
+            try:
+                return await claim(lease=self.runtime.lease, interrupt=if_busy == "interrupt")
+            except DraftBusy:
+                if if_busy != "wait" or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.5, 0.2)
+
+    async def _scope(
+        self,
+        operation: Literal["agent-run", "manual-compact"],
+        conversation: Place,
+        settings: Settings,
+    ) -> Scope:
+        self._use()
+        return await self.runtime.scope(operation, inputs.session_key(conversation), settings)
+
+    def _use(self) -> None:
+        if self._closed:
+            raise StoreClosed("The host is closed. Make a new one.")
+        if self._duties is not None and self._serving is None:
+            # It leaves alone what has only just come due, which a turn is about to do itself.
+            self._serving = asyncio.create_task(self._duties.serve(1, waited=1))
+
+
+def _input(message: Any, settings: Settings) -> list[Any]:
+    if isinstance(message, str):
+        return [(settings.dialect or DIALECTS["openai-chat"]).user_message(message)]
+    return list(message) if isinstance(message, list | tuple) else [message]

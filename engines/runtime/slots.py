@@ -1,0 +1,190 @@
+"""The host's engine and memory plugin: made once, quarantined on failure, disposed at the end."""
+
+import asyncio
+import logging
+import os
+import socket
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from engines.base import MemoryPlugin
+from engines.builtin.legacy import Legacy
+from engines.contract import CAPABILITIES, Operation
+from engines.errors import EngineError, UnmetRequirements
+from engines.runtime.guard import Engine, faults, guarded
+from engines.runtime.plugins import Choice
+from transcript import Store, TranscriptError
+from transcript.models import Json, Model
+
+log = logging.getLogger("engines")
+
+_DISPOSAL = 10  # seconds
+_NOTICE_LIFE = 60  # seconds, and renewed for as long as the host lives
+
+
+@dataclass(slots=True)
+class EngineStatus(Model):
+    """`active` would serve a turn now. Where it is not `selected`, `reason` says why."""
+
+    selected: str
+    active: str
+    source: str
+    reason: str | None
+    fault: bool
+    memory: str | None
+    memory_error: str | None
+
+
+class Slots:
+    def __init__(
+        self,
+        store: Store,
+        engine: Choice,
+        memory: Choice | None,
+        *,
+        capabilities: frozenset[str],
+        strict: bool,
+        if_unsupported: Literal["refuse", "degrade"],
+        timeout: float,
+    ) -> None:
+        self._store, self.choice, self.memory_choice = store, engine, memory
+        self.capabilities, self.strict, self.timeout = capabilities, strict, timeout
+        self._degrade = if_unsupported == "degrade"
+        self.legacy = Engine("legacy", Legacy(), frozenset(CAPABILITIES))
+        self._engine: Engine | None = None
+        self._memory: MemoryPlugin | None = None
+        self._failures: dict[str, EngineError] = {}  # the first, by slot
+        self._made: list[tuple[str, Any]] = []
+        self._starting: asyncio.Task[None] | None = None
+        self._notices: dict[str, Json] = {}
+        self._renewing: asyncio.Task[None] | None = None
+
+    @property
+    def memory(self) -> MemoryPlugin | None:
+        return None if "memory" in self._failures else self._memory
+
+    async def start(self) -> None:
+        if self._starting is None:
+            self._starting = asyncio.create_task(self._start())
+        await asyncio.shield(self._starting)
+
+    async def select(self, operation: Operation) -> tuple[Engine, str | None]:
+        """The engine for one operation, and the reason if it is not the selected one."""
+        await self.start()
+        engine = self._engine
+        if engine is None or "engine" in self._failures:
+            failure = self._failures["engine"]
+            return self.legacy, f"{failure.engine_id!r} is quarantined, {_why(failure)}"
+        needs = engine.info.host_requirements.get(operation)
+        if needs and (missing := set(needs.required_capabilities) - self.capabilities):
+            unmet = UnmetRequirements(
+                engine.id, operation, tuple(sorted(missing)), needs.unsupported_message
+            )
+            if not self._degrade:
+                raise unmet
+            return self.legacy, str(unmet)
+        if operation == "agent-run" and (reason := engine.why_not_durable()):
+            if self.strict:
+                raise EngineError(engine.id, "contract-validation", reason)
+            log.warning("legacy serves this turn: %s", reason)
+            return self.legacy, reason
+        return engine, self.choice.reason
+
+    def serves(self, engine: Engine) -> bool:
+        return engine is self.legacy or "engine" not in self._failures
+
+    @property
+    def selected(self) -> Engine | None:
+        """The selected engine's instance, even while it is quarantined."""
+        return self._engine
+
+    async def status(self) -> EngineStatus:
+        try:
+            engine, reason = await self.select("agent-run")
+        except UnmetRequirements as error:
+            engine, reason = self.legacy, str(error)
+        memory, broken = self.memory_choice, self._failures.get("memory")
+        return EngineStatus(
+            self._engine.id if self._engine else self.choice.id,
+            engine.id,
+            self.choice.source,
+            reason,
+            reason is not None and reason != self.choice.reason,
+            memory.id if memory else None,
+            _why(broken) if broken else None,
+        )
+
+    async def quarantine(self, error: EngineError, slot: str = "engine") -> None:
+        """Use this plugin no more, and tell operators. Strict mode raises instead."""
+        if self.strict:
+            raise error
+        if slot in self._failures:
+            return
+        self._failures[slot] = error
+        # The reason may quote a message, so it goes to the store and stays out of the log.
+        log.error("%r is quarantined: it failed in %s", error.engine_id, error.operation)
+        if self._store.backend.read_only:
+            return
+        self._notices[uuid.uuid4().hex] = {
+            "engine_id": error.engine_id,
+            "operation": error.operation,
+            "reason": error.reason,
+            "process": os.getpid(),
+            "machine": socket.gethostname(),
+        }
+        self._renewing = self._renewing or asyncio.create_task(self._renew())
+        await self._post(_NOTICE_LIFE)
+
+    async def close(self) -> None:
+        if self._starting is not None:
+            await asyncio.wait([self._starting])
+        while self._made:
+            name, instance = self._made.pop()
+            if dispose := getattr(instance, "dispose", None):
+                try:
+                    await guarded(name, "dispose", dispose, min(_DISPOSAL, self.timeout))
+                except TranscriptError:
+                    log.warning("%r failed in dispose", name)
+        if self._renewing is not None:
+            self._renewing.cancel()
+            await self._post(0)
+
+    async def _start(self) -> None:
+        try:
+            instance = await self._make(self.choice)
+            if found := faults(instance):
+                raise EngineError(self.choice.id, "contract-validation", "; ".join(found))
+            name = self.choice.id if self.choice.named else instance.info.id
+            self._engine = Engine(name, instance, self.capabilities)
+        except EngineError as error:
+            await self.quarantine(error)
+        if self.memory_choice is not None:
+            try:
+                memory = await self._make(self.memory_choice)
+                if not isinstance(memory, MemoryPlugin):
+                    reason = "it is not a MemoryPlugin"
+                    raise EngineError(self.memory_choice.id, "contract-validation", reason)
+                self._memory = memory
+            except EngineError as error:
+                await self.quarantine(error, "memory")
+
+    async def _make(self, choice: Choice) -> Any:
+        instance = await guarded(choice.id, "factory", choice.create, self.timeout)
+        self._made.append((choice.id, instance))
+        return instance
+
+    async def _renew(self) -> None:
+        while True:
+            await asyncio.sleep(_NOTICE_LIFE / 3)
+            await self._post(_NOTICE_LIFE)
+
+    async def _post(self, live_for: float) -> None:
+        for name, details in list(self._notices.items()):
+            with suppress(TranscriptError):  # telling operators must not stop a reply
+                await self._store.notices.post("quarantine", name, details, live_for=live_for)
+
+
+def _why(error: EngineError) -> str:
+    return f"having failed in {error.operation}: {error.reason}"
