@@ -1,7 +1,7 @@
 """The search index: FTS5 on SQLite, GIN on PostgreSQL. It maps codes to documents, and no more.
 
-A code is a 32-bit number that stands for a term. Each message's codes are kept in a row, which is
-what GIN indexes. FTS5 keeps no content, and forgets a row only when told its exact tokens: the row
+A code is a negative 32-bit number that stands for a term. Each message's codes are kept in a row,
+which GIN indexes. FTS5 keeps no content, and forgets a row only when told its exact tokens: the row
 has them, whatever has become of the message or of the tokeniser. Ranking is left to the caller,
 so it is the same on both.
 """
@@ -11,7 +11,7 @@ import struct
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, bindparam, delete, insert, select, text
+from sqlalchemy import Connection, Executable, bindparam, delete, insert, select, text
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.expression import FunctionElement
@@ -124,18 +124,23 @@ def remove(connection: Connection, conversation: int, first: int = 0, last: int 
     """Forget a run of documents. On SQLite their codes stay in the file until `scrub`."""
     where = {"conversation": conversation, "first": first, "last": last}
     if _is_sqlite(connection):
-        for rows in connection.execute(_stored, where).partitions(1000):
-            gone = [(Document(*row).posting, _tokens(row.codes)) for row in rows]
-            _FTS_REMOVE.many(connection, gone)
+        _feed(connection, _FTS_REMOVE, _stored, **where)
     _DELETE.run(connection, **where)
 
 
 def scrub(connection: Connection) -> None:
     """Merge FTS5's segments, which is when removed codes leave them. It reads the whole index."""
     if _is_sqlite(connection):
-        connection.execute(
-            text("INSERT INTO transcript_search (transcript_search) VALUES ('optimize')")
-        )
+        _command(connection, "optimize")
+
+
+def repair(connection: Connection) -> None:
+    """Build FTS5 or GIN afresh from the rows, for the whole store. Writers wait meanwhile."""
+    if not _is_sqlite(connection):
+        connection.execute(text("REINDEX INDEX transcript_search"))
+        return
+    _command(connection, "delete-all")
+    _feed(connection, _FTS_ADD, select(documents).order_by(_d.conversation_id, _d.seq))
 
 
 def lengths(connection: Connection, conversation: int, first: int, last: int) -> dict[int, int]:
@@ -165,6 +170,16 @@ def postings(
     rows = query.rows(connection, codes=list(codes), mark=conversation, conversation=conversation)
     _GIN_OFF.run(connection)
     return [found for (found,) in rows]
+
+
+def _feed(connection: Connection, to: Query, selected: Executable, **where: int) -> None:
+    for rows in connection.execute(selected, where).partitions(1000):
+        to.many(connection, [(Document(*row).posting, _tokens(row.codes)) for row in rows])
+
+
+def _command(connection: Connection, name: str) -> None:
+    command = text("INSERT INTO transcript_search (transcript_search) VALUES (:name)")
+    connection.execute(command, {"name": name})
 
 
 def _is_sqlite(connection: Connection) -> bool:

@@ -213,7 +213,7 @@ def _step(connection: Connection, start: Standing) -> Step:
         before=start.head_seq + 1,
         kinds="all",
         limit=_STEP_ENTRIES,
-        max_bytes=16 * _BATCH_BYTES,
+        max_bytes=_BATCH_BYTES,
     ):
         wanted: list[Row | None] = [row] if row[KIND] == "message" else []
         if row[KIND] == "retraction" and (first := decode(row[BODY])["from_seq"]) <= position:

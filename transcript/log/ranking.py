@@ -1,6 +1,6 @@
 """BM25 over what the index keeps of a message: a code for each term, and its length, roughly.
 
-A code is 30 bits of the term's hash and 2 for how often it occurs. Terms may share a hash, so
+A code is 29 bits of the term's hash and 2 for how often it occurs. Terms may share a hash, so
 ranking only proposes candidates, and each hit is confirmed against its text.
 """
 
@@ -27,7 +27,7 @@ _REMEMBERED = 1 << 16  # runs
 
 
 def _code(term: str) -> int:
-    return (zlib.crc32(term.encode()) & ~3) - (1 << 31)
+    return (zlib.crc32(term.encode()) & 0x7FFF_FFFC) - (1 << 31)
 
 
 class _Codes(dict[str, Sequence[int]]):

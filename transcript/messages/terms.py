@@ -31,7 +31,7 @@ _WORD = re.compile(
     f"([{_UNSPACED}][\u3099\u309a\uff9e\uff9f]?|[\u1100-\u115f][\u1160-\u11ff]+)"
     f"|(?:[^\\W_{_UNSPACED}\u1100-\u115f]+|[{_ACCENTS}{_INDIC}])++"
 )
-_ENCODED = re.compile(r"[A-Za-z0-9+/_-]{300,}|[A-Za-z0-9+/]{60,}")
+_ENCODED = re.compile(r"[A-Za-z0-9+/_-]{300,}")  # shorter, it may be a URL with a key in it
 _HUMPS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+")
 _ACCENT = re.compile(f"[{_ACCENTS}]")
 _STROKES = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe"})
@@ -101,8 +101,8 @@ def _remembered(run: str) -> tuple[Word, ...]:
 
 def _words(run: str) -> Iterator[Word]:
     start = 0
-    for found in _ENCODED.finditer(run) if len(run) >= 60 else ():
-        if _is_noise(found[0]):  # one term, however long, so that a key is still found whole
+    for found in _ENCODED.finditer(run) if len(run) > SHORT else ():
+        if _is_noise(found[0]):  # one term, however long
             yield from _plain_words(run, start, found.start())
             yield Word(*found.span(), found[0].lower(), None, ())
             start = found.end()

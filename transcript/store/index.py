@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 from sqlalchemy.util import await_
 
+from transcript.db import search_index
 from transcript.db.backend import Backend
 from transcript.errors import InvalidInput
 from transcript.log import due, index_check, indexing, inputs
@@ -39,6 +40,13 @@ class Index:
     async def drop(self, conversation: Place) -> None:
         """Remove a conversation's index, which is then due to be built again."""
         await self._backend.write(indexing.drop_by_key, inputs.session_key(conversation))
+
+    async def repair(self) -> None:
+        """Rebuild the database's own lookup structure, which all conversations share.
+
+        To mend whatever `check` found: this, then `drop` each such conversation, then index.
+        """
+        await self._backend.write(search_index.repair)
 
     async def check(self, conversation: Place) -> list[str]:
         """What is wrong with a conversation's index, if anything. Trailing the log is no fault."""

@@ -2,7 +2,7 @@
 
 import click
 
-from transcript_admin.cli import browse, exchange
+from transcript_admin.cli import browse, context, doctor, exchange, plugins
 from transcript_admin.cli.plumbing import shared_options
 
 
@@ -10,3 +10,7 @@ from transcript_admin.cli.plumbing import shared_options
 @shared_options
 def main() -> None:
     """Import and read agents' conversations."""
+
+
+for command in (context.context, context.compact, doctor.doctor, plugins.plugins):
+    main.add_command(command)

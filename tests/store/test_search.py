@@ -1,0 +1,171 @@
+import base64
+import json
+import random
+from datetime import UTC, datetime
+
+import pytest
+
+from tests.support.messages import calls, reply, result, user
+from tests.support.stores import dump, fill
+from transcript import InvalidInput, Replacement, Store
+from transcript.db import search_index
+from transcript.log import ranking
+
+
+async def say(store, *texts, key="chat"):
+    messages = [user(text) if isinstance(text, str) else text for text in texts]
+    turn = f"turn-{len((await store.read(key, kinds='all')).entries)}"
+    return (await store.commit_turn(key, messages, advancement_key=turn)).entries
+
+
+async def seqs(store, query, **options):
+    return [hit.entry.seq for hit in await store.search(query, conversation="chat", **options)]
+
+
+def marked(hit):
+    return [hit.snippet[start:end] for start, end in hit.matches]
+
+
+KEY = "sk-" + base64.b64encode(random.Random(0).randbytes(60)).decode()
+FOUND = [  # a text, a query that finds it and no other, and what is marked
+    ("Un CAFÉ à Łódź", "cafe lodz", ["CAFÉ", "Łódź"]),
+    ("re\u0301sume\u0301 of the Straße", "résumé STRASSE", ["re\u0301sume\u0301", "Straße"]),
+    ("我们的数据库连接失败了", "数据库", ["数据库"]),
+    ("数据，据库，一只猫在这里", "猫", ["猫"]),
+    ("東京でﾃﾞｰﾀベースを使う", "データ", ["ﾃﾞｰﾀ"]),
+    ("使用Python编写", "python", ["Python"]),
+    ("서울에서 만나요", "서울", ["서울"]),
+    ("ฉันรักภาษาไทย", "ภาษา", ["ภาษา"]),
+    ("हिन्दी भाषा", "हिन्दी", ["हिन्दी"]),
+    ("see /home/me/src/app.py:12", "src/app.py", ["src/app.py"]),
+    ("src app py, ERR 4021, lib/tools.rs", "tools", ["tools"]),
+    ("failed with ERR_4021.", "err_4021", ["ERR_4021"]),
+    ("call getUserName()", "user name", ["getUserName"]),
+    ("written in JavaScript", "javascript", ["JavaScript"]),
+    ("she was painting fences", "painted fence", ["painting", "fences"]),
+    ("before\0after", "after", ["after"]),
+    ("half\ud83demoji", "emoji half", ["half", "emoji"]),
+    ("to be, or not to be", '"not to be"', ["not to be"]),
+    ("be not to say 🚀", "🚀", ["🚀"]),
+    (f"https://example.com/v1/{KEY}/x", KEY, [KEY]),
+    (calls("c", name="run_shell"), "run_shell", ["run_shell"]),
+    (calls("c", arguments=json.dumps({"a": ["one\nzebra é"]})), "zebra", ["zebra"]),
+    (result("c", "permission denied"), "denied", ["denied"]),
+]
+
+
+async def test_words_are_found_in_any_script_before_and_after_indexing(store):
+    await say(store, *(text for text, _, _ in FOUND))
+    for _ in range(2):
+        for seq, (_, query, shown) in enumerate(FOUND, 1):
+            hits = await store.search(query, conversation="chat")
+            assert [(hit.entry.seq, marked(hit)) for hit in hits] == [(seq, shown)], query
+            json.dumps(hits[0].to_json())
+            hits[0].snippet.encode()
+        await store.index()
+
+
+async def test_a_5_mb_result_is_found_by_its_last_word_and_base64_adds_few_terms(store):
+    noise = base64.encodebytes(random.Random(1).randbytes(57_000)).decode()
+    filler = "".join(f"{'=' * 200} line {n}\n" for n in range(25_000))
+    await say(store, result("c", f"{filler}the final aardvark"), noise, noise.replace("\n", ""))
+    await store.index()
+
+    [hit] = await store.search('"final aardvark"', conversation="chat")
+
+    assert len(hit.entry.message["content"]) > 5_000_000
+    assert hit.snippet.endswith("the final aardvark")
+    assert len(hit.snippet) < 250
+    conversation = (await dump(store))["transcript_conversations"][0].id
+    wrapped, whole = await store.backend.read(search_index.stored, conversation, 2, 3)
+    assert len(wrapped.codes) < len(noise) / 12
+    assert len(whole.codes) == 1
+
+
+async def test_any_string_is_a_query(store):
+    await say(store, "cats AND dogs, near or not")
+    await store.index()
+    long = " ".join(f"w{n}" for n in range(3000))
+    for match in ("all", "any"):
+        for query in ("", " ", '"', '""', "*", "\0", "\ud800", "' & | ! <->", "\u0301", long):
+            assert await seqs(store, query, match=match) == []
+        for query in ('"cats', "cats AND", "NEAR(cats dogs)", "-cats*", "cats:* & !dogs", "or"):
+            assert await seqs(store, query, match=match) == [1]
+    assert await seqs(store, f"{long} cats", match="any") == [1]
+
+
+async def test_a_prompt_ranks_rare_words_first_and_ignores_fillers(store):
+    await say(store, "the group met", "a group of the poets", "what is the time", "group photo")
+    assert await seqs(store, "What did the poet group do?", match="any") == [2, 4, 1]
+    assert await seqs(store, 'time "group met"', match="any") == [1, 3]
+
+
+async def test_terms_that_share_a_hash_are_told_apart(store):
+    seen, rng = {}, random.Random(0)
+    while (word := str(rng.getrandbits(60))) == seen.setdefault(ranking._code(word), word):
+        pass
+    await say(store, word, seen[ranking._code(word)])
+    await store.index()
+    assert await seqs(store, word) == [1]
+
+
+async def test_filters_narrow_a_search_that_reaches_back_past_compactions(store, clock):
+    await say(store, "apple", reply("apple"))
+    await store.create_successor("chat", summary="apple")
+    await store.reset("chat")
+    clock.seconds += 60
+    await say(store, "apple", reply("apple"))
+    then = datetime.fromtimestamp(clock.seconds, UTC)
+
+    assert await seqs(store, "apple") == [6, 5, 2, 1]
+    assert await seqs(store, "apple", role="user", limit=1) == [5]
+    assert await seqs(store, "apple", since=then) == [6, 5]
+    assert await seqs(store, "apple", until=then, limit=1) == [2]
+    assert await seqs(store, "apple", current=True) == [6, 5]
+    assert await seqs(store, "apple", before_seq=5) == [2, 1]
+
+
+async def test_a_prefix_of_many_conversations_leaves_the_others_out(store):
+    for key in ("u1", "u2/x", *(f"u1/{n}" for n in range(40))):
+        await say(store, "apple", key=key)
+    await store.index()
+    hits = await store.search("apple", prefix="u1/", limit=100)
+    assert sorted(hit.session_key for hit in hits) == sorted(f"u1/{n}" for n in range(40))
+    assert await store.search("apple", conversation="unwritten") == []
+
+
+async def test_bad_arguments_are_refused(store):
+    for options in (
+        {},
+        {"conversation": "chat", "everywhere": True},
+        {"prefix": ""},
+        {"everywhere": "no"},
+        {"everywhere": True, "before_seq": 3},
+        {"everywhere": True, "limit": 0},
+        {"everywhere": True, "role": "robot"},
+        {"everywhere": True, "match": "some"},
+        {"everywhere": True, "since": datetime(2020, 1, 1)},
+    ):
+        with pytest.raises(InvalidInput):
+            await store.search("x", **options)
+    with pytest.raises(InvalidInput):
+        await store.search(None, everywhere=True)
+    with pytest.raises(InvalidInput):
+        await store.index("chat")
+
+
+async def test_a_reader_tokenises_a_backlog_once_and_a_writer_indexes_it(
+    store, location, monkeypatch
+):
+    entries = await fill(store, 3, make=lambda n: [user(f"item {n} {m}") for m in range(400)])
+    tokenised, document = [], ranking.document
+    monkeypatch.setattr(ranking, "document", lambda *a: tokenised.append(a) or document(*a))
+
+    async with Store.open(location, read_only=True) as reader:
+        assert await seqs(reader, '"2 399"') == [1200]
+        await store.rewrite_transcript_entries("chat", [Replacement(entries[0].id, user("pear"))])
+        assert await seqs(reader, "pear") == await seqs(reader, "pears") == [1]
+    assert len(tokenised) == 1201
+
+    assert await seqs(store, "pear") == [1]
+    assert (await store.consumers.get("chat", "index")).lag == 0
