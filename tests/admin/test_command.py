@@ -1,38 +1,113 @@
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from tests.exchange.files import HEADER, chain, jsonl, said
+from transcript_admin.cli import main
+
+SCRIPT = Path(sys.executable).with_name("transcript")
 
 
-def run(location, *words):
-    command = [sys.executable, "-m", "transcript_admin", "--db", location, *map(str, words)]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+def call(*words):
+    return CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
 
 
-async def test_a_growing_session_is_imported_exactly_and_once(store, location, samples, tmp_path):
-    source = samples / "pi/before-compaction.jsonl"
-    lines = source.read_bytes().splitlines(keepends=True)
-    records = [json.loads(line) for line in lines]
-    start = tmp_path / "start.jsonl"
-    start.write_bytes(b"".join(lines[:300]))
-    for path in (start, source):
-        run(location, "import", path, "--key", "demo")
-    assert "0 messages, 0 compactions" in run(location, "import", source, "--key", "demo")
-
-    stored = [entry.message for entry in (await store.read("demo")).entries]
-    assert stored == [record["message"] for record in records if record["type"] == "message"]
-    cuts = [record for record in records if record["type"] == "compaction"]
-    for session, cut in zip((await store.sessions("demo"))[1:], cuts, strict=True):
-        kept = await store.entry("demo", session.first_kept_entry_id)
-        assert session.summary == cut["summary"]
-        assert kept.message == records[cut["firstKeptEntryIndex"]]["message"]
+@pytest.fixture
+def source(tmp_path):
+    """Ten messages, with three notes after each."""
+    records = [HEADER]
+    for number in range(10):
+        message = {"role": ("user", "assistant")[number % 2], "content": f"text {number}"}
+        records += [{"type": "message", "message": message}, *[{"type": "custom"}] * 3]
+    return jsonl(tmp_path / "chat.jsonl", records)
 
 
-def test_an_untidy_file_imports_and_its_escape_codes_stay_text(location, tmp_path):
+def test_an_untidy_file_imports_and_its_escape_codes_stay_text(sqlite_path, tmp_path):
     message = {"role": "user", "content": "\x1b[2J[bold]\u202e\ud800"}
-    records = [{"type": "session", "id": "s"}, {"type": "message", "id": "a", "message": message}]
+    records = [HEADER, {"type": "message", "id": "\x1b[1m", "message": message}]
     path = tmp_path / "chat.jsonl"
     path.write_bytes(("\ufeff" + "\r\n\r\n".join([*map(json.dumps, records), "{"])).encode())
 
-    [problem] = json.loads(run(location, "import", path, "--json"))["problems"]
-    assert problem["line"] == 5
-    assert r"\x1b[2J[bold]\u202e\ud800" in run(location, "show", "chat")
+    imported = call("import", path, "--json", "--db", sqlite_path)
+    [problem] = json.loads(imported.stdout)["problems"]
+    assert (imported.exit_code, problem["line"]) == (6, 5)
+    shown = call("show", "chat", "--db", sqlite_path).stdout
+    assert r"\x1b[2J[bold]\u202e\ud800" in shown
+    assert r"import:\x1b[1m" in shown
+
+
+def test_pages_hold_as_many_messages_as_asked_whatever_notes_lie_between(location, source):
+    assert "added 10 messages" in call("--db", location, "import", source).stdout
+    pages, cursor = [], []
+    while not pages or pages[-1]["has_more"]:
+        shown = call("show", "chat", "--limit", 5, "--json", "--db", location, *cursor)
+        pages.append(json.loads(shown.stdout))
+        cursor = ["--cursor", pages[-1]["cursor"]]
+    texts = [[entry["message"]["content"][-1] for entry in page["entries"]] for page in pages]
+    assert texts == [list("56789"), list("01234")]
+    assert call("--db", location, "show", "chat", "--all").stdout.count("  text ") == 10
+
+
+def test_the_list_is_paged(sqlite_path, source):
+    for key in "abc":
+        call("import", source, "--key", key, "--db", sqlite_path)
+    first = call("list", "--limit", 2, "--db", sqlite_path)
+    second = call("list", "--cursor", first.stderr.split()[-1], "--db", sqlite_path)
+    rows = first.stdout.splitlines()[1:] + second.stdout.splitlines()[1:]
+    assert [row.split()[2:] for row in rows] == [["5", "10", key] for key in "cba"]
+
+
+def test_long_shell_output_is_folded_unless_asked_for(sqlite_path, tmp_path):
+    output = "\n".join(f"row {number}" for number in range(100))
+    message = {"role": "bashExecution", "command": "seq", "output": output}
+    path = jsonl(tmp_path / "chat.jsonl", [HEADER, said("b", None) | {"message": message}])
+    call("import", path, "--db", sqlite_path)
+    folded = call("show", "chat", "--db", sqlite_path).stdout
+    assert ("$ seq" in folded, "96 more lines" in folded, "row 99" in folded) == (True, True, False)
+    assert "row 99" in call("show", "chat", "--full", "--db", sqlite_path).stdout
+
+
+def test_exit_codes_tell_failures_apart(sqlite_path, source, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRANSCRIPT_DB", sqlite_path)
+    other = jsonl(tmp_path / "other.jsonl", [HEADER | {"id": "other"}, *chain("u1")])
+    no_server = f"postgresql:///none?host={tmp_path}"
+    for code, *words in [
+        (0, "import", source),
+        (2, "show", "chat", "--cursor", "nonsense"),
+        (2, "import", jsonl(tmp_path / "empty.jsonl", [])),
+        (3, "show", "absent"),
+        (3, "import", tmp_path / "absent.jsonl"),
+        (4, "import", other, "--key", "chat"),
+        (5, "list", "--db", no_server),
+    ]:
+        assert call(*words).exit_code == code, words
+
+
+@pytest.mark.parametrize("words", [["list"], ["show", "chat"]])
+def test_reading_never_creates_a_database(tmp_path, words):
+    failed = call(*words, "--db", tmp_path / "new/store.db")
+    assert (failed.exit_code, failed.stderr.count("\n")) == (3, 1)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_installed_script_gives_help_without_loading_database_code():
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    done = subprocess.run([SCRIPT, "--help"], env=environment, capture_output=True, text=True)
+    loaded = {line.split("|")[-1].strip().split(".")[0] for line in done.stderr.splitlines()}
+    assert "import" in done.stdout
+    assert loaded & {"click", "transcript", "sqlalchemy", "sqlite3", "pydantic"} == {"click"}
+
+
+def test_a_closed_pipe_ends_quietly(sqlite_path, source):
+    call("import", source, "--db", sqlite_path)
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [SCRIPT, "show", "chat", "--all", "--db", sqlite_path]
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert done.stderr == b""

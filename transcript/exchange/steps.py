@@ -1,23 +1,61 @@
 """What a reader makes of a file, whatever its format."""
 
+from collections.abc import Iterable
+from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
-from transcript.models import Json
+from msgspec import Struct
+
+from transcript.models import Json, to_micros
 
 
-class Step(NamedTuple):
-    """One source record. Its key comes from its id or position, never from its text."""
+class Step(Struct, gc=False):
+    """One thing for the log. A longer file yields the same steps and then more.
 
-    kind: Literal["message", "compaction", "reset", "note"]
-    key: str
+    Its `id` is the source's own, or "#" and a position, and never comes from its text. `start`
+    counts the message steps before the first that a compaction keeps or a retraction hides.
+    """
+
+    kind: Literal["message", "note", "compaction", "reset", "retraction"]
+    id: str
     line: int
     at: int | None
     value: Json
     summary: str = ""
-    first_kept: str | None = None  # the key of an earlier step
-    is_cut: bool = False  # a later compaction names this step as its first kept one
+    start: int | None = None
 
 
 class Problem(NamedTuple):
     line: int
     reason: str
+
+
+Steps = Iterable[Step | Problem]
+
+
+class Source(NamedTuple):
+    """One conversation of a file. `origin` tells it from others that might take its key."""
+
+    session_key: str
+    origin: str
+    steps: Steps
+    parent_key: str | None = None  # of a subagent
+    metadata: Json | None = None
+
+
+def unknown(line: int, kind: object) -> Problem:
+    return Problem(line, f"unknown or incomplete record {kind!r:.60}; kept as a note")
+
+
+def time_of(value: object) -> int | None:
+    """Microseconds, from ISO text (UTC unless it says) or from epoch seconds or milliseconds."""
+    if isinstance(value, str):
+        try:
+            moment = datetime.fromisoformat(value)
+        except ValueError:
+            return None
+        at = to_micros(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
+        return at if 0 <= at < 1e17 else None
+    if isinstance(value, int | float) and 1e8 < value < 1e14:
+        return round(value * (1e6 if value < 1e11 else 1e3))
+    return None

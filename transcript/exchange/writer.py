@@ -1,131 +1,309 @@
-"""Applying a reader's steps. Each has a key, so an import keeps no state and can be repeated."""
+"""Applying a reader's steps. Each has a key, so an import saves no state and can be repeated.
 
-from collections.abc import Iterable
+A turn is keyed by its first message, and its metadata lists the source's ids of them all. What
+the log holds is never changed to agree with a file: a difference is reported.
+"""
+
+import asyncio
+from array import array
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Executable, bindparam, insert, select
 
-from transcript import Store, limits
-from transcript.db.backend import NewTurn, Record
-from transcript.errors import InvalidInput, TranscriptError
-from transcript.exchange.steps import Problem, Step
-from transcript.log import entries, heads, inputs, notes, sessions, turns
-from transcript.log.ids import new_nonce
-from transcript.models import Json, Model, SessionTarget
+from transcript.db import schema
+from transcript.db.backend import Record
+from transcript.db.query import Query, Row
+from transcript.errors import Conflict
+from transcript.exchange.batches import PREFIX, Ready, batches
+from transcript.exchange.report import Imported
+from transcript.exchange.steps import Problem, Source
+from transcript.log import (
+    conversations,
+    entries,
+    heads,
+    inputs,
+    lineage,
+    retractions,
+    sessions,
+    subagents,
+    turns,
+)
+from transcript.log.append import rows_for
+from transcript.log.entries import BODY, KEY, KIND, RETRACTED, SEQ
+from transcript.log.ids import new_nonce, now, seq_of
+from transcript.messages.codec import decode, encode
+from transcript.models import SessionTarget
+from transcript.store import Store
 
-_BATCH_BYTES = 4 * limits.MIB
-_BATCH_STEPS = 1000
-_PROBLEMS = 1000
+_ELSEWHERE = "Import the file under another key."
 
-_Group = list[tuple[Step, Record]]  # a turn's messages, or one other step
-
-
-@dataclass(slots=True)
-class Imported(Model):
-    """What an import added. `problems` lists the first of `problem_count`."""
-
-    session_key: str
-    messages: int = 0
-    compactions: int = 0
-    resets: int = 0
-    notes: int = 0
-    problem_count: int = 0
-    problems: list[Json] = field(default_factory=list)
-
-    def report(self, line: int, reason: str) -> None:
-        self.problem_count += 1
-        if len(self.problems) < _PROBLEMS:
-            self.problems.append({"line": line, "reason": reason})
+_t, _e = schema.turns.c, schema.entries.c
+_KNOWN_TURNS = select(_t.advancement_key).where(
+    _t.conversation_id == bindparam("conversation"), _t.advancement_key.in_(bindparam("keys"))
+)
+_KNOWN_EVENTS = select(schema.entries).where(
+    entries.OURS,
+    schema.IS_EVENT,
+    _e.kind.in_(("note", "compaction", "reset")),
+    _e.advancement_key.in_(bindparam("keys")),
+)
+_INSERT_ENTRIES, _INSERT_TURNS = Query(insert(schema.entries)), Query(insert(schema.turns))
 
 
-async def write(store: Store, session_key: str, steps: Iterable[Step | Problem]) -> Imported:
-    target, result = inputs.target(session_key), Imported(session_key)
-    cuts: dict[str, int] = {}
-    batch: list[_Group] = []
-    count = size = 0
+@dataclass
+class _Progress:
+    """What the earlier batches found. `seqs` has each message step's `seq`, or 0 for none."""
 
-    async def flush() -> None:
-        added, found = await store.backend.write(_apply, target, batch, cuts)
-        cuts.update(found)
-        for kind in added:
-            setattr(result, f"{kind}s", getattr(result, f"{kind}s") + 1)
-        batch.clear()
+    seqs: "array[int]" = field(default_factory=lambda: array("q"))
+    last: int = 0  # the highest of them
+    at: int | None = None
 
-    for step in steps:
-        if isinstance(step, Problem):
-            result.report(*step)
-            continue
-        try:
-            inputs.key(step.key)
-            [record] = inputs.records([step.value])
-        except TranscriptError as error:
-            result.report(step.line, f"skipped: {error}")
-            continue
-        if step.at is not None:
-            record = record._replace(created_at=step.at)
-        continues = batch and step.kind == batch[-1][0][0].kind == "message"
-        opens = not continues or record.role == "user"
-        slack = 1 if opens else 4  # only a very long turn is stored in pieces
-        if count >= _BATCH_STEPS * slack or size >= _BATCH_BYTES * slack:
-            await flush()
-            count = size = 0
-        if opens or not batch:
-            batch.append([])
-        batch[-1].append((step, record))
-        count, size = count + 1, size + record.size
-    if batch:
-        await flush()
-    return result
+
+async def write(store: Store, source: Source, result: Imported, tick: Callable[[], None]) -> None:
+    """Store what the log lacks of a source, counting in `result` as each batch is committed."""
+    inputs.session_key(source.session_key)
+    progress, pending = _Progress(), batches(source.steps, result)
+    while batch := await asyncio.to_thread(next, pending, None):
+        done = await store.backend.write(_apply, source, progress, batch)
+        progress.seqs += done.seqs
+        progress.last, progress.at = done.last, done.at
+        for name, count in done.added.items():
+            setattr(result, name, getattr(result, name) + count)
+        for problem in done.problems:
+            result.report(*problem)
+        tick()
 
 
 def _apply(
-    connection: Connection, target: SessionTarget, batch: list[_Group], known: dict[str, int]
-) -> tuple[list[str], dict[str, int]]:
-    added: list[str] = []
-    cuts = dict(known)
-    for group in batch:
-        step, record = group[0]
-        head = heads.lock(connection, target.session_key, None, create_at=record.created_at)
-        if step.kind == "message":
-            added += ["message"] * _turn(connection, head, group, cuts)
-            continue
-        row = entries.keyed(connection, head.id, step.kind, step.key)
-        if step.is_cut:
-            cuts[step.key] = head.head_seq + 1 if row is None else row[entries.SEQ]
-        if row is not None:
-            continue
-        if step.kind == "note":
-            notes.add(connection, target, step.value, step.key, step.at)
-        elif step.kind == "reset":
-            sessions.reset(connection, target, step.value, step.key, step.at)
-        else:
-            kept = None
-            if cut := entries.at(connection, head.id, cuts.get(step.first_kept or "", 0)):
-                kept = entries.to_entries([cut])[0].id
-            new = sessions.Compaction(step.summary, kept, step.value, step.key, step.at)
-            sessions.create_successor(connection, target, new)
-        added.append(step.kind)
-    return added, cuts
+    connection: Connection, source: Source, progress: _Progress, batch: list[Ready]
+) -> "_Transaction":
+    at = progress.at or next((ready.step.at for ready in batch if ready.step.at), now())
+    head = heads.lock(connection, source.session_key, create_at=at)
+    _claim(connection, source)
+    if progress.last > head.head_seq:
+        raise Conflict(f"{head.session_key!r} was deleted during the import. Run it again.")
+    transaction = _Transaction(connection, head, progress, at)
+    transaction.apply(batch)
+    return transaction
 
 
-def _turn(connection: Connection, head: heads.Head, group: _Group, cuts: dict[str, int]) -> int:
-    """Store what the log lacks of a turn, which an earlier import may have seen unfinished."""
-    added = 0
-    while group:
-        step, records = group[0][0], [record for _, record in group]
-        if span := turns.span(connection, head, step.key):
-            first = span.first_seq
-            stored = entries.bodies(connection, head.id, first, span.last_seq, revision=1)
-            length = min(len(stored), len(records))
-            if not turns.same_messages(stored[:length], [r.body for r in records[:length]]):
-                raise InvalidInput(
-                    f"The turn at line {step.line} differs from the one that "
-                    f"{head.session_key!r} holds. Import this file under another key."
-                )
+def _claim(connection: Connection, source: Source) -> None:
+    key, origin = source.session_key, inputs.label(source.origin)
+    existing = conversations.find(connection, key)
+    if existing and existing.metadata.get("imported_from") == origin:
+        return
+    if existing and existing.entries:
+        raise Conflict(f"{key!r} holds another conversation. {_ELSEWHERE}")
+    if source.parent_key is not None and not existing:
+        subagents.spawn(connection, inputs.session_key(source.parent_key), key, "isolated", None)
+        subagents.end(connection, key, "completed")
+        subagents.acknowledge(connection, key)  # no engine saw it start
+    metadata = {**(source.metadata or {}), "imported_from": origin}
+    conversations.update_metadata(connection, SessionTarget(key), metadata)
+
+
+class _Transaction:
+    """One batch. Messages and notes are inserted together; the log's operations do the rest."""
+
+    def __init__(self, connection: Connection, head: heads.Head, before: _Progress, at: int):
+        self.connection, self.head, self._before = connection, head, before
+        self.seqs, self.last, self.at = array("q"), before.last, at
+        self.added: Counter[str] = Counter()
+        self.problems: list[Problem] = []
+        self._messages: dict[str, tuple[int, str]] = {}  # the `seq` and first body, by key
+        self._events: dict[str, Row] = {}
+        self._ids: list[str] = []  # with `_records`, the turn being gathered
+        self._records: list[Record] = []
+        self._entry_rows: list[Row] = []
+        self._turn_rows: list[Row] = []
+        stored = entries.walk(connection, head.id, kinds="message", newest_first=True)
+        self._newest = next((row[SEQ] for row in stored if row[KEY].startswith(PREFIX)), 0)
+
+    def apply(self, batch: list[Ready]) -> None:
+        self._look_up(batch)
+        for ready in batch:
+            step = ready.step
+            self.at = step.at or self.at
+            if ready.opens or step.kind != "message":
+                self._end_turn()
+            if step.kind == "message":
+                self.seqs.append(self._message(ready) if ready.body else 0)
+            elif step.kind == "retraction":
+                self._retract(ready)
+            elif known := self._events.get(ready.key):
+                self._compare_event(ready, known)
+            elif step.kind == "note":
+                self._note(ready.key, ready.body, ready.size)
+            elif self.last < self._newest:
+                self._keep_late(ready)
+            else:
+                self._start_session(ready)
+        self._flush()
+
+    def _look_up(self, batch: list[Ready]) -> None:
+        def known(query: Executable, keys: list[str]) -> list[Row]:
+            values = {"conversation": self.head.id, "keys": keys}
+            return list(self.connection.execute(query, values)) if keys else []
+
+        events = [ready.key for ready in batch if ready.step.kind != "message"]
+        self._events = {row[KEY]: row for row in known(_KNOWN_EVENTS, events)}
+        # Past the newest stored message, only a repeated id can be known, and only as a turn's key.
+        behind = self.last < self._newest
+        keys = [r.key for r in batch if r.step.kind == "message" and (behind or r.opens)]
+        found = [key for (key,) in known(_KNOWN_TURNS, [*keys, batch[0].key])]
+        if behind and (previous := entries.at(self.connection, self.head.id, self.last)):
+            found.append(previous[KEY])  # its turn may reach into this batch
+        for key in found:
+            first, last, metadata = turns.require(self.connection, self.head, key)
+            ids = decode(metadata or "{}").get("source_ids", ())
+            bodies = entries.bodies(self.connection, self.head.id, first, last, revision=1)
+            for seq, (name, body) in enumerate(zip(ids, bodies, strict=False), first):
+                self._messages[PREFIX + name] = seq, body
+
+    def _message(self, ready: Ready) -> int:
+        if known := self._messages.get(ready.key):
+            seq, body = known
+            if body != ready.body and not turns.same_messages([body], [ready.body]):
+                self._differs(ready)
+            self.last = max(self.last, seq)
+            return seq
+        if self.last < self._newest:
+            self._keep_late(ready)
+            return 0
+        if not (self._ids or ready.opens) and turns.span(self.connection, self.head, ready.key):
+            self.problems.append(Problem(ready.step.line, "repeats an earlier id; skipped"))
+            return 0
+        self._ids.append(ready.step.id)
+        self._records.append(Record(ready.role, self.at, False, ready.size, ready.body))
+        self.last = seq = self.head.head_seq + len(self._ids)
+        self._messages[ready.key] = seq, ready.body
+        return seq
+
+    def _compare_event(self, ready: Ready, row: Row) -> None:
+        stored, step = decode(row[BODY]), ready.step
+        if row[KIND] == "note" and step.kind != "note":
+            return  # it was kept as a note, and reported then
+        value = stored if row[KIND] == "note" else stored.get("metadata")
+        if value != step.value or (step.kind == "compaction" and stored["summary"] != step.summary):
+            self._differs(ready)
+
+    def _differs(self, ready: Ready) -> None:
+        step = ready.step
+        if entries.exist(self.connection, self.head.id, 0, entries.END, "erasure"):
+            return  # the file still has what was erased, which must not come back
+        if step.kind == "message" and "#" in step.id:  # all that follows is in doubt too
+            raise Conflict(
+                f"The message at line {step.line} is not the one that "
+                f"{self.head.session_key!r} holds in that place. {_ELSEWHERE}"
+            )
+        reason = f"differs from the {step.kind} already stored for it, which stays"
+        self.problems.append(Problem(step.line, reason))
+
+    def _keep_late(self, ready: Ready) -> None:
+        """A repaired line belongs among entries that are stored, and a log only grows."""
+        step = ready.step
+        if entries.keyed(self.connection, self.head.id, "note", ready.key) is None:
+            what = {"late": step.kind, "after_seq": self.last, "record": decode(ready.body)}
+            self._note(
+                ready.key, *encode(what | ({"summary": step.summary} if step.summary else {}))
+            )
+            reason = "belongs before messages already stored, so it is kept as a note"
+            advice = "To have it in place, import the file under another key."
+            self.problems.append(Problem(step.line, f"{reason}. {advice}"))
+
+    def _end_turn(self) -> None:
+        if not self._ids:
+            return
+        head, key, length = self.head, PREFIX + self._ids[0], len(self._ids)
+        metadata = encode({"source_ids": self._ids})[0]
+        self._turn_rows.append((head.id, key, head.head_seq + 1, head.head_seq + length, metadata))
+        self._append(rows_for(head.id, head.head_seq, new_nonce(), "message", key, self._records))
+        head.last_key, head.messages, head.turns = key, head.messages + length, head.turns + 1
+        self.added["messages"] += length
+        self.added["turns"] += 1
+        self._ids, self._records = [], []
+
+    def _note(self, key: str, body: str, size: int) -> None:
+        if key in self._events:
+            return
+        head, record = self.head, Record(None, self.at, False, size, body)
+        self._append(rows_for(head.id, head.head_seq, new_nonce(), "note", key, [record]))
+        self._events[key] = self._entry_rows[-1]
+        self.added["notes"] += 1
+
+    def _append(self, rows: list[Row]) -> None:
+        self._entry_rows += rows
+        head, row = self.head, rows[-1]
+        head.head_seq, head.head_nonce = row[SEQ], row[entries.NONCE]
+        head.updated_at = row[entries.TIME]
+
+    def _flush(self) -> None:
+        self._end_turn()
+        if self._entry_rows:
+            _INSERT_TURNS.many(self.connection, self._turn_rows)
+            _INSERT_ENTRIES.many(self.connection, self._entry_rows)
+            heads.save(self.connection, self.head)
+            self._entry_rows, self._turn_rows = [], []
+
+    def _row_from(self, start: int | None) -> Row | None:
+        """The entry of the first message step, from this number on, that has one."""
+        earlier = self._before.seqs
+        count = len(earlier) + len(self.seqs)
+        for number in range(count if start is None else start, count):
+            if (
+                seq := earlier[number]
+                if number < len(earlier)
+                else self.seqs[number - len(earlier)]
+            ):
+                return entries.at(self.connection, self.head.id, seq)
+        return None
+
+    def _retract(self, ready: Ready) -> None:
+        self._flush()
+        row, line = self._row_from(ready.step.start), ready.step.line
+        if row is None or row[RETRACTED]:
+            return
+        if self.last < self._newest:
+            reason = f"leaves a branch that stored messages build on; not applied. {_ELSEWHERE}"
+            self.problems.append(Problem(line, reason))
+            return
+        following = entries.walk(self.connection, self.head.id, after=row[SEQ])
+        if not all(each[KEY].startswith(PREFIX) for each in following):
+            raise Conflict(
+                f"Line {line} goes back to before turns that were added to "
+                f"{self.head.session_key!r} in this store. {_ELSEWHERE}"
+            )
+        self.added["retracted"] += retractions.retract_from(self.connection, self.head, row[SEQ])
+
+    def _start_session(self, ready: Ready) -> None:
+        self._flush()
+        step, target = ready.step, SessionTarget(self.head.session_key)
+        if step.kind == "reset":
+            sessions.reset(self.connection, target, step.value, ready.key, self.at)
         else:
-            first, length = head.head_seq + 1, len(records)
-            turns.store(connection, head, NewTurn(head.session_key, step.key, records, new_nonce()))
-            added = length
-        cuts.update({s.key: first + n for n, (s, _) in enumerate(group[:length]) if s.is_cut})
-        group = group[length:]
-    return added
+            new = sessions.Compaction(
+                step.summary, self._kept(ready), step.value, ready.key, self.at
+            )
+            sessions.create_successor(self.connection, target, new)
+        self.head = heads.get(self.connection, target.session_key)
+        if row := entries.keyed(self.connection, self.head.id, step.kind, ready.key):
+            self._events[ready.key] = row
+            self.added[f"{step.kind}s"] += 1
+        else:  # it repeats the live summary and cut
+            self._note(ready.key, ready.body, ready.size)
+
+    def _kept(self, ready: Ready) -> str | None:
+        """The id of a compaction's first kept entry, which cannot lie before the live session."""
+        connection, head = self.connection, self.head
+        floor = lineage.first_kept(entries.at(connection, head.id, seq_of(head.session_id) or 0))
+        row = self._row_from(ready.step.start)
+        if row is None:  # it summarises the file's messages, and no turn added here since
+            own = entries.scan(connection, head.id, after=max(self.last, floor - 1), limit=1)
+            return entries.id_of(own[0]) if own else None
+        if row[SEQ] >= floor:
+            return entries.id_of(row)
+        reason = "keeps messages that an earlier compaction or reset left out; they stay out"
+        self.problems.append(Problem(ready.step.line, reason))
+        return entries.id_at(connection, head.id, floor)

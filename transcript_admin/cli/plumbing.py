@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Awaitable, Callable
+from enum import IntEnum
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -18,6 +19,27 @@ F = TypeVar("F", bound=Callable[..., Any])
 _UNSAFE = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 )
+
+
+class Exit(IntEnum):
+    FAILED = 1
+    USAGE = 2
+    NOT_FOUND = 3
+    CONFLICT = 4
+    OUTAGE = 5
+    PROBLEMS = 6
+
+
+class Failure(click.ClickException):
+    """One line on standard error, and an exit code that says what kind of failure it was."""
+
+    def __init__(self, message: str, code: Exit = Exit.FAILED) -> None:
+        super().__init__(safe_line(message))
+        self.exit_code = code  # type: ignore[misc]  # click reads it from the instance
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def safe(text: str) -> str:
@@ -63,4 +85,17 @@ def with_store(job: Callable[["Store"], Awaitable[T]], *, writes: bool = False) 
     except BrokenPipeError:
         raise  # click ends quietly
     except (TranscriptError, OSError) as error:
-        raise click.ClickException(safe_line(str(error))) from error
+        raise Failure(str(error), _exit_for(error)) from error
+
+
+def _exit_for(error: Exception) -> Exit:
+    from transcript import errors
+
+    codes = {
+        errors.InvalidInput: Exit.USAGE,
+        errors.NotFound: Exit.NOT_FOUND,
+        FileNotFoundError: Exit.NOT_FOUND,
+        errors.Conflict: Exit.CONFLICT,
+        errors.Unavailable: Exit.OUTAGE,
+    }
+    return next((code for kind, code in codes.items() if isinstance(error, kind)), Exit.FAILED)

@@ -1,11 +1,59 @@
 """An entry as a reader sees it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 
+from transcript import NotFound, Store
 from transcript.messages import dialect_of
 from transcript.messages.parts import as_text
-from transcript.models import Entry
+from transcript.models import Conversation, Entry, Page
+
+
+async def require(store: Store, key: str) -> Conversation:
+    conversation = await store.conversation(key)
+    if conversation is None:
+        raise NotFound(f"There is no conversation {key!r}. See `transcript list`.")
+    return conversation
+
+
+async def pages(store: Store, key: str, *, notes: bool = False) -> AsyncIterator[Page]:
+    """The whole conversation, oldest first."""
+    page = Page([], "", True)
+    while page.has_more:
+        page = await store.read(key, page.cursor or None, kinds="all")
+        page.entries = [entry for entry in page.entries if notes or entry.kind != "note"]
+        yield page
+
+
+async def newest(
+    store: Store, key: str, cursor: str | None, limit: int, *, notes: bool = False
+) -> Page:
+    """The `limit` entries before a cursor, oldest first. Hidden notes do not count."""
+    found: list[Entry] = []
+    page = Page([], cursor or "", True)
+    while page.has_more and len(found) <= limit:
+        size = max(limit + 1, min(2 * len(page.entries), 1000))
+        page = await store.read(
+            key, page.cursor or None, limit=size, kinds="all", newest_first=True
+        )
+        found += [entry for entry in page.entries if notes or entry.kind != "note"]
+    if len(found) <= limit:
+        return Page(found[::-1], page.cursor, False)
+    earlier = store.cursor_at(key, found[limit - 1].id, newest_first=True)
+    return Page(found[:limit][::-1], earlier, True)
+
+
+def heading(entry: Entry) -> str:
+    """Who speaks or what happened, and the entry's marks."""
+    marks = {
+        "aborted": entry.aborted,
+        "retracted": entry.retracted,
+        "pinned": entry.pinned,
+        f"revision {entry.revision}": entry.revision > 1,
+    }
+    return f"{entry.role or entry.kind} #{entry.seq}" + "".join(
+        f" [{mark}]" for mark, applies in marks.items() if applies
+    )
 
 
 def passages(entry: Entry) -> Iterator[tuple[str, str]]:
@@ -13,8 +61,13 @@ def passages(entry: Entry) -> Iterator[tuple[str, str]]:
     message = entry.message
     if entry.kind == "compaction":
         yield f"summary, keeping from #{message['first_kept_seq']}", message["summary"]
+    elif entry.kind == "retraction":
+        yield "hides", f"{message['messages']:,} from #{message['from_seq']} on"
     elif entry.kind != "message":
         yield "details", json.dumps(message, ensure_ascii=False)
+    elif message.get("role") == "bashExecution":
+        yield "", f"$ {as_text(message.get('command'))}"
+        yield "error" if message.get("exitCode") else "result", as_text(message.get("output"))
     else:
         dialect = dialect_of(message)
         if thinking := dialect.thinking(message):
@@ -27,4 +80,13 @@ def passages(entry: Entry) -> Iterator[tuple[str, str]]:
         for image in dialect.images(message):
             yield "image", image.media_type
         for call in dialect.calls(message):
-            yield f"call {call.name}", as_text(call.arguments)
+            yield f"call {call.name}", _arguments(call.arguments)
+        if isinstance(failure := message.get("errorMessage"), str):
+            yield "error", failure
+
+
+def _arguments(arguments: object) -> str:
+    """One to a line, so that code and commands read as they were written."""
+    if not isinstance(arguments, dict):
+        return as_text(arguments)
+    return "\n".join(f"{name}: {as_text(value)}" for name, value in arguments.items())

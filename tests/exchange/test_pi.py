@@ -1,0 +1,160 @@
+import random
+from datetime import UTC, datetime
+
+import pytest
+
+from tests.exchange.files import HEADER, chain, jsonl, load, log, problem_lines, said, window
+from tests.support.messages import exchange
+from transcript.exchange import batches
+
+
+@pytest.fixture
+def session(store, tmp_path):
+    return lambda *records: load(store, jsonl(tmp_path / "s.jsonl", [HEADER, *records]))
+
+
+def event(kind, name, parent, **fields):
+    return {"type": kind, "id": name, "parentId": parent, **fields}
+
+
+def compaction(name, parent, kept, summary="So far."):
+    return event("compaction", name, parent, summary=summary, firstKeptEntryId=kept)
+
+
+async def test_an_abandoned_branch_is_kept_out_of_the_window(store, session):
+    records = chain("u1", "a1", "u2", "a2")
+    await session(*records)
+    records += chain("u3", "a3", after="a1")
+    assert (await session(*records)).retracted == 2
+    assert await window(store) == ["u1", "a1", "u3", "a3"]
+    assert [e.message["content"] for e in await log(store) if e.retracted] == ["u2", "a2"]
+
+    await session(*records, event("leaf", "l", "a3", targetId="a2"), said("u4", "l"))
+    assert await window(store) == ["u1", "a1", "u2", "a2", "u4"]
+
+
+async def test_a_side_entry_counts_only_once_it_is_selected(store, session):
+    records = [*chain("u1", "a1"), said("a2", "u1", "assistant", appendMode="side")]
+    await session(*records)
+    assert await window(store) == ["u1", "a1"]
+    assert (await log(store))[-1].message == records[-1]
+    await session(*records, event("leaf", "l", "a2", targetId="a2"))
+    assert await window(store) == ["u1", "a2"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_the_window_is_the_active_branch_however_a_tree_grows(
+    store, session, monkeypatch, seed
+):
+    monkeypatch.setattr(batches, "_STEPS", 3)
+    chance, records, paths, leaf = random.Random(seed), [], {None: []}, None
+    for number in range(60):
+        parent = chance.choice(list(paths)) if chance.random() < 0.25 else leaf
+        leaf = f"{chance.choice('uaan')}{number}"
+        note = leaf[0] == "n"
+        records += [event("custom", leaf, parent)] if note else chain(leaf, after=parent)
+        paths[leaf] = paths[parent] + [leaf] * (not note)
+        if chance.random() < 0.15 or number == 59:
+            result = await session(*records)
+            assert (result.status, result.problems) == ("imported", [])
+            assert await window(store) == paths[leaf]
+    before = await log(store)
+    await session(*records)
+    assert await log(store) == before
+
+
+async def test_a_branch_never_retracts_turns_that_were_added_here(store, session):
+    await session(*chain("u1", "a1"))
+    await store.commit_turn("chat", exchange(1), advancement_key="mine")
+    before = await window(store)
+    result = await session(*chain("u1", "a1"), *chain("a2", after="u1"))
+    assert result.status == "conflict"
+    assert await window(store) == before
+
+
+async def test_an_unknown_first_kept_entry_keeps_nothing_and_is_reported(store, session):
+    result = await session(*chain("u1", "a1"), compaction("c", "a1", "gone"), said("u2", "c"))
+    assert problem_lines(result) == [4]
+    assert await window(store) == ["u2"]
+
+
+async def test_a_cut_before_the_previous_one_stays_where_that_was(store, session):
+    result = await session(
+        *chain("u1", "a1", "u2", "a2"),
+        compaction("c1", "a2", "u2"),
+        compaction("c2", "c1", "u1", "Later."),
+        said("u3", "c2"),
+    )
+    assert (result.compactions, problem_lines(result)) == (2, [7])
+    assert (await store.window("chat")).summary == "Later."
+    assert await window(store) == ["u2", "a2", "u3"]
+
+
+async def test_extension_messages_and_branch_summaries_reach_the_window(store, session):
+    await session(
+        event("custom_message", "m", None, customType="hint", content="Be brief.", display=True),
+        event("branch_summary", "b", "m", fromId="m", summary="Tried X."),
+    )
+    assert await window(store) == ["Be brief.", "Tried X."]
+
+
+async def test_a_reset_keeps_what_it_names_less_unpaired_results(store, session):
+    orphan = said("r", "u1", "toolResult")
+    records = [said("u1", None), orphan, *chain("u2", "a2", after="r")]
+    records += [event("reset", "x", "a2", firstKeptEntryId="r"), said("u3", "x")]
+    await session(*records)
+    assert await window(store) == ["u2", "a2", "u3"]
+    assert (await session(*records, said("u4", "u1"))).messages == 0  # there is no way back
+    assert await window(store) == ["u2", "a2", "u3"]
+
+
+async def test_a_note_in_mid_turn_follows_the_turn_and_times_are_the_sources(store, session):
+    at = datetime(2025, 1, 2, 4, tzinfo=UTC)
+    reply = said("a1", "n", "assistant", timestamp=at.isoformat())
+    assert (await session(said("u1", None), event("model_change", "n", "u1"), reply)).turns == 1
+    entries = await log(store)
+    assert [entry.kind for entry in entries] == ["note", "message", "message", "note"]
+    assert [entry.created_at for entry in entries[1:3]] == [at.replace(2025, 1, 2, 3, 4, 5), at]
+
+
+async def test_a_record_that_changed_is_reported_and_the_stored_one_stays(store, session):
+    def records(text):
+        message = said("u1", None) | {"message": {"role": "user", "content": text}}
+        return message, event("custom", "n", "u1", data=text), compaction("c", "n", "u1", text)
+
+    await session(*records("old"))
+    before = await log(store)
+    assert problem_lines(await session(*records("new"))) == [2, 3, 4]
+    assert await log(store) == before
+
+
+@pytest.mark.parametrize("damaged", range(4))
+async def test_a_repaired_line_is_taken_in(store, session, damaged):
+    records = chain("u1", "a1", "u2", "a2", "u3")
+    first = await session(*records[:damaged], '{"type": "mess', *records[damaged + 1 : 4])
+    assert problem_lines(first) == [damaged + 2]
+
+    second = await session(*records)
+    if damaged == 3:  # the last line, cut short while it was being written
+        assert (second.problems, await window(store)) == ([], ["u1", "a1", "u2", "a2", "u3"])
+    else:
+        assert (second.messages, problem_lines(second)) == (1, [damaged + 2])
+        late = (await log(store, kinds="note"))[-1].message
+        assert late["record"] == records[damaged]["message"]
+    third = await session(*records)
+    assert (third.messages, third.notes, third.problems) == (0, 0, [])
+
+
+async def test_unknown_and_unstorable_records_are_reported_by_line(store, session):
+    deep = said("u2", "u1")
+    for _ in range(200):
+        deep["message"] = {"inner": deep["message"]}
+    result = await session(said("u1", None), {"type": ["new"]}, "7", deep, said("u3", "u2"))
+    assert problem_lines(result) == [3, 4, 5]
+    assert await window(store) == ["u1", "u3"]
+
+
+async def test_a_key_that_holds_another_conversation_is_left_alone(store, session):
+    await store.commit_turn("chat", exchange(1), advancement_key="mine")
+    assert (await session(*chain("u1"))).status == "conflict"
+    assert len(await log(store)) == 2

@@ -1,0 +1,73 @@
+"""Steps serialised and put in the log's order, a transaction's worth at a time."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from transcript import limits
+from transcript.errors import InvalidInput
+from transcript.exchange.report import Imported
+from transcript.exchange.steps import Problem, Step, Steps
+from transcript.log import inputs
+from transcript.messages import codec, links_of, role_of
+from transcript.models import Role
+
+PREFIX = "import:"  # of every key, so that none collides with a host's
+
+_BYTES = 4 * limits.MIB
+_STEPS = 4000
+_SLACK = 4  # a turn is stored in pieces only past this many batches
+
+
+class Ready(Struct, gc=False):
+    """A step as it will be stored. A message that cannot be has no body, and keeps its number."""
+
+    step: Step
+    key: str
+    body: str
+    size: int
+    role: Role | None = None
+    opens: bool = False  # a turn
+
+
+def batches(steps: Steps, result: Imported) -> Iterator[list[Ready]]:
+    """A turn's messages are adjacent in the log, so the notes among them follow the turn."""
+    batch: list[Ready] = []
+    notes: list[Ready] = []
+    size, answered = 0, True
+    for step in steps:
+        if isinstance(step, Problem):
+            result.report(*step)
+            continue
+        try:
+            key = inputs.key(PREFIX + step.id, "id")
+            ready = Ready(step, key, *inputs.body(codec.plain(step.value, "record"), "The record"))
+        except InvalidInput as error:
+            result.report(step.line, f"skipped: {error}")
+            if step.kind == "message":
+                batch.append(Ready(step, "", "", 0))
+            continue
+        if step.kind == "message":
+            role = ready.role = role_of(step.value)
+            asks = role == "system" or (role == "user" and not _answers(step))
+            ready.opens, answered = asks and answered, not asks
+            step.value = {}  # the body stands for it
+        elif step.kind != "note":
+            ready.opens = answered = True
+        slack = 1 if ready.opens else _SLACK
+        full = size >= _BYTES * slack or len(batch) + len(notes) >= _STEPS * slack
+        if notes and (ready.opens or full):
+            batch += notes
+            notes = []
+        if full:
+            yield batch
+            batch, size = [], 0
+        (notes if step.kind == "note" else batch).append(ready)
+        size += ready.size
+    if batch or notes:
+        yield batch + notes
+
+
+def _answers(step: Step) -> bool:
+    content = step.value.get("content")
+    return isinstance(content, list) and len(content) > 1 and bool(links_of(step.value).results)

@@ -1,0 +1,35 @@
+"""What an import did."""
+
+from dataclasses import dataclass, field
+
+from transcript.models import Json, Model
+
+_LISTED = 1000
+
+
+@dataclass(slots=True)
+class Imported(Model):
+    """What one conversation of a file added, or why a file or a conversation was left out.
+
+    `status` is "imported"; "skipped" for a file in a folder that is no transcript; "conflict" if
+    the key holds something else; or "refused". `problems` lists the first of `problem_count`.
+    """
+
+    path: str = ""
+    format: str | None = None
+    session_key: str | None = None
+    status: str = "imported"
+    reason: str | None = None
+    messages: int = 0
+    turns: int = 0
+    compactions: int = 0
+    resets: int = 0
+    notes: int = 0
+    retracted: int = 0
+    problem_count: int = 0
+    problems: list[Json] = field(default_factory=list)
+
+    def report(self, line: int, reason: str) -> None:
+        self.problem_count += 1
+        if len(self.problems) < _LISTED:
+            self.problems.append({"line": line, "reason": reason})
