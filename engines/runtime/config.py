@@ -37,20 +37,20 @@ Id = Annotated[StrictStr, AfterValidator(_not_blank)]
 
 
 class SlotsConfig(Table):
-    engine: Id | None = Field(None, alias="contextEngine")
+    engine: Id | None = Field(default=None, alias="contextEngine")
     memory: Id | None = None
 
 
 class PluginConfig(Table):
     enabled: StrictBool = True
     path: Annotated[Path, AfterValidator(_anchored)] | None = None
-    config: dict[str, Any] = Field({}, repr=False)
+    config: dict[str, Any] = Field(default={}, repr=False)
 
 
 class PluginsConfig(Table):
     enabled: StrictBool = True
-    slots: SlotsConfig = Field(default_factory=lambda: SlotsConfig.model_validate({}))
-    entries: dict[str, PluginConfig] = {}
+    slots: SlotsConfig = Field(default_factory=SlotsConfig)
+    entries: dict[str, PluginConfig] = Field(default={})
 
 
 class Config(Table):
@@ -70,6 +70,14 @@ def config_file(given: File | None = None) -> Path:
     raise ConfigError(f"This user has no home folder. Name a configuration file in {VARIABLE}.")
 
 
+def file_in_use(given: File | None = None) -> Path | None:
+    """A file that someone named has to exist. The user's own need not."""
+    own = _users_file()
+    if given or os.environ.get(VARIABLE) or (own and os.access(own, os.F_OK)):
+        return config_file(given)
+    return None
+
+
 def load_config(source: Config | Mapping[str, Any] | File | None = None) -> Config:
     """With None: the file in TRANSCRIPT_CONFIG, or else the user's own if it exists.
 
@@ -81,12 +89,8 @@ def load_config(source: Config | Mapping[str, Any] | File | None = None) -> Conf
         return documents.validate(Config, source)
     if source is not None and not isinstance(source, str | os.PathLike):
         raise ConfigError(f"config is {type(source).__name__}. Pass a path or a mapping.")
-    if not source and not os.environ.get(VARIABLE):
-        own = _users_file()
-        if own is None or not os.access(own, os.F_OK):
-            return Config()
-    file = config_file(source)
-    return documents.parse(Config, documents.read(file), file)
+    file = file_in_use(source)
+    return documents.parse(Config, documents.read(file), file) if file else Config()
 
 
 def _users_file() -> Path | None:

@@ -1,7 +1,7 @@
 """Finding plugins in every place that they come from, without importing any."""
 
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import entry_points
@@ -10,7 +10,7 @@ from typing import Any, Literal
 from engines.errors import ConfigError
 from engines.runtime import documents, folders, registry
 from engines.runtime.config import Config
-from engines.runtime.registry import NOUN, Kind
+from engines.runtime.registry import Kind
 
 GROUP: dict[Kind, str] = {"engine": "transcript.engines", "memory": "transcript.memory"}
 
@@ -43,11 +43,11 @@ def available(config: Config, kind: Kind) -> dict[str, Found]:
     return found
 
 
-def missing(kind: Kind, id: str, known: list[str]) -> str:
+def missing(noun: str, id: str, known: Collection[str]) -> str:
     meant = documents.closest(id, known)
     hint = f" (did you mean {meant!r}?)" if meant else ""
     others = f"there are: {', '.join(sorted(known))}" if known else "none is installed"
-    return f"there is no {NOUN[kind]} {id!r}{hint}; {others}"
+    return f"there is no {noun} {id!r}{hint}; {others}"
 
 
 def _in_folders(config: Config, kind: Kind) -> Iterator[Found]:

@@ -109,7 +109,7 @@ class Plugins:
         try:
             found = next((f for f in discovery.candidates(self._config, kind) if f.id == id), None)
             if found is None:
-                problem = discovery.missing(kind, id, list(discovery.available(self._config, kind)))
+                problem = discovery.missing(NOUN[kind], id, discovery.available(self._config, kind))
             elif found.problem:
                 problem = found.problem
             elif callable(factory := found.load()):

@@ -1,0 +1,148 @@
+"""Installing and selecting plugins. These commands change the configuration, and never a store."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from transcript_admin.cli.hosting import config_options, given_config
+from transcript_admin.cli.plumbing import Exit, Failure, print_json, safe_line, wants_json
+
+if TYPE_CHECKING:
+    from engines.runtime.installation import Installation
+
+_force = click.option(
+    "--force", is_flag=True, help="Accept an id that only your application registers."
+)
+
+
+@click.group()
+@config_options
+def plugins() -> None:
+    """Install and select engines and memory plugins."""
+
+
+@plugins.command("list")
+@config_options
+def list_() -> None:
+    """List plugins, without running any."""
+    from engines.runtime.config import load_config
+    from transcript_admin.reports.plugins import listing
+
+    with _explained():
+        rows = listing(load_config(given_config()))
+    if wants_json():
+        print_json({"plugins": [row.to_json() for row in rows]})
+        return
+    table = Table("Id", "Kind", "State", "From", box=None, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        marks = {"selected": row.selected, "disabled": not row.enabled, "unusable": row.problem}
+        state = ", ".join(mark for mark, holds in marks.items() if holds) or "available"
+        origin = row.origin if row.origin == "built-in" else f"{row.origin} {row.location}"
+        cells = row.id, row.kind, state, row.problem or origin
+        table.add_row(*(Text(safe_line(cell)) for cell in cells))
+    Console().print(table)
+
+
+@plugins.command()
+@click.argument("path", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("-l", "--link", is_flag=True, help="Use the folder where it is, instead of a copy.")
+@config_options
+def install(path: Path, link: bool) -> None:
+    """Install the plugin in a folder that has a plugin.toml."""
+    with _installation() as installation:
+        manifest = installation.install(path, link=link)
+    id = manifest.id
+    text = f"{'Linked' if link else 'Installed'} {id}. To use it: transcript plugins select {id}"
+    _done(installation, text, id=id, kinds=list(manifest.targets), linked=link)
+
+
+@plugins.command()
+@click.argument("id")
+@_force
+@config_options
+def enable(id: str, force: bool) -> None:
+    """Let a plugin run when it is selected."""
+    with _installation() as installation:
+        installation.set_enabled(id, True, force=force)
+    _done(installation, f"Enabled {id}.", id=id, enabled=True)
+
+
+@plugins.command()
+@click.argument("id")
+@_force
+@config_options
+def disable(id: str, force: bool) -> None:
+    """Keep a plugin from running. It keeps its slot and its settings."""
+    with _installation() as installation:
+        installation.set_enabled(id, False, force=force)
+    _done(installation, f"Disabled {id}.", id=id, enabled=False)
+
+
+@plugins.command()
+@click.argument("id")
+@click.option("--memory", is_flag=True, help="Fill the memory slot. `none` empties it.")
+@_force
+@config_options
+def select(id: str, memory: bool, force: bool) -> None:
+    """Choose the engine, or the memory plugin, for hosts that start from now on."""
+    from engines.runtime.config import load_config
+    from engines.runtime.plugins import Plugins
+    from engines.runtime.registry import NOUN
+
+    with _installation() as installation:
+        kind = installation.select(id, "memory" if memory else None, force=force)
+        off = Plugins(load_config(installation.file)).why_off(kind, id)
+    text = f"Selected {id} as the {NOUN[kind]}." + (f" But {off}." if off else "")
+    _done(installation, text, id=id, kind=kind, enabled=off is None)
+
+
+@plugins.command()
+@click.argument("id")
+@config_options
+def uninstall(id: str) -> None:
+    """Remove a plugin and reset its slot. A linked folder is left as it is."""
+    from engines.runtime.registry import NOUN, UNSELECTED
+
+    with _installation() as installation:
+        reset, deleted, kept, package = installation.uninstall(id)
+    said = [f"To remove {id}, uninstall the package {package}." if package else f"Removed {id}."]
+    said += [f"Its folder {kept} is untouched."] if kept else []
+    said += [f"The {NOUN[kind]} is now {UNSELECTED[kind]}." for kind in reset]
+    folders = {"deleted": deleted and str(deleted), "kept": kept and str(kept)}
+    _done(installation, " ".join(said), id=id, reset=reset, package=package, **folders)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    from engines import ConfigError
+
+    try:
+        yield
+    except ConfigError as error:
+        raise Failure(str(error), Exit.USAGE) from error
+    except (OSError, UnicodeError) as error:
+        raise Failure(str(error)) from error
+
+
+@contextmanager
+def _installation() -> Iterator["Installation"]:
+    from engines.runtime.config import config_file
+    from engines.runtime.installation import Installation
+
+    with _explained():
+        yield Installation(config_file(given_config()))
+
+
+def _done(installation: "Installation", text: str, **facts: object) -> None:
+    if wants_json():
+        print_json({**facts, "config": str(installation.file)})
+    else:
+        click.echo(safe_line(text))
