@@ -27,12 +27,29 @@ def find(connection: Connection, session_key: str) -> Conversation | None:
     return _describe(row) if row else None
 
 
-def listing(connection: Connection, prefix: str, cursor: object, limit: int) -> Listing:
+def forks(connection: Connection, session_key: str, limit: int) -> list[Conversation]:
+    head = heads.find(connection, session_key)
+    if head is None:
+        return []
+    query = _described.where(_c.parent_id == head.id).order_by(_c.id.desc()).limit(limit)
+    return [_describe(row) for row in connection.execute(query)]
+
+
+def listing(
+    connection: Connection,
+    prefix: str,
+    cursor: object,
+    limit: int,
+    since: int | None = None,
+    until: int | None = None,
+) -> Listing:
     """A page of conversations, in the order that their activity had when the first page was read.
 
     One that is written to meanwhile keeps its place, so paging neither skips nor repeats it.
     """
     ours = _described.where(under(_c.session_key, prefix))
+    ours = ours if since is None else ours.where(_c.updated_at >= since)
+    ours = ours if until is None else ours.where(_c.created_at < until)
     by_time = ours.add_columns(_c.updated_at.label("place"))
     if cursor is None:
         parts, as_of = [by_time], None

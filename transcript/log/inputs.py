@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Collection, Iterable, Mapping
+from datetime import datetime
 from itertools import islice
 from typing import Any
 
@@ -10,7 +11,7 @@ from transcript.db.backend import Record
 from transcript.errors import InvalidInput, InvalidKey, InvalidMessage, LimitExceeded
 from transcript.log.ids import now, seq_of
 from transcript.messages import codec, role_of
-from transcript.models import Json, SessionTarget
+from transcript.models import Json, SessionTarget, to_micros
 
 Place = str | SessionTarget  # how callers name a conversation
 
@@ -72,6 +73,16 @@ def seconds(value: object, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1e6:
         raise InvalidInput(f"{name} is {reprlib.repr(value)}. Pass seconds, above 0 and up to 1e6.")
     return value
+
+
+def moment(value: object, name: str) -> int:
+    if not isinstance(value, datetime) or value.utcoffset() is None:
+        raise InvalidInput(f"{name} is {reprlib.repr(value)}. Pass a datetime with a time zone.")
+    return to_micros(value)
+
+
+def optional_moment(value: object, name: str) -> int | None:
+    return None if value is None else moment(value, name)
 
 
 def body(value: Json, name: str, most: int = limits.MESSAGE_BYTES) -> tuple[str, int]:

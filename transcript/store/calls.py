@@ -2,11 +2,12 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from transcript import limits
 from transcript.db.backend import Backend
-from transcript.log import calls, inputs
+from transcript.log import calls, inputs, moments
 from transcript.log.calls import Base, End, Sent, Start
 from transcript.log.entries import END
 from transcript.log.ids import new_nonce
@@ -44,6 +45,11 @@ class Calls:
     async def request(self, conversation: Place, number: int) -> ModelRequest:
         key, number = inputs.session_key(conversation), inputs.number(number, "number", 1)
         return await self._backend.read(calls.request, key, number)
+
+    async def number_at(self, conversation: Place, moment: datetime) -> int:
+        """The number of the last call started up to a moment, or 0."""
+        key, micros = inputs.session_key(conversation), inputs.moment(moment, "moment")
+        return await self._backend.read(moments.CALLS.count, key, micros)
 
     async def start(
         self,

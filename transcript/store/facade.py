@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Collection, Coroutine, Generator, Iterable, Mapping
+from datetime import datetime
 from typing import Any, Self
 
 from transcript import limits
@@ -16,6 +17,7 @@ from transcript.log import (
     forks,
     inputs,
     lineage,
+    moments,
     notes,
     retractions,
     rewrites,
@@ -232,15 +234,36 @@ class Store:
         return await self.backend.read(conversations.find, inputs.session_key(conversation))
 
     async def conversations(
-        self, *, prefix: str = "", cursor: str | None = None, limit: int = 100
+        self,
+        *,
+        prefix: str = "",
+        cursor: str | None = None,
+        limit: int = 100,
+        since: datetime | None = None,
+        until: datetime | None = None,
     ) -> Listing:
-        """A page of the conversations whose keys begin with `prefix`, last written to first."""
+        """A page of the conversations whose keys begin with `prefix`, last written to first.
+
+        `since` leaves out those last written to before it, and `until` those not begun before it.
+        """
         return await self.backend.read(
             conversations.listing,
             inputs.key(prefix, "prefix", may_be_empty=True),
             cursor,
             inputs.number(limit, "limit", 1, limits.PAGE_ENTRIES),
+            inputs.optional_moment(since, "since"),
+            inputs.optional_moment(until, "until"),
         )
+
+    async def forks(self, conversation: Place, *, limit: int = 100) -> list[Conversation]:
+        """The copies made from a conversation, newest first."""
+        limit = inputs.number(limit, "limit", 1, limits.PAGE_ENTRIES)
+        return await self.backend.read(conversations.forks, inputs.session_key(conversation), limit)
+
+    async def seq_at(self, conversation: Place, moment: datetime) -> int:
+        """The `seq` of the last entry made up to a moment, or 0."""
+        key, micros = inputs.session_key(conversation), inputs.moment(moment, "moment")
+        return await self.backend.read(moments.ENTRIES.count, key, micros)
 
     # Maintenance
 

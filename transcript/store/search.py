@@ -16,7 +16,7 @@ from transcript.log.inputs import Place
 from transcript.log.search import Filters, Indexed, Scope
 from transcript.messages.queries import Match, Question
 from transcript.messages.terms import searchable
-from transcript.models import Hit, Role, to_micros
+from transcript.models import Hit, Role
 from transcript.store.backlogs import Backlog, Backlogs
 from transcript.store.index import Index
 
@@ -62,7 +62,7 @@ class Search:
             inputs.number(before_seq, "before_seq", 0)
             if conversation is None:
                 raise InvalidInput("before_seq is a place in one log. Pass conversation= with it.")
-        times = _micros(since, "since"), _micros(until, "until")
+        times = inputs.optional_moment(since, "since"), inputs.optional_moment(until, "until")
         filters = Filters(role, *times, before_seq, bool(current))
         self._backend.check(writing=False)
         if len(query) > _INLINE:
@@ -136,11 +136,3 @@ def _confirm(question: Question, scored: list[tuple[str, Row, float]], wanted: i
 def _check_choice(value: object, name: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise InvalidInput(f"{name} is {reprlib.repr(value)}. Pass one of {', '.join(choices)}.")
-
-
-def _micros(moment: object, name: str) -> int | None:
-    if moment is None:
-        return None
-    if not isinstance(moment, datetime) or moment.utcoffset() is None:
-        raise InvalidInput(f"{name} is {reprlib.repr(moment)}. Pass a datetime with a time zone.")
-    return to_micros(moment)
