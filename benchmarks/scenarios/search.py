@@ -27,7 +27,7 @@ async def searching(bench: Bench) -> list[Line]:
 
 async def _indexing(bench: Bench) -> Line:
     ours, floor = [], []
-    count, rounds = bench.size(1000, quick=100), bench.size(5, quick=1)
+    count, rounds = bench.size(1000, quick=250), bench.size(5, quick=2)
     count_text("warm-up")
     with (
         tempfile.TemporaryDirectory(prefix=".bench-", dir=bench.folder) as folder,

@@ -4,12 +4,14 @@ import random
 from datetime import UTC, datetime
 
 import pytest
+from hypothesis import given, settings, strategies
 
 from tests.support.messages import calls, reply, result, user
 from tests.support.stores import dump, fill
 from transcript import InvalidInput, Replacement, Store
 from transcript.db import search_index
 from transcript.log import ranking
+from transcript.messages import terms
 
 
 async def say(store, *texts, key="chat"):
@@ -92,6 +94,23 @@ async def test_any_string_is_a_query(store):
         for query in ('"cats', "cats AND", "NEAR(cats dogs)", "-cats*", "cats:* & !dogs", "or"):
             assert await seqs(store, query, match=match) == [1]
     assert await seqs(store, f"{long} cats", match="any") == [1]
+
+
+async def test_messages_without_words_are_indexed_and_removed(store):
+    [entry] = await say(store, "?!")
+    assert await store.index() == 1
+    await store.rewrite_transcript_entries("chat", [Replacement(entry.id, user("words"))])
+    assert await store.index() == 1
+    assert await store.index.check("chat") == []
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(strategies.text("aB1_./ ,\0\ud800é\u0301数据がｶﾞ한，。\u3000ー\u3099") | strategies.text())
+def test_a_text_is_indexed_by_the_terms_that_a_query_of_it_has(text):
+    words = [word for _, found in terms.words(text) for word in found]
+    asked = [term for word in words for term in (word.term, word.pair, *word.parts) if term]
+    indexed = [term for runs in terms.runs(text) for run in runs for term in terms.terms(run)]
+    assert sorted(indexed) == sorted(asked)
 
 
 async def test_a_prompt_ranks_rare_words_first_and_ignores_fillers(store):

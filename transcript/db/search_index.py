@@ -9,6 +9,7 @@ so it is the same on both.
 import json
 import struct
 from collections.abc import Collection, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Executable, bindparam, delete, insert, select, text
@@ -70,11 +71,21 @@ _stored = select(documents).where(_between).order_by(_d.seq)
 _STORED = Query(_stored)
 _LENGTHS = Query(select(_d.seq, _d.length).where(_between))
 
-_FTS_ADD = Query(text("INSERT INTO transcript_search (rowid, codes) VALUES (:posting, :codes)"))
+# Many rows to a statement, since on SQLite each statement waits its turn for the GIL.
+_INSERT_PACKED = Query(
+    text(
+        "INSERT INTO transcript_documents SELECT json_extract(value, '$[0]'),"
+        " json_extract(value, '$[1]'), json_extract(value, '$[2]'),"
+        " substr(:packed, json_extract(value, '$[3]'), json_extract(value, '$[4]'))"
+        " FROM json_each(:rows)"
+    )
+)
+_listing = "CAST(key AS INTEGER), value FROM json_each(:tokens)"
+_FTS_ADD = Query(text(f"INSERT INTO transcript_search (rowid, codes) SELECT {_listing}"))
 _FTS_REMOVE = Query(
     text(
         "INSERT INTO transcript_search (transcript_search, rowid, codes)"
-        " VALUES ('delete', :posting, :codes)"
+        f" SELECT 'delete', {_listing}"
     )
 )
 _FTS_FIND = Query(
@@ -108,9 +119,12 @@ def add(connection: Connection, new: Collection[Document]) -> None:
         return
     if _is_sqlite(connection):
         packed = [_packed(each.codes) for each in ordered]
-        both = list(zip(ordered, packed, strict=True))
-        _INSERT.many(connection, [(*each[:3], codes) for each, codes in both])
-        _FTS_ADD.many(connection, [(each.posting, _tokens(codes)) for each, codes in both])
+        starts = accumulate(map(len, packed), initial=1)
+        cuts = [(*d[:3], at, 4 * len(d.codes)) for d, at in zip(ordered, starts, strict=False)]
+        # The last byte is spare, since `substr` of an empty blob is NULL.
+        _INSERT_PACKED.run(connection, rows=json.dumps(cuts), packed=b"".join([*packed, b"\0"]))
+        tokens = {d.posting: _tokens(codes) for d, codes in zip(ordered, packed, strict=True)}
+        _FTS_ADD.run(connection, tokens=json.dumps(tokens))
         return
     rows = [(*each[:3], [*each.codes, each.conversation]) for each in ordered]
     # Every lookup reads GIN's pending list through, so the last row has a long one merged.
@@ -174,7 +188,8 @@ def postings(
 
 def _feed(connection: Connection, to: Query, selected: Executable, **where: int) -> None:
     for rows in connection.execute(selected, where).partitions(1000):
-        to.many(connection, [(Document(*row).posting, _tokens(row.codes)) for row in rows])
+        tokens = {Document(*row).posting: _tokens(row.codes) for row in rows}
+        to.run(connection, tokens=json.dumps(tokens))
 
 
 def _command(connection: Connection, name: str) -> None:

@@ -92,7 +92,7 @@ _REST = Query(
 
 def standings(connection: Connection, session_keys: Collection[str]) -> list[Standing]:
     rows = connection.execute(STANDINGS.where(_v.session_key.in_(session_keys)).order_by(_v.id))
-    return [Standing(*row) for row in rows]
+    return [Standing._make(row) for row in rows]
 
 
 def read(connection: Connection, starts: Sequence[Standing]) -> list[Step]:
@@ -130,7 +130,7 @@ def write(connection: Connection, steps: Sequence[Step]) -> list[Step]:
     connection.execute(held)
     # Read after the locks are won, or a position would be as it was before the wait.
     current = {
-        row[0]: Standing(*row) for row in connection.execute(STANDINGS.where(_v.id.in_(ids)))
+        row[0]: Standing._make(row) for row in connection.execute(STANDINGS.where(_v.id.in_(ids)))
     }
     at = _NOW.rows(connection)[0][0]
     landed, moves, counts = [], [], []

@@ -79,7 +79,9 @@ def _look_under(connection: Connection, prefix: str, codes: list[int]) -> Indexe
         for kept, more in zip(postings, found, strict=True):
             kept += more if ids is None else [p for p in more if p >> CONVERSATION_SHIFT in ids]
     lagging = connection.execute(STANDINGS.where(inside, _v.head_seq > POSITION))
-    return Indexed(postings, int(messages or 0), int(length or 0), [Standing(*r) for r in lagging])
+    return Indexed(
+        postings, int(messages or 0), int(length or 0), [Standing._make(r) for r in lagging]
+    )
 
 
 def fetch(

@@ -10,6 +10,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from importlib import import_module
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from transcript.messages.dialects import dialect_of
@@ -31,6 +32,8 @@ _WORD = re.compile(
     f"([{_UNSPACED}][\u3099\u309a\uff9e\uff9f]?|[\u1100-\u115f][\u1160-\u11ff]+)"
     f"|(?:[^\\W_{_UNSPACED}\u1100-\u115f]+|[{_ACCENTS}{_INDIC}])++"
 )
+_STOPS = re.compile("[、。，！？：；]")
+_ALREADY_FOLDED = re.compile("[\u3041-\u3096\u30a1-\u30fa\u30fc\u4e00-\u9fff\uac00-\ud7a3]+")
 _ENCODED = re.compile(r"[A-Za-z0-9+/_-]{300,}")  # shorter, it may be a URL with a key in it
 _HUMPS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+")
 _ACCENT = re.compile(f"[{_ACCENTS}]")
@@ -75,11 +78,16 @@ def runs(text: str) -> Iterator[list[str]]:
 
 
 def terms(run: str) -> Iterator[str]:
-    for word in _words(run):
-        yield word.term
-        if word.pair:
-            yield word.pair
-        yield from word.parts
+    for clause in [run] if run.isascii() else _STOPS.split(run):
+        if _ALREADY_FOLDED.fullmatch(clause):  # the same terms, several times as fast
+            yield from clause
+            yield from map(" ".join, pairwise(clause))
+            continue
+        for word in _words(clause):
+            yield word.term
+            if word.pair:
+                yield word.pair
+            yield from word.parts
 
 
 def words(text: str) -> Iterator[tuple[int, Iterable[Word]]]:

@@ -13,6 +13,7 @@ from transcript.log.indexing import Step
 from transcript.log.inputs import Place
 
 _CONVERSATIONS = 256  # to a batch
+_WORTH_HALVING = 16
 
 
 class Index:
@@ -71,6 +72,17 @@ class Index:
             indexed += await self._catch_up(keys)
 
     async def _catch_up(self, keys: list[str]) -> int:
+        """A server stores one half's batch while we tokenise the other's."""
+        if self._backend.name == "sqlite" or len(keys) < _WORTH_HALVING:
+            return await self._advance(keys)
+        halves = [asyncio.create_task(self._advance(half)) for half in (keys[::2], keys[1::2])]
+        try:
+            return sum(await asyncio.gather(*halves))
+        finally:
+            for half in halves:
+                half.cancel()
+
+    async def _advance(self, keys: list[str]) -> int:
         """Take each conversation as far as its head is now."""
         read, write = self._backend.read, self._backend.write
         waiting = [each for each in await read(indexing.standings, keys) if not each.resting]
