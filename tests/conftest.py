@@ -18,6 +18,13 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
+@pytest.fixture(autouse=True)
+def no_settings_of_the_developer(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "no-config"))
+    for name in ("TRANSCRIPT_CONFIG", "TRANSCRIPT_DB"):
+        monkeypatch.delenv(name, raising=False)
+
+
 @pytest.fixture(scope="session")
 def samples():
     if not SAMPLES.is_dir():

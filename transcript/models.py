@@ -242,6 +242,15 @@ class Consumer(Model):
     def lag(self) -> int:
         return self.head_seq - self.position
 
+    @property
+    def state(self) -> str:
+        states = (
+            ("parked", self.parked),
+            ("running", self.running),
+            ("backing off", self.backing_off),
+        )
+        return next((name for name, holds in states if holds), "due" if self.lag else "idle")
+
 
 @dataclass(slots=True)
 class Derived(Model):

@@ -4,7 +4,17 @@ from collections.abc import Awaitable, Callable
 
 from benchmarks.bench import Bench
 from benchmarks.lines import Line
-from benchmarks.scenarios import commits, hosts, memory, processes, reads, scale, stalls
+from benchmarks.scenarios import (
+    commits,
+    hosts,
+    imports,
+    memory,
+    processes,
+    reads,
+    scale,
+    search,
+    stalls,
+)
 
 SCENARIOS: dict[str, Callable[[Bench], Awaitable[list[Line]]]] = {
     "commit": commits.one_at_a_time,
@@ -16,5 +26,7 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[list[Line]]]] = {
     "assembly": hosts.warm_assembly,
     "turns": hosts.whole_turns,
     "memory": memory.many_conversations,
+    "import": imports.large_file,
     "stalls": stalls.longest_stalls,
+    "search": search.searching,
 }

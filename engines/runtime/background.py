@@ -31,6 +31,10 @@ class Background:
         if error is not None:
             raise error
 
+    async def finished(self, name: Hashable) -> None:
+        if task := self._tasks.get(name):
+            await asyncio.wait([task])
+
     async def cancel(self) -> None:
         self._next.clear()
         tasks, self._tasks = self._tasks, {}

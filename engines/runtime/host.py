@@ -228,12 +228,15 @@ class Host:
         self.store.backend.check(writing=True)
         if share is not None:
             scope.compaction = replace(scope.compaction, share=share)
+        await scope.refresh()
+        session = scope.target.session_id
         await delivery.ready(scope)
         if not force and scope.engine.info.owns_compaction and scope.engine.in_background:
             await delivery.maintain(scope)
             await scope.refresh()
             return CompactOutcome(True, False, "queued as background maintenance", scope.target)
-        return await compacting.compact(
+        await self._background.finished(scope.key)  # which may be compacting too
+        outcome = await compacting.compact(
             scope,
             force=force,
             token_budget=scope.budget,
@@ -241,6 +244,9 @@ class Host:
             custom_instructions=instructions,
             context={"trigger": "manual" if force else "budget"},
         )
+        if not outcome.compacted and outcome.session_target.session_id != session:
+            outcome = replace(outcome, ok=True, compacted=True, reason="maintenance came first")
+        return outcome
 
     async def spawn(
         self,

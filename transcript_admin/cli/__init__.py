@@ -2,11 +2,11 @@
 
 import click
 
-from transcript_admin.cli import browse, context, doctor, exchange, plugins
+from transcript_admin.cli import browse, context, doctor, exchange, plugins, search, workers
 from transcript_admin.cli.plumbing import shared_options
 
 
-@click.group(commands=[exchange.import_, browse.list_, browse.show])
+@click.group(commands=[exchange.import_, exchange.export, browse.list_, browse.show])
 @shared_options
 def main() -> None:
     """Import and read agents' conversations."""
@@ -14,3 +14,6 @@ def main() -> None:
 
 for command in (context.context, context.compact, doctor.doctor, plugins.plugins):
     main.add_command(command)
+main.add_command(search.search)
+main.add_command(workers.worker)
+main.add_command(workers.jobs)

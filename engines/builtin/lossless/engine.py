@@ -55,7 +55,7 @@ class _Work:
     roots: list[Node]
     next_seq: int
     cut: int = 0
-    stale: bool = False  # whether the published summary has a root that was since rebuilt
+    stale: bool = False  # whether the published summary is another engine's, or has been rebuilt
 
     @property
     def summary(self) -> str:
@@ -89,6 +89,8 @@ class Lossless(ContextEngine):
             work = await self._begin(params, rebuild=True)
             if work is None:
                 await delegate_compaction_to_runtime(CompactParams(force=True))
+                work = await self._begin(params, rebuild=True)
+            if work is None:
                 return
             full = await asyncio.to_thread(work.size) >= _FULL * work.budget
             if work.stale and not full:
@@ -179,8 +181,8 @@ async def _mend(work: _Work) -> None:
         node = await graph.get(root.first, root.last)
         if node is None:
             node = await (graph.rebuilt(root) if root.id in adopted else graph.keep(root))
-        work.stale |= node.text != root.text
         work.roots[index] = node
+    work.stale = work.summary != work.window.summary
     if adopted != (ids := [root.id for root in work.roots]):
         graph.state.put(_ADOPTED, ids)
 

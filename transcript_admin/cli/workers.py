@@ -1,0 +1,133 @@
+"""Running background work, and seeing how it stands."""
+
+import asyncio
+import logging
+import pkgutil
+import signal
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from transcript_admin.cli.hosting import given_config, host_options
+from transcript_admin.cli.plumbing import (
+    Exit,
+    Failure,
+    counted,
+    print_json,
+    safe_line,
+    shared_options,
+    wants_json,
+    with_store,
+)
+
+if TYPE_CHECKING:
+    from transcript import Consumer, Store
+
+_prefix = click.option("--prefix", default="", help="Only keys that begin with this.")
+
+
+@click.command()
+@click.option("--once", is_flag=True, help="Do what is due now, then exit.")
+@click.option("--concurrency", type=click.IntRange(1, 1000), default=4, show_default=True)
+@click.option("--engine", help="The engine to serve. Default: the configured one.")
+@click.option("--job", "jobs", multiple=True, metavar="MODULE:FUNCTION", help="A job to run.")
+@click.option("--summariser", metavar="MODULE:FUNCTION", help="Default: extractive summaries.")
+@click.option(
+    "--context-window",
+    type=click.IntRange(1),
+    default=128_000,
+    show_default=True,
+    help="For conversations that have called no model yet.",
+)
+@_prefix
+@host_options
+def worker(once: bool, jobs: tuple[str, ...], summariser: str | None, **options: Any) -> None:
+    """Index, deliver turns, maintain and run jobs, until SIGTERM or Ctrl-C."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    options["jobs"] = [_function(name) for name in jobs]
+    options["summariser"] = summariser and _function(summariser)
+
+    async def work(store: "Store") -> tuple[int, int]:
+        from engines import Worker
+
+        # Strict, since a worker that fell back to legacy would do none of its engine's work.
+        async with Worker(store, strict=True, config=given_config(), **options) as running:
+            for number in (signal.SIGTERM, signal.SIGINT):
+                asyncio.get_running_loop().add_signal_handler(number, running.stop)
+            if not once:
+                click.echo(f"Working on {safe_line(store.backend.location)}.", err=True)
+            await (running.run_once() if once else running.run())
+            return running.done, running.failed
+
+    done, failed = with_store(work, writes=True)
+    if wants_json():
+        print_json({"done": done, "failed": failed})
+    else:
+        click.echo(f"{counted(done, 'run')} of an engine or a job done, {failed:,} failed.")
+    if once and failed:
+        raise Failure("Some work failed. `transcript jobs` has the errors.", Exit.PROBLEMS)
+
+
+@click.command()
+@click.argument("key", required=False)
+@click.option("--name", help="Only this consumer, such as engine:lossless or job:shrink.")
+@click.option("--retry", is_flag=True, help="Make the failing and parked ones due now.")
+@click.option("--forget", is_flag=True, help="Remove --name everywhere, with its state.")
+@click.option("--yes", is_flag=True, help="Really forget.")
+@click.option("--limit", type=click.IntRange(1, 100_000), default=100, show_default=True)
+@_prefix
+@shared_options
+def jobs(
+    key: str | None, name: str | None, retry: bool, forget: bool, yes: bool, limit: int, prefix: str
+) -> None:
+    """List due, running and parked work, in one conversation or in all."""
+    if forget and (name is None or key or prefix or retry):
+        raise click.UsageError("--forget takes --name, and applies to every conversation.")
+    if forget and not yes:
+        raise Failure(f"This would remove {name}'s positions and state. Add --yes.", Exit.USAGE)
+
+    def chosen(found: "list[Consumer]") -> "list[Consumer]":
+        return [c for c in found if key in (None, c.session_key) and name in (None, c.name)]
+
+    async def change(store: "Store") -> int:
+        if forget:
+            return await store.work.forget(name or "")
+        failing = chosen(await store.consumers.failing(prefix=key or prefix, limit=100_000))
+        return sum([await store.consumers.retry(c.session_key, c.name) for c in failing])
+
+    if retry or forget:
+        count, verb = with_store(change, writes=True), "forgotten" if forget else "retried"
+        print_json({verb: count}) if wants_json() else click.echo(f"{count:,} {verb}.")
+        return
+    reach = 100_000 if key or name else limit
+    found = chosen(with_store(lambda store: store.work.list(prefix=key or prefix, limit=reach)))[
+        :limit
+    ]
+    if wants_json():
+        print_json([{**c.to_json(), "state": c.state, "lag": c.lag} for c in found])
+    elif not found:
+        click.echo("No work is due.", err=True)
+    else:
+        width = max(len(safe_line(c.name)) for c in found) + 2
+        click.secho(f"{'State':12}{'Lag':>9}  {'Name':{width}}Key", bold=True)
+        for c in found:
+            click.echo(
+                f"{c.state:12}{c.lag:9,}  {safe_line(c.name):{width}}{safe_line(c.session_key)}"
+            )
+            if c.error:
+                click.secho(f"    {counted(c.failures, 'failure')}: {safe_line(c.error)}", fg="red")
+
+
+def _function(name: str) -> Any:
+    if "" not in sys.path:
+        sys.path.append("")  # as `python -m` would find it
+    try:
+        found = pkgutil.resolve_name(name)
+    except Exception as error:
+        raise Failure(
+            f"Cannot load {name}: {error}. Name it as module:function.", Exit.USAGE
+        ) from error
+    if not callable(found):
+        raise Failure(f"{name} is not a function. Name it as module:function.", Exit.USAGE)
+    return found
