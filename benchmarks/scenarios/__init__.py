@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from benchmarks.bench import Bench
 from benchmarks.lines import Line
 from benchmarks.scenarios import (
+    background,
     commits,
     hosts,
     imports,
@@ -25,6 +26,8 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[list[Line]]]] = {
     "scale": scale.long_conversation,
     "assembly": hosts.warm_assembly,
     "turns": hosts.whole_turns,
+    "lossless": background.summaries_in_time,
+    "workers": background.tormented_workers,
     "memory": memory.many_conversations,
     "import": imports.large_file,
     "stalls": stalls.longest_stalls,

@@ -22,7 +22,7 @@ _AT_ONCE = 200
 
 
 async def summaries_in_time(bench: Bench) -> list[Line]:
-    """One turn a second under `lossless`, with a summariser that takes two and uses all its room."""
+    """One turn a second under `lossless`, with a summariser that takes two and says a lot."""
     turns, second = bench.size(300, quick=60), bench.size(1.0, quick=0.2)
     text = " ".join(
         str(each["content"]) for each in flatten(make_turns(turns * 2)) if each["content"]
@@ -87,6 +87,7 @@ async def tormented_workers(bench: Bench) -> list[Line]:
         began, committing = time.monotonic(), asyncio.create_task(commit_all())
         harm = await workers.torment(location, finished, pause=2)
         await committing
-        note = f"{harm['killed']} killed and {harm['frozen']} frozen in {time.monotonic() - began:.0f} s."
+        took = time.monotonic() - began
+        note = f"{harm['killed']} killed and {harm['frozen']} frozen in {took:.0f} s."
         wrong = sum([await workers.tallied(store, key) != ["0", "1"] for key in keys])
     return [Line(f"workers: wrong in {len(keys):,} conversations", "", wrong, 0, notes=(note,))]
