@@ -5,6 +5,7 @@ import sqlite3
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -45,13 +46,15 @@ def not_a_record(number: int, value: object) -> Problem:
     return value if isinstance(value, Problem) else Problem(number, "not a JSON object; skipped")
 
 
+@dataclass
 class File:
-    """`name` is its path from the folder that was asked for, less the suffix."""
-
-    def __init__(self, path: Path, name: str, key: str | None = None, prefix: str = "") -> None:
-        self.path, self.name, self.key, self.prefix = path, name, key, prefix
-        self.size = path.stat().st_size
-        self.position = 0  # how far reading has come, in bytes
+    path: Path
+    size: int
+    name: str  # its path from the folder that was asked for, less the suffix
+    key: str | None = None
+    prefix: str = ""
+    parent: str | None = None  # the key, less the prefix, of the log that it was found beside
+    position: int = 0  # how far reading has come, in bytes
 
     def key_or(self, default: str) -> str:
         """The session key of the file's one conversation."""

@@ -7,16 +7,31 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 
+from transcript.db.sqlite import SQLite
 from transcript.errors import Conflict, InvalidInput, NotFound
-from transcript.exchange import writer
+from transcript.exchange import restore, writer
 from transcript.exchange.files import File
-from transcript.exchange.readers import pi
+from transcript.exchange.readers import (
+    claude_code,
+    codex,
+    message_lists,
+    openai_agents,
+    openclaw,
+    pi,
+)
 from transcript.exchange.report import Imported
+from transcript.log import inputs
 from transcript.store import Store
 
-# Each has `claims(file)` and `read(file)`. The first to claim a file reads it.
+# The first that `claims` a file reads it.
 _FORMATS: dict[str, ModuleType] = {
+    "export": restore,
+    "openclaw": openclaw,
+    "openai-agents": openai_agents,
     "pi": pi,
+    "claude-code": claude_code,
+    "codex": codex,
+    "messages": message_lists,
 }
 _SUFFIXES = {".jsonl", ".ndjson", ".json", ".traj", ".sqlite", ".sqlite3", ".db"}
 _UNREADABLE = (InvalidInput, OSError, sqlite3.Error)
@@ -38,43 +53,57 @@ async def import_paths(
     given = [Path(path) for path in paths]
     if key is not None and (len(given) != 1 or given[0].is_dir()):
         raise InvalidInput("A key names the conversation of one file. For more, give a prefix.")
-    files = await asyncio.to_thread(list, _find(given, key, prefix, Path(store.backend.location)))
+    inputs.key(prefix + (key or ""), "session key", may_be_empty=key is None)
+    own = store.backend.path if isinstance(store.backend, SQLite) else None
+    files = await asyncio.to_thread(list, _find(given, key, prefix, own))
     done, total = 0, sum(file.size for file in files)
-    for index in range(len(files)):
-        file = files[index]
+    named = set(given)
+    files.reverse()
+    while files:
+        file = files.pop()  # and so let go of its first lines afterwards
 
         def tick(file: File = file, done: int = done) -> None:
             progress(done + min(file.position, file.size), total)
 
-        async for result in _import(store, file, file.path in given, tick):
+        async for result in _import(store, file, file.path in named, tick):
             yield result
         done += file.size
         progress(done, total)
-        vars(file).pop("opening", None)  # or a folder's first lines would all stay in memory
 
 
 async def _import(
     store: Store, file: File, named: bool, tick: Callable[[], None]
 ) -> AsyncIterator[Imported]:
-    result = Imported(str(file.path))
+    whole, empty = Imported(str(file.path)), True
     try:
-        result.format = await asyncio.to_thread(_recognise, file)
-        if result.format is None:
-            result.status = "refused" if named else "skipped"
-            result.reason = _why_not(file)
-            yield result
-            return
-        sources = _FORMATS[result.format].read(file)
-        while source := await asyncio.to_thread(next, sources, None):
-            one = Imported(result.path, result.format, source.session_key)
-            try:
-                await writer.write(store, source, one, tick)
-            except (Conflict, *_UNREADABLE) as error:
-                one.status = "conflict" if isinstance(error, Conflict) else "refused"
-                one.reason = str(error)
-            yield one
+        whole.format = await asyncio.to_thread(_recognise, file)
+        if whole.format is not None:
+            results = (
+                restore.restore(store, file, tick)
+                if whole.format == "export"
+                else _write(store, file, whole.format, tick)
+            )
+            async for result in results:
+                empty = False
+                yield result
+        if empty:
+            whole.status, whole.reason = "refused" if named else "skipped", _why_not(file)
     except _UNREADABLE as error:
-        result.status, result.reason = "refused", str(error)
+        whole.fail(error)
+    if whole.reason:
+        yield whole
+
+
+async def _write(
+    store: Store, file: File, name: str, tick: Callable[[], None]
+) -> AsyncIterator[Imported]:
+    sources = _FORMATS[name].read(file)
+    while source := await asyncio.to_thread(next, sources, None):
+        result = Imported(str(file.path), name, source.session_key)
+        try:
+            await writer.write(store, source, result, tick)
+        except (Conflict, *_UNREADABLE) as error:
+            result.fail(error)
         yield result
 
 
@@ -87,24 +116,28 @@ def _why_not(file: File) -> str:
         return "The file is empty."
     if "transcript_entries" in file.tables:
         return "It is a transcript store. Run `transcript export` on it, and import the result."
-    return "No transcript was recognised in it. `transcript import --help` lists the formats."
+    return (
+        "It holds no conversation in UTF-8 JSON or SQLite, of a format that "
+        "`transcript import --help` lists."
+    )
 
 
-def _find(paths: list[Path], key: str | None, prefix: str, store: Path) -> Iterator[File]:
+def _find(paths: list[Path], key: str | None, prefix: str, store: Path | None) -> Iterator[File]:
     """The store's own file is never opened: closing it would drop SQLite's locks."""
 
     def is_store(path: Path) -> bool:
-        return os.path.isfile(store.expanduser()) and path.samefile(store.expanduser())  # noqa: PTH113
+        return store is not None and path.samefile(store)
+
+    def within(folder: Path, parent: str | None = None) -> Iterator[File]:
+        for path in sorted(folder.rglob("*"), key=str):
+            wanted = path.suffix.lower() in _SUFFIXES or ".jsonl." in path.name
+            if wanted and path.is_file() and not is_store(path):
+                name = path.relative_to(folder).with_suffix("").as_posix()
+                yield File(path, path.stat().st_size, name, None, prefix, parent)
 
     for path in paths:
         if path.is_dir():
-            for found in sorted(path.rglob("*"), key=str):
-                suffixes = {suffix.lower() for suffix in found.suffixes}
-                wanted = found.suffix.lower() in _SUFFIXES or ".jsonl" in suffixes
-                if wanted and found.is_file() and not is_store(found):
-                    yield File(
-                        found, found.relative_to(path).with_suffix("").as_posix(), key, prefix
-                    )
+            yield from within(path)
         elif not path.exists():
             raise NotFound(f"There is no file or folder {path}. Check the path.")
         elif not path.is_file():
@@ -112,4 +145,5 @@ def _find(paths: list[Path], key: str | None, prefix: str, store: Path) -> Itera
         elif is_store(path):
             raise InvalidInput(f"{path} is the store itself. Name the transcript to import.")
         else:
-            yield File(path, path.stem, key, prefix)
+            yield File(path, path.stat().st_size, path.stem, key, prefix)
+            yield from within(path.with_suffix("") / "subagents", key or path.stem)

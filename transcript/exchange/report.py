@@ -1,7 +1,9 @@
 """What an import did."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from transcript.errors import Conflict
 from transcript.models import Json, Model
 
 _LISTED = 1000
@@ -28,6 +30,14 @@ class Imported(Model):
     retracted: int = 0
     problem_count: int = 0
     problems: list[Json] = field(default_factory=list)
+
+    def add(self, counts: Mapping[str, int]) -> None:
+        for name, count in counts.items():
+            setattr(self, name, getattr(self, name) + count)
+
+    def fail(self, error: Exception) -> None:
+        self.status = "conflict" if isinstance(error, Conflict) else "refused"
+        self.reason = str(error)
 
     def report(self, line: int, reason: str) -> None:
         self.problem_count += 1

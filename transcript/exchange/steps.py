@@ -6,7 +6,11 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from transcript.messages import role_of
 from transcript.models import Json, to_micros
+
+# Other records have a "role" too, such as a team's members.
+_SAID = ("content", "parts", "text", "tool_calls", "function_call", "refusal", "command", "summary")
 
 
 class Step(Struct, gc=False):
@@ -45,6 +49,12 @@ class Source(NamedTuple):
 
 def unknown(line: int, kind: object) -> Problem:
     return Problem(line, f"unknown or incomplete record {kind!r:.60}; kept as a note")
+
+
+def is_message(value: Json) -> bool:
+    if isinstance(value.get("role"), str):
+        return not value.keys().isdisjoint(_SAID)
+    return role_of(value) != "other"
 
 
 def time_of(value: object) -> int | None:

@@ -5,15 +5,24 @@ the log holds is never changed to agree with a file: a difference is reported.
 """
 
 import asyncio
+import threading
 from array import array
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from sqlalchemy import Connection, Executable, bindparam, insert, select
+from sqlalchemy import (
+    Connection,
+    Executable,
+    Integer,
+    bindparam,
+    false,
+    insert,
+    literal_column,
+    select,
+)
 
 from transcript.db import schema
-from transcript.db.backend import Record
 from transcript.db.query import Query, Row
 from transcript.errors import Conflict
 from transcript.exchange.batches import PREFIX, Ready, batches
@@ -30,11 +39,10 @@ from transcript.log import (
     subagents,
     turns,
 )
-from transcript.log.append import rows_for
 from transcript.log.entries import BODY, KEY, KIND, RETRACTED, SEQ
 from transcript.log.ids import new_nonce, now, seq_of
 from transcript.messages.codec import decode, encode
-from transcript.models import SessionTarget
+from transcript.models import Kind, Role, SessionTarget
 from transcript.store import Store
 
 _ELSEWHERE = "Import the file under another key."
@@ -49,7 +57,15 @@ _KNOWN_EVENTS = select(schema.entries).where(
     _e.kind.in_(("note", "compaction", "reset")),
     _e.advancement_key.in_(bindparam("keys")),
 )
-_INSERT_ENTRIES, _INSERT_TURNS = Query(insert(schema.entries)), Query(insert(schema.turns))
+_INSERT_TURNS = Query(insert(schema.turns))
+# Constants are spelled out, since `sqlite3` takes longer to bind a flag than a whole body.
+_CONSTANTS = {
+    "revision": literal_column("1", Integer),
+    **dict.fromkeys(("aborted", "retracted", "pinned"), false()),
+}
+_INSERT_ENTRIES = Query(
+    insert(schema.entries).values({name: bindparam(name) for name, _ in _e.items()} | _CONSTANTS)
+)
 
 
 @dataclass
@@ -65,19 +81,36 @@ async def write(store: Store, source: Source, result: Imported, tick: Callable[[
     """Store what the log lacks of a source, counting in `result` as each batch is committed."""
     inputs.session_key(source.session_key)
     progress, pending = _Progress(), batches(source.steps, result)
-    while batch := await asyncio.to_thread(next, pending, None):
-        done = await store.backend.write(_apply, source, progress, batch)
+    batch = await asyncio.to_thread(next, pending, None)
+    while batch:
+        applied = threading.Event()
+        following = asyncio.ensure_future(asyncio.to_thread(_next_after, applied, pending))
+        try:
+            done = await store.backend.write(_apply, source, progress, batch, applied)
+        finally:
+            applied.set()
+            await asyncio.gather(following, return_exceptions=True)
         progress.seqs += done.seqs
         progress.last, progress.at = done.last, done.at
-        for name, count in done.added.items():
-            setattr(result, name, getattr(result, name) + count)
+        result.add(done.added)
         for problem in done.problems:
             result.report(*problem)
         tick()
+        batch = following.result()
+
+
+def _next_after(applied: threading.Event, pending: Iterator[list[Ready]]) -> list[Ready] | None:
+    """Parse while the last batch goes to disk. Any sooner, the two would fight over the GIL."""
+    applied.wait()
+    return next(pending, None)
 
 
 def _apply(
-    connection: Connection, source: Source, progress: _Progress, batch: list[Ready]
+    connection: Connection,
+    source: Source,
+    progress: _Progress,
+    batch: list[Ready],
+    applied: threading.Event,
 ) -> "_Transaction":
     at = progress.at or next((ready.step.at for ready in batch if ready.step.at), now())
     head = heads.lock(connection, source.session_key, create_at=at)
@@ -86,6 +119,7 @@ def _apply(
         raise Conflict(f"{head.session_key!r} was deleted during the import. Run it again.")
     transaction = _Transaction(connection, head, progress, at)
     transaction.apply(batch)
+    applied.set()
     return transaction
 
 
@@ -113,9 +147,8 @@ class _Transaction:
         self.added: Counter[str] = Counter()
         self.problems: list[Problem] = []
         self._messages: dict[str, tuple[int, str]] = {}  # the `seq` and first body, by key
-        self._events: dict[str, Row] = {}
-        self._ids: list[str] = []  # with `_records`, the turn being gathered
-        self._records: list[Record] = []
+        self._events: dict[str, tuple[str, str]] = {}  # the kind and body, by key
+        self._ids: list[str] = []  # of the turn being gathered, whose key is `head.last_key`
         self._entry_rows: list[Row] = []
         self._turn_rows: list[Row] = []
         stored = entries.walk(connection, head.id, kinds="message", newest_first=True)
@@ -133,7 +166,7 @@ class _Transaction:
             elif step.kind == "retraction":
                 self._retract(ready)
             elif known := self._events.get(ready.key):
-                self._compare_event(ready, known)
+                self._compare_event(ready, *known)
             elif step.kind == "note":
                 self._note(ready.key, ready.body, ready.size)
             elif self.last < self._newest:
@@ -148,7 +181,7 @@ class _Transaction:
             return list(self.connection.execute(query, values)) if keys else []
 
         events = [ready.key for ready in batch if ready.step.kind != "message"]
-        self._events = {row[KEY]: row for row in known(_KNOWN_EVENTS, events)}
+        self._events = {row[KEY]: (row[KIND], row[BODY]) for row in known(_KNOWN_EVENTS, events)}
         # Past the newest stored message, only a repeated id can be known, and only as a turn's key.
         behind = self.last < self._newest
         keys = [r.key for r in batch if r.step.kind == "message" and (behind or r.opens)]
@@ -175,17 +208,19 @@ class _Transaction:
         if not (self._ids or ready.opens) and turns.span(self.connection, self.head, ready.key):
             self.problems.append(Problem(ready.step.line, "repeats an earlier id; skipped"))
             return 0
+        head = self.head
+        if not self._ids:
+            head.last_key, head.head_nonce = ready.key, new_nonce()
         self._ids.append(ready.step.id)
-        self._records.append(Record(ready.role, self.at, False, ready.size, ready.body))
-        self.last = seq = self.head.head_seq + len(self._ids)
+        self.last = seq = self._append("message", ready.role, head.last_key, ready.size, ready.body)
         self._messages[ready.key] = seq, ready.body
         return seq
 
-    def _compare_event(self, ready: Ready, row: Row) -> None:
-        stored, step = decode(row[BODY]), ready.step
-        if row[KIND] == "note" and step.kind != "note":
+    def _compare_event(self, ready: Ready, kind: str, body: str) -> None:
+        stored, step = decode(body), ready.step
+        if kind == "note" and step.kind != "note":
             return  # it was kept as a note, and reported then
-        value = stored if row[KIND] == "note" else stored.get("metadata")
+        value = stored if kind == "note" else stored.get("metadata")
         if value != step.value or (step.kind == "compaction" and stored["summary"] != step.summary):
             self._differs(ready)
 
@@ -204,7 +239,8 @@ class _Transaction:
     def _keep_late(self, ready: Ready) -> None:
         """A repaired line belongs among entries that are stored, and a log only grows."""
         step = ready.step
-        if entries.keyed(self.connection, self.head.id, "note", ready.key) is None:
+        known = entries.keyed(self.connection, self.head.id, "note", ready.key)
+        if known is None and ready.key not in self._events:
             what = {"late": step.kind, "after_seq": self.last, "record": decode(ready.body)}
             self._note(
                 ready.key, *encode(what | ({"summary": step.summary} if step.summary else {}))
@@ -216,28 +252,30 @@ class _Transaction:
     def _end_turn(self) -> None:
         if not self._ids:
             return
-        head, key, length = self.head, PREFIX + self._ids[0], len(self._ids)
-        metadata = encode({"source_ids": self._ids})[0]
-        self._turn_rows.append((head.id, key, head.head_seq + 1, head.head_seq + length, metadata))
-        self._append(rows_for(head.id, head.head_seq, new_nonce(), "message", key, self._records))
-        head.last_key, head.messages, head.turns = key, head.messages + length, head.turns + 1
+        head, length = self.head, len(self._ids)
+        span = head.head_seq - length + 1, head.head_seq
+        self._turn_rows.append(
+            (head.id, head.last_key, *span, encode({"source_ids": self._ids})[0])
+        )
+        head.messages, head.turns = head.messages + length, head.turns + 1
         self.added["messages"] += length
         self.added["turns"] += 1
-        self._ids, self._records = [], []
+        self._ids = []
 
     def _note(self, key: str, body: str, size: int) -> None:
-        if key in self._events:
-            return
-        head, record = self.head, Record(None, self.at, False, size, body)
-        self._append(rows_for(head.id, head.head_seq, new_nonce(), "note", key, [record]))
-        self._events[key] = self._entry_rows[-1]
+        self.head.head_nonce = new_nonce()
+        self._append("note", None, key, size, body)
+        self._events[key] = "note", body
         self.added["notes"] += 1
 
-    def _append(self, rows: list[Row]) -> None:
-        self._entry_rows += rows
-        head, row = self.head, rows[-1]
-        head.head_seq, head.head_nonce = row[SEQ], row[entries.NONCE]
-        head.updated_at = row[entries.TIME]
+    def _append(self, kind: Kind, role: Role | None, key: str, size: int, body: str) -> int:
+        head = self.head
+        head.head_seq = seq = head.head_seq + 1
+        head.updated_at = self.at
+        self._entry_rows.append(
+            (head.id, seq, head.head_nonce, kind, role, key, self.at, size, body)
+        )
+        return seq
 
     def _flush(self) -> None:
         self._end_turn()
@@ -289,7 +327,7 @@ class _Transaction:
             sessions.create_successor(self.connection, target, new)
         self.head = heads.get(self.connection, target.session_key)
         if row := entries.keyed(self.connection, self.head.id, step.kind, ready.key):
-            self._events[ready.key] = row
+            self._events[ready.key] = row[KIND], row[BODY]
             self.added[f"{step.kind}s"] += 1
         else:  # it repeats the live summary and cut
             self._note(ready.key, ready.body, ready.size)

@@ -1,8 +1,12 @@
 """Bringing transcripts in, and taking them out."""
 
+import os
+import sys
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 import click
 
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
     from transcript.exchange import Imported
 
 _PROBLEMS_SHOWN = 20
+_FORMATS = {".jsonl": "jsonl", ".json": "messages", ".md": "markdown", ".html": "html"}
 
 
 @click.command("import")
@@ -94,3 +99,77 @@ def _print(done: "Imported") -> None:
         if done.problem_count:
             parts.append(counted(done.problem_count, "problem"))
         click.echo(f"{safe_line(done.session_key or '')}: {'; '.join(parts)}")
+
+
+@click.command()
+@click.argument("keys", nargs=-1)
+@click.option("--prefix", help="Every conversation whose key begins with this.")
+@click.option("--all", "everything", is_flag=True, help="Every conversation.")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(list(dict.fromkeys(_FORMATS.values()))),
+    help="Default: by the output's suffix, or jsonl, which alone imports back whole.",
+)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="A new file. Default: standard output.",
+)
+@shared_options
+def export(
+    keys: tuple[str, ...],
+    prefix: str | None,
+    everything: bool,
+    form: str | None,
+    output: Path | None,
+) -> None:
+    """Write conversations as JSONL, a message list, Markdown or HTML."""
+    form = form or _FORMATS.get(output.suffix.lower() if output else "", "jsonl")
+    if [bool(keys), prefix is not None, everything].count(True) != 1:
+        raise click.UsageError("Say what to export: session keys, --prefix or --all.")
+    if form == "messages" and len(keys) != 1:
+        raise click.UsageError("A message list holds one conversation. Give its key alone.")
+
+    async def job(store: "Store") -> int:
+        from transcript import exchange
+        from transcript_admin.cli.documents import FORMATS
+        from transcript_admin.reports.entries import require
+
+        for key in keys:
+            await require(store, key)
+        wanted = list(dict.fromkeys(keys)) or await exchange.session_keys(store, prefix or "")
+        if not wanted:
+            raise Failure("No conversation matches. See `transcript list`.", Exit.NOT_FOUND)
+        with _opened(output) as out:
+            if form == "jsonl":
+                return await exchange.export(store, wanted, out)
+            async for text in FORMATS[form](store, wanted):
+                out.write(text.encode())
+        return len(wanted)
+
+    count = with_store(job)
+    if output and wants_json():
+        print_json({"path": str(output), "format": form, "conversations": count})
+    elif output:
+        click.echo(f"Wrote {counted(count, 'conversation')} to {safe_line(str(output))}.")
+
+
+@contextmanager
+def _opened(path: Path | None) -> Iterator[IO[bytes]]:
+    """A file is private like the store, replaces nothing, and is removed unless it is whole."""
+    if path is None:
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
+        return
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except FileExistsError:
+        raise Failure(f"{path} exists already. Name a new file.", Exit.CONFLICT) from None
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            yield file
+    except BaseException:
+        path.unlink()
+        raise

@@ -1,0 +1,186 @@
+import json
+import sqlite3
+from contextlib import closing
+from datetime import UTC, datetime
+
+import pytest
+import zstandard
+
+from tests.exchange.files import HEADER, chain, jsonl, load, log, problem_lines, run, window
+from transcript import InvalidInput, Store
+from transcript.exchange import batches
+
+CHAT = [{"role": "user", "content": "ok"}, {"role": "assistant", "content": "fine"}] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.json", json.dumps(CHAT)),
+        ("a.json", "\ufeff" + json.dumps(CHAT, indent=1).replace("\n", "\r\n")),
+        ("a.json", "[\n" + ",\n".join(map(json.dumps, CHAT)) + "\n]"),
+        ("a.json", json.dumps({"score": float("nan"), "messages": CHAT})),
+        ("a.json", json.dumps({"team": [{"role": "admin"}], "request": {"log": CHAT}}, indent=1)),
+        ("a.json", "\n".join(map(json.dumps, CHAT))),
+        ("a.jsonl", "\ufeff" + "\r\n\r\n".join(map(json.dumps, CHAT))),
+        ("a.jsonl", "\n".join(json.dumps({"level": 1, "message": each}) for each in CHAT)),
+    ],
+    ids=range(8),
+)
+async def test_a_message_list_imports_however_it_was_saved(sqlite_path, tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    async with Store.open(sqlite_path) as store:
+        result = await load(store, tmp_path / name)
+        assert (result.turns, result.problems) == (2, [])
+        assert (await store.window("chat")).messages == CHAT
+
+
+async def test_a_request_keeps_its_system_prompt_and_its_other_fields(store, tmp_path):
+    path = jsonl(tmp_path / "a.json", [{"model": "m", "system": "Be kind.", "messages": CHAT}])
+    await load(store, path)
+    system = {"role": "system", "content": "Be kind."}
+    assert [entry.message for entry in await log(store)] == [system, *CHAT, {"model": "m"}]
+
+
+async def test_each_line_of_wrappers_is_a_conversation(store, tmp_path):
+    path = jsonl(tmp_path / "set.jsonl", [{"messages": CHAT}, "{", {"messages": CHAT[:2]}])
+    found = [
+        (each.session_key, each.messages, problem_lines(each)) for each in await run(store, path)
+    ]
+    assert found == [("set/1", 4, []), ("set/2", 0, [2]), ("set/3", 2, [])]
+
+
+async def test_a_list_may_grow_but_not_change(store, tmp_path):
+    path = tmp_path / "a.jsonl"
+    await load(store, jsonl(path, CHAT[:1]))
+    assert (await load(store, jsonl(path, CHAT))).messages == 3
+    assert (await load(store, jsonl(path, [*CHAT[::-1], *CHAT]))).status == "conflict"
+    assert (await store.window("chat")).messages == CHAT
+
+
+async def test_a_folder_imports_what_it_can_and_names_the_rest(tmp_path):
+    (tmp_path / "deep").mkdir()
+    for name in ("chat.jsonl", "deep/chat.jsonl"):
+        jsonl(tmp_path / name, CHAT)
+    (tmp_path / "broken.json").write_text('[\n{"role": "user",\n')
+    (tmp_path / "settings.json").write_text('{"theme": "dark"}')
+    async with Store.open(tmp_path / "store.db") as store:
+        results = await run(store, tmp_path, prefix="p/")
+        with pytest.raises(InvalidInput, match="store itself"):
+            await run(store, tmp_path / "store.db")
+    assert [each.session_key or each.status for each in results] == [
+        *("refused", "p/chat", "p/deep/chat", "skipped")
+    ]
+    assert "Line 3" in results[0].reason
+
+
+async def test_an_interrupted_import_goes_on_where_it_stopped(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(batches, "_STEPS", 4)
+    path = jsonl(tmp_path / "chat.jsonl", CHAT * 5)
+
+    def interrupt(done, total):
+        assert 0 < done < total
+        raise EOFError
+
+    with pytest.raises(EOFError):
+        await run(store, path, progress=interrupt)
+    assert len(await log(store)) == 4
+    assert (await load(store, path)).messages == 16
+    assert (await store.window("chat")).messages == CHAT * 5
+
+
+async def test_an_import_leaves_work_for_consumers_and_a_turn_can_follow(store, tmp_path):
+    await load(store, jsonl(tmp_path / "chat.jsonl", CHAT))
+    flag = "SELECT changed FROM transcript_conversations"
+    assert await store.backend.read(lambda connection: connection.exec_driver_sql(flag).scalar())
+    await store.commit_turn("chat", CHAT[:2], advancement_key="next", after_key="import:#2")
+    assert (await store.conversation("chat")).turns == 3
+
+
+def claude(name, parent, content=None):
+    role = "assistant" if name[0] == "a" else "user"
+    message = {"role": role, "content": content or name}
+    return {"type": role, "uuid": name, "parentUuid": parent, "sessionId": "s", "message": message}
+
+
+async def test_claude_code_branches_only_where_a_prompt_goes_back(store, tmp_path):
+    records = [claude("u1", None), claude("a1", "u1"), claude("a2", "u1"), claude("u2", "a1")]
+    records += [claude("a3", "u2"), claude("u2", "a1"), claude("u3", "a1"), claude("a4", "u3")]
+    result = await load(store, jsonl(tmp_path / "s.jsonl", records))
+    assert (await window(store), problem_lines(result)) == (["u1", "a1", "a2", "u3", "a4"], [6])
+    await load(store, jsonl(tmp_path / "s.jsonl", [*records, claude("u4", "a3")]))
+    assert await window(store) == ["u1", "a1", "a2", "u2", "a3", "u4"]
+
+
+async def test_codex_rolls_turns_back_and_keeps_chosen_messages_with_its_summary(store, tmp_path):
+    def item(role, text):
+        return {
+            "type": "response_item",
+            "payload": {"type": "message", "role": role, "content": text},
+        }
+
+    def event(kind, **fields):
+        return {"type": "event_msg", "payload": {"type": kind, **fields}}
+
+    records = [item("user", "one"), event("user_message"), item("assistant", "1")]
+    records += [item("user", "two"), event("user_message"), item("assistant", "2")]
+    records += [event("thread_rolled_back", num_turns=1)]
+    await load(store, jsonl(tmp_path / "r.jsonl", records))
+    assert await window(store) == ["one", "1"]
+    payload = {"message": "", "replacement_history": [records[0]["payload"]]}
+    await load(
+        store, jsonl(tmp_path / "r.jsonl", [*records, {"type": "compacted", "payload": payload}])
+    )
+    assert await window(store) == []
+    assert (await store.window("chat")).summary.endswith("user: one")
+
+
+async def test_an_agents_sdk_database_imports_each_session(store, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "sessions.db")) as database, database:
+        database.execute("CREATE TABLE agent_sessions (session_id)")
+        database.execute(
+            "CREATE TABLE agent_messages (id INTEGER PRIMARY KEY, session_id, message_data, created_at)"
+        )
+        rows = [*(("a", json.dumps(each)) for each in CHAT), ("b", "{"), ("b", json.dumps(CHAT[0]))]
+        database.executemany(
+            "INSERT INTO agent_messages VALUES (NULL, ?, ?, '2025-03-04 05:06:07')", rows
+        )
+    results = await run(store, tmp_path / "sessions.db")
+    assert [(each.session_key, problem_lines(each)) for each in results] == [("a", []), ("b", [5])]
+    assert (await store.window("a")).messages == CHAT
+    assert (await log(store, "b"))[0].created_at == datetime(2025, 3, 4, 5, 6, 7, tzinfo=UTC)
+
+
+async def test_a_running_openclaw_store_is_read_with_its_wal_and_its_archives(store, tmp_path):
+    path, pack = tmp_path / "agent.sqlite", zstandard.compress
+    texts = [json.dumps(record) for record in (HEADER, *chain("u1", "a1"))]
+    cold = [
+        {"kind": "event", "row": {"seq": n, "event_json": text}} for n, text in enumerate(texts)
+    ]
+    with closing(sqlite3.connect(path, isolation_level=None)) as database:
+        database.executescript("""
+            PRAGMA journal_mode=WAL;
+            CREATE TABLE session_nodes (session_key, current_session_id, spawned_by, parent_session_key);
+            CREATE TABLE session_windows (session_id, session_key, created_at);
+            CREATE TABLE transcript_events (session_id, seq, event_json, event_zstd);
+            CREATE TABLE session_transcript_cold_archives (session_id, archive_name, archive_blob);
+            CREATE TABLE session_transcript_archives (session_id, session_key, reason, encoding, archive_blob);
+            INSERT INTO session_nodes VALUES ('k', 'new', NULL, NULL);
+            INSERT INTO session_windows VALUES ('new', 'k', 2), ('cold', 'k', 1);
+        """)
+        events = [(0, texts[0], None), (1, None, pack(texts[1].encode())), (2, None, b"rubbish")]
+        database.executemany("INSERT INTO transcript_events VALUES ('new', ?, ?, ?)", events)
+        database.execute(
+            "INSERT INTO session_transcript_cold_archives VALUES ('cold', '', ?)",
+            [pack("\n".join(map(json.dumps, cold)).encode())],
+        )
+        database.execute(
+            "INSERT INTO session_transcript_archives VALUES ('old', 'k', 'reset', 'zstd', ?)",
+            [pack("\n".join(texts).encode())],
+        )
+        wal = tmp_path / "agent.sqlite-wal"
+        before = wal.read_bytes()
+        [result] = await run(store, path)
+        assert wal.read_bytes() == before
+    assert (result.messages, result.resets, problem_lines(result)) == (5, 2, [3])
+    assert await window(store, "k") == ["u1"]

@@ -1,0 +1,97 @@
+"""Our own export: a conversation's rows as JSON lines, from which it is restored exactly.
+
+Each conversation is a `conversation` record, then its rows, then an `end` record. Derived data
+stays behind, and consumers make it again.
+"""
+
+import shutil
+from collections.abc import Iterable, Iterator
+from tempfile import TemporaryFile
+from typing import IO
+
+from sqlalchemy import Connection, Table, select, tuple_
+
+from transcript.db import schema
+from transcript.log import heads, inputs
+from transcript.log.prefixes import under
+from transcript.messages.codec import encode
+from transcript.models import Json
+from transcript.store import Store
+
+FORMAT, VERSION = "transcript-export", 1
+TABLES = {
+    "entry": schema.entries,
+    "turn": schema.turns,
+    "revision": schema.revisions,
+    "draft": schema.drafts,
+    "draft_message": schema.draft_messages,
+    "call": schema.calls,
+    "text": schema.texts,
+    "subagent": schema.subagents,
+}
+JSON_COLUMNS = ("body", "metadata", "request")
+# These mean something only in one database, or follow from the rest.
+LOCAL_COLUMNS = ("id", "conversation_id", "parent_id", "changed", "size", "lease_until")
+
+_PAGE = 100
+_c = schema.conversations.c
+
+
+async def session_keys(store: Store, prefix: str = "") -> list[str]:
+    """Every key under a prefix, oldest first, with those that have only a draft."""
+    ours = under(_c.session_key, inputs.key(prefix, "prefix", may_be_empty=True))
+    query = select(_c.session_key).where(ours).order_by(_c.id)
+    return await store.backend.read(lambda connection: list(connection.scalars(query)))
+
+
+async def export(store: Store, keys: Iterable[str], out: IO[bytes]) -> int:
+    """Write conversations as JSONL that `import_paths` restores, and return how many.
+
+    Each is read on one snapshot, and spooled so that a slow reader of `out` never holds that.
+    """
+    wanted, written = [inputs.session_key(key) for key in keys], 0
+    out.write(_line({"type": FORMAT, "version": VERSION, "conversations": len(wanted)}))
+    with TemporaryFile() as spool:
+        for key in wanted:
+            written += await store.backend.read(_dump, key, spool)
+            spool.seek(0)
+            shutil.copyfileobj(spool, out)
+    out.write(_line({"type": "end-of-export"}))
+    return written
+
+
+def _dump(connection: Connection, key: str, spool: IO[bytes]) -> bool:
+    spool.seek(0)
+    spool.truncate()
+    if (head := heads.find(connection, key)) is None:
+        return False
+    row = connection.execute(select(schema.conversations).where(_c.id == head.id)).one()._asdict()
+    parent = connection.execute(select(_c.session_key, _c.nonce).where(_c.id == row["parent_id"]))
+    named = next((each._asdict() for each in parent), None)
+    spool.write(_line({"type": "conversation", **row, "parent": named}))
+    count = 0
+    for name, table in TABLES.items():
+        for each in _rows(connection, table, head.id):
+            spool.write(_line({"type": name, **each}))
+            count += 1
+    spool.write(_line({"type": "end", "rows": count}))
+    return True
+
+
+def _rows(connection: Connection, table: Table, conversation: int) -> Iterator[Json]:
+    order = list(table.primary_key)
+    query = select(table).where(table.c.conversation_id == conversation).order_by(*order)
+    page = query
+    while rows := [row._asdict() for row in connection.execute(page.limit(_PAGE))]:
+        yield from rows
+        if len(rows) < _PAGE:
+            return
+        last = tuple(rows[-1][column.name] for column in order[1:])
+        page = query.where(tuple_(*order[1:]) > last)
+
+
+def _line(row: Json) -> bytes:
+    """Stored JSON is copied in as it stands."""
+    plain = {name: row[name] for name in row if name not in LOCAL_COLUMNS + JSON_COLUMNS}
+    stored = [f',"{name}":{row[name] or "null"}' for name in JSON_COLUMNS if name in row]
+    return f"{encode(plain)[0][:-1]}{''.join(stored)}}}\n".encode()

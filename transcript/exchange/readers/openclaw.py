@@ -1,0 +1,122 @@
+"""OpenClaw's SQLite store. Its rows are the records of a pi session, and `seq` + 1 is their line.
+
+Each session key is a conversation, in which each later session id begins with a reset.
+"""
+
+import io
+import sqlite3
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import zstandard
+
+from transcript.errors import InvalidInput
+from transcript.exchange.files import LINE_BYTES, File, Line, parse, parse_line
+from transcript.exchange.readers.pi import Session
+from transcript.exchange.steps import Problem, Source, Step, time_of
+from transcript.models import Json
+
+_EVENTS = (
+    "SELECT seq, CAST(event_json AS BLOB), event_zstd FROM transcript_events WHERE session_id = ?"
+)
+_SESSIONS = """
+    SELECT session_key, session_id, w.created_at, n.spawned_by, n.parent_session_key
+    FROM session_windows w LEFT JOIN session_nodes n USING (session_key)
+    ORDER BY session_id IS current_session_id, w.created_at, w.rowid
+"""
+_COLD, _ARCHIVES = "session_transcript_cold_archives", "session_transcript_archives"
+
+
+def claims(file: File) -> bool:
+    return {"transcript_events", "session_windows"} <= file.tables
+
+
+def read(file: File) -> Iterator[Source]:
+    with file.database() as database:
+        sessions: dict[str, dict[str, int | None]] = defaultdict(dict)
+        parents: dict[str, tuple[str | None, str | None]] = {}
+        if _ARCHIVES in file.tables:  # what its user deleted is not brought back
+            query = f"SELECT session_key, session_id FROM {_ARCHIVES} WHERE reason <> 'deleted'"
+            for key, session in database.execute(query + " ORDER BY rowid"):
+                sessions[key][session] = None
+        for key, session, at, *named in database.execute(_SESSIONS):
+            sessions[key][session] = time_of(at)
+            parents[key] = named[0], named[1]
+        for key, starts in sessions.items():
+            spawner, parent = parents.get(key, (None, None))
+            yield Source(
+                file.key_for(key),
+                f"openclaw:{key}",
+                _steps(file, database, starts),
+                spawner and file.key_for(spawner),
+                {"parent_session_key": parent and file.key_for(parent)},
+            )
+
+
+def _steps(
+    file: File, database: sqlite3.Connection, starts: dict[str, int | None]
+) -> Iterator[Step | Problem]:
+    messages = 0
+    for index, (session_id, at) in enumerate(starts.items()):
+        if index:
+            yield Step("reset", f"{session_id}:start", 1, at, {"session_id": session_id})
+        lines, again = _records(file, database, session_id)
+        session = Session(again, messages)
+        for step in session.steps(lines):
+            if isinstance(step, Problem):
+                yield step._replace(reason=f"session {session_id}: {step.reason}")
+            else:
+                step.id = f"{session_id}:{step.id}"  # sessions share ids after a rewind
+                yield step
+        messages = session.tree.messages
+
+
+def _records(
+    file: File, database: sqlite3.Connection, session: str
+) -> tuple[Iterator[Line], Callable[[int], Json]]:
+    def again(seq: int) -> Any:
+        return _event(*database.execute(f"{_EVENTS} AND seq = ?", (session, seq)).fetchone())
+
+    if database.execute(f"{_EVENTS} LIMIT 1", (session,)).fetchone():
+        rows = database.execute(f"{_EVENTS} ORDER BY seq", (session,))
+        return ((row[0] + 1, row[0], _event(*row)) for row in rows), again
+    try:
+        texts = _archived(file, database, session)
+    except (zstandard.ZstdError, OSError, ValueError, KeyError, TypeError) as error:
+        raise InvalidInput(f"The archive of session {session} cannot be read: {error}") from error
+    lines = ((n + 1, n, parse_line(n + 1, text)) for n, text in enumerate(texts))
+    return lines, lambda n: parse(texts[n])
+
+
+def _event(seq: int, text: bytes | None, packed: bytes | None) -> Any:
+    try:
+        return parse_line(seq + 1, text or _unpacked(packed or b"").read(LINE_BYTES))
+    except zstandard.ZstdError:
+        return Problem(seq + 1, "not valid zstd data; skipped")
+
+
+def _archived(file: File, database: sqlite3.Connection, session: str) -> list[Any]:
+    """The records of a session that has left the table of events. They are held in memory."""
+
+    def row(table: str, column: str) -> Any:
+        query = (
+            f"SELECT archive_blob, {column} FROM {table} WHERE session_id = ? ORDER BY rowid DESC"
+        )
+        return table in file.tables and database.execute(query, (session,)).fetchone()
+
+    if cold := row(_COLD, "archive_name"):
+        folder = file.path.resolve().parent.parent / "sessions/cold"
+        records = map(parse, _unpacked(cold[0] or (folder / Path(cold[1]).name).read_bytes()))
+        events = [record["row"] for record in records if record["kind"] == "event"]
+        return [event["event_json"] for event in sorted(events, key=lambda event: event["seq"])]
+    if archive := row(_ARCHIVES, "encoding"):
+        lines = _unpacked(archive[0]) if archive[1] == "zstd" else io.BytesIO(archive[0])
+        return [line for line in lines if line.strip()]
+    return []
+
+
+def _unpacked(data: bytes) -> io.BufferedReader:
+    reader: Any = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True)
+    return io.BufferedReader(reader)

@@ -1,0 +1,188 @@
+"""Importing our own export. A conversation is one transaction, so it is whole or absent."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import cache
+from typing import Any, get_args
+
+from sqlalchemy import Connection, Table, insert, select, update
+
+from transcript import limits
+from transcript.db import schema
+from transcript.db.query import Query, Row
+from transcript.errors import Conflict, InvalidInput
+from transcript.exchange.dump import FORMAT, JSON_COLUMNS, LOCAL_COLUMNS, TABLES, VERSION
+from transcript.exchange.files import File, Line
+from transcript.exchange.report import Imported
+from transcript.log import deletion, drafts, heads, inputs, turns
+from transcript.log.heads import Head
+from transcript.log.ids import entry_id
+from transcript.messages import codec
+from transcript.models import Json, Kind, SessionTarget
+from transcript.store import Store
+
+_BATCH_BYTES = 4 * limits.MIB
+_KEYS = ("session_key", "forked_from", "parent_key")
+_COUNTED = {"message": "messages", "compaction": "compactions", "reset": "resets", "note": "notes"}
+_AGAIN = "Export it again."
+
+_c = schema.conversations.c
+
+
+def claims(file: File) -> bool:
+    return bool(file.opening) and file.opening[0].get("type") == FORMAT
+
+
+async def restore(store: Store, file: File, tick: Callable[[], None]) -> AsyncIterator[Imported]:
+    header = file.opening[0]
+    if header.get("version") != VERSION:
+        raise InvalidInput(f"The export is not of version {VERSION}. Upgrade transcript-store.")
+    given = None
+    if header.get("conversations") == 1 and file.key is not None:
+        given, file.key = file.key_or(""), None  # it renames no parent
+    parents: list[tuple[str, Json]] = []
+    starts = _starts(file)
+    while start := await asyncio.to_thread(next, starts, None):
+        key = given or file.key_for(str(start[2].get("session_key")))
+        result = Imported(str(file.path), "export", key)
+        try:
+            result.add(await store.backend.write(_restore, file, start, key, tick))
+            if parent := start[2].get("parent"):
+                parents.append((key, parent))
+        except (Conflict, InvalidInput) as error:
+            result.fail(error)
+        yield result
+    for key, parent in parents:
+        await store.backend.write(_link, key, file.key_for(parent["session_key"]), parent["nonce"])
+
+
+def _starts(file: File) -> Iterator[Line]:
+    kind = None
+    inside = False
+    for line in file.lines():
+        kind = line[2].get("type") if isinstance(line[2], dict) else None
+        if kind == "conversation":
+            yield line
+        elif not inside and kind not in (FORMAT, "end-of-export"):
+            raise InvalidInput(f"Line {line[0]} is damaged, and the rest was not read. {_AGAIN}")
+        inside = kind == "conversation" or (inside and kind != "end")
+    if kind != "end-of-export":
+        raise InvalidInput(f"The export is cut short, so conversations may be missing. {_AGAIN}")
+
+
+def _restore(
+    connection: Connection, file: File, start: Line, key: str, tick: Callable[[], None]
+) -> Counter[str]:
+    number, offset, record = start
+    values = _values(schema.conversations, record, file, number)
+    values["session_key"] = key
+    head = heads.lock(connection, inputs.session_key(key), create_at=values["created_at"])
+    theirs = entry_id(values["head_seq"], values["head_nonce"])
+    if heads.holds(connection, head, theirs):
+        return Counter()
+    old, draft = head, drafts.find(connection, key)
+    forks = connection.scalars(select(_c.id).where(_c.parent_id == old.id)).all()
+    if old.head_seq or draft:  # it may be an earlier state of the same log, which rows will show
+        deletion.remove(connection, SessionTarget(key), False, False)
+        head = heads.lock(connection, key, create_at=values["created_at"])
+        connection.execute(
+            update(schema.conversations).where(_c.id.in_(forks)).values(parent_id=head.id)
+        )
+    ours = update(schema.conversations).where(_c.id == head.id)
+    connection.execute(ours.values(values | {"changed": True, "id": head.id}))
+    head = heads.get(connection, key)
+
+    lines = file.lines(offset, number)
+    next(lines)
+    added = _insert(connection, file, lines, head, old, tick)
+    kept = draft is None or any(
+        each and each.advancement_key == draft.advancement_key
+        for each in (
+            drafts.find(connection, key),
+            turns.find(connection, key, draft.advancement_key),
+        )
+    )
+    if not kept or (old.head_seq and not heads.holds(connection, head, old.target.head or "")):
+        raise Conflict(f"{key!r} holds what the export does not. Import it under another key.")
+    return added
+
+
+def _insert(
+    connection: Connection,
+    file: File,
+    lines: Iterator[Line],
+    head: Head,
+    old: Head,
+    tick: Callable[[], None],
+) -> Counter[str]:
+    added = Counter(turns=head.turns - old.turns)
+    rows: list[Row] = []
+    table, seq, count, size = schema.entries, 0, 0, 0
+    previous: tuple[Any, ...] = ()
+    for number, _, record in lines:
+        kind = str(record.get("type")) if isinstance(record, dict) else ""
+        if TABLES.get(kind) is not table or size > _BATCH_BYTES:
+            _inserter(table).many(connection, rows)
+            rows, size = [], 0
+            tick()
+        if kind == "end" and record.get("rows") == count and seq == head.head_seq:
+            return added
+        if kind not in TABLES:
+            raise _damaged(number)
+        table, count = TABLES[kind], count + 1
+        values = _values(table, record, file, number)
+        values["conversation_id"] = head.id
+        place = (table.name, *(values[column.name] for column in table.primary_key))
+        if place == previous:
+            raise _damaged(number)
+        previous = place
+        rows.append(tuple(values.values()))
+        size += len(values.get("body", "")) + 1000
+        if kind == "entry":
+            seq += 1
+            if values["seq"] != seq or values["kind"] not in get_args(Kind):
+                raise _damaged(number)
+            if seq > old.head_seq and values["kind"] in _COUNTED:
+                added[_COUNTED[values["kind"]]] += 1
+    raise InvalidInput(f"The export ends in the middle of this conversation. {_AGAIN}")
+
+
+def _values(table: Table, record: Json, file: File, number: int) -> Json:
+    """A row in the order of its table's columns, with each value checked against its type."""
+    values: Json = {}
+    size = 0
+    for name, kind, nullable in _columns(table):
+        value = record.get(name)
+        if name in LOCAL_COLUMNS or (value is None and nullable):
+            value = None if nullable else kind()
+        elif name in JSON_COLUMNS and type(value) is dict:
+            value, size = inputs.body(codec.plain(value, f"Line {number}"), f"Line {number}")
+        elif name in JSON_COLUMNS or type(value) is not kind:
+            raise _damaged(number)
+        elif name in _KEYS:
+            value = inputs.session_key(file.key_for(str(value)))
+        values[name] = value
+    return values | {"size": size} if "size" in values else values
+
+
+def _link(connection: Connection, key: str, parent_key: str, nonce: int) -> None:
+    """A fork knows its parent only if that is here too, and is the same conversation."""
+    parent = heads.find(connection, parent_key)
+    if parent and parent.nonce == nonce:
+        child = update(schema.conversations).where(_c.session_key == key)
+        connection.execute(child.values(parent_id=parent.id))
+
+
+def _damaged(number: int) -> InvalidInput:
+    return InvalidInput(f"Line {number} is damaged, or lines before it are missing. {_AGAIN}")
+
+
+@cache
+def _columns(table: Table) -> list[tuple[str, type, bool]]:
+    return [(each.name, each.type.python_type, bool(each.nullable)) for each in table.c]
+
+
+@cache
+def _inserter(table: Table) -> Query:
+    return Query(insert(table))

@@ -1,0 +1,104 @@
+"""Conversations as documents: a message list, Markdown, or one HTML file. Text stays text."""
+
+import json
+import re
+from collections.abc import AsyncIterator
+from html import escape
+
+from transcript import Store
+from transcript.messages import dialect_of
+from transcript.models import Entry
+from transcript_admin.cli.plumbing import safe, safe_line
+from transcript_admin.reports.entries import heading, pages, passages
+
+_PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_HEAD = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<style>
+:root { color-scheme: light dark; font: 16px/1.5 system-ui, sans-serif; }
+body { max-width: 52rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere; }
+article { margin: .75rem 0; padding: .4rem .9rem; border-left: 3px solid #8886; }
+article.user { border-color: #2a9d63; background: #2a9d6314; }
+article.assistant { border-color: #3b82d6; }
+article.compaction, article.reset { border-color: #a564d1; background: #a564d114; }
+article.retracted { opacity: .55; }
+header, summary { font-size: .85rem; color: color-mix(in srgb, CanvasText 70%, Canvas); }
+header { display: flex; justify-content: space-between; }
+header a { color: inherit; font-weight: 600; text-decoration: none; }
+summary { cursor: pointer; }
+p, pre { margin: .3rem 0; white-space: pre-wrap; }
+pre { padding: .5rem; background: #8881; font-size: .85rem; }
+img { max-width: 100%; }
+</style>
+"""
+
+
+async def messages(store: Store, keys: list[str]) -> AsyncIterator[str]:
+    """The messages that are in force, whatever was compacted, as one JSON list."""
+    [key], separator = keys, "\n"
+    yield "["
+    async for entry in _entries(store, key):
+        if entry.kind == "message" and not entry.retracted:
+            yield separator + json.dumps(entry.message)
+            separator = ",\n"
+    yield "\n]\n"
+
+
+async def markdown(store: Store, keys: list[str]) -> AsyncIterator[str]:
+    """Messages are fenced, so that no viewer runs their HTML or fetches their images."""
+    for key in keys:
+        yield f"# {_inline(key)}\n\n"
+        async for entry in _entries(store, key):
+            yield f"### {heading(entry)} · {entry.created_at:%F %T} UTC\n\n"
+            for label, text in passages(entry):
+                fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+                yield f"{_inline(label)}:\n\n" * bool(label)
+                yield f"{fence}{'' if label else 'markdown'}\n{safe(text)}\n{fence}\n\n"
+
+
+async def html(store: Store, keys: list[str]) -> AsyncIterator[str]:
+    yield f"{_HEAD}<title>{_text(keys[0]) if len(keys) == 1 else 'Conversations'}</title>\n"
+    for number, key in enumerate(keys, 1):
+        yield f"<h1>{_text(key)}</h1>\n"
+        async for entry in _entries(store, key):
+            yield _article(entry, f"e{number}-{entry.seq}")
+    yield "</html>\n"
+
+
+def _article(entry: Entry, anchor: str) -> str:
+    classes = _text(entry.role or entry.kind) + " retracted" * entry.retracted
+    parts = [
+        f'<article id="{anchor}" class="{classes}"><header><a href="#{anchor}">'
+        f"{_text(heading(entry))}</a><time>{entry.created_at:%F %T} UTC</time></header>"
+    ]
+    for label, text in passages(entry):
+        folded = f"<details><summary>{_text(label)}</summary><pre>{_text(text)}</pre></details>"
+        parts.append(folded if label else f'<p dir="auto">{_text(text)}</p>')
+    if entry.kind == "message":
+        parts += [
+            f'<img alt="image" src="data:{image.media_type};base64,{_text(image.data)}">'
+            for image in dialect_of(entry.message).images(entry.message)
+            if image.data and image.media_type in _PICTURES
+        ]
+    return "".join(parts) + "</article>\n"
+
+
+async def _entries(store: Store, key: str) -> AsyncIterator[Entry]:
+    async for page in pages(store, key):
+        for entry in page.entries:
+            yield entry
+
+
+def _text(text: str) -> str:
+    return escape(safe(text))
+
+
+def _inline(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>&!~$:@]", r"\\\g<0>", safe_line(text))
+
+
+FORMATS = {"messages": messages, "markdown": markdown, "html": html}
