@@ -3,6 +3,7 @@
 import asyncio
 import time
 from importlib import import_module
+from itertools import cycle, islice
 
 from benchmarks.bench import Bench
 from benchmarks.lines import Line
@@ -24,9 +25,8 @@ _AT_ONCE = 200
 async def summaries_in_time(bench: Bench) -> list[Line]:
     """One turn a second under `lossless`, with a summariser that takes two and says a lot."""
     turns, second = bench.size(300, quick=60), bench.size(1.0, quick=0.2)
-    text = " ".join(
-        str(each["content"]) for each in flatten(make_turns(turns * 2)) if each["content"]
-    )
+    workload = flatten(make_turns(turns))
+    words = cycle(" ".join(each["content"] for each in workload).split())
     summaries = waited = uncovered = 0
 
     async def summariser(request: SummaryRequest) -> str:
@@ -43,9 +43,10 @@ async def summaries_in_time(bench: Bench) -> list[Line]:
         Host(store, "lossless", context_window=32_000, summariser=summariser, strict=True) as host,
     ):
         for number in range(turns):
-            request = {"role": "user", "content": recall.part(text, number * 4_000, _TURN - 12)}
+            request = {"role": "user", "content": ""}
             reply = {"role": "assistant", "content": f"Noted {number}."}
-            assert 0.9 * _TURN < count_tokens(request) + count_tokens(reply) < 1.1 * _TURN
+            while count_tokens(request) + count_tokens(reply) < _TURN:
+                request["content"] += " ".join(["", *islice(words, 20)])
             model, start = ScriptedModel(reply), time.monotonic()
             async with host.turn("chat", request, advancement_key=str(number)) as turn:
                 await turn.call_model(model)

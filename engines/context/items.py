@@ -19,11 +19,12 @@ class Item:
     Threads that race may each work out the same fact, and all then use the first one's.
     """
 
-    __slots__ = ("_cache", "_copy", "_forms", "_parent", "_tokens", "body", "facts", "links")
+    __slots__ = ("_cache", "_copy", "_forms", "_parent", "_tokens", "body", "facts", "links", "value")
 
     def __init__(self, body: str, cache: "Items", parent: "Item | None" = None) -> None:
         message = decode(body)
         self.body = body
+        self.value = message  # only to compare with; `message` gives a copy
         self.links: Links = links_of(message)
         self.facts: dict[Hashable, Any] = {}  # written by `learn`; a hot loop may read it directly
         self._copy: Callable[[], Message] = copier(message)
@@ -94,7 +95,9 @@ class Items:
         self._lock = threading.RLock()
 
     def of(self, message: Any) -> Item:
-        body = encode(plain(message))[0]
+        return self.of_body(encode(plain(message))[0])
+
+    def of_body(self, body: str) -> Item:
         return self._young.get(body) or self._admit(self._old.get(body) or Item(body, self))
 
     def _admit(self, item: Item) -> Item:

@@ -63,8 +63,12 @@ class Scene:
         """An engine's messages, each matched to the entry that it is, if it is one."""
         rows, pieces, place = self.window.rows, [], 0
         places: dict[str, list[int]] | None = None
-        for item in map(self.items.of, chosen):
-            if place >= len(rows) or rows[place][BODY] != item.body:
+        of_body, count = self.items.of_body, len(rows)
+        for message in chosen:
+            # Usually it is the next entry, and comparing is several times cheaper than encoding.
+            item = of_body(rows[place][BODY]) if place < count else None
+            if item is None or item.value != message:
+                item = self.items.of(message)
                 if item is self.summary:
                     pieces.append(Piece(item, place, standing=Standing.SHORTENABLE))
                     continue
@@ -177,7 +181,11 @@ class Plan:
 
     @cached_property
     def tokens(self) -> int:
-        return self.overhead + tokens(self.items) + tokens(self._recalled(self.recalled))
+        return self.overhead + tokens(self.items) + self.recalled_tokens
+
+    @property
+    def recalled_tokens(self) -> int:
+        return tokens(self._recalled(self.recalled))
 
     def pruned(self, goal: int) -> "Plan":
         """After a round of pruning that aims at `goal` tokens."""
@@ -226,11 +234,13 @@ class Plan:
     def _recalled(self, text: str | None) -> list[Item]:
         if not text:
             return []
-        fenced = _RECALLED.format(text.replace("</recalled>", "< /recalled>"))
         dialect = self.scene.dialect
-        return [
-            self.scene.items.of(each) for each in dialect.sendable(dialect.user_message(fenced))
-        ]
+        return list(map(self.scene.items.of, dialect.sendable(dialect.user_message(fenced(text)))))
+
+
+def fenced(recalled: str) -> str:
+    """Recalled passages as they are sent."""
+    return _RECALLED.format(recalled.replace("</recalled>", "< /recalled>"))
 
 
 def _root(item: Item) -> Item:
