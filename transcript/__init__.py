@@ -33,6 +33,7 @@ from transcript.models import (
     Derived,
     Draft,
     Entry,
+    EraseResult,
     Hit,
     Listing,
     Message,
@@ -40,6 +41,9 @@ from transcript.models import (
     ModelRequest,
     Notice,
     Page,
+    Problem,
+    Pruned,
+    PruneResult,
     Replacement,
     Revision,
     RewriteResult,
@@ -47,6 +51,8 @@ from transcript.models import (
     SessionTarget,
     Subagent,
     Turn,
+    Unreached,
+    Verification,
 )
 from transcript.store import Attempt, Lease, Progress, State, Store
 
@@ -62,6 +68,7 @@ __all__ = [
     "Draft",
     "DraftBusy",
     "Entry",
+    "EraseResult",
     "Hit",
     "InvalidCursor",
     "InvalidInput",
@@ -78,7 +85,10 @@ __all__ = [
     "NotFound",
     "Notice",
     "Page",
+    "Problem",
     "Progress",
+    "PruneResult",
+    "Pruned",
     "ReadOnly",
     "Replacement",
     "Revision",
@@ -99,5 +109,7 @@ __all__ = [
     "Turn",
     "TurnConflict",
     "Unavailable",
+    "Unreached",
+    "Verification",
     "Window",
 ]

@@ -150,7 +150,7 @@ class LeaseLost(Conflict):
     def __str__(self) -> str:
         return (
             f"The lease on {self.work} in {self.session_key!r} is lost: it was taken over, ended "
-            "or deleted. Stop here, or start it again."
+            "or deleted, or text was erased. Stop here, or start it again."
         )
 
 

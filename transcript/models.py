@@ -225,6 +225,65 @@ class DeleteResult(Model):
 
 
 @dataclass(slots=True)
+class Unreached(Model):
+    """Somewhere that erased text remains, or may, and what to do about it."""
+
+    reason: str
+    advice: str
+
+
+@dataclass(slots=True)
+class EraseResult(Model):
+    """Where text was replaced, or would be. It never holds the text, even from a key.
+
+    `records` counts them by kind. `interrupted` has the conversations whose running turn was ended.
+    """
+
+    conversations: list[str]
+    records: dict[str, int]
+    interrupted: list[str]
+    unreached: list[Unreached]
+    dry_run: bool
+
+
+@dataclass(slots=True)
+class Pruned(Model):
+    """A conversation that retention took, and the rule by which. `size` is in bytes."""
+
+    session_key: str
+    entries: int
+    size: int
+    updated_at: datetime
+    rule: str
+    pruned_at: datetime | None
+
+
+@dataclass(slots=True)
+class PruneResult(Model):
+    """What was pruned, or would be. Those `spared` were old enough, but are in use."""
+
+    pruned: list[Pruned]
+    spared: list[str]
+    dry_run: bool
+
+
+@dataclass(slots=True)
+class Problem(Model):
+    """Damage that a check found, in one conversation or in the database as a whole."""
+
+    check: str
+    session_key: str | None
+    text: str
+
+
+@dataclass(slots=True)
+class Verification(Model):
+    conversations: int
+    entries: int
+    problems: list[Problem]
+
+
+@dataclass(slots=True)
 class Consumer(Model):
     """A named position in a conversation. Its work is due while it trails the head."""
 

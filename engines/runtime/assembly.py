@@ -1,12 +1,13 @@
 """Assembling a context: the engine chooses, and the host makes that valid and makes it fit."""
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from engines.context.fit import newest_that_fit, tokens
 from engines.context.items import Item
+from engines.context.passages import Recalled
 from engines.context.pieces import is_request
 from engines.context.plan import Fold, Plan, Scene
 from engines.context.prune import Pruner
@@ -59,6 +60,9 @@ class Assembly:
         # A window from before a replaced turn is not the live one, which compaction works on.
         self._may_compact = self._writable and before_key is None
         self._has_memory = False
+        self._recalled: str | None = None  # by the memory plugin
+        self._recalled_for: str | None = None  # the session
+        self.fence: Callable[[], Awaitable[None]] | None = None  # awaited after each reading
         self.ceiling: int | None = None  # a lower budget, after the provider refused a request
 
     async def assemble(self, records: Sequence[Record], draft: Sequence[Item]) -> Assembled:
@@ -147,6 +151,8 @@ class Assembly:
         window, stored = await asyncio.gather(
             scope.window(self._before_key), progress.load(scope.store, scope.key)
         )
+        if self.fence:
+            await self.fence()
         recent = window.messages[-32:] + [item.message() for item in draft[-32:]]
         scene = Scene(
             scope.runtime.items,
@@ -173,12 +179,12 @@ class Assembly:
             )
             overhead = self._overhead(system_prompt, tools)
             history = scene.history(result.messages)
-            return Plan(
-                scene, history, pruner, marks, fold, result.recalled, overhead
-            ), system_prompt
+            recalled = result.recalled or self._recalled
+            return Plan(scene, history, pruner, marks, fold, recalled, overhead), system_prompt
 
         def room() -> int:
-            return max(1, budget - plan_for(AssembleResult(messages=[]))[0].tokens)
+            bare = plan_for(AssembleResult(messages=[]))[0]
+            return max(1, budget - bare.tokens + bare.recalled_tokens)
 
         def propose(result: AssembleResult, everything: Callable[[], AssembleResult]) -> _Proposal:
             plan, system_prompt = plan_for(result)
@@ -188,7 +194,7 @@ class Assembly:
             wanted_more = pressure > plan.tokens or any(p.place == 1 for p in plan.history[:2])
             if not window.complete and wanted_more:
                 pressure = 1 << 40  # the session is longer than any request could be
-            left = room() if pressure > budget else budget
+            left = max(1, room() - plan.recalled_tokens) if pressure > budget else budget
             return _Proposal(plan, result, system_prompt, tools, left, pressure)
 
         def everything() -> AssembleResult:
@@ -204,6 +210,7 @@ class Assembly:
             answer = await scope.call(
                 "assemble",
                 AssembleParams,
+                context={"may_compact": self._may_compact, "replaces": self._before_key},
                 messages=everything().messages,
                 token_budget=await asyncio.to_thread(room),
                 available_tools=frozenset(map(tool_name, tools)),
@@ -297,21 +304,24 @@ class Assembly:
     async def _prepare_memory(self, prompt: str | None) -> None:
         scope, slots = self._scope, self._scope.runtime.slots
         plugin, choice = slots.memory, slots.memory_choice
-        if plugin is None or choice is None or self._has_memory:
+        # A compaction puts more of the history out of sight, so passages are then chosen again.
+        outdated = self._recalled_for not in (None, scope.target.session_id)
+        if plugin is None or choice is None or (self._has_memory and not outdated):
             return
         self._has_memory = True
         names = frozenset(
             [*map(tool_name, scope.settings.tools), *(t.name for t in scope.engine.tools)]
         )
         mode = scope.settings.citations_mode
-        params = MemoryParams(
-            **scope.fields(), prompt=prompt, available_tools=names, citations_mode=mode
-        )
+        shared = scope.fields(replaces=self._before_key)
+        params = MemoryParams(**shared, prompt=prompt, available_tools=names, citations_mode=mode)
 
         async def snapshot() -> Callable[
             [Collection[str] | None, CitationsMode | None], str | None
         ]:
             taken = await plugin.prepare(params)
+            if isinstance(taken, Recalled):
+                self._recalled, self._recalled_for = taken.text, scope.target.session_id
 
             def render(
                 tools: Collection[str] | None, citations: CitationsMode | None

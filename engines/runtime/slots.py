@@ -183,7 +183,11 @@ class Slots:
     async def _post(self, live_for: float) -> None:
         for name, details in list(self._notices.items()):
             with suppress(TranscriptError):  # telling operators must not stop a reply
-                await self._store.notices.post("quarantine", name, details, live_for=live_for)
+                if details:
+                    await self._store.notices.post("quarantine", name, details, live_for=live_for)
+                    self._notices[name] = {}  # posting it again would undo an erasure
+                else:
+                    await self._store.notices.renew("quarantine", name, live_for=live_for)
 
 
 def _why(error: EngineError) -> str:

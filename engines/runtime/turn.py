@@ -33,6 +33,8 @@ class Turn:
     def __init__(self, scope: Scope, attempt: Attempt) -> None:
         self._scope, self._attempt = scope, attempt
         self._assembly = Assembly(scope, attempt.advancement_key, before_key=attempt.replaces)
+        self._assembly.fence = self._fence
+        self._checked_at: str | None = None
         self._items: list[Item] = []
         self._call: OpenCall | None = None
         self._last: Context | None = None
@@ -262,6 +264,7 @@ class Turn:
             answer = None
             if scope.engine is not scope.runtime.slots.legacy:
                 await scope.refresh()
+                await self._fence()
                 async with tolerated(scope):
                     budget = min(4_000, scope.budget // 8)
                     answer = await scope.call(
@@ -275,6 +278,16 @@ class Turn:
                 await self.add_result(call, "This tool is not available now.", is_error=True)
             else:
                 await self.add_result(call, answer)
+
+    async def _fence(self) -> None:
+        """An erasure ends the attempt, whose copy of the draft must then reach nothing.
+
+        If it still holds now, any erasure comes after the target just read, which refuses writes.
+        """
+        head = self._scope.target.head
+        if head is None or head != self._checked_at:
+            await self._attempt.check()
+            self._checked_at = head
 
     def _check_open(self) -> None:
         if self._discarded or self.result is not None:

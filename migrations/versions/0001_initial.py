@@ -210,6 +210,19 @@ def upgrade() -> None:
     index("subagents_by_parent", "subagents", "parent_key")
 
     op.create_table(
+        "transcript_removals",
+        part_of_key("id"),
+        required("session_key", KEY),
+        required("entries", sa.BigInteger),
+        required("size", sa.BigInteger),
+        required("updated_at", sa.BigInteger),
+        required("removed_at", sa.BigInteger),
+        sa.Column("rule", sa.Text),
+        required("pending", sa.Boolean),
+    )
+    index("removals_pending", "removals", "id", where="(pending)")
+
+    op.create_table(
         "transcript_documents",
         part_of_key("conversation_id"),
         part_of_key("seq"),

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 
 from tests.support.messages import exchange, reply, tool_turn, user
 from transcript import Store, TranscriptError
-from transcript.log import heads, turns
+from transcript.log import deletion, heads, turns
 
 # Children fork from a server that has done the slow imports, and has opened no store.
 _context = multiprocessing.get_context("forkserver")
@@ -114,3 +114,16 @@ async def answer_the_head(pipe, location, name):
             )
         except TranscriptError as error:
             pipe.send(error)
+
+
+async def delete_and_die(pipe, location):
+    deletion.STEP_ROWS = 10
+    async with Store.open(location) as store:
+        write = store.backend.write
+
+        async def once(operation, *arguments):
+            outcome = await write(operation, *arguments)
+            return _die() if operation is deletion.purge else outcome
+
+        store.backend.write = once
+        await store.delete("chat")

@@ -80,6 +80,10 @@ class Backend(ABC):
         """Run in a transaction, and return once it is on disk."""
 
     @abstractmethod
+    async def maintain(self, operation: Callable[[Connection, *Args], T], *args: *Args) -> T:
+        """Run as a writer but outside any transaction, as VACUUM must."""
+
+    @abstractmethod
     async def commit(
         self, turn: NewTurn, operation: Callable[[Connection, NewTurn], T]
     ) -> T | Appended:

@@ -40,7 +40,7 @@ class Postgres(Backend):
         # A password is before an @ or after a ?. Where a ? comes first, it could be anywhere.
         public = re.sub(r"(?<=://)(.*\?.*@.*|.*@)|\?.*", "", url, flags=re.DOTALL)
         super().__init__(public, read_only=read_only, timeout=timeout)
-        self._url = url
+        self.url = url  # with its password
         self._patience = max(timeout, _LEAST_PATIENCE)
         self._engine: AsyncEngine
         self._idle: list[tuple[AsyncConnection, _Driver]] = []
@@ -57,7 +57,7 @@ class Postgres(Backend):
 
     async def connect(self) -> None:
         try:
-            probe = await asyncpg.connect(self._url, statement_cache_size=0, timeout=self._patience)
+            probe = await asyncpg.connect(self.url, statement_cache_size=0, timeout=self._patience)
             try:
                 # A pooler hands out a process id of its own making.
                 direct = await probe.fetchval("SELECT pg_backend_pid()") == probe.get_server_pid()
@@ -84,7 +84,7 @@ class Postgres(Backend):
             isolation_level="AUTOCOMMIT",
             hide_parameters=True,
             connect_args={
-                "dsn": self._url,
+                "dsn": self.url,
                 "timeout": self._patience,
                 "command_timeout": max(self.timeout, _LONGEST_STATEMENT),
                 "statement_cache_size": 256 if direct else 0,
@@ -107,6 +107,10 @@ class Postgres(Backend):
             except Busy:
                 if self._loop.time() >= deadline:
                     raise
+
+    async def maintain(self, operation: Callable[[Connection, *Args], T], *args: *Args) -> T:
+        self.check(writing=True)
+        return await self._run(None, operation, args)
 
     async def commit(
         self, turn: NewTurn, operation: Callable[[Connection, NewTurn], T]
@@ -131,7 +135,7 @@ class Postgres(Backend):
         if not self._direct or (self._listener is not None and not self._listener.is_closed()):
             return
         try:
-            listener: _Driver = await asyncpg.connect(self._url, timeout=max(self.timeout, 10))
+            listener: _Driver = await asyncpg.connect(self.url, timeout=max(self.timeout, 10))
             self._listener = listener
             await listener.add_listener(_CHANNEL, lambda *_: wake())
         except Exception as error:

@@ -74,3 +74,17 @@ def _sqlite_now(*_: Any, **__: Any) -> str:
 @compiles(Now, "postgresql")
 def _postgres_now(*_: Any, **__: Any) -> str:
     return "CAST(extract(epoch FROM statement_timestamp()) * 1000000 AS BIGINT)"
+
+
+class Bytes(FunctionElement[int]):
+    """The size of a text in UTF-8."""
+
+    type = BigInteger()
+    inherit_cache = True
+
+
+@compiles(Bytes)
+def _bytes(element: Bytes, compiler: SQLCompiler, **options: Any) -> str:
+    text = compiler.process(element.clauses, **options)
+    sqlite = compiler.dialect.name == "sqlite"
+    return f"length(CAST({text} AS BLOB))" if sqlite else f"octet_length({text})"

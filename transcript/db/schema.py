@@ -36,6 +36,7 @@ Key = Text().with_variant(Text(collation="C"), "postgresql")
 IS_EVENT: ColumnClause[bool] = literal_column("(kind <> 'message')")
 IS_CHANGED: ColumnClause[bool] = literal_column("(changed)")
 IS_FAILING: ColumnClause[bool] = literal_column("(failures > 0)")
+IS_PENDING: ColumnClause[bool] = literal_column("(pending)")
 IS_STANDING: ColumnClause[bool] = literal_column("(pinned OR role = 'system')")
 
 
@@ -223,6 +224,19 @@ notices = Table(
     _required("body", Text),
 )
 
+removals = Table(  # conversations that are gone. Only a pruned one stays here once it is purged.
+    "transcript_removals",
+    metadata,
+    _part_of_key("id"),
+    _required("session_key", Key),
+    _required("entries", BigInteger),
+    _required("size", BigInteger),
+    _required("updated_at", BigInteger),
+    _required("removed_at", BigInteger),
+    Column("rule", Text),  # by which it was pruned
+    _required("pending", Boolean),  # whether rows of it may remain
+)
+
 # What the search index knows of each message. See `search_index`.
 documents = Table(
     "transcript_documents",
@@ -276,3 +290,4 @@ _partial(
 )
 _partial("transcript_subagents_due", subagents.c.due_at, where=subagents.c.due_at.is_not(None))
 Index("transcript_subagents_by_parent", subagents.c.parent_key)
+_partial("transcript_removals_pending", removals.c.id, where=IS_PENDING)

@@ -67,6 +67,10 @@ class SQLite(Backend):
         result: T = await self._submit(operation, args, None)
         return result
 
+    async def maintain(self, operation: Callable[[Connection, *Args], T], *args: *Args) -> T:
+        result: T = await self._submit(operation, args, None, begin=None)
+        return result
+
     async def commit(
         self, turn: NewTurn, operation: Callable[[Connection, NewTurn], T]
     ) -> T | Appended:
@@ -74,11 +78,15 @@ class SQLite(Backend):
         return result
 
     def _submit(
-        self, operation: Callable[..., Any], args: tuple[Any, ...], turn: NewTurn | None
+        self,
+        operation: Callable[..., Any],
+        args: tuple[Any, ...],
+        turn: NewTurn | None,
+        begin: str | None = "BEGIN IMMEDIATE",
     ) -> asyncio.Future[Any]:
         self.check(writing=True)
         future = self._loop.create_future()
-        self._writes.put(Job(future, operation, args, "BEGIN IMMEDIATE", turn))
+        self._writes.put(Job(future, operation, args, begin, turn))
         if not self._unanswered:
             self._asked_at = time.monotonic()
         self._unanswered += 1

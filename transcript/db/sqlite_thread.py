@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
@@ -107,7 +108,8 @@ class Thread(threading.Thread):
             self.blocked_at = None
         try:
             batch = self._reclaim()
-            return self._attempt(batch) if batch else []
+            runs = groupby(batch, lambda job: job.begin or id(job))  # no transaction, no company
+            return [outcome for _, run in runs for outcome in self._attempt(list(run))]
         finally:
             self.lock.release()
 

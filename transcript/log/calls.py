@@ -12,12 +12,13 @@ from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, bindparam, func, insert, select, text, update
+from sqlalchemy import Connection, bindparam, case, func, insert, select, text, update
 
 from transcript.db import schema
 from transcript.db.query import Query, Row
 from transcript.errors import NotFound, StaleTarget
 from transcript.log import entries, heads, turns
+from transcript.log.eraser import MARKER
 from transcript.log.heads import Head
 from transcript.log.ids import now
 from transcript.messages.codec import decode, encode
@@ -75,14 +76,15 @@ _REQUEST = Query(select(_c.request).where(_one))
 _INSERT = Query(insert(schema.calls))
 _END = Query(
     update(schema.calls)
-    .values({name: bindparam(name) for name in ("ended_at", *End._fields)})
+    .values({name: bindparam(name) for name in ("ended_at", *End._fields[:-1])})
+    .values(error=case((_c.nonce > 0, bindparam("failure")), else_=bindparam("withheld")))
     .where(
         _c.conversation_id
         == select(schema.conversations.c.id)
         .where(schema.conversations.c.session_key == bindparam("key"))
         .scalar_subquery(),
         _c.number == bindparam("call"),
-        _c.nonce == bindparam("same"),
+        func.abs(_c.nonce) == bindparam("same"),
     )
 )
 _KEEP_TEXT = Query(
@@ -103,6 +105,7 @@ def start(connection: Connection, call: Start, base: Base | None) -> tuple[int, 
     head = heads.lock(connection, call.read.session_key, call.read.session_id)
     if call.read.head is not None and not heads.holds(connection, head, call.read.head):
         raise StaleTarget(head.session_key, "the entry that it was read at is gone")
+    heads.check_not_erased(connection, head, call.read)
     found = _NONCE.first(connection, conversation=head.id, call=base.number) if base else None
     request: Json = {}
     if base and found and found[0] == base.nonce:
@@ -124,7 +127,10 @@ def start(connection: Connection, call: Start, base: Base | None) -> tuple[int, 
 
 
 def end(connection: Connection, session_key: str, number: int, nonce: int, how: End) -> None:
-    _END.run(connection, key=session_key, call=number, same=nonce, ended_at=now(), **how._asdict())
+    """An erasure negates the nonce of a call under way, whose error might quote what it sent."""
+    errors = {"failure": how.error, "withheld": how.error and MARKER}
+    which = {"key": session_key, "call": number, "same": nonce}
+    _END.run(connection, ended_at=now(), **which, **errors, **how._asdict())
 
 
 def listing(connection: Connection, session_key: str, before: int, limit: int) -> list[ModelCall]:
@@ -174,6 +180,14 @@ def detach(connection: Connection, head: Head, key: str) -> None:
         changed = update(schema.calls).values(request=encode(stored | {"parts": parts})[0])
         connection.execute(changed.where(_c.conversation_id == head.id, _c.number == number))
     _store_texts(connection, head, texts)
+
+
+def keep_text(connection: Connection, head: Head, body: str) -> str:
+    """Store a text for requests to name. Returns its digest."""
+    texts: dict[str, str] = {}
+    digest = _keep(texts, body)
+    _store_texts(connection, head, texts)
+    return digest
 
 
 def _parts(messages: Sequence[Sent], key: str, texts: dict[str, str]) -> list[Json]:

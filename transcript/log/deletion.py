@@ -1,12 +1,27 @@
-"""Removing a conversation, with everything that is keyed by it."""
+"""Removing a conversation, with everything that is keyed by it.
 
-from sqlalchemy import Connection, delete, select, update
+One short transaction removes its row, and so makes all the rest unreachable: ids are never used
+again. It leaves a pending removal, whose rows any process may then purge a step at a time.
+"""
 
+from sqlalchemy import Connection, Table, delete, false, insert, literal, select, tuple_, update
+
+from transcript import limits
 from transcript.db import schema, search_index
+from transcript.db.schema import IS_PENDING, removals
 from transcript.log import forks, heads
+from transcript.log.heads import Head
+from transcript.log.ids import now
 from transcript.models import DeleteResult, SessionTarget
 
-_c = schema.conversations.c
+STEP_ROWS, STEP_BYTES = 1_000, 16 * limits.MIB
+
+OWNED = [table for table in schema.metadata.tables.values() if "conversation_id" in table.c]
+# These have few rows, and are read across conversations.
+_AT_ONCE = [schema.drafts, schema.consumers, schema.subagents, schema.totals]
+_IN_STEPS = [schema.documents, *(t for t in OWNED if t not in (*_AT_ONCE, schema.documents))]
+
+_c, _r = schema.conversations.c, removals.c
 
 
 def remove(
@@ -18,20 +33,55 @@ def remove(
     heads.check_session(connection, head, target.session_id)
     copies = forks.descendants(connection, head, locked=not dry_run)
     doomed, surviving = ([head, *copies], []) if with_forks else ([head], copies)
-    if not dry_run:
-        # Its forks pass to its own parent, whose entries they may hold too.
-        heir = connection.scalar(select(_c.parent_id).where(_c.id == head.id))
-        orphans = update(schema.conversations).where(_c.parent_id == head.id)
-        connection.execute(orphans.values(parent_id=heir))
-        for each in doomed:
-            search_index.remove(connection, each.id)
-            for table in schema.metadata.tables.values():
-                if "conversation_id" in table.c:
-                    connection.execute(delete(table).where(table.c.conversation_id == each.id))
-            connection.execute(delete(schema.conversations).where(_c.id == each.id))
+    for each in () if dry_run else reversed(doomed):
+        unlink(connection, each)
     return DeleteResult(
         [each.session_key for each in doomed],
         sum(each.head_seq for each in doomed),
         [each.session_key for each in surviving],
         dry_run,
     )
+
+
+def unlink(connection: Connection, head: Head, rule: str | None = None, size: int = 0) -> None:
+    """Take a locked conversation out of the store. With the `rule` of a pruning, record that."""
+    # Its forks pass to its own parent, whose entries they may hold too.
+    heir = connection.scalar(select(_c.parent_id).where(_c.id == head.id))
+    orphans = update(schema.conversations).where(_c.parent_id == head.id)
+    connection.execute(orphans.values(parent_id=heir))
+    for table in _AT_ONCE:
+        connection.execute(delete(table).where(table.c.conversation_id == head.id))
+    connection.execute(delete(schema.conversations).where(_c.id == head.id))
+    removal = (head.id, head.session_key, head.head_seq, size, head.updated_at, now(), rule, True)
+    connection.execute(insert(removals).values(removal))
+
+
+def purge(connection: Connection) -> bool:
+    """Delete some rows of a pending removal. Returns False once there is none."""
+    pending = select(_r.id).where(IS_PENDING).order_by(_r.id).limit(1).with_for_update()
+    conversation = connection.scalar(pending)
+    if conversation is None:
+        return False
+    if all(_purge(connection, table, conversation) for table in _IN_STEPS):
+        connection.execute(delete(removals).where(_r.id == conversation, _r.rule.is_(None)))
+        connection.execute(update(removals).where(_r.id == conversation).values(pending=false()))
+    return True
+
+
+def _purge(connection: Connection, table: Table, conversation: int) -> bool:
+    """Delete a conversation's first rows in one table. Returns whether those were all."""
+    ours, keys = table.c.conversation_id == conversation, list(table.primary_key)[1:]
+    first = select(table.c.get("size", literal(0)), *keys).where(ours).order_by(*keys)
+    rows = connection.execute(first.limit(STEP_ROWS)).all()
+    size, last = 0, None
+    for row in rows:
+        size, last = size + row[0], tuple(row[1:])
+        if size >= STEP_BYTES:
+            break
+    if last is None:
+        return True
+    if table is schema.documents:
+        search_index.remove(connection, conversation, 0, *last)
+    else:
+        connection.execute(delete(table).where(ours, tuple_(*keys) <= last))
+    return len(rows) < STEP_ROWS and size < STEP_BYTES

@@ -131,6 +131,18 @@ def release(connection: Connection, session_key: str, token: int) -> None:
         _HOLD.run(connection, conversation=head.id, token=0, lease=-(1 << 60), length=state.length)
 
 
+def revoke(connection: Connection, head: Head) -> bool:
+    """End the attempt that holds the draft, which then waits. Returns whether one was running."""
+    state = _state(connection, head)
+    if state:
+        release(connection, head.session_key, state.token)
+    return bool(state and state.running)
+
+
+def check(connection: Connection, turn: NewTurn) -> None:
+    _held(connection, turn, locked=False)
+
+
 def abort(connection: Connection, turn: NewTurn) -> CommitResult:
     head = heads.find(connection, turn.session_key, locked=True)
     if head and (known := turns.span(connection, head, turn.advancement_key)):
@@ -189,8 +201,8 @@ def _state(connection: Connection, head: Head) -> _State | None:
     return _State(*row) if row else None
 
 
-def _held(connection: Connection, turn: NewTurn) -> tuple[Head, _State]:
-    head = heads.find(connection, turn.session_key, locked=True)
+def _held(connection: Connection, turn: NewTurn, locked: bool = True) -> tuple[Head, _State]:
+    head = heads.find(connection, turn.session_key, locked=locked)
     state = _state(connection, head) if head else None
     if head is None or state is None or state.token != turn.token:
         raise LeaseLost(turn.session_key, f"turn {turn.advancement_key!r}")

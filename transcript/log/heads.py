@@ -123,3 +123,10 @@ def check_session(connection: Connection, head: Head, session_id: str | None) ->
     if (seq_of(session_id) or 0) < head.reset_seq:
         reason = f"the conversation was reset, and its live session is {head.session_id}"
         raise StaleTarget(head.session_key, reason)
+
+
+def check_not_erased(connection: Connection, head: Head, read: SessionTarget) -> None:
+    """What was made from an earlier reading may hold the text that an erasure took out."""
+    seq = seq_of(read.head)
+    if seq is not None and entries.exist(connection, head.id, seq, entries.END, "erasure"):
+        raise StaleTarget(head.session_key, "text was erased since it was read")

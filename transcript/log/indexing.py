@@ -177,6 +177,15 @@ def drop(connection: Connection, head: Head) -> None:
     _MOVE.many(connection, [(head.id, 0, 0, _NOW.rows(connection)[0][0])])
 
 
+def rewind(connection: Connection, head: Head, seq: int) -> None:
+    """Remove the part of a locked conversation's index that follows `seq`."""
+    if standings(connection, [head.session_key])[0].position > seq:
+        gone = search_index.lengths(connection, head.id, seq + 1, LAST_SEQ)
+        search_index.remove(connection, head.id, seq + 1)
+        _COUNT.many(connection, [(head.id, -len(gone), -weight(gone.values()))])
+        _MOVE.many(connection, [(head.id, seq, seq, _NOW.rows(connection)[0][0])])
+
+
 def drop_by_key(connection: Connection, session_key: str) -> None:
     if head := heads.find(connection, session_key, locked=True):
         drop(connection, head)

@@ -21,6 +21,11 @@ def post(connection: Connection, kind: str, name: str, body: str, live_for: int)
         connection.execute(insert(notices).values(kind=kind, name=name, posted_at=Now(), **values))
 
 
+def renew(connection: Connection, kind: str, name: str, live_for: int) -> None:
+    ours = update(notices).where(_n.kind == kind, _n.name == name)
+    connection.execute(ours.values(live_until=Now() + live_for))
+
+
 def listing(connection: Connection, kind: str) -> list[Notice]:
     rows = connection.execute(
         select(_n.name, _n.body, _n.posted_at, _n.live_until > Now())

@@ -68,7 +68,9 @@ def changes(replacements: Iterable[Replacement]) -> list[Change]:
 
 
 def rewrite(connection: Connection, target: SessionTarget, planned: list[Change]) -> RewriteResult:
-    return rewrite_locked(connection, heads.enter(connection, target), planned)
+    head = heads.enter(connection, target)
+    heads.check_not_erased(connection, head, target)
+    return rewrite_locked(connection, head, planned)
 
 
 def rewrite_locked(connection: Connection, head: Head, planned: list[Change]) -> RewriteResult:

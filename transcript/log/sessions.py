@@ -101,6 +101,7 @@ def _links(rows: Iterable[Row]) -> Iterator[Links]:
 def _check_unchanged(connection: Connection, head: Head, read_at: int, cut: int) -> None:
     for kind in ("rewrite", "retraction", "erasure"):
         for row in entries.walk(connection, head.id, after=read_at, kinds=kind):
-            if decode(row[BODY]).get("from_seq", cut) < cut:
+            # An erasure counts wherever it fell: the summary that this one extends may be its.
+            if kind == "erasure" or decode(row[BODY]).get("from_seq", cut) < cut:
                 reason = f"what it summarises has changed since (the {kind} at entry {row[SEQ]})"
                 raise StaleTarget(head.session_key, reason)

@@ -13,6 +13,7 @@ from transcript.db.query import Query, Row
 from transcript.errors import KeyConflict, LeaseLost, NotFound, TurnConflict
 from transcript.log import entries, heads, retractions
 from transcript.log.append import append, rows_for
+from transcript.log.eraser import MARKER
 from transcript.log.heads import Head
 from transcript.log.ids import entry_id
 from transcript.messages import role_of, text_of
@@ -120,7 +121,7 @@ def duplicate(connection: Connection, head: Head, turn: NewTurn, known: Span) ->
     stored = entries.bodies(connection, head.id, known.first_seq, known.last_seq, revision=1)
     retried = [record.body for record in turn.records]
     differs = not same_messages(stored, retried)
-    if differs:
+    if differs and not _erased(connection, head, known):
         check_opening(turn, stored)
     current = entries.to_entries(_rows(connection, head, known))
     return CommitResult("duplicate", differs, current, head.target)
@@ -138,7 +139,7 @@ def same_messages(these: Sequence[str], those: Sequence[str]) -> bool:
     )
 
 
-def check_opening(turn: NewTurn, stored: Iterable[str]) -> None:
+def check_opening(turn: NewTurn, stored: Sequence[str]) -> None:
     """A retry opens with the same input. All of it counts, or a shared system prompt would pass."""
 
     def opening(bodies: Iterable[str]) -> list[tuple[str, str]]:
@@ -147,6 +148,8 @@ def check_opening(turn: NewTurn, stored: Iterable[str]) -> None:
         inputs = [first, *takewhile(_is_input, messages)] if _is_input(first) else [first]
         return [(role_of(message), text_of(message)) for message in inputs]
 
+    if any(MARKER in body for body in stored):
+        return  # erased, as a draft or in a fork's parent, so there is nothing to compare with
     retried = opening(record.body for record in turn.records)
     if any(this != that for this, that in zip(opening(stored), retried, strict=False)):
         raise KeyConflict(turn.session_key, turn.advancement_key)
@@ -177,6 +180,14 @@ def _end_draft(connection: Connection, head: Head, turn: NewTurn) -> None:
             turn, [row[-1] for row in DRAFT_RECORDS.rows(connection, conversation=head.id)]
         )
     remove_draft(connection, head)
+
+
+def _erased(connection: Connection, head: Head, known: Span) -> bool:
+    return any(
+        known.first_seq <= seq <= known.last_seq
+        for row in entries.walk(connection, head.id, after=known.last_seq, kinds="erasure")
+        for seq in decode(row[entries.BODY]).get("seqs", ())
+    )
 
 
 def _rows(connection: Connection, head: Head, known: Span) -> list[Row]:

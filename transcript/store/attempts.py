@@ -77,6 +77,10 @@ class Attempt:
         """Extend the lease. Adding a step does so too."""
         await self._backend.write(drafts.add, self._open(), self._claim, 0, [])
 
+    async def check(self) -> None:
+        """Raise `LeaseLost` if the draft was taken over, ended or erased from. It only reads."""
+        await self._backend.read(drafts.check, self._open(), snapshot=False)
+
     def renewing(self) -> AbstractContextManager[None]:
         """Keep the lease for the length of a `with` block."""
         return leases.renewing(self.renew, self._claim.lease / 1e6)

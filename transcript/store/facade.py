@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Collection, Coroutine, Generator, Iterable, Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
+from pathlib import Path
 from typing import Any, Self
 
 from transcript import limits
+from transcript.db import backup, upkeep
 from transcript.db.backend import Backend
 from transcript.db.location import Location, backend_for
 from transcript.db.migrate import ensure_schema
@@ -19,6 +21,7 @@ from transcript.log import (
     lineage,
     moments,
     notes,
+    retention,
     retractions,
     rewrites,
     sessions,
@@ -33,21 +36,28 @@ from transcript.models import (
     Conversation,
     DeleteResult,
     Entry,
+    EraseResult,
     Json,
     Listing,
     Page,
+    Pruned,
+    PruneResult,
     Replacement,
     Revision,
     RewriteResult,
     Session,
     Turn,
+    Verification,
 )
+from transcript.store import checks
 from transcript.store.attempts import Drafts
 from transcript.store.calls import Calls
 from transcript.store.commits import Commits, new_turn
 from transcript.store.consumers import Consumers
+from transcript.store.erasure import Erasure
 from transcript.store.index import Index
 from transcript.store.notices import Notices
+from transcript.store.retention import prune, purge
 from transcript.store.search import Search
 from transcript.store.subagents import Subagents
 from transcript.store.work import Work
@@ -355,7 +365,70 @@ class Store:
         result = await run(deletion.remove, inputs.target(conversation), forks, dry_run)
         for session_key in result.deleted:
             self._windows.forget(session_key)
+        if not dry_run:
+            await purge(self.backend)
         return result
+
+    async def erase(
+        self,
+        *,
+        text: str,
+        conversation: Place | None = None,
+        prefix: str | None = None,
+        everywhere: bool = False,
+        dry_run: bool = False,
+    ) -> EraseResult:
+        """Replace a literal text with a marker, in one scope and its forks, for good.
+
+        Where it is found, derived data is dropped and a running turn loses its lease. An SQLite
+        file is then rewritten, while writers wait. If it is interrupted, call it again.
+        """
+        erasure = Erasure(self.backend, text, bool(dry_run), self._windows.forget)
+        return await erasure.run(conversation, prefix, everywhere)
+
+    async def prune(
+        self,
+        *,
+        older_than: timedelta | None = None,
+        max_bytes: int | None = None,
+        prefix: str = "",
+        dry_run: bool = False,
+    ) -> PruneResult:
+        """Delete conversations idle for `older_than`, then the oldest until `max_bytes` remain."""
+        result = await prune(self.backend, older_than, max_bytes, prefix, bool(dry_run))
+        for each in result.pruned:
+            self._windows.forget(each.session_key)
+        return result
+
+    async def pruned(self, *, prefix: str = "", limit: int = 100) -> list[Pruned]:
+        """The record of what `prune` has taken, newest first."""
+        inputs.key(prefix, "prefix", may_be_empty=True)
+        inputs.number(limit, "limit", 1, limits.PAGE_ENTRIES)
+        return await self.backend.read(retention.record, prefix, limit)
+
+    # Upkeep
+
+    async def verify(self, conversation: Place | None = None, *, prefix: str = "") -> Verification:
+        """Look for damage, by default in the database itself and every conversation."""
+        return await checks.verified(self, conversation, prefix)
+
+    async def rebuild(
+        self, conversation: Place | None = None, *, prefix: str = "", state: bool = False
+    ) -> int:
+        """Build the search index again and, with `state`, have every consumer start afresh."""
+        return await checks.rebuild(self, conversation, prefix, bool(state))
+
+    async def vacuum(self, *, full: bool = False) -> bool:
+        """Free the space of what was removed. False means that a reader kept SQLite from it.
+
+        Writers wait on SQLite. With `full`, PostgreSQL rewrites its tables, and everyone waits.
+        """
+        await purge(self.backend)
+        return await upkeep.vacuum(self.backend, full=bool(full))
+
+    async def backup(self, destination: Location) -> int:
+        """Copy one moment of the store to a new file, while writers go on. Returns its size."""
+        return await backup.back_up(self.backend, Path(destination).expanduser())
 
 
 class Opening:

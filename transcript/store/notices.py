@@ -21,5 +21,10 @@ class Notices:
         names, body = (inputs.key(kind, "kind"), inputs.key(name, "name")), inputs.metadata(details)
         await self._backend.write(notices.post, *names, body or "{}", round(live_for * 1e6) or -1)
 
+    async def renew(self, kind: str, name: str, *, live_for: float) -> None:
+        """Renew or withdraw a notice and leave its details, which an erasure may have changed."""
+        names = inputs.key(kind, "kind"), inputs.key(name, "name")
+        await self._backend.write(notices.renew, *names, round(live_for * 1e6) or -1)
+
     async def list(self, kind: str) -> list[Notice]:
         return await self._backend.read(notices.listing, inputs.key(kind, "kind"))

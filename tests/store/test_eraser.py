@@ -1,0 +1,130 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.messages import calls
+from transcript import InvalidInput
+from transcript.log.eraser import MARKER, Eraser
+from transcript.messages import dialect_of, links_of
+
+SECRET = "sk-9f3k"
+
+
+@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@given(
+    st.text('ab"\\/\né😀\0.*[', min_size=1, max_size=8),
+    st.lists(st.booleans(), max_size=3),
+)
+def test_text_is_found_however_often_it_was_escaped_and_the_json_around_it_holds(middle, layers):
+    secret = f"K{middle}Z"
+    written = f"before {secret} after"
+    for ascii_only in layers:
+        written = json.dumps({"v": written}, ensure_ascii=ascii_only)
+    eraser = Eraser(secret)
+
+    assert eraser.may_be_in(json.dumps({"content": written}))
+    erased = eraser.text(written)
+    assert eraser.text(erased) == erased
+    for _ in layers:
+        erased = json.loads(erased)["v"]
+    assert erased == f"before {MARKER} after"
+
+
+@pytest.mark.parametrize(
+    ("secret", "arguments", "erased"),
+    [
+        ("a/b", '{"p":  "a\\/b"}', {"p": MARKER}),
+        ("é-1", '{"p": "\\u00E9-1"}', {"p": MARKER}),
+        ("4111111111", '{"card": 4111111111, "n": 2}', {"card": MARKER, "n": 2}),
+    ],
+)
+def test_a_calls_arguments_stay_json(secret, arguments, erased):
+    message = Eraser(secret).message(calls("c", arguments=arguments))
+    assert dialect_of(message).calls(message)[0].arguments == erased
+
+
+def test_keys_that_become_alike_keep_their_values():
+    erased = Eraser(SECRET).value({SECRET: 1, MARKER: 2})
+    assert sorted(erased.values()) == [1, 2]
+    assert SECRET not in json.dumps(erased)
+
+
+def test_the_marker_is_never_erased_again():
+    eraser = Eraser("erased")
+    assert eraser.text(eraser.text("it was erased")) == f"it was {MARKER}"
+
+
+def assistant(*content, **more):
+    return {"role": "assistant", "content": list(content), **more}
+
+
+SAID = {"type": "text", "text": "fine"}
+SIGNED = {
+    "thinking": assistant({"type": "thinking", "thinking": SECRET, "signature": "SIG"}, SAID),
+    "thinking alone": assistant({"type": "thinking", "thinking": SECRET, "signature": "SIG"}),
+    "search": assistant(
+        {"type": "server_tool_use", "id": "SIG", "name": "web_search", "input": {}},
+        {
+            "type": "web_search_tool_result",
+            "tool_use_id": "SIG",
+            "content": [{"title": SECRET, "encrypted_content": "SIG"}],
+        },
+        SAID,
+    ),
+    "reasoning item": {
+        "type": "reasoning",
+        "id": "rs_1",
+        "summary": [{"type": "summary_text", "text": SECRET}],
+        "encrypted_content": "SIG",
+    },
+    "text": assistant({"type": "text", "text": SECRET, "textSignature": "SIG"}, stopReason="stop"),
+    "call": assistant(
+        {
+            "type": "toolCall",
+            "id": "c",
+            "name": "run",
+            "arguments": {"key": SECRET},
+            "thoughtSignature": "SIG",
+        }
+    ),
+    "chat call": {
+        "role": "assistant",
+        "tool_calls": [
+            calls("c", arguments=json.dumps({"key": SECRET}))["tool_calls"][0]
+            | {"extra_content": {"google": {"thought_signature": "SIG"}}}
+        ],
+    },
+    "part": {
+        "kind": "response",
+        "parts": [
+            {"part_kind": "thinking", "content": SECRET, "signature": "SIG"},
+            {"part_kind": "text", "content": "fine"},
+        ],
+    },
+}
+
+
+@pytest.mark.parametrize("message", SIGNED.values(), ids=SIGNED)
+def test_a_signed_block_that_is_touched_goes_and_calls_stay(message):
+    assert dialect_of(message).signed(message)
+    assert Eraser("elsewhere").message(message) == message
+
+    erased = Eraser(SECRET).message(message)
+
+    assert SECRET not in json.dumps(erased)
+    assert "SIG" not in json.dumps(erased)
+    assert links_of(erased)[:3] == links_of(message)[:3]
+
+
+def test_a_signed_block_that_is_not_touched_stays():
+    thinking = {"type": "thinking", "thinking": "hmm", "signature": "SIG"}
+    erased = Eraser(SECRET).message(assistant(thinking, {"type": "text", "text": SECRET}))
+    assert erased == assistant(thinking, {"type": "text", "text": MARKER})
+
+
+@pytest.mark.parametrize("text", ["", " ", None, "x" * 20_000, f"a{MARKER}", "user", "tool_call"])
+def test_text_that_cannot_be_erased_safely_is_refused(text):
+    with pytest.raises(InvalidInput):
+        Eraser(text)

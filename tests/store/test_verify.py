@@ -1,0 +1,153 @@
+import asyncio
+import stat
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from engines import Host
+from engines.testing import ScriptedModel
+from tests.support import postgres
+from tests.support.agents import run
+from tests.support.messages import user
+from tests.support.stores import dump, fill, run_sql, stored
+from transcript import Conflict, NotFound, Replacement, Store, StoreError
+from transcript.db.backup import _for_libpq
+from transcript.db.schema import metadata
+
+
+async def lived_in(store):
+    """Entries 1-6 are messages, 7 a rewrite, 8 a compaction, and 9-10 a hosted turn."""
+    entries = await fill(store, 3)
+    await store.rewrite_transcript_entries("chat", [Replacement(entries[0].id, user("short"))])
+    await store.create_successor("chat", summary="hello", first_kept_entry_id=entries[2].id)
+    async with Host(store, system_prompt="Be brief.") as host:
+        await run(host, "hosted", "question", ScriptedModel("answer"))
+    await store.drafts.admit("chat", [user("under way")], advancement_key="next")
+    await store.index()
+
+
+DAMAGE = [
+    ("log", "DELETE FROM transcript_entries WHERE seq = 3"),
+    ("log", "UPDATE transcript_entries SET body = '{\"role' WHERE seq = 3"),
+    ("log", "UPDATE transcript_entries SET body = replace(body, 'answer', 'a') WHERE seq = 4"),
+    ("log", "UPDATE transcript_entries SET role = 'tool' WHERE seq = 3"),
+    ("head", "DELETE FROM transcript_entries WHERE seq = 10"),
+    ("head", "UPDATE transcript_conversations SET head_nonce = 1"),
+    ("head", "UPDATE transcript_conversations SET turns = 9"),
+    ("head", "UPDATE transcript_conversations SET last_key = 'turn-0'"),
+    ("turns", "DELETE FROM transcript_turns WHERE first_seq = 3"),
+    ("turns", "UPDATE transcript_turns SET last_seq = 5 WHERE first_seq = 3"),
+    ("turns", "DELETE FROM transcript_entries WHERE seq IN (3, 4)"),
+    ("revisions", "DELETE FROM transcript_revisions"),
+    ("revisions", "UPDATE transcript_revisions SET body = ''"),
+    ("revisions", "UPDATE transcript_entries SET revision = 1"),
+    ("sessions", "UPDATE transcript_conversations SET session_id = '3-abc'"),
+    ("sessions", "UPDATE transcript_entries SET body = replace(body, 'r_seq\":0', 'r_seq\":4')"),
+    ("sessions", "UPDATE transcript_entries SET body = replace(body, 't_seq\":3', 't_seq\":30')"),
+    ("sessions", "UPDATE transcript_entries SET body = '{}' WHERE seq = 8"),
+    ("draft", "DELETE FROM transcript_draft_messages"),
+    ("calls", "DELETE FROM transcript_texts"),
+    ("calls", "UPDATE transcript_calls SET number = 2"),
+    ("calls", "UPDATE transcript_calls SET request = replace(request, 'hosted', 'unknown')"),
+    ("state", "UPDATE transcript_consumers SET position = 99"),
+    ("index", "DELETE FROM transcript_documents WHERE seq = 3"),
+    ("index", "UPDATE transcript_totals SET messages = 1"),
+    ("database", "DELETE FROM transcript_conversations"),
+]
+
+
+async def test_each_kind_of_damage_is_caught_by_its_check(store):
+    await lived_in(store)
+    sound = await dump(store)
+
+    def put_back(connection):
+        for name, rows in sound.items():
+            connection.execute(metadata.tables[name].delete())
+            if rows:
+                connection.execute(metadata.tables[name].insert(), [row._asdict() for row in rows])
+
+    for check, statement in DAMAGE:
+        await run_sql(store, statement.replace(":", "\\:"))
+        assert check in {each.check for each in (await store.verify()).problems}, statement
+        await store.backend.write(put_back)
+    checked = await store.verify()
+    assert (checked.conversations, checked.entries, checked.problems) == (1, 10, [])
+    with pytest.raises(NotFound):
+        await store.verify("mistyped")
+
+
+async def test_a_missing_part_of_the_schema_is_caught(store):
+    await run_sql(store, "ALTER TABLE transcript_notices RENAME TO elsewhere")
+    try:
+        [problem] = (await store.verify()).problems
+    finally:
+        await run_sql(store, "ALTER TABLE elsewhere RENAME TO transcript_notices")
+    assert problem.text == "The schema lacks transcript_notices."
+
+
+async def test_a_damaged_page_of_the_file_is_caught(sqlite_path):
+    async with Store.open(sqlite_path) as store:
+        await fill(store, 200)
+    data = bytearray(Path(sqlite_path).read_bytes())
+    page = data.index(b"question 100") // 2048 * 2048
+    data[page : page + 2048] = bytes(2048)
+    Path(sqlite_path).write_bytes(data)
+
+    async with Store.open(sqlite_path, read_only=True) as store:
+        assert (await store.verify()).problems[0].check == "database"
+
+
+async def test_a_rebuild_mends_the_index_and_on_request_restarts_consumers(store):
+    await lived_in(store)
+    await run_sql(store, "DELETE FROM transcript_documents WHERE seq = 3")
+
+    async def count(turn, lease):
+        lease.state.put("turns", await lease.state.get("turns", 0) + 1)
+
+    await store.consumers.catch_up("chat", "counter", count)
+
+    assert await store.rebuild() == 1
+    assert (await store.verify()).problems == []
+    assert await store.search('"question 1"', conversation="chat")
+    assert (await store.consumers.get("chat", "counter")).lag == 0
+    await store.rebuild("chat", state=True)
+    assert (await store.consumers.get("chat", "counter")).position == 0
+    assert (await dump(store))["transcript_state"] == []
+
+
+async def test_a_backup_taken_during_commits_is_a_whole_store(store, location, tmp_path):
+    await lived_in(store)
+    copy, commits = tmp_path / "copy", 0
+    copying = asyncio.ensure_future(store.backup(copy))
+    while not copying.done():
+        await fill(store, 1, key="busy", start=commits)
+        commits += 1
+
+    assert await copying == copy.stat().st_size
+    assert stat.S_IMODE(copy.stat().st_mode) == 0o600
+    with pytest.raises(Conflict):
+        await store.backup(copy)
+    with pytest.raises(StoreError):
+        await store.backup(tmp_path / "missing" / "copy")
+    assert not list(tmp_path.glob(".*"))
+    expected, restored = await stored(store), copy
+    if store.backend.name == "postgresql":
+        await store.close()
+        namespace, restored = location.rpartition("=")[2], location
+        await postgres.execute(location, f"DROP SCHEMA {namespace} CASCADE")
+        await postgres.execute(location, f"CREATE SCHEMA {namespace}")
+        subprocess.run(["pg_restore", "-1", "-d", _for_libpq(location)[0], copy], check=True)
+    async with Store.open(restored) as again:
+        assert await stored(again) == expected
+        await fill(again, 1, key="new")
+        assert await again.search("question", conversation="chat")
+        assert (await again.verify()).problems == []
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["u:p%40ss@h:1/d?sslmode=require", "u@h:1/d?password=p%40ss&search_path=s&sslmode=require"],
+)
+def test_a_password_stays_off_the_command_line_of_pg_dump(url):
+    assert _for_libpq(f"postgresql://{url}") == ("postgresql://u@h:1/d?sslmode=require", "p@ss")

@@ -1,0 +1,33 @@
+"""Dropping what consumers made of a conversation, so that they make it again."""
+
+from sqlalchemy import Connection, delete, false, update
+
+from transcript.db.query import Now
+from transcript.db.schema import consumers
+from transcript.db.schema import state as values
+from transcript.log import heads, indexing, state
+from transcript.log.heads import Head
+
+STEP = 1_000  # entries whose derived data one transaction drops
+
+
+def rewind(connection: Connection, session_key: str, seq: int, with_state: bool) -> None:
+    """Drop what was made from the entries after `seq`. Each such step leaves all consistent."""
+    if head := heads.find(connection, session_key, locked=True):
+        indexing.rewind(connection, head, seq)
+        if with_state:
+            state.invalidate(connection, head, {"from_seq": seq + 1})
+
+
+def drop(connection: Connection, head: Head) -> None:
+    """Drop it all, and end every lease: what a holder has read may no longer be stored."""
+    connection.execute(delete(values).where(values.c.conversation_id == head.id))
+    zeros = dict.fromkeys(("position", "reached", "token", "lease_until", "failures"), 0)
+    afresh = update(consumers).values(**zeros, parked=false(), error=None, due_at=Now())
+    connection.execute(afresh.where(consumers.c.conversation_id == head.id))
+    indexing.drop(connection, head)
+
+
+def drop_by_key(connection: Connection, session_key: str, with_state: bool) -> None:
+    if head := heads.find(connection, session_key, locked=True):
+        (drop if with_state else indexing.drop)(connection, head)

@@ -1,0 +1,247 @@
+"""Erasing a text from one conversation: read to find it, then replace it a batch at a time.
+
+Each batch is a whole erasure. It appends its entry, drops the derived data and ends every lease,
+so a kill between two leaves nothing inconsistent, and nothing read before one can be stored.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from sqlalchemy import (
+    Connection,
+    Table,
+    bindparam,
+    case,
+    delete,
+    func,
+    insert,
+    null,
+    select,
+    tuple_,
+    update,
+)
+
+from transcript import limits
+from transcript.db import schema
+from transcript.db.query import Bytes, Query
+from transcript.log import calls, derived, drafts, entries, heads
+from transcript.log.append import append_event
+from transcript.log.entries import KIND, REVISION
+from transcript.log.eraser import Eraser
+from transcript.log.heads import Head
+from transcript.log.ids import now
+from transcript.messages.codec import decode, encode
+from transcript.models import Json
+
+BATCH_ROWS, BATCH_BYTES = 250, 2 * limits.MIB
+_PAGE = 500  # rows
+_SMALL = 8_192  # bytes; a larger value is fetched alone
+_DIGEST = re.compile(r'(?<=")[0-9a-f]{24}(?=")')
+
+Key = tuple[Any, ...]
+
+
+class Column:
+    """A column that may hold the text. A `label` beside it is a key, which cannot be changed."""
+
+    def __init__(self, what: str, table: Table, name: str, label: str | None = None) -> None:
+        self.what, self.table, self.name = what, table, name
+        owner, *self._keys = table.primary_key
+        self.start: Key = tuple("" if key.type.python_type is str else -1 for key in self._keys)
+        self._owner, value = owner, table.c[name]
+        rows = select(
+            table.c.kind if table is schema.entries else null(),
+            table.c[label] if label else null(),
+            Bytes(value),
+            case((Bytes(value) <= _SMALL, value)),
+            *self._keys,
+        ).where(owner == bindparam("conversation"))
+        if self._keys:
+            after = [bindparam(f"k{n}", type_=key.type) for n, key in enumerate(self._keys)]
+            rows = rows.where(tuple_(*self._keys) > tuple_(*after)).order_by(*self._keys)
+        self._page = Query(rows.limit(_PAGE))
+
+    def page(self, connection: Connection, conversation: int, after: Key) -> list[Sequence[Any]]:
+        keys = {f"k{n}": value for n, value in enumerate(after)}
+        return self._page.rows(connection, conversation=conversation, **keys)
+
+    def get(self, connection: Connection, conversation: int, key: Key) -> str | None:
+        one = select(self.table.c[self.name]).where(*self.at(conversation, key))
+        value: str | None = connection.scalar(one)
+        return value
+
+    def at(self, conversation: int, key: Key) -> list[Any]:
+        return [self._owner == conversation, *map(lambda c, v: c == v, self._keys, key)]
+
+
+# Text moves only down this list (a draft commits, an entry becomes a revision), so a pass in this
+# order cannot be sidestepped.
+COLUMNS = (
+    Column("draft messages", schema.draft_messages, "body"),
+    Column("metadata", schema.drafts, "metadata", "advancement_key"),
+    Column("entries", schema.entries, "body", "advancement_key"),
+    Column("revisions", schema.revisions, "body"),
+    Column("metadata", schema.turns, "metadata"),
+    Column("metadata", schema.conversations, "metadata", "forked_from"),
+    Column("call records", schema.texts, "body"),
+    Column("call records", schema.calls, "error", "advancement_key"),
+    Column("call records", schema.calls, "model", "engine"),
+    Column("call records", schema.calls, "request"),
+    Column("derived values", schema.state, "body"),
+    Column("consumer errors", schema.consumers, "error", "name"),
+)
+
+
+class Place(NamedTuple):
+    column: int
+    key: Key
+
+
+START = Place(0, COLUMNS[0].start)
+
+
+@dataclass(slots=True)
+class Found:
+    places: list[Place] = field(default_factory=list)
+    size: int = 0
+    in_keys: bool = False
+    in_numbers: bool = False  # or across the punctuation of JSON
+    next: Place | None = None
+
+
+class Erased(NamedTuple):
+    counts: Counter[str]
+    interrupted: bool
+
+
+def find(connection: Connection, conversation: int, eraser: Eraser, after: Place) -> Found:
+    """The next places that hold the text. It reads a bounded amount, and says where to go on."""
+    found, read = Found(), 0
+    for place, kind, label, size, value in _values(connection, conversation, after):
+        column = COLUMNS[place.column]
+        found.in_keys |= bool(label) and eraser.survives_in(label)
+        if size and value is None:
+            value = column.get(connection, conversation, place.key)
+        if value and eraser.may_be_in(value):
+            erased = _erased(eraser, column, kind, value)
+            if erased != value:
+                found.places.append(place)
+                found.size += size
+            if column.name in ("body", "metadata") and kind in (None, "message", "note"):
+                found.in_numbers |= eraser.survives_in(erased)
+        read += 500 + (size or 0)
+        if read >= BATCH_BYTES or len(found.places) >= BATCH_ROWS:
+            found.next = place
+            break
+    return found
+
+
+def erase(
+    connection: Connection, session_key: str, conversation: int, eraser: Eraser, places: list[Place]
+) -> Erased:
+    counts: Counter[str] = Counter()
+    head = heads.find(connection, session_key, locked=True)
+    if head is None or head.id != conversation:
+        return Erased(counts, False)
+    seqs: set[int] = set()
+    digests: dict[str, str] = {}
+    for number, key in places:
+        column = COLUMNS[number]
+        table, where = column.table, column.at(head.id, key)
+        row = entries.at(connection, head.id, *key) if table is schema.entries else None
+        value = column.get(connection, head.id, key)
+        erased = value and _erased(eraser, column, row[KIND] if row else None, value)
+        if erased is None or erased == value:
+            continue
+        counts[column.what] += 1
+        if table is schema.texts:  # its digest would confirm a guess
+            connection.execute(delete(table).where(*where))
+            digests[key[0]] = calls.keep_text(connection, head, erased)
+            continue
+        changes: Json = {column.name: erased}
+        if "size" in table.c:
+            changes["size"] = len(erased.encode())
+        if row and row[KIND] == "message":  # so that a rewrite planned before is stale
+            kept = (head.id, key[0], row[REVISION], now(), erased)
+            connection.execute(insert(schema.revisions).values(kept))
+            changes["revision"] = row[REVISION] + 1
+        if table in (schema.entries, schema.revisions):
+            seqs.add(key[0])
+        connection.execute(update(table).where(*where).values(changes))
+    _mend_calls(connection, head, digests)
+    derived.drop(connection, head)
+    interrupted = drafts.revoke(connection, head)
+    what = {"from_seq": min(seqs, default=head.head_seq + 1), "seqs": sorted(seqs)}
+    append_event(connection, head, "erasure", what)
+    return Erased(counts, interrupted)
+
+
+def erase_shared(connection: Connection, eraser: Eraser, dry_run: bool) -> int:
+    """Erase from what belongs to no conversation: notices, and the record of prunings."""
+    changed = 0
+    for value in (schema.notices.c.body, schema.removals.c.session_key):
+        keys, after = tuple_(*value.table.primary_key), None
+        rows = select(value, *keys.clauses).order_by(*keys.clauses).limit(_PAGE)
+        while page := connection.execute(rows.where(keys > after) if after else rows).all():
+            after = tuple(page[-1][1:])
+            for text, *key in page:
+                is_json = value.name == "body"
+                erased = encode(eraser.value(decode(text)))[0] if is_json else eraser.text(text)
+                changed += erased != text
+                if erased != text and not dry_run:
+                    one = update(value.table).where(keys == tuple(key))
+                    connection.execute(one.values({value.name: erased}))
+    return changed
+
+
+def _values(connection: Connection, conversation: int, after: Place) -> Iterator[Any]:
+    for number, column in list(enumerate(COLUMNS))[after.column :]:
+        key = after.key if number == after.column else column.start
+        if not key and number == after.column:
+            continue  # its one row was the last read
+        while True:
+            rows = column.page(connection, conversation, key)
+            for row in rows:
+                key = tuple(row[4:])
+                yield Place(number, key), *row[:4]
+            if len(rows) < _PAGE:
+                break
+
+
+def _erased(eraser: Eraser, column: Column, kind: str | None, stored: str) -> str:
+    if column.name in ("error", "model"):
+        return eraser.text(stored)
+    value = decode(stored)
+    if column.name == "request":  # ours, but for the names of fields that were not sent
+        parts = [part | _within(eraser, part, "without") for part in value["parts"]]
+        erased = value | {"parts": parts}
+    elif kind not in (None, "message", "note"):
+        erased = value | _within(eraser, value, "summary", "metadata")
+    elif column.name == "metadata" or kind == "note" or column.table is schema.state:
+        erased = eraser.value(value)
+    else:
+        erased = eraser.message(value)
+    return stored if erased == value else encode(erased)[0]
+
+
+def _within(eraser: Eraser, holder: Json, *names: str) -> Json:
+    return {name: eraser.value(holder[name]) for name in names if name in holder}
+
+
+def _mend_calls(connection: Connection, head: Head, digests: dict[str, str]) -> None:
+    c = schema.calls.c
+    ours = update(schema.calls).where(c.conversation_id == head.id)
+    # A call under way may end in an error that quotes its request. See `calls.end`.
+    connection.execute(ours.where(c.ended_at.is_(None)).values(nonce=-func.abs(c.nonce)))
+    requests = select(c.number, c.request).where(c.conversation_id == head.id).order_by(c.number)
+    after = 0
+    while digests and (
+        page := connection.execute(requests.where(c.number > after).limit(_PAGE)).all()
+    ):
+        for after, request in page:
+            mended = _DIGEST.sub(lambda old: digests.get(old[0], old[0]), request)
+            if mended != request:
+                connection.execute(ours.where(c.number == after).values(request=mended))

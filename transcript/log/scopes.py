@@ -1,0 +1,43 @@
+"""Going through many conversations, a page at a time."""
+
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, select
+
+from transcript.db.schema import conversations, subagents
+from transcript.log.prefixes import under
+
+_PAGE = 500
+_c = conversations.c
+
+
+class Member(NamedTuple):
+    id: int
+    session_key: str
+    head_seq: int
+    parent_id: int | None
+
+
+def page(connection: Connection, session_key: str | None, prefix: str, after: str) -> list[Member]:
+    """One conversation or, without a key, the next under a prefix. A draft alone counts."""
+    inside = under(_c.session_key, prefix) if session_key is None else _c.session_key == session_key
+    rows = _members.where(inside, _c.session_key > after).order_by(_c.session_key).limit(_PAGE)
+    return [Member(*row) for row in connection.execute(rows)]
+
+
+def forks(connection: Connection, parent: Member) -> list[Member]:
+    return _where(connection, _c.parent_id == parent.id)
+
+
+def relatives(connection: Connection, member: Member) -> list[Member]:
+    """The conversation that it was forked from, and the subagents that it spawned empty."""
+    s = subagents.c
+    spawned = select(s.conversation_id).where(s.parent_key == member.session_key, s.mode != "fork")
+    return _where(connection, _c.id == member.parent_id) + _where(connection, _c.id.in_(spawned))
+
+
+_members = select(*_c[Member._fields])
+
+
+def _where(connection: Connection, which: ColumnElement[bool]) -> list[Member]:
+    return [Member(*row) for row in connection.execute(_members.where(which).order_by(_c.id))]

@@ -1,0 +1,227 @@
+"""Checking that a conversation's rows agree with each other. Each check yields what is wrong."""
+
+from collections.abc import Callable, Iterator
+from itertools import groupby, islice
+from typing import Any, get_args
+
+from sqlalchemy import Connection, Select, Table, exists, func, select
+
+from transcript.db import schema
+from transcript.db.schema import IS_PENDING
+from transcript.log import deletion, entries, heads, lineage, turns
+from transcript.log.entries import BODY, KEY, KIND, ROLE, SEQ, SIZE
+from transcript.log.heads import Head
+from transcript.messages import role_of
+from transcript.messages.codec import decode
+from transcript.models import Json, Kind, Problem
+
+_MOST = 5  # problems of one check in one conversation
+_PAGE = 1_000
+_UNREADABLE = (ValueError, LookupError, TypeError)
+
+_e, _t, _r = schema.entries.c, schema.turns.c, schema.revisions.c
+
+
+def problems(connection: Connection, session_key: str) -> list[Problem]:
+    head = heads.find(connection, session_key)
+    found: list[Problem] = []
+    for name, check in _CHECKS.items() if head else ():
+        assert head is not None
+        try:
+            for text in islice(check(connection, head), _MOST):
+                found.append(Problem(name, session_key, text))
+        except _UNREADABLE:
+            found.append(Problem(name, session_key, "A record that it needs cannot be read."))
+    return found
+
+
+def orphans(connection: Connection) -> list[str]:
+    """Rows of no conversation, other than those of a removal that is under way."""
+    found = []
+    for table in deletion.OWNED:
+        owners = select(table.c.conversation_id.label("id")).distinct().subquery()
+        owned = exists().where(schema.conversations.c.id == owners.c.id)
+        leaving = exists().where(schema.removals.c.id == owners.c.id, IS_PENDING)
+        if count := connection.scalar(select(func.count(owners.c.id)).where(~owned, ~leaving)):
+            found.append(f"{table.name} has rows of {count:,} conversations that do not exist.")
+    return found
+
+
+def _log(connection: Connection, head: Head) -> Iterator[str]:
+    previous = 0
+    for row in entries.walk(connection, head.id, after=-entries.END, kinds="all"):
+        seq, message = row[SEQ], _object(row[BODY])
+        if seq != previous + 1:
+            yield f"Entry {seq} follows entry {previous}."
+        previous = seq
+        if message is None or row[KIND] not in get_args(Kind):
+            yield f"Entry {seq} cannot be read."
+        elif row[SIZE] != len(row[BODY].encode()):
+            yield f"Entry {seq} is not of the size at which it was stored."
+        elif row[ROLE] != (role_of(message) if row[KIND] == "message" else None):
+            yield f"Entry {seq} is not of the role with which it was stored."
+
+
+def _head(connection: Connection, head: Head) -> Iterator[str]:
+    def newest(kinds: entries.Kinds, column: int, otherwise: object) -> object:
+        seqs = entries.scan(connection, head.id, kinds=kinds, newest_first=True, limit=1)
+        return seqs[0][column] if seqs else otherwise
+
+    facts = {
+        "last entry": (head.head_seq, newest("all", SEQ, 0)),
+        "last entry's nonce": (head.head_nonce, newest("all", entries.NONCE, head.nonce)),
+        "last reset": (head.reset_seq, newest("reset", SEQ, 0)),
+        "last turn": (head.last_key, newest("messages", KEY, "")),
+        "count of messages": (
+            head.messages,
+            _count(connection, head, schema.entries, _e.kind == "message"),
+        ),
+        "count of turns": (head.turns, _count(connection, head, schema.turns)),
+    }
+    for name, (stated, actual) in facts.items():
+        if stated != actual:
+            yield f"The head gives {stated!r} as the {name}, and the log {actual!r}."
+
+
+def _turns(connection: Connection, head: Head) -> Iterator[str]:
+    keyed = select(_e.seq, _e.advancement_key, _t.first_seq, _t.last_seq).outerjoin_from(
+        schema.entries,
+        schema.turns,
+        (_t.conversation_id == _e.conversation_id) & (_t.advancement_key == _e.advancement_key),
+    )
+    rows = _paged(connection, keyed.where(_e.conversation_id == head.id, _e.kind == "message"))
+    whole = 0
+    for (key, first, last), members in groupby(rows, lambda row: tuple(row[1:])):
+        seqs = [row[0] for row in members]
+        whole += first is not None
+        if first is None:
+            yield f"Entry {seqs[0]} belongs to turn {key!r}, which is not recorded."
+        elif (first, last, last - first + 1) != (seqs[0], seqs[-1], len(seqs)):
+            yield (
+                f"Turn {key!r} is recorded as entries {first} to {last}, and has "
+                f"{len(seqs)} from {seqs[0]} to {seqs[-1]}."
+            )
+    if (empty := _count(connection, head, schema.turns) - whole) > 0:
+        yield f"Turns that are recorded and have no messages: {empty:,}."
+
+
+def _revisions(connection: Connection, head: Head) -> Iterator[str]:
+    revised = select(_e.seq, _e.revision).where(_e.conversation_id == head.id, _e.revision != 1)
+    old = select(_r.revision, _r.body).where(_r.conversation_id == head.id)
+    seen = 0
+    for seq, current in _paged(connection, revised):
+        kept = [
+            number if _object(body) is not None else None
+            for number, body in _paged(connection, old.where(_r.seq == seq), 8)
+        ]
+        seen += len(kept)
+        if len(kept) != current - 1 or kept != list(range(1, current)):
+            yield f"Entry {seq} is at revision {current}, and an earlier one is missing or damaged."
+    if stray := _count(connection, head, schema.revisions) - seen:
+        yield f"Old revisions of entries that were never rewritten: {stray:,}."
+
+
+def _sessions(connection: Connection, head: Head) -> Iterator[str]:
+    for kind in ("compaction", "reset"):
+        for row in entries.walk(connection, head.id, kinds=kind):
+            seq, what = row[SEQ], decode(row[BODY])
+            before = what["predecessor_seq"]
+            began = entries.at(connection, head.id, before)
+            if before and (
+                before >= seq or not began or began[KIND] not in ("compaction", "reset")
+            ):
+                yield f"The session at entry {seq} follows entry {before}, which began none."
+            elif not lineage.first_kept(began) <= lineage.first_kept(row) <= seq + 1:
+                yield f"The session at entry {seq} keeps entries from outside its predecessor."
+            if kind == "compaction" and not isinstance(what.get("summary"), str):
+                yield f"The session at entry {seq} has no summary."
+    began = lineage.live(connection, head)
+    live = entries.id_of(began) if began else head.first_session_id
+    if head.session_id != live:
+        yield f"The head gives {head.session_id} as the live session, and the log {live}."
+
+
+def _draft(connection: Connection, head: Head) -> Iterator[str]:
+    steps, drafts = schema.draft_messages.c, schema.drafts.c
+    length = connection.scalar(select(drafts.length).where(drafts.conversation_id == head.id)) or 0
+    ours = select(steps.position, steps.body).where(steps.conversation_id == head.id)
+    held = [n for n, body in _paged(connection, ours, 8) if _object(body) is not None]
+    if len(held) != length or held != list(range(length)):
+        yield f"The draft should hold {length} messages in order, and {len(held)} can be read."
+
+
+def _calls(connection: Connection, head: Head) -> Iterator[str]:
+    c, texts = schema.calls.c, schema.texts.c
+    stored = select(texts.digest, texts.body).where(texts.conversation_id == head.id)
+    digests = {name for name, body in _paged(connection, stored, 32) if _object(body) is not None}
+    drafts = schema.drafts.c
+    drafted = select(drafts.advancement_key, drafts.length).where(drafts.conversation_id == head.id)
+    draft = {key: length for key, length in connection.execute(drafted)}  # noqa: C416
+
+    def reaches(part: Json) -> bool:
+        if "text" in part:
+            return part["text"] in digests
+        if "turn" not in part:
+            return bool(1 <= part["from"] <= part["to"] <= head.head_seq)
+        span = turns.span(connection, head, part["turn"])
+        length = span.last_seq - span.first_seq + 1 if span else draft.get(part["turn"], 0)
+        return bool(0 <= part["from"] <= part["to"] < length)
+
+    previous = 0
+    for number, body in _paged(
+        connection, select(c.number, c.request).where(c.conversation_id == head.id)
+    ):
+        if number != previous + 1:
+            yield f"Call {number} follows call {previous}."
+        previous, request = number, _object(body)
+        if request is None or not 0 <= request.get("base", 0) < number:
+            yield f"The request of call {number} cannot be read."
+            continue
+        own = [{"text": request[name]} for name in ("system_prompt", "tools") if name in request]
+        if not all(map(reaches, own + request["parts"])):
+            yield f"Call {number} names text or messages that are not stored."
+
+
+def _state(connection: Connection, head: Head) -> Iterator[str]:
+    c, s = schema.consumers.c, schema.state.c
+    ahead = select(c.name).where(c.conversation_id == head.id, c.position > head.head_seq)
+    for name in connection.scalars(ahead).all():
+        yield f"Consumer {name!r} is past the head of the log."
+    if count := _count(connection, head, schema.state, s.through_seq > head.head_seq):
+        yield f"Derived values made from entries that the log does not have: {count:,}."
+
+
+_CHECKS: dict[str, Callable[[Connection, Head], Iterator[str]]] = {
+    "log": _log,
+    "head": _head,
+    "turns": _turns,
+    "revisions": _revisions,
+    "sessions": _sessions,
+    "draft": _draft,
+    "calls": _calls,
+    "state": _state,
+}
+
+
+def _paged(connection: Connection, rows: Select[Any], size: int = _PAGE) -> Iterator[Any]:
+    """The rows in the order of their first column, which is unique."""
+    order = rows.selected_columns[0]
+    query = first = rows.order_by(order).limit(size)
+    while page := connection.execute(query).all():
+        yield from page
+        if len(page) < size:
+            return
+        query = first.where(order > page[-1][0])
+
+
+def _count(connection: Connection, head: Head, table: Table, *where: Any) -> int:
+    counted = select(func.count()).where(table.c.conversation_id == head.id, *where)
+    return connection.execute(counted).scalar_one()
+
+
+def _object(body: str) -> Json | None:
+    try:
+        value = decode(body)
+    except _UNREADABLE:
+        return None
+    return value if isinstance(value, dict) else None

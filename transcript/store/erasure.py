@@ -1,0 +1,146 @@
+"""Erasing a text from many conversations, then from the database's own bytes."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from transcript.db import upkeep
+from transcript.db.backend import Backend
+from transcript.errors import InvalidInput, NotFound, StoreError
+from transcript.log import erasure, inputs, scopes
+from transcript.log.eraser import Eraser
+from transcript.log.erasure import Place
+from transcript.log.scopes import Member
+from transcript.models import EraseResult, Unreached
+from transcript.store.retention import purge
+from transcript.store.scopes import members, shed
+
+_PASSES = 5  # over one conversation; if each finds more, someone is still writing the text
+
+_ADVICE = {
+    "keys": "A key of {} holds the text, and keys cannot change. Delete the conversation.",
+    "numbers": "{} holds it as a number, or across fields. Rewrite or delete that conversation.",
+    "writer": "The text is still being written to {}. Stop that, and erase again.",
+    "relative": "{} is a parent or a subagent outside the scope, and holds the text. Erase there.",
+    "reader": "A reader holds an old snapshot, so the file and its WAL keep the old bytes. "
+    "Close it, then run `transcript vacuum`.",
+    "file": "The file keeps the old bytes until `transcript vacuum` succeeds. {}",
+    "postgresql": "PostgreSQL keeps old row versions and sampled statistics until `transcript "
+    "vacuum --full`, and its WAL, archives and replicas until they are recycled.",
+    "copies": "Backups, exports, disk snapshots, the memory of running processes and model "
+    "providers keep their copies. If the text is a credential, revoke it.",
+}
+
+
+class Erasure:
+    """One run of `store.erase`."""
+
+    def __init__(
+        self, backend: Backend, text: str, dry_run: bool, forget: Callable[[str], None]
+    ) -> None:
+        self._backend, self._eraser, self._forget = backend, Eraser(text), forget
+        self._counts: Counter[str] = Counter()
+        self._forks: set[int] = set()  # visited, since a prefix may reach one twice
+        self._unreached: dict[tuple[str, str], None] = {}
+        self._result = EraseResult([], {}, [], [], dry_run)
+
+    async def run(
+        self, conversation: inputs.Place | None, prefix: str | None, everywhere: bool
+    ) -> EraseResult:
+        if [conversation is not None, prefix is not None, bool(everywhere)].count(True) != 1:
+            raise InvalidInput("Give one scope: conversation=, prefix= or everywhere=True.")
+        key = None if conversation is None else inputs.session_key(conversation)
+        prefix = "" if prefix is None else inputs.key(prefix, "prefix")
+        backend, result = self._backend, self._result
+        backend.check(writing=not result.dry_run)
+        if key is not None and not await backend.read(scopes.page, key, "", ""):
+            shown = self._eraser.text(key)
+            raise NotFound(f"There is no conversation {shown!r}. Check the session key.")
+        async for member in members(backend, key, prefix):
+            await self._with_forks(member)
+            for relative in await backend.read(scopes.relatives, member) if key else ():
+                if await self._holds(relative):
+                    self._note("relative", relative)
+        if shared := await backend.read(erasure.erase_shared, self._eraser, True):
+            self._counts["notices and records of pruning"] = shared
+        if not result.dry_run:
+            if shared:
+                await backend.write(erasure.erase_shared, self._eraser, False)
+            await purge(backend)
+            await self._scrub()
+        for reason in ("postgresql", "copies")[backend.name == "sqlite" :]:
+            self._unreached[reason, ""] = None
+        result.records = dict(self._counts)
+        result.unreached = [
+            Unreached(reason, _ADVICE[reason].format(what)) for reason, what in self._unreached
+        ]
+        return result
+
+    async def _with_forks(self, first: Member) -> None:
+        waiting = [first]
+        while waiting:
+            member = waiting.pop()
+            if member.id in self._forks:
+                continue
+            if member.parent_id is not None:
+                self._forks.add(member.id)
+            await self._erase(member)
+            # Asked only now, when a new fork would copy what is erased already.
+            waiting += reversed(await self._backend.read(scopes.forks, member))
+
+    async def _erase(self, member: Member) -> None:
+        """Pass over it until a pass finds nothing: a summary may land while one is under way."""
+        if self._eraser.survives_in(member.session_key):
+            self._note("keys", member)
+        if not await self._pass(member, first=True):
+            return
+        self._result.conversations.append(self._eraser.text(member.session_key))
+        for _ in range(_PASSES):
+            if self._result.dry_run or not await self._pass(member, first=False):
+                return
+        self._note("writer", member)
+
+    async def _pass(self, member: Member, *, first: bool) -> bool:
+        batch: list[Place] = []
+        after: Place | None = erasure.START
+        size, touched = 0, False
+        while after is not None:
+            found = await self._backend.read(erasure.find, member.id, self._eraser, after)
+            for reason, applies in (("keys", found.in_keys), ("numbers", found.in_numbers)):
+                if applies:
+                    self._note(reason, member)
+            batch, size, after = batch + found.places, size + found.size, found.next
+            full = len(batch) >= erasure.BATCH_ROWS or size >= erasure.BATCH_BYTES
+            if batch and (full or after is None):
+                if first and not touched and not self._result.dry_run:
+                    await shed(self._backend, member, with_state=True)
+                await self._replace(member, batch)
+                batch, size, touched = [], 0, True
+        return touched
+
+    async def _replace(self, member: Member, places: list[Place]) -> None:
+        if self._result.dry_run:
+            self._counts.update(erasure.COLUMNS[place.column].what for place in places)
+            return
+        key = member.session_key
+        erased = await self._backend.write(erasure.erase, key, member.id, self._eraser, places)
+        self._forget(key)
+        self._counts += erased.counts
+        if erased.interrupted and self._eraser.text(key) not in self._result.interrupted[-1:]:
+            self._result.interrupted.append(self._eraser.text(key))
+
+    async def _holds(self, member: Member) -> bool:
+        found = erasure.Found(next=erasure.START)
+        while found.next is not None and not found.places:
+            found = await self._backend.read(erasure.find, member.id, self._eraser, found.next)
+        return bool(found.places)
+
+    async def _scrub(self) -> None:
+        """Even if nothing was found: a delete, or an erasure that was killed, leaves bytes."""
+        try:
+            if self._backend.name == "sqlite" and not await upkeep.vacuum(self._backend):
+                self._unreached["reader", ""] = None
+        except StoreError as error:
+            self._unreached["file", str(error)] = None
+
+    def _note(self, reason: str, member: Member) -> None:
+        self._unreached[reason, repr(self._eraser.text(member.session_key))] = None
