@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from markdown_it import MarkdownIt
 
 from tests.exchange.files import HEADER, chain, jsonl, said
 from transcript_admin.cli import main
@@ -111,3 +112,31 @@ def test_a_closed_pipe_ends_quietly(sqlite_path, source):
     done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE)
     os.close(writing)
     assert done.stderr == b""
+
+
+def test_an_export_imports_into_another_store(sqlite_path, postgres_url, source, tmp_path):
+    call("import", source, "--db", sqlite_path)
+    path = tmp_path / "all.jsonl"
+    assert call("export", "--all", "-o", path, "--db", sqlite_path).exit_code == 0
+    assert path.stat().st_mode & 0o777 == 0o600
+    assert call("export", "--all", "-o", path, "--db", sqlite_path).exit_code == 4
+    assert call("import", path, "--db", postgres_url).exit_code == 0
+    assert call("export", "chat", "--db", postgres_url).stdout_bytes == path.read_bytes()
+    listed = json.loads(call("export", "chat", "--format", "messages", "--db", postgres_url).stdout)
+    assert [message["content"] for message in listed] == [f"text {n}" for n in range(10)]
+
+
+@pytest.mark.parametrize("form", ["html", "markdown"])
+def test_text_in_an_exported_document_stays_text(sqlite_path, tmp_path, form):
+    hostile = '"><script>x()</script>\n```\n<img src=x onerror=x()> ![a](x)\x1b\ud800'
+    blocks = [
+        {"type": "text", "text": hostile},
+        {"type": "toolCall", "id": "c", "name": hostile, "arguments": {"a": hostile}},
+        {"type": "image", "mimeType": "image/svg+xml", "data": "AAAA"},
+    ]
+    path = jsonl(tmp_path / "chat.jsonl", [{"role": "assistant", "content": blocks}])
+    call("import", path, "--key", "<script>", "--db", sqlite_path)
+    text = call("export", "--all", "--format", form, "--db", sqlite_path).stdout
+    page = MarkdownIt().render(text) if form == "markdown" else text
+    assert page.count("&lt;script&gt;x()") == 3
+    assert [mark for mark in ("<script", "<img", "\x1b") if mark in page] == []

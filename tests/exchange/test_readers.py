@@ -139,7 +139,8 @@ async def test_an_agents_sdk_database_imports_each_session(store, tmp_path):
     with closing(sqlite3.connect(tmp_path / "sessions.db")) as database, database:
         database.execute("CREATE TABLE agent_sessions (session_id)")
         database.execute(
-            "CREATE TABLE agent_messages (id INTEGER PRIMARY KEY, session_id, message_data, created_at)"
+            "CREATE TABLE agent_messages "
+            "(id INTEGER PRIMARY KEY, session_id, message_data, created_at)"
         )
         rows = [*(("a", json.dumps(each)) for each in CHAT), ("b", "{"), ("b", json.dumps(CHAT[0]))]
         database.executemany(
@@ -160,11 +161,13 @@ async def test_a_running_openclaw_store_is_read_with_its_wal_and_its_archives(st
     with closing(sqlite3.connect(path, isolation_level=None)) as database:
         database.executescript("""
             PRAGMA journal_mode=WAL;
-            CREATE TABLE session_nodes (session_key, current_session_id, spawned_by, parent_session_key);
+            CREATE TABLE session_nodes
+                (session_key, current_session_id, spawned_by, parent_session_key);
             CREATE TABLE session_windows (session_id, session_key, created_at);
             CREATE TABLE transcript_events (session_id, seq, event_json, event_zstd);
             CREATE TABLE session_transcript_cold_archives (session_id, archive_name, archive_blob);
-            CREATE TABLE session_transcript_archives (session_id, session_key, reason, encoding, archive_blob);
+            CREATE TABLE session_transcript_archives
+                (session_id, session_key, reason, encoding, archive_blob);
             INSERT INTO session_nodes VALUES ('k', 'new', NULL, NULL);
             INSERT INTO session_windows VALUES ('new', 'k', 2), ('cold', 'k', 1);
         """)

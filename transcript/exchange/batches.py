@@ -10,12 +10,13 @@ from transcript.exchange.report import Imported
 from transcript.exchange.steps import Problem, Step, Steps
 from transcript.log import inputs
 from transcript.messages import codec, links_of, role_of
-from transcript.models import Role
+from transcript.models import Json, Role
 
 PREFIX = "import:"  # of every key, so that none collides with a host's
 
-_BYTES = 4 * limits.MIB
-_STEPS = 4000
+_BYTES = 8 * limits.MIB
+_STEPS = 7000  # with the slack, within the 32,766 parameters that a statement may have
+_RELEASED: Json = {}  # in place of a message, once its body stands for it
 _SLACK = 4  # a turn is stored in pieces only past this many batches
 
 
@@ -41,29 +42,30 @@ def batches(steps: Steps, result: Imported) -> Iterator[list[Ready]]:
             continue
         try:
             key = inputs.key(PREFIX + step.id, "id")
-            ready = Ready(step, key, *inputs.body(codec.plain(step.value, "record"), "The record"))
+            body, length = inputs.body(codec.plain(step.value, "record"), "The record")
         except InvalidInput as error:
             result.report(step.line, f"skipped: {error}")
             if step.kind == "message":
                 batch.append(Ready(step, "", "", 0))
             continue
-        if step.kind == "message":
-            role = ready.role = role_of(step.value)
+        kind, role, opens = step.kind, None, False
+        if kind == "message":
+            role = role_of(step.value)
             asks = role == "system" or (role == "user" and not _answers(step))
-            ready.opens, answered = asks and answered, not asks
-            step.value = {}  # the body stands for it
-        elif step.kind != "note":
-            ready.opens = answered = True
-        slack = 1 if ready.opens else _SLACK
+            opens, answered = asks and answered, not asks
+            step.value = _RELEASED
+        elif kind != "note":
+            opens = answered = True
+        slack = 1 if opens else _SLACK
         full = size >= _BYTES * slack or len(batch) + len(notes) >= _STEPS * slack
-        if notes and (ready.opens or full):
+        if notes and (opens or full):
             batch += notes
             notes = []
         if full:
             yield batch
             batch, size = [], 0
-        (notes if step.kind == "note" else batch).append(ready)
-        size += ready.size
+        (notes if kind == "note" else batch).append(Ready(step, key, body, length, role, opens))
+        size += length
     if batch or notes:
         yield batch + notes
 

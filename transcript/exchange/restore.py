@@ -48,13 +48,15 @@ async def restore(store: Store, file: File, tick: Callable[[], None]) -> AsyncIt
         result = Imported(str(file.path), "export", key)
         try:
             result.add(await store.backend.write(_restore, file, start, key, tick))
-            if parent := start[2].get("parent"):
+            if isinstance(parent := start[2].get("parent"), dict):
                 parents.append((key, parent))
         except (Conflict, InvalidInput) as error:
             result.fail(error)
         yield result
     for key, parent in parents:
-        await store.backend.write(_link, key, file.key_for(parent["session_key"]), parent["nonce"])
+        await store.backend.write(
+            _link, key, file.key_for(str(parent.get("session_key"))), parent.get("nonce")
+        )
 
 
 def _starts(file: File) -> Iterator[Line]:
@@ -158,7 +160,7 @@ def _values(table: Table, record: Json, file: File, number: int) -> Json:
             value = None if nullable else kind()
         elif name in JSON_COLUMNS and type(value) is dict:
             value, size = inputs.body(codec.plain(value, f"Line {number}"), f"Line {number}")
-        elif name in JSON_COLUMNS or type(value) is not kind:
+        elif name in JSON_COLUMNS or type(value) is not kind or not _fits(value):
             raise _damaged(number)
         elif name in _KEYS:
             value = inputs.session_key(file.key_for(str(value)))
@@ -166,7 +168,13 @@ def _values(table: Table, record: Json, file: File, number: int) -> Json:
     return values | {"size": size} if "size" in values else values
 
 
-def _link(connection: Connection, key: str, parent_key: str, nonce: int) -> None:
+def _fits(value: object) -> bool:
+    if isinstance(value, str):
+        return inputs.label(value, len(value)) == value
+    return isinstance(value, int) and value.bit_length() < 64
+
+
+def _link(connection: Connection, key: str, parent_key: str, nonce: object) -> None:
     """A fork knows its parent only if that is here too, and is the same conversation."""
     parent = heads.find(connection, parent_key)
     if parent and parent.nonce == nonce:

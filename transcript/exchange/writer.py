@@ -150,7 +150,7 @@ class _Transaction:
         self._events: dict[str, tuple[str, str]] = {}  # the kind and body, by key
         self._ids: list[str] = []  # of the turn being gathered, whose key is `head.last_key`
         self._entry_rows: list[Row] = []
-        self._turn_rows: list[Row] = []
+        self._turn_rows: list[tuple[int, str, int, int, str]] = []
         stored = entries.walk(connection, head.id, kinds="message", newest_first=True)
         self._newest = next((row[SEQ] for row in stored if row[KEY].startswith(PREFIX)), 0)
 
@@ -280,7 +280,7 @@ class _Transaction:
     def _flush(self) -> None:
         self._end_turn()
         if self._entry_rows:
-            _INSERT_TURNS.many(self.connection, self._turn_rows)
+            _INSERT_TURNS.many(self.connection, sorted(self._turn_rows))
             _INSERT_ENTRIES.many(self.connection, self._entry_rows)
             heads.save(self.connection, self.head)
             self._entry_rows, self._turn_rows = [], []

@@ -69,8 +69,10 @@ def import_(paths: tuple[Path, ...], key: str | None, prefix: str) -> None:
     seen = with_store(job, writes=True)
     if seen["conflict"]:
         raise SystemExit(Exit.CONFLICT)
+    if seen["refused"] and not seen["imported"]:
+        raise SystemExit(Exit.USAGE)
     if not seen["imported"]:
-        raise Failure("Nothing was imported.", Exit.USAGE if seen["refused"] else Exit.NOT_FOUND)
+        raise Failure("No transcript was found there. Check the path.", Exit.NOT_FOUND)
     if seen["problems"] or seen["refused"]:
         raise SystemExit(Exit.PROBLEMS)
 

@@ -50,9 +50,9 @@ def read(file: File) -> Iterator[Source]:
 
 
 def _is_lines(file: File) -> bool:
-    if file.path.suffix.lower() in (".jsonl", ".ndjson"):
-        return True
     first = [value for *_, value in islice(file.lines(), 2)]
+    if file.path.suffix.lower() in (".jsonl", ".ndjson"):
+        return bool(file.opening) or all(isinstance(value, list) for value in first)
     return len(first) == 2 and isinstance(first[0], dict | list)
 
 

@@ -1,0 +1,122 @@
+import json
+
+import pytest
+from sqlalchemy import select
+
+from tests.exchange.files import jsonl, log, run
+from tests.support.messages import exchange, user
+from transcript import Replacement, Store
+from transcript.db import schema
+from transcript.exchange import dump, export, session_keys
+from transcript.log.calls import Sent
+
+ODD = {"role": "user", "content": "\0 \ud83d \u2028\n", "z": 10**30, "a": 0.1}
+
+
+async def fill(store):
+    """Some of everything that an export carries."""
+    first = await store.commit_turn(
+        "chat", [ODD, *exchange(0)], advancement_key="t0", metadata={"n": 1}, pinned=[0]
+    )
+    await store.rewrite_transcript_entries("chat", [Replacement(first.entries[1].id, user("new"))])
+    await store.add_note("chat", {"seen": True}, advancement_key="n")
+    await store.create_successor("chat", summary="So far.")
+    second = await store.commit_turn("chat", exchange(1), advancement_key="t1")
+    await store.retract("chat", from_entry_id=second.entries[1].id)
+    await store.update_metadata("chat", {"owner": "é"})
+    await store.fork("chat", "chat/fork")
+    await store.reset("chat/fork")
+    await store.subagents.spawn("chat", "chat/agent", mode="isolated", ttl=None)
+    await store.calls.start(
+        (await store.window("chat")).target,
+        [Sent(json.dumps(user("hi"), separators=(",", ":")), None)],
+        advancement_key="t2",
+        engine="e",
+        model="m",
+        tokens=1,
+        budget=2,
+        system_prompt="Be kind.",
+        tools=[],
+    )
+    for key in ("chat", "only a draft"):
+        await (await store.drafts.admit(key, [user("more")], advancement_key="t2")).release()
+
+
+async def saved(store, path, *keys):
+    with path.open("wb") as out:
+        await export(store, keys or await session_keys(store), out)
+    return path
+
+
+@pytest.fixture
+async def source(tmp_path):
+    async with Store.open(tmp_path / "source.db") as opened:
+        await fill(opened)
+        yield opened
+
+
+async def test_a_store_moves_whole_from_sqlite(source, store, tmp_path, monkeypatch):
+    monkeypatch.setattr(dump, "_PAGE", 2)
+    path = await saved(source, tmp_path / "all.jsonl")
+    assert [each.status for each in await run(store, path)] == ["imported"] * 4
+
+    async def seen(each):
+        entries = await log(each)
+        return [
+            (await each.conversations()).items,
+            entries,
+            await log(each, "chat/fork"),
+            await each.sessions("chat"),
+            await each.revisions("chat", entries[1].id),
+            (await each.window("chat")).messages,
+            await each.turn("chat", "t0"),
+            await each.drafts.list(),
+            await each.calls.request("chat", 1),
+            await each.subagents.children("chat"),
+            await each.delete("chat", dry_run=True),
+            (await saved(each, tmp_path / "again.jsonl")).read_bytes(),
+        ]
+
+    assert await seen(store) == await seen(source)
+    assert {each.messages for each in await run(store, path)} == {0}
+    retry = await store.commit_turn("chat", [ODD, *exchange(0)], advancement_key="t0")
+    assert (retry.status, retry.differs) == ("duplicate", False)
+    assert (await (await store.drafts.resume("chat")).abort()).messages == [user("more")]
+    flags = select(schema.conversations.c.changed)
+    assert all(await store.backend.read(lambda connection: connection.scalars(flags).all()))
+
+
+async def test_a_later_export_brings_a_conversation_up_to_date(source, store, tmp_path):
+    early = await saved(source, tmp_path / "early.jsonl")
+    await run(store, early)
+    await (await source.drafts.resume("chat")).abort()
+    await source.restore("chat", (await log(source))[1].id)
+    results = await run(store, await saved(source, tmp_path / "late.jsonl"), early)
+    assert sum(each.messages for each in results) == 1
+    assert await log(store) == await log(source)
+    assert (await store.delete("chat", dry_run=True)).surviving_forks == ["chat/fork"]
+
+
+async def test_an_export_never_replaces_what_was_added_here(source, store, tmp_path):
+    await run(store, await saved(source, tmp_path / "a.jsonl", "chat/fork"))
+    await store.commit_turn("chat/fork", exchange(2), advancement_key="here")
+    await source.commit_turn("chat/fork", exchange(3), advancement_key="there")
+    before, path = (
+        await log(store, "chat/fork"),
+        await saved(source, tmp_path / "a.jsonl", "chat/fork"),
+    )
+    assert [each.status for each in await run(store, path)] == ["conflict"]
+    assert await log(store, "chat/fork") == before
+    await run(store, path, key="copy")
+    assert await log(store, "copy") == await log(source, "chat/fork")
+    assert (await store.conversation("copy")).forked_from == "chat"
+
+
+async def test_a_damaged_export_stores_no_part_of_a_conversation(source, store, tmp_path):
+    lines = (await saved(source, tmp_path / "a.jsonl", "chat")).read_text().split("\n")[:-1]
+    for number in range(1, len(lines) - 1):
+        before, line, after = lines[:number], lines[number], lines[number + 1 :]
+        for damaged in (before, before + after, [*before, line[:20], *after]):
+            results = await run(store, jsonl(tmp_path / "b.jsonl", damaged))
+            assert {each.status for each in results} == {"refused"}
+    assert await session_keys(store) == []
