@@ -12,6 +12,7 @@ from benchmarks.scenarios import (
     memory,
     processes,
     reads,
+    recall,
     scale,
     search,
     stalls,
@@ -32,4 +33,5 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[list[Line]]]] = {
     "import": imports.large_file,
     "stalls": stalls.longest_stalls,
     "search": search.searching,
+    "recall": recall.recalling,
 }

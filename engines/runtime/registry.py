@@ -20,8 +20,9 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
     "engine": {
         "legacy": "engines.builtin.legacy:Legacy",
         "lossless": "engines.builtin.lossless:Lossless",
+        "retrieval": "engines.builtin.retrieval:Retrieval",
     },
-    "memory": {},
+    "memory": {"recall": "engines.builtin.retrieval:Recall"},
 }
 
 

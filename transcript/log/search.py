@@ -84,6 +84,29 @@ def _look_under(connection: Connection, prefix: str, codes: list[int]) -> Indexe
     )
 
 
+_NAMED = Query(
+    select(_v.id, _v.session_key, _v.reset_seq).where(search_index.Among(_v.id, bindparam("ids")))
+)
+_ID = Query(select(_v.id).where(_v.session_key == bindparam("key")))
+
+
+def named(connection: Connection, ids: list[int]) -> dict[int, tuple[str, int]]:
+    """The session key of each conversation, and the `seq` of its last reset."""
+    rows = _NAMED.rows(connection, ids=search_index.listed(connection, ids))
+    return {row[0]: (row[1], row[2]) for row in rows}
+
+
+def current(connection: Connection, places: list[tuple[str, int]]) -> list[tuple[str, Row]]:
+    """Those of these messages that stand and follow the last reset, as far as one page goes."""
+    ids = {key: _ID.first(connection, key=key) for key in {key for key, _ in places}}
+    postings = [
+        search_index.Document(row[0], seq, 0, ()).posting
+        for key, seq in places
+        if (row := ids[key]) and 0 < seq <= search_index.LAST_SEQ
+    ]
+    return list(filter(None, fetch(connection, postings, Filters(None, None, None, None, True))))
+
+
 def fetch(
     connection: Connection, candidates: Sequence[int], filters: Filters
 ) -> list[tuple[str, Row] | None]:

@@ -2,13 +2,14 @@
 
 import asyncio
 import reprlib
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from typing import get_args
 
 from transcript.db.backend import Backend
 from transcript.db.query import Row
-from transcript.db.search_index import place
+from transcript.db.search_index import CONVERSATION_SHIFT, place
 from transcript.errors import InvalidInput, StoreError
 from transcript.log import indexing, inputs, ranking, search
 from transcript.log.entries import to_entries
@@ -16,7 +17,7 @@ from transcript.log.inputs import Place
 from transcript.log.search import Filters, Indexed, Scope
 from transcript.messages.queries import Match, Question
 from transcript.messages.terms import searchable
-from transcript.models import Hit, Role
+from transcript.models import Entry, Hit, Role
 from transcript.store.backlogs import Backlog, Backlogs
 from transcript.store.index import Index
 
@@ -71,9 +72,50 @@ class Search:
             question = Question(query, match)
         return await self._answer(question, scope, filters, limit) if question.terms else []
 
-    async def _answer(
-        self, question: Question, scope: Scope, filters: Filters, limit: int
-    ) -> list[Hit]:
+    async def scores(
+        self,
+        query: str,
+        *,
+        conversation: Place | None = None,
+        prefix: str | None = None,
+        limit: int = 20,
+        before: Mapping[str, int] | None = None,
+    ) -> dict[tuple[str, int], float]:
+        """The best matches of any word since the last reset, by session key and `seq`.
+
+        It reads the index alone, so a quoted phrase may be matched by its words in any order.
+        `before` gives, for some conversations, the `seq` at which to stop.
+        """
+        scope, ends = scope_of(conversation, prefix, False), before or {}
+        inputs.number(limit, "limit", 1, HITS)
+        question = await asyncio.to_thread(Question, query, "any")
+        order, scores = await self._ranked(question, scope) if question.terms else ([], {})
+        names: dict[int, tuple[str, int]] = {}
+        best: dict[tuple[str, int], float] = {}
+        for start in range(0, len(order), _PAGE):
+            page = order[start : start + _PAGE]
+            if unknown := {at >> CONVERSATION_SHIFT for at in page} - names.keys():
+                names |= await self._backend.read(search.named, list(unknown), snapshot=False)
+            for at in page:
+                number, seq = place(at)
+                key, reset = names.get(number, ("", seq))  # deleted meanwhile
+                if reset < seq < ends.get(key, seq + 1):
+                    best[key, seq] = scores[at]
+                    if len(best) == limit:
+                        return best
+        return best
+
+    async def entries(self, places: Iterable[tuple[str, int]]) -> list[tuple[str, Entry]]:
+        """The messages at these session keys and `seq`s, in that order, up to one page's bytes.
+
+        What is no message, was retracted or precedes the last reset is left out.
+        """
+        wanted = [(inputs.session_key(key), seq) for key, seq in places]
+        found = await self._backend.read(search.current, wanted) if wanted else []
+        decoded = await asyncio.to_thread(to_entries, [row for _, row in found])
+        return [(key, entry) for (key, _), entry in zip(found, decoded, strict=True)]
+
+    async def _ranked(self, question: Question, scope: Scope) -> tuple[list[int], dict[int, float]]:
         read, codes = self._backend.read, ranking.codes(question)
         indexed = await read(search.look_up, scope, codes)
         due = [each for each in indexed.lagging if not each.resting]
@@ -83,7 +125,13 @@ class Search:
                 await self._index([each.session_key for each in due])
             indexed = await read(search.look_up, scope, codes)
         backlogs = await self._backlogs.of(indexed.lagging)
-        order, scores = await asyncio.to_thread(_rank, question, codes, indexed, backlogs)
+        return await asyncio.to_thread(_rank, question, codes, indexed, backlogs)
+
+    async def _answer(
+        self, question: Question, scope: Scope, filters: Filters, limit: int
+    ) -> list[Hit]:
+        read = self._backend.read
+        order, scores = await self._ranked(question, scope)
         hits: list[Hit] = []
         done, size = 0, min(limit, _PAGE)
         while len(hits) < limit and (candidates := order[done : done + size]):

@@ -1,0 +1,167 @@
+"""The `retrieval` engine: what it finds, what that takes, and what it leaves of a prompt cache.
+
+LoCoMo (Maharana et al., ACL 2024) is CC BY-NC 4.0. It is read from the samples, and never shipped.
+"""
+
+import json
+import math
+import os
+import random
+import re
+import sqlite3
+import tempfile
+from contextlib import closing
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from benchmarks.bench import Bench
+from benchmarks.lines import Line, growth
+from benchmarks.measure import interleave, timed
+from benchmarks.workload import Message, corpus
+from engines import Context, Host
+from engines.builtin.retrieval import Retrieval
+from transcript import Store
+from transcript.messages import count_tokens, text_of
+
+SAMPLES = Path(os.environ.get("TRANSCRIPT_SAMPLES") or Path(__file__).parents[3] / "shared/samples")
+MODEL = "Xenova/all-MiniLM-L6-v2"
+
+_BUDGET = 2_000
+_PROMPTS = [  # without filler words, which would slow the bare query alone
+    "default value function argument",
+    "exception raised inside finally clause",
+    "class attribute lookup descriptor instance",
+    "format string width precision",
+    "debugger breakpoint command",
+]
+
+replays = import_module("tests.support.replay")  # by name, since it has no annotations
+
+
+async def recalling(bench: Bench) -> list[Line]:
+    warm = await _warm_assembly(bench)
+    if not (SAMPLES / "locomo").is_dir():
+        absent = "not measured: there are no samples. Set TRANSCRIPT_SAMPLES to their folder."
+        return [warm, Line("evidence recall and prefix reuse", "", math.nan, notes=(absent,))]
+    return [
+        await _evidence(bench, "by words", None, 0.83),
+        await _evidence(bench, "with vectors", MODEL, 0.88),
+        *[await _reuse(bench, engine) for engine in ("legacy", "lossless", "retrieval")],
+        warm,
+    ]
+
+
+def _share(name: str, share: float, target: float, note: str) -> Line:
+    return Line(name, "", share, target, at_least=True, notes=(note,))
+
+
+async def _evidence(bench: Bench, title: str, embed: str | None, target: float) -> Line:
+    samples = json.loads((SAMPLES / "locomo/locomo-first3.json").read_bytes())
+    engine, scores = partial(Retrieval, embed=embed), {}
+    async with (
+        bench.location() as location,
+        Store.open(location) as store,
+        Host(store, engine, strict=True, config={}) as host,
+    ):
+        for sample in samples[: bench.size(3, quick=1)]:
+            key, lines = sample["sample_id"], _lines(sample["conversation"])
+            for number, text in enumerate(lines.values()):
+                message = {"role": ("user", "assistant")[number % 2], "content": text}
+                await store.commit_turn(key, [message], advancement_key=str(number))
+            await host.idle()
+            scores[key] = [
+                await _found(host, key, each["question"], [lines[id] for id in each["evidence"]])
+                for each in sample["qa"]
+                if each["category"] < 5 and each["evidence"] and lines.keys() >= {*each["evidence"]}
+            ]
+    everything = [score for some in scores.values() for score in some]
+    apart = ", ".join(f"{key} {mean(some):.3f}" for key, some in scores.items())
+    note = f"{len(everything)} questions; {apart}. The constants were chosen on the first."
+    return _share(f"evidence recall, {title}", mean(everything), target, note)
+
+
+def _lines(conversation: dict[str, Any]) -> dict[str, str]:
+    numbers = sorted(int(name[8:]) for name in conversation if re.fullmatch(r"session_\d+", name))
+    said = (line for number in numbers for line in conversation[f"session_{number}"])
+    return {line["dia_id"]: f"{line['speaker']}: {line['text']}" for line in said}
+
+
+async def _found(host: Host, key: str, question: str, evidence: list[str]) -> float:
+    context = await host.assemble(key, prompt=question, token_budget=_BUDGET)
+    assert sum(map(count_tokens, context.messages)) <= _BUDGET and not context.system_prompt
+    shown = "\n".join(map(text_of, context.messages))
+    return mean(line in shown for line in evidence)
+
+
+async def _reuse(bench: Bench, engine: str) -> Line:
+    """Passages count as sent and, since they go last, as not repeated."""
+    previous: list[object] = []
+    sent = repeated = 0
+
+    async def each_request(context: Context, _: object) -> None:
+        nonlocal previous, sent, repeated
+        parts: list[object] = [(context.system_prompt, context.tools), *context.messages]
+        sizes = list(map(count_tokens, context.messages))
+        sizes.insert(0, context.estimated_tokens - sum(sizes))
+        for part, before, size in zip(parts, previous, sizes, strict=False):
+            if part != before:
+                break
+            repeated += size
+        previous, sent = parts, sent + context.estimated_tokens
+
+    messages = replays.pi_messages(SAMPLES)[: bench.size(None, quick=150)]
+    async with (
+        bench.location() as location,
+        Store.open(location) as store,
+        Host(store, engine, context_window=32_000, strict=True, config={}) as host,
+    ):
+        requests = await replays.replay(host, "pi", messages, each_request)
+    note = f"{requests} requests of {sent // requests:,} tokens on average"
+    return _share(f"prompt tokens that repeat, {engine}", repeated / sent, 0.85, note)
+
+
+async def _warm_assembly(bench: Bench) -> Line:
+    count, prose = bench.size(100_000, quick=5_000), corpus()[0]
+    starts = random.Random(0).choices(range(len(prose) - 150), k=count)
+    texts = [prose[at : at + 150] for at in starts]
+    with (
+        tempfile.TemporaryDirectory(prefix=".bench-", dir=bench.folder) as folder,
+        closing(sqlite3.connect(Path(folder, "bare.db"))) as bare,
+    ):
+        with bare:
+            bare.execute("CREATE VIRTUAL TABLE bare USING fts5(text, tokenize='porter unicode61')")
+            bare.executemany("INSERT INTO bare VALUES (?)", zip(texts))
+
+        async def query(prompt: str) -> None:
+            ranked = "SELECT text FROM bare WHERE bare MATCH ? ORDER BY rank LIMIT 50"
+            assert bare.execute(ranked, [" OR ".join(prompt.split())]).fetchall()
+
+        async def sample(ask: Any, _: int) -> list[float]:
+            return [mean([(await timed(ask(prompt)))[0] for prompt in _PROMPTS])]
+
+        async with (
+            bench.location() as location,
+            Store.open(location) as store,
+            Host(store, "retrieval", strict=True, config={}) as host,
+        ):
+
+            async def assemble(prompt: str) -> None:
+                context = await host.assemble("chat", prompt=prompt, token_budget=_BUDGET)
+                assert "<recalled>" in text_of(context.messages[-1])
+
+            for start in range(0, count, 100):
+                turn: list[Message] = [
+                    {"role": ("user", "assistant")[number % 2], "content": text}
+                    for number, text in enumerate(texts[start : start + 100])
+                ]
+                await store.commit_turn("chat", turn, advancement_key=str(start))
+            await host.idle()
+            await sample(assemble, 0)
+            entrants = {"ours": assemble, "bare": query}
+            ms = await interleave(entrants, bench.size(15, quick=3), sample, patience=math.inf)
+    return growth(
+        f"retrieval assembly, {count:,} messages", ms["ours"], ms["bare"], "FTS5 query", 5
+    )

@@ -1,0 +1,130 @@
+"""The engine: recent messages that keep their prefix, then passages in the room that is left."""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from engines.base import ContextEngine, build_memory_system_prompt_addition
+from engines.builtin.retrieval.options import Embed, boundary, checked, hosted
+from engines.builtin.retrieval.recent import Recent
+from engines.context.fit import tokens
+from engines.context.items import Item, Items
+from engines.context.passages import Passages, Prefix
+from engines.context.prepare import prepare
+from engines.contract import (
+    AssembleParams,
+    AssembleResult,
+    EngineInfo,
+    FactoryContext,
+    MaintainParams,
+)
+from engines.errors import ConfigError
+from transcript.log.entries import SEQ, to_entries
+
+if TYPE_CHECKING:
+    from engines.context.vectors import Vectors
+
+_MARGIN = 8  # tokens, for the host's joining of the parts
+
+
+class Retrieval(ContextEngine):
+    """`embed` adds recall by meaning, and `prefix` widens it to other conversations.
+
+    Each argument may come from the plugin's config instead.
+    """
+
+    info = EngineInfo(id="retrieval", name="Retrieval")
+
+    def __init__(
+        self,
+        context: FactoryContext | None = None,
+        *,
+        embed: Embed = None,
+        prefix: Prefix = None,
+        recall_tokens: int | None = None,
+    ) -> None:
+        self._options, embed = checked(
+            context, embed=embed, prefix=prefix, recall_tokens=recall_tokens
+        )
+        self._vectors = _vectors(embed)
+        self._passages = Passages(self._options.prefix, self._vectors)
+        self._items: Items | None = None
+        if self._vectors is not None:  # otherwise nothing is due, and a later model finds it all so
+            self.info = self.info.model_copy(update={"turn_maintenance_mode": "background"})
+
+    async def assemble(self, params: AssembleParams) -> AssembleResult:
+        store, key, budget = hosted(params)
+        window, dialect = params.window, params.dialect
+        assert window is not None and dialect is not None
+        cache = self._items = self._items or Items(store.token_counter)
+        addition, room = build_memory_system_prompt_addition(), params.token_budget or budget
+        may_compact = getattr(params.runtime_context, "may_compact", True)
+        recent = Recent(window, cache, budget, room, may_compact)
+        start = await _start(recent, params)
+        summary = params.messages[: window.summary is not None]
+
+        def measure() -> tuple[list[Item], int]:
+            first = [cache.of(message) for message in summary]
+            if start is not None and tokens(first) > recent.share // 2:
+                first = []
+            items = first + recent.items(start or 0)
+            added = [cache.of({"role": "system", "content": addition})] if addition else []
+            sent = prepare(items, cache=cache, dialect=dialect, stale=0, model=params.model)
+            return items, room - tokens(sent + added) - _MARGIN
+
+        items, left = await asyncio.to_thread(measure)
+        # Passages keep a quarter of the room, so a session that takes more is pruned or compacted.
+        allowed = left if start is not None and not may_compact else max(left, room // 4)
+        most = self._options.most(budget, with_tools=any(item.links.results for item in items))
+        messages = window.messages[start or 0 :]
+        recalled = await self._passages.choose(
+            store,
+            key,
+            params.prompt,
+            before=await boundary(params, to_entries(window.rows[start or 0 :][:1], messages)),
+            shown=[entry.message for entry in window.pinned] + messages,
+            budget=min(allowed, most),
+        )
+        return AssembleResult.model_construct(
+            messages=summary[: len(items) - len(messages)] + messages,
+            system_prompt_addition=addition,
+            recalled=recalled,
+        )
+
+    async def maintain(self, params: MaintainParams) -> None:
+        if self._vectors is not None:
+            store, key, _ = hosted(params)
+            await self._vectors.catch_up(store, key)
+
+
+async def _start(recent: Recent, params: AssembleParams) -> int | None:
+    """The index of the first message shown, or None for the whole session.
+
+    It is stored, so that later requests begin there too, in any process, until a compaction.
+    """
+    if not await asyncio.to_thread(recent.overflows):
+        return None
+    assert params.state is not None
+    name, rows = f"start/{recent.budget.bit_length()}", recent.window.rows
+    known = await params.state.get(name)
+    kept = None if known is None else recent.index_of(known)
+    if kept is not None and not await asyncio.to_thread(recent.overflows, kept):
+        return kept
+    start = await asyncio.to_thread(recent.end)
+    if recent.may_compact and rows:
+        params.state.put(name, rows[start][SEQ], source=(rows[start][SEQ], rows[start][SEQ]))
+    return start
+
+
+def _vectors(embed: Embed) -> "Vectors | None":
+    if embed is None:
+        return None
+    try:
+        from engines.context.embedding import Embedder
+        from engines.context.vectors import Vectors
+
+        return Vectors(Embedder(embed))
+    except ImportError as error:
+        raise ConfigError(
+            f"embed needs the `vectors` extra, and {error.name} is missing. "
+            "Run: pip install 'transcript-store[vectors]'"
+        ) from error

@@ -1,0 +1,51 @@
+"""The engine's recall by words, for the memory slot of any other engine."""
+
+from collections.abc import Collection
+
+from engines.base import MemoryPlugin
+from engines.builtin.retrieval.options import boundary, checked, hosted, replaced
+from engines.context.passages import Passages, Prefix, Recalled
+from engines.contract import CitationsMode, FactoryContext, MemoryParams
+
+_LONGEST = 10_000  # messages; a longer session is about to be compacted
+
+
+class Recall(MemoryPlugin):
+    """Passages from before the session's messages, which the host sends last.
+
+    In the system prompt they would void the provider's cache on every turn, and would give what a
+    tool once printed the standing of an instruction. So its section there is empty.
+    """
+
+    def __init__(
+        self,
+        context: FactoryContext | None = None,
+        *,
+        prefix: Prefix = None,
+        recall_tokens: int | None = None,
+    ) -> None:
+        self._options, _ = checked(context, prefix=prefix, recall_tokens=recall_tokens)
+        self._passages = Passages(self._options.prefix)
+
+    async def prepare(self, params: MemoryParams) -> Recalled:
+        store, key, budget = hosted(params)
+        window = await store.window(key, last=_LONGEST, before_key=replaced(params))
+        with_tools = any(entry.role == "tool" for entry in window.entries)
+        text = await self._passages.choose(
+            store,
+            key,
+            params.prompt,
+            before=await boundary(params, window.entries),
+            shown=[entry.message for entry in window.pinned + window.entries],
+            budget=min(budget // 4, self._options.most(budget, with_tools=with_tools)),
+        )
+        return Recalled(text)
+
+    def render(
+        self,
+        snapshot: Recalled,
+        *,
+        available_tools: Collection[str],
+        citations_mode: CitationsMode | None,
+    ) -> None:
+        return None

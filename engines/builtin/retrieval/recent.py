@@ -1,0 +1,76 @@
+"""Which of a session's messages are shown."""
+
+from dataclasses import dataclass
+
+from engines.builtin.retrieval.options import SMALL
+from engines.context.fit import newest_that_fit, tokens
+from engines.context.items import Item, Items
+from engines.context.pieces import is_request
+from transcript import Window
+from transcript.log.entries import KEY, SEQ
+
+_CLEARED = 40  # tokens of a tool result that has been pruned
+_FEW = 4  # groups, which make two exchanges
+
+
+@dataclass(frozen=True, slots=True)
+class Recent:
+    """As a rule the whole session is shown, and the host compacts it when it grows too long.
+
+    Only its end is shown where it cannot be compacted, and where a small budget meets a history
+    that did not grow under it. Counting is slow, so use this from a thread.
+    """
+
+    window: Window
+    cache: Items
+    budget: int
+    room: int
+    may_compact: bool
+
+    @property
+    def share(self) -> int:
+        """The tokens of a new end."""
+        return round(self.room * (0.08 if self.budget <= SMALL else 0.5))
+
+    def items(self, start: int) -> list[Item]:
+        return [self.cache.of(message) for message in self.window.messages[start:]]
+
+    def overflows(self, start: int | None = None) -> bool:
+        """Whether the messages from an index, or else the whole session, cannot be shown."""
+        if self.may_compact and self.budget > SMALL:
+            return False
+        if start is None and not self.window.complete:
+            return True
+        rows, messages = self.window.rows, self.window.messages
+        total, earlier = 0, 0
+        if start is None and self.window.summary:
+            total = earlier = self.cache.of({"role": "user", "content": self.window.summary}).tokens
+        for index in reversed(range(start or 0, len(rows))):
+            if self._too_much(total, earlier):
+                break
+            item = self.cache.of(messages[index])
+            size = min(item.tokens, _CLEARED) if item.links.results else item.tokens
+            total, earlier = total + size, earlier + size * (rows[index][KEY] != rows[-1][KEY])
+        return self._too_much(total, earlier)
+
+    def index_of(self, seq: int) -> int | None:
+        rows = self.window.rows
+        return next((n for n in reversed(range(len(rows))) if rows[n][SEQ] == seq), None)
+
+    def end(self) -> int:
+        """Where a new end starts: at a request, and two exchanges back if half the room allows."""
+        base = max(0, len(self.window.rows) - max(32, self.room // 16))
+        items = self.items(base)
+        half = newest_that_fit(items, self.room // 2)
+        start = max(half, newest_that_fit(items, self.share, at_least=_FEW))
+        requests = [n for n in range(half, len(items)) if is_request(items[n])]
+        if earlier := [n for n in requests if n <= start]:
+            near = earlier[-1] == requests[-1] or tokens(items[earlier[-1] : start]) <= self.share
+            return base + (earlier[-1] if near else requests[len(earlier)])
+        return base + next(iter(requests), start)
+
+    def _too_much(self, total: int, before_last_turn: int) -> bool:
+        # What grew under this budget fitted it one turn ago.
+        if self.may_compact:
+            return before_last_turn > self.budget or total > 2 * self.budget
+        return total > self.room
