@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import eq
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
@@ -74,7 +75,7 @@ class Column:
         return value
 
     def at(self, conversation: int, key: Key) -> list[Any]:
-        return [self._owner == conversation, *map(lambda c, v: c == v, self._keys, key)]
+        return [self._owner == conversation, *map(eq, self._keys, key)]
 
 
 # Text moves only down this list (a draft commits, an entry becomes a revision), so a pass in this

@@ -2,7 +2,21 @@
 
 import click
 
-from transcript_admin.cli import browse, context, doctor, exchange, plugins, search, workers
+from transcript_admin.cli import (
+    browse,
+    calls,
+    context,
+    doctor,
+    drafts,
+    exchange,
+    log,
+    plugins,
+    removal,
+    search,
+    serve,
+    upkeep,
+    workers,
+)
 from transcript_admin.cli.plumbing import shared_options
 
 
@@ -15,5 +29,12 @@ def main() -> None:
 for command in (context.context, context.compact, doctor.doctor, plugins.plugins):
     main.add_command(command)
 main.add_command(search.search)
+main.add_command(serve.serve)
 main.add_command(workers.worker)
 main.add_command(workers.jobs)
+for command in (log.tail, log.history, log.restore, log.fork, calls.calls, drafts.drafts):
+    main.add_command(command)
+for command in (upkeep.stats, upkeep.verify, upkeep.backup, upkeep.migrate, upkeep.vacuum):
+    main.add_command(command)
+for command in (removal.erase, removal.delete, removal.prune):
+    main.add_command(command)

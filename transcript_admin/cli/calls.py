@@ -1,0 +1,86 @@
+"""Model calls, and exactly what each one saw."""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from transcript_admin.cli.operating import key_argument
+from transcript_admin.cli.plumbing import (
+    counted,
+    print_json,
+    safe_line,
+    shared_options,
+    wants_json,
+    with_store,
+)
+from transcript_admin.cli.tables import table
+
+if TYPE_CHECKING:
+    from transcript import ModelCall, ModelRequest, Store
+
+
+@click.command()
+@key_argument()
+@click.argument("number", type=click.IntRange(1), required=False)
+@click.option("--limit", type=click.IntRange(1, 10_000), default=40, help="Size of a page.")
+@click.option("--before", type=click.IntRange(1), metavar="NUMBER", help="Only earlier calls.")
+@shared_options
+def calls(key: str, number: int | None, limit: int, before: int | None) -> None:
+    """List model calls or, with a number, show what one saw."""
+    if number is not None:
+        request = with_store(lambda store: store.calls.request(key, number))
+        print_json(request.to_json()) if wants_json() else _print_request(request)
+        return
+
+    async def job(store: "Store") -> "list[ModelCall]":
+        from transcript_admin.reports.entries import require
+
+        found = await store.calls.list(key, before=before, limit=limit)
+        if not found and await store.drafts.get(key) is None:
+            await require(store, key)
+        return found[::-1]
+
+    found = with_store(job)
+    if wants_json():
+        print_json([call.to_json() for call in found])
+    elif not found:
+        click.echo("No model calls are recorded. Hosts record them; imports have none.", err=True)
+    else:
+        counts = (">Sent", ">Budget", ">Input", ">Output")
+        headings = [">Call", "Started (UTC)", "Turn", "Engine", "Model", *counts, "Outcome"]
+        table(headings, map(_row, found))
+        if found[0].number > 1:
+            click.secho(f"Earlier: --before {found[0].number}", dim=True, err=True)
+
+
+def _row(call: "ModelCall") -> list[object]:
+    outcome = _outcome(call)
+    return [
+        *(str(call.number), f"{call.started_at:%F %T}", call.advancement_key, call.engine),
+        *(call.model, call.tokens, call.budget, call.input_tokens, call.output_tokens),
+        outcome if len(outcome) <= 50 else f"{outcome[:49]}…",
+    ]
+
+
+def _outcome(call: "ModelCall") -> str:
+    if call.ended_at is None:
+        return "no end recorded"
+    return call.error or f"ok in {(call.ended_at - call.started_at).total_seconds():.1f} s"
+
+
+def _print_request(request: "ModelRequest") -> None:
+    from transcript.messages import tool_name
+    from transcript_admin.cli.messages import MessagePrinter
+
+    call, printer = request.call, MessagePrinter(full=True)
+    turn = f"Call {call.number} of turn {call.advancement_key}, {call.started_at:%F %T} UTC"
+    click.secho(safe_line(turn), bold=True)
+    sent = f"{counted(len(request.messages), 'message')}, {call.tokens:,} of {call.budget:,} tokens"
+    click.echo(safe_line(f"Engine {call.engine}, model {call.model or 'not named'}: {sent}"))
+    click.echo(safe_line(f"Outcome: {_outcome(call)}"))
+    if request.tools:
+        click.echo(safe_line(f"Tools: {', '.join(map(tool_name, request.tools))}"))
+    if request.system_prompt:
+        printer.message({"role": "system", "content": request.system_prompt}, "prompt")
+    for message, seq in zip(request.messages, request.sources, strict=True):
+        printer.message(message, "(not in the log)" if seq is None else f"#{seq}")

@@ -1,0 +1,130 @@
+"""Working on one conversation's log: following it, its revisions, and forking it."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import click
+
+from transcript_admin.cli.operating import changing, key_argument
+from transcript_admin.cli.plumbing import (
+    counted,
+    print_json,
+    safe_line,
+    shared_options,
+    wants_json,
+    with_store,
+)
+
+if TYPE_CHECKING:
+    from transcript import Entry, Revision, RewriteResult, Store
+
+
+@click.command()
+@key_argument()
+@click.option("-n", "--limit", type=click.IntRange(1, 1000), default=10, help="Entries at first.")
+@click.option("-f", "--follow", is_flag=True, help="Print new entries too, until Ctrl-C.")
+@click.option("--full", is_flag=True, help="Fold nothing.")
+@click.option("--notes", is_flag=True, help="Print notes too.")
+@shared_options
+def tail(key: str, limit: int, follow: bool, full: bool, notes: bool) -> None:
+    """Print the newest entries, and with -f follow them.
+
+    With --json, each entry is one line.
+    """
+    from transcript_admin.cli.messages import MessagePrinter
+    from transcript_admin.reports import entries
+
+    printer = MessagePrinter(full=full)
+
+    def show(found: "list[Entry]") -> None:
+        for entry in found:
+            if notes or entry.kind != "note":
+                print_json(entry.to_json()) if wants_json() else printer.entries([entry])
+
+    async def job(store: "Store") -> None:
+        if not follow:
+            await entries.require(store, key)
+        found = (await entries.newest(store, key, None, limit, notes=notes)).entries
+        show(found)
+        if follow:
+            if not found:
+                click.echo(f"Waiting for {safe_line(key)} to be written to.", err=True)
+            cursor = store.cursor_at(key, found[-1].id) if found else None
+            async for page in store.follow(key, cursor, kinds="all"):
+                show(page.entries)
+
+    with suppress(KeyboardInterrupt):
+        with_store(job)
+
+
+async def _entry(store: "Store", key: str, name: str) -> "Entry":
+    """By its id, or by the number that `show` prints."""
+    number = name.removeprefix("#")
+    return await store.entry(key, int(number) if number.isdecimal() and len(name) < 20 else name)
+
+
+@click.command()
+@key_argument()
+@click.argument("entry")
+@click.option("--full", is_flag=True, help="Fold nothing.")
+@shared_options
+def history(key: str, entry: str, full: bool) -> None:
+    """Show every revision of an entry, given its number or id."""
+    from transcript_admin.cli.messages import MessagePrinter
+
+    async def job(store: "Store") -> "tuple[Entry, list[Revision]]":
+        found = await _entry(store, key, entry)
+        return found, await store.revisions(key, found.id)
+
+    found, revisions = with_store(job)
+    printer = MessagePrinter(full=full)
+    if wants_json():
+        print_json([revision.to_json() for revision in revisions])
+    elif found.kind != "message":
+        printer.entries([found])
+    else:
+        for each in revisions:
+            when = f"replaced {each.replaced_at:%F %R} UTC" if each.replaced_at else "current"
+            printer.message(each.message, f"#{found.seq}, revision {each.revision} ({when})")
+
+
+@click.command()
+@key_argument()
+@click.argument("entry")
+@click.option("--revision", type=click.IntRange(1), default=1, show_default=True)
+@shared_options
+def restore(key: str, entry: str, revision: int) -> None:
+    """Bring back an old revision of an entry.
+
+    The current one is kept as a revision too, so this can be undone.
+    """
+
+    async def job(store: "Store") -> "tuple[Entry, RewriteResult]":
+        found = await _entry(store, key, entry)
+        return found, await store.restore(
+            key, found.id, revision=revision, expected_revision=found.revision
+        )
+
+    found, result = changing(job)
+    if wants_json():
+        print_json(result.to_json())
+    elif result.changed:
+        undo = f"To undo: --revision {found.revision}."
+        click.echo(f"Restored revision {revision} of entry {found.seq}. {undo}")
+    else:
+        click.echo(f"Entry {found.seq} is as it was at revision {revision} already.")
+
+
+@click.command()
+@key_argument()
+@click.argument("new_key")
+@click.option("--through", metavar="TURN", help="The key of the last turn to copy. Default: all.")
+@shared_options
+def fork(key: str, new_key: str, through: str | None) -> None:
+    """Copy a conversation to a new key."""
+    made = changing(lambda store: store.fork(key, new_key, through_key=through))
+    if wants_json():
+        print_json(made.to_json())
+    else:
+        copied = f"{counted(made.messages, 'message')} in {counted(made.turns, 'turn')}"
+        click.echo(safe_line(f"Forked {key} to {new_key}: {copied}."))
