@@ -55,7 +55,9 @@ async def recalling(bench: Bench) -> list[Line]:
 
 
 def _share(name: str, share: float, target: float, note: str) -> Line:
-    return Line(name, "", share, target, at_least=True, notes=(note,))
+    """The line gives what falls short of the whole, since only an upper bound gets a verdict."""
+    notes = (f"the rest is {share:.3f}, for a target of {target}. {note}",)
+    return Line(name, "%", 100 * (1 - share), round(100 * (1 - target)), notes=notes)
 
 
 async def _evidence(bench: Bench, title: str, embed: str | None, target: float) -> Line:
@@ -80,7 +82,7 @@ async def _evidence(bench: Bench, title: str, embed: str | None, target: float) 
     everything = [score for some in scores.values() for score in some]
     apart = ", ".join(f"{key} {mean(some):.3f}" for key, some in scores.items())
     note = f"{len(everything)} questions; {apart}. The constants were chosen on the first."
-    return _share(f"evidence recall, {title}", mean(everything), target, note)
+    return _share(f"evidence not recalled, {title}", mean(everything), target, note)
 
 
 def _lines(conversation: dict[str, Any]) -> dict[str, str]:
@@ -120,7 +122,7 @@ async def _reuse(bench: Bench, engine: str) -> Line:
     ):
         requests = await replays.replay(host, "pi", messages, each_request)
     note = f"{requests} requests of {sent // requests:,} tokens on average"
-    return _share(f"prompt tokens that repeat, {engine}", repeated / sent, 0.85, note)
+    return _share(f"prompt tokens not repeated, {engine}", repeated / sent, 0.85, note)
 
 
 async def _warm_assembly(bench: Bench) -> Line:

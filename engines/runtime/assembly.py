@@ -210,7 +210,11 @@ class Assembly:
             answer = await scope.call(
                 "assemble",
                 AssembleParams,
-                context={"may_compact": self._may_compact, "replaces": self._before_key},
+                context={
+                    "may_compact": self._may_compact,
+                    "replaces": self._before_key,
+                    "replies": sum(item.links.role == "assistant" for item in draft),
+                },
                 messages=everything().messages,
                 token_budget=await asyncio.to_thread(room),
                 available_tools=frozenset(map(tool_name, tools)),

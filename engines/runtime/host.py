@@ -106,6 +106,7 @@ class Host:
     async def __aenter__(self) -> Self:
         try:
             await self.runtime.slots.start()
+            await self._subscribe()
         except BaseException:
             await self.close()
             raise
@@ -134,6 +135,8 @@ class Host:
         """Wait for this host's background work, doing now whatever it would come to."""
         await self._background.idle()
         if self._duties is not None:
+            await self.runtime.slots.start()
+            await self._subscribe()
             await self._duties.drain()
             await self._background.idle()
 
@@ -320,6 +323,12 @@ class Host:
     ) -> Scope:
         self._use()
         return await self.runtime.scope(operation, inputs.session_key(conversation), settings)
+
+    async def _subscribe(self) -> None:
+        """A host maintains the conversations that it has met, unless its engine asks for all."""
+        engine = self.runtime.slots.selected
+        if self._duties and engine and getattr(engine.instance, "maintains_all", False):
+            await self.store.work.subscribe(engine.maintainer)
 
     def _use(self) -> None:
         if self._closed:

@@ -48,6 +48,7 @@ class Retrieval(ContextEngine):
         self._vectors = _vectors(embed)
         self._passages = Passages(self._options.prefix, self._vectors)
         self._items: Items | None = None
+        self.maintains_all = self._vectors is not None  # as the search index does
         if self._vectors is not None:  # otherwise nothing is due, and a later model finds it all so
             self.info = self.info.model_copy(update={"turn_maintenance_mode": "background"})
 
@@ -74,7 +75,7 @@ class Retrieval(ContextEngine):
         items, left = await asyncio.to_thread(measure)
         # Passages keep a quarter of the room, so a session that takes more is pruned or compacted.
         allowed = left if start is not None and not may_compact else max(left, room // 4)
-        most = self._options.most(budget, with_tools=any(item.links.results for item in items))
+        most = self._options.most(budget, getattr(params.runtime_context, "replies", 0))
         messages = window.messages[start or 0 :]
         recalled = await self._passages.choose(
             store,

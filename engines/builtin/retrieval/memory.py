@@ -30,14 +30,15 @@ class Recall(MemoryPlugin):
     async def prepare(self, params: MemoryParams) -> Recalled:
         store, key, budget = hosted(params)
         window = await store.window(key, last=_LONGEST, before_key=replaced(params))
-        with_tools = any(entry.role == "tool" for entry in window.entries)
+        # One snapshot serves the whole turn, so expect as many steps as the session has had.
+        steps = sum(entry.role == "tool" for entry in window.entries)
         text = await self._passages.choose(
             store,
             key,
             params.prompt,
             before=await boundary(params, window.entries),
             shown=[entry.message for entry in window.pinned + window.entries],
-            budget=min(budget // 4, self._options.most(budget, with_tools=with_tools)),
+            budget=min(budget // 4, self._options.most(budget, steps)),
         )
         return Recalled(text)
 

@@ -15,7 +15,7 @@ Embed = Callable[[list[str]], Any] | str | os.PathLike[str] | None
 
 SMALL = 4_000  # tokens; in such a budget, a summary would take the place of better things
 _USUAL = 2_000  # tokens of passages
-_WITH_TOOLS = 1 / 24  # of the budget
+_LEAST, _LEAST_SHARE = 400, 1 / 60  # tokens, and of the budget
 
 
 class Options(BaseModel):
@@ -24,13 +24,13 @@ class Options(BaseModel):
     prefix: StrictStr | Callable[[str], str | None] | None = None
     recall_tokens: StrictInt | None = Field(default=None, ge=0)
 
-    def most(self, budget: int, *, with_tools: bool) -> int:
-        """Passages are never cached, and a loop of tool calls sends them again with each step."""
+    def most(self, budget: int, replies: int) -> int:
+        """Passages are never cached, so each reply within a turn leaves fewer of them: the best."""
         if self.recall_tokens is not None:
             return self.recall_tokens
         if budget <= SMALL:
             return budget
-        return max(SMALL // 8, min(_USUAL, round(budget * _WITH_TOOLS))) if with_tools else _USUAL
+        return min(_USUAL, max(_USUAL // (1 + replies), _LEAST, round(budget * _LEAST_SHARE)))
 
 
 def checked(context: FactoryContext | None, **given: Any) -> tuple[Options, Any]:
