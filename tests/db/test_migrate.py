@@ -31,8 +31,8 @@ def test_the_list_of_revisions_is_that_of_the_migrations():
 async def test_the_migrated_schema_equals_the_declared_one(store):
     def differences(connection):
         options = {"version_table": schema.VERSION_TABLE, "compare_server_default": True}
-        # Alembic cannot describe the tables of FTS5.
-        options["include_name"] = lambda name, kind, _: kind != "table" or "_search" not in name
+        if connection.dialect.name == "sqlite":  # Alembic cannot describe FTS5's index
+            options["include_object"] = lambda _, name, *__: "_search" not in (name or "")
         return compare_metadata(
             MigrationContext.configure(connection, opts=options), schema.metadata
         )
