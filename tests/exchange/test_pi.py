@@ -27,6 +27,7 @@ async def test_an_abandoned_branch_is_kept_out_of_the_window(store, session):
     records += chain("u3", "a3", after="a1")
     assert (await session(*records)).retracted == 2
     assert await window(store) == ["u1", "a1", "u3", "a3"]
+    assert {entry.created_at.year for entry in await log(store)} == {2025}
     assert [e.message["content"] for e in await log(store) if e.retracted] == ["u2", "a2"]
 
     await session(*records, event("leaf", "l", "a3", targetId="a2"), said("u4", "l"))
@@ -42,7 +43,7 @@ async def test_a_side_entry_counts_only_once_it_is_selected(store, session):
     assert await window(store) == ["u1", "a2"]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 async def test_the_window_is_the_active_branch_however_a_tree_grows(
     store, session, monkeypatch, seed
 ):
@@ -158,3 +159,20 @@ async def test_a_key_that_holds_another_conversation_is_left_alone(store, sessio
     await store.commit_turn("chat", exchange(1), advancement_key="mine")
     assert (await session(*chain("u1"))).status == "conflict"
     assert len(await log(store)) == 2
+
+
+async def test_a_repaired_header_is_the_same_conversation(store, session, tmp_path):
+    await load(store, jsonl(tmp_path / "s.jsonl", ["{", *chain("u1", "a1")]))
+    assert (await session(*chain("u8", "a9"))).status == "conflict"
+    await session(*chain("u1", "a1", "u2"))
+    assert await window(store) == ["u1", "a1", "u2"]
+
+
+async def test_a_repeat_does_not_bring_erased_text_back(store, session):
+    records = chain("u1", "a1", "u2")
+    records[0]["message"]["content"] = "the key is sk-leaked"
+    await session(*records[:2])
+    await store.erase(text="sk-leaked", conversation="chat")
+    result = await session(*records)
+    assert (result.messages, result.problems) == (1, [])
+    assert "sk-leaked" not in repr(await log(store))

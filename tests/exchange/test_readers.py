@@ -187,3 +187,9 @@ async def test_a_running_openclaw_store_is_read_with_its_wal_and_its_archives(st
         assert wal.read_bytes() == before
     assert (result.messages, result.resets, problem_lines(result)) == (5, 2, [3])
     assert await window(store, "k") == ["u1"]
+
+
+async def test_an_unfamiliar_role_is_stored_and_reported(store, tmp_path):
+    path = jsonl(tmp_path / "a.jsonl", [{"role": "USER", "content": "hi"}, {"content": "?"}, *CHAT])
+    result = await load(store, path)
+    assert (result.messages, result.notes, problem_lines(result)) == (5, 1, [1, 2])

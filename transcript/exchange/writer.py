@@ -20,6 +20,7 @@ from sqlalchemy import (
     insert,
     literal_column,
     select,
+    update,
 )
 
 from transcript.db import schema
@@ -114,7 +115,7 @@ def _apply(
 ) -> "_Transaction":
     at = progress.at or next((ready.step.at for ready in batch if ready.step.at), now())
     head = heads.lock(connection, source.session_key, create_at=at)
-    _claim(connection, source)
+    _claim(connection, source, head, batch)
     if progress.last > head.head_seq:
         raise Conflict(f"{head.session_key!r} was deleted during the import. Run it again.")
     transaction = _Transaction(connection, head, progress, at)
@@ -123,12 +124,17 @@ def _apply(
     return transaction
 
 
-def _claim(connection: Connection, source: Source) -> None:
+def _claim(connection: Connection, source: Source, head: heads.Head, batch: list[Ready]) -> None:
     key, origin = source.session_key, inputs.label(source.origin)
     existing = conversations.find(connection, key)
-    if existing and existing.metadata.get("imported_from") == origin:
+    held = existing and existing.metadata.get("imported_from")
+    if held == origin:
         return
-    if existing and existing.entries:
+    # A header that was damaged left the origin without an id, so a shared turn has to vouch.
+    repaired = held == origin.partition(":")[0] + ":" and any(
+        turns.span(connection, head, ready.key) for ready in batch if ready.opens
+    )
+    if head.head_seq and not repaired:
         raise Conflict(f"{key!r} holds another conversation. {_ELSEWHERE}")
     if source.parent_key is not None and not existing:
         subagents.spawn(connection, inputs.session_key(source.parent_key), key, "isolated", None)
@@ -314,6 +320,11 @@ class _Transaction:
                 f"{self.head.session_key!r} in this store. {_ELSEWHERE}"
             )
         self.added["retracted"] += retractions.retract_from(self.connection, self.head, row[SEQ])
+        # Like every other entry, it bears the source's time.
+        ours = (_e.conversation_id == self.head.id) & (_e.seq == self.head.head_seq)
+        self.connection.execute(update(schema.entries).where(ours).values(created_at=self.at))
+        self.head.updated_at = self.at
+        heads.save(self.connection, self.head)
 
     def _start_session(self, ready: Ready) -> None:
         self._flush()

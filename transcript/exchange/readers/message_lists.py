@@ -8,7 +8,8 @@ from typing import Any
 from transcript import limits
 from transcript.errors import InvalidInput
 from transcript.exchange.files import File, not_a_record, parse
-from transcript.exchange.steps import Problem, Source, Step, is_message, time_of, unknown
+from transcript.exchange.steps import Problem, Source, Step, is_message, time_of
+from transcript.messages import role_of
 from transcript.models import Json
 
 DOCUMENT_BYTES = 256 * limits.MIB
@@ -124,9 +125,14 @@ def _steps(records: _Numbered) -> Iterator[Step | Problem]:
         name, at = f"#{position}", time_of(record.get("timestamp") or record.get("created_at"))
         if (message := _message_in(record)) is None:
             yield Step("note", name, line, at, record)
-            yield unknown(line, record.get("type", "without a role"))
+            yield Problem(line, "not a message with a role and content; kept as a note")
             continue
         yield Step("message", name, line, at, message)
+        if role_of(message) == "other":
+            role = f"{message.get('role')!r:.60}"
+            yield Problem(
+                line, f"the role {role} is unfamiliar; stored, but providers may refuse it"
+            )
         if message is not record:
             rest = {key: value for key, value in record.items() if key != "message"}
             if rest.keys() - {"timestamp", "created_at"}:

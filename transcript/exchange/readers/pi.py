@@ -24,7 +24,9 @@ def claims(file: File) -> bool:
 
 def read(file: File) -> Iterator[Source]:
     header = next((record for record in file.opening if record.get("type") == "session"), {})
-    origin = f"pi:{header.get('id', '')}"
+    # pi gives a flat file ids when it upgrades it, after which no record can be recognised.
+    flat = header.get("version") in (None, 1)
+    origin = f"pi:{header['id']}{' (flat)' * flat}" if "id" in header else "pi:"
     yield Source(file.key_or(file.path.stem), origin, Session(file.again).steps(file.lines()))
 
 
