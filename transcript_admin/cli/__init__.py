@@ -10,6 +10,7 @@ from transcript_admin.cli import (
     drafts,
     exchange,
     log,
+    mcp,
     plugins,
     removal,
     search,
@@ -30,6 +31,7 @@ for command in (context.context, context.compact, doctor.doctor, plugins.plugins
     main.add_command(command)
 main.add_command(search.search)
 main.add_command(serve.serve)
+main.add_command(mcp.mcp)
 main.add_command(workers.worker)
 main.add_command(workers.jobs)
 for command in (log.tail, log.history, log.restore, log.fork, calls.calls, drafts.drafts):

@@ -1,0 +1,49 @@
+"""Starting the web inspector."""
+
+import errno
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+import click
+
+from transcript_admin.cli.plumbing import (
+    Failure,
+    print_json,
+    shared_options,
+    wants_json,
+    with_store,
+)
+
+if TYPE_CHECKING:
+    from transcript import Store
+
+
+@click.command()
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=8411, show_default=True, help="0 for any."
+)
+@shared_options
+def serve(port: int) -> None:
+    """Inspect the store in a browser: read-only, on this machine alone."""
+    if not all(map(find_spec, ("jinja2", "markdown_it", "starlette", "uvicorn"))):
+        raise Failure('The inspector needs the web extra. In a clone: pip install ".[web]"')
+    from transcript_admin import web
+
+    def announce(url: str) -> None:
+        if wants_json():
+            print_json({"url": url})
+        else:
+            click.echo("Open this link. Its token lasts until you press Ctrl-C.", err=True)
+            click.echo(url)
+
+    async def job(store: "Store") -> None:
+        try:
+            await web.serve(store, port, announce)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            raise Failure(f"Port {port} is in use. Pass another, or --port 0 for any.") from error
+
+    with suppress(KeyboardInterrupt):
+        with_store(job)

@@ -1,0 +1,51 @@
+"""The geometry of the chart of model calls. Lengths are percentages of the plot."""
+
+import math
+from dataclasses import dataclass
+
+from transcript import Entry, ModelCall, Store
+
+_FEWEST = 24  # columns, so that a few calls do not make giant bars
+
+
+@dataclass(slots=True)
+class Bar:
+    call: ModelCall
+    x: float
+    height: float
+    budget: float
+    began: Entry | None  # the compaction or reset that came just before this call
+
+
+@dataclass(slots=True)
+class Chart:
+    bars: list[Bar]
+    width: float  # of a column
+    ticks: list[tuple[str, float]]
+
+
+async def chart(store: Store, key: str, calls: list[ModelCall]) -> Chart | None:
+    """Of calls given newest first."""
+    if not calls:
+        return None
+    most = max(1, *(max(call.tokens, call.budget) for call in calls))
+    power = 10 ** max(0, math.floor(math.log10(most)) - 1)
+    step = next(power * each for each in (1, 2, 5, 10, 20, 50) if power * each * 5 >= most)
+    scale, width = 100 / (most * 1.08), 100 / max(len(calls), _FEWEST)
+    bars: list[Bar] = []
+    for index, call in enumerate(reversed(calls)):
+        began = None
+        # A retraction goes back to an older session, which is no compaction.
+        if bars and _start(call) > _start(bars[-1].call):
+            began = await store.entry(key, call.session_id)
+        bars.append(Bar(call, index * width, call.tokens * scale, call.budget * scale, began))
+    ticks = [(_short(tick), tick * scale) for tick in range(0, most + 1, step)]
+    return Chart(bars, width, ticks)
+
+
+def _start(call: ModelCall) -> int:
+    return int(call.session_id.partition("-")[0])
+
+
+def _short(tokens: int) -> str:
+    return f"{tokens / 1000:g}k" if tokens >= 1000 else str(tokens)

@@ -1,0 +1,148 @@
+"""A conversation as a chat, its new turns as they come, and one entry in full."""
+
+import asyncio
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from itertools import groupby, pairwise
+
+from starlette.responses import RedirectResponse, Response
+
+from transcript import Draft, Entry, Message, Store
+from transcript_admin.reports.changes import Change, changes
+from transcript_admin.reports.entries import require
+from transcript_admin.reports.timeline import Stretch, producers, stretch
+from transcript_admin.web import cards
+from transcript_admin.web.cards import Card
+from transcript_admin.web.chart import chart
+from transcript_admin.web.pages.common import PAGE, described
+from transcript_admin.web.query import Query, entry_link
+from transcript_admin.web.rendering import pretty, render
+
+_LEAD = 12  # entries before one that was linked to
+_CALLS, _RELATIVES, _REVISIONS = 40, 30, 10
+_CHANGES = ("rewrite", "retraction", "erasure")  # to entries that a page may be showing
+_ALONE = 100_000  # characters of a message that has a page to itself
+
+
+@dataclass(slots=True)
+class Block:
+    """One entry, or a run of notes. It says whether it opens a day or a turn."""
+
+    cards: list[Card]
+    new_day: bool
+    new_turn: bool
+
+
+async def chat(store: Store, query: Query) -> Response:
+    key = query.key
+    draft = await store.drafts.get(key)
+    conversation = await described(store, key)
+    head = conversation.entries if conversation else 0
+    if head and (moment := query.moment("date")):
+        seq = min(head, await store.seq_at(key, moment - timedelta(microseconds=1)) + 1)
+        return RedirectResponse(entry_link(key, (await store.entry(key, seq)).id), 303)
+
+    shown = Stretch(None, [], {})
+    if query.at != "":
+        shown = await stretch(store, key, await store.entry(key, query.at), _LEAD, PAGE - _LEAD)
+    elif first := query.number("from"):
+        shown = await stretch(store, key, await store.entry(key, first), 0, PAGE - 1)
+    elif last := query.number("to") or head:
+        shown = await stretch(store, key, await store.entry(key, last), PAGE - 1, 0)
+    newest = shown.entries[-1] if shown.entries else None
+    at_end = newest is None or newest.seq >= head
+    before = max((call.number + 1 for call in shown.calls.values()), default=None)
+    calls = await store.calls.list(key, before=None if at_end else before, limit=_CALLS)
+    return render(
+        "chat",
+        key=key,
+        conversation=conversation,
+        at_end=at_end,
+        follows=not query.values.keys() & {"at", "from"},
+        chart=await chart(store, key, calls),
+        forks=await store.forks(key, limit=_RELATIVES),
+        subagents=await store.subagents.children(key),
+        spawned=await store.subagents.get(key),
+        most=_RELATIVES,
+        **_log(key, shown, draft if at_end else None, continues=False),
+    )
+
+
+async def live(store: Store, query: Query) -> Response:
+    """What follows the entry `after`, or 204 if nothing does and the draft is as it was."""
+    key, after = query.key, query.text("after")
+    # The draft first: a turn that commits between the reads then shows twice, and never vanishes.
+    draft = await store.drafts.get(key)
+    page = await store.read(key, store.cursor_at(key, after), kinds="all", limit=PAGE)
+    if not page.entries and _stamp(draft) == query.text("draft"):
+        return Response(status_code=204)
+    previous = await store.entry(key, after) if after else None
+    shown = Stretch(previous, page.entries, await producers(store, key, page.entries))
+    return render("live", key=key, **_log(key, shown, draft, continues=True))
+
+
+async def entry(store: Store, query: Query) -> Response:
+    key = query.key
+    conversation, found = await require(store, key), await store.entry(key, query.at)
+    shown = await stretch(store, key, found, _LEAD, 0)
+    revisions = await store.revisions(key, found.id)
+    diffs = [
+        (old, new, await asyncio.to_thread(_diff, found, old.message, new.message))
+        for old, new in pairwise(revisions[-_REVISIONS - 1 :])
+    ]
+    turn = None
+    if found.kind == "message" and found.advancement_key:
+        turn = await store.turn(key, found.advancement_key)
+    return render(
+        "entry",
+        key=key,
+        conversation=conversation,
+        card=cards.stored(key, [found], _ALONE)[0],
+        call=shown.calls.get(found.seq),
+        diffs=diffs[::-1],
+        turn=turn,
+    )
+
+
+def _log(key: str, shown: Stretch, draft: Draft | None, *, continues: bool) -> dict[str, object]:
+    """What `live.html` takes. If it `continues` a page, the day and the turn are not repeated."""
+    blocks: list[Block] = []
+    previous = shown.previous if continues else None
+    turn = previous.advancement_key if previous and previous.kind == "message" else None
+    made = cards.stored(key, shown.entries)
+    for _, run in groupby(made, lambda card: card.entry.kind == "note" or card.entry.id):
+        members = list(run)
+        first = members[0].entry
+        new_day = previous is None or previous.created_at.date() != first.created_at.date()
+        new_turn = first.kind == "message" and first.advancement_key != turn
+        blocks.append(Block(members, new_day, new_turn))
+        previous, turn = first, first.advancement_key if new_turn else turn
+    steps: list[Card] = []
+    if draft:
+        steps += cards.cards(
+            (cards.unstored(message, draft.updated_at), {"key": key, "draft": position})
+            for position, message in list(enumerate(draft.messages))[-PAGE:]
+        )
+    last = shown.entries[-1] if shown.entries else shown.previous
+    return {
+        "shown": shown,
+        "blocks": blocks,
+        "after": last.id if last else "",
+        "outdates": any(entry.kind in _CHANGES for entry in shown.entries),
+        "draft": draft,
+        "steps": steps,
+        "stamp": _stamp(draft),
+    }
+
+
+def _stamp(draft: Draft | None) -> str:
+    return f"{draft.updated_at.timestamp()}-{len(draft.messages)}-{draft.running}" if draft else ""
+
+
+def _diff(entry: Entry, old: Message, new: Message) -> list[Change]:
+    """Of the text or, if that is the same, of the JSON."""
+    before, after = (
+        "\n\n".join(text for _, text in cards.texts(replace(entry, message=message)))
+        for message in (old, new)
+    )
+    return changes(before, after) if before != after else changes(pretty(old), pretty(new))

@@ -1,0 +1,13 @@
+"""What the pages of one conversation share."""
+
+from transcript import Conversation, Store
+from transcript_admin.reports.entries import require
+
+PAGE = 80  # entries or messages
+
+
+async def described(store: Store, key: str) -> Conversation | None:
+    """None for a conversation whose first turn is still a draft."""
+    if conversation := await store.conversation(key):
+        return conversation
+    return None if await store.drafts.get(key) else await require(store, key)

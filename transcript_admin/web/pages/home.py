@@ -1,0 +1,49 @@
+"""The list of conversations, and search."""
+
+import asyncio
+from datetime import timedelta
+from typing import cast
+
+from starlette.responses import Response
+
+from transcript import Store
+from transcript.messages import text_of
+from transcript.models import Role
+from transcript_admin.reports.search import pieces
+from transcript_admin.web.query import Query, link
+from transcript_admin.web.rendering import clip, render
+
+_CONVERSATIONS, _HITS = 30, 50
+_OPENING = 4  # messages in which to look for the first request
+
+
+async def home(store: Store, query: Query) -> Response:
+    prefix, since, until = query.text("prefix"), query.moment("since"), query.moment("until")
+    until = until and until + timedelta(days=1)  # the form's last day is included
+    if words := query.text("q"):
+        hits = await store.search(
+            words,
+            conversation=query.key or None,
+            prefix=None if query.key else prefix or None,
+            everywhere=not (query.key or prefix),
+            role=cast(Role, query.text("role")) or None,
+            since=since,
+            until=until,
+            limit=_HITS,
+        )
+        found = [(hit, pieces(hit)) for hit in hits]
+        return render("search", query=query, hits=found, full=len(hits) == _HITS)
+    cursor = query.text("cursor") or None
+    page = await store.conversations(
+        prefix=prefix, cursor=cursor, limit=_CONVERSATIONS, since=since, until=until
+    )
+    openings = await asyncio.gather(*(_opening(store, item.session_key) for item in page.items))
+    filters = {name: query.text(name) for name in ("prefix", "since", "until")}
+    older = link("/", **filters, cursor=page.cursor) if page.has_more else None
+    rows = list(zip(page.items, openings, strict=True))
+    return render("home", query=query, rows=rows, older=older, filtered=any(filters.values()))
+
+
+async def _opening(store: Store, key: str) -> str:
+    entries = (await store.read(key, limit=_OPENING)).entries
+    return clip(next((text_of(entry.message) for entry in entries if entry.role == "user"), ""))
