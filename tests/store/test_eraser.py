@@ -45,6 +45,10 @@ def test_a_calls_arguments_stay_json(secret, arguments, erased):
     assert dialect_of(message).calls(message)[0].arguments == erased
 
 
+def test_json_too_deep_to_read_is_erased_as_text():
+    assert "4111" not in Eraser("4111").text("[" * 5000 + "4111" + "]" * 5000)
+
+
 def test_keys_that_become_alike_keep_their_values():
     erased = Eraser(SECRET).value({SECRET: 1, MARKER: 2})
     assert sorted(erased.values()) == [1, 2]
@@ -64,6 +68,11 @@ SAID = {"type": "text", "text": "fine"}
 SIGNED = {
     "thinking": assistant({"type": "thinking", "thinking": SECRET, "signature": "SIG"}, SAID),
     "thinking alone": assistant({"type": "thinking", "thinking": SECRET, "signature": "SIG"}),
+    "bare block": {
+        "role": "assistant",
+        "content": {"type": "thinking", "thinking": SECRET, "signature": "SIG"},
+        "stop_reason": "end_turn",
+    },
     "search": assistant(
         {"type": "server_tool_use", "id": "SIG", "name": "web_search", "input": {}},
         {

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.messages import calls, exchange, reply, result, user
 from tests.support.secrets import SECRET, files_holding, holders
-from tests.support.stores import dump, fill, stored
+from tests.support.stores import dump, fill, run_sql, stored
 from transcript import (
     InvalidInput,
     KeyConflict,
@@ -285,3 +285,10 @@ async def test_erasing_also_scrubs_what_a_delete_left_in_the_file(sqlite_path):
         assert files_holding(sqlite_path)
         await store.erase(text=SECRET, everywhere=True)
         assert files_holding(sqlite_path) == []
+
+
+async def test_a_damaged_entry_does_not_keep_the_text(store):
+    await fill(store, 1)
+    await run_sql(store, f"UPDATE transcript_entries SET body = '{{{SECRET}' WHERE seq = 1")
+    await store.erase(text=SECRET, everywhere=True)
+    assert await holders(store) == []

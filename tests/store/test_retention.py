@@ -5,7 +5,7 @@ import pytest
 from tests.support.children import child, delete_and_die
 from tests.support.messages import exchange, reply, user
 from tests.support.stores import dump, fill, stored
-from transcript import InvalidInput
+from transcript import InvalidInput, SessionTarget
 from transcript.log import deletion, retention
 
 DAY = 86_400
@@ -121,6 +121,7 @@ async def test_a_delete_that_is_killed_has_happened_and_a_vacuum_finishes_it(sto
     hits = await store.search("question", everywhere=True, limit=1)
     assert [hit.session_key for hit in hits] == ["kept"]
     assert (await store.verify()).problems == []
+    await store.backend.write(deletion.remove, SessionTarget("kept"), False, False)
+    assert await store.search("question", everywhere=True) == []
     await store.vacuum()
-    await store.delete("kept")
     assert not any((await dump(store)).values())

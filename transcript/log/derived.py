@@ -1,14 +1,23 @@
 """Dropping what consumers made of a conversation, so that they make it again."""
 
-from sqlalchemy import Connection, delete, false, update
+from sqlalchemy import Connection, delete, false, func, select, update
 
 from transcript.db.query import Now
-from transcript.db.schema import consumers
+from transcript.db.schema import consumers, documents
 from transcript.db.schema import state as values
 from transcript.log import heads, indexing, state
 from transcript.log.heads import Head
 
 STEP = 1_000  # entries whose derived data one transaction drops
+
+
+def reach(connection: Connection, conversation: int) -> int:
+    """The last entry from which anything was derived."""
+    found = [
+        connection.scalar(select(func.max(seq)).where(seq.table.c.conversation_id == conversation))
+        for seq in (documents.c.seq, values.c.through_seq)
+    ]
+    return max(seq or 0 for seq in found)
 
 
 def rewind(connection: Connection, session_key: str, seq: int, with_state: bool) -> None:

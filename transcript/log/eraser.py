@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
@@ -54,9 +55,11 @@ class Eraser:
         if not self.may_be_in(text):
             return text
         erased = self._replaced(text)
-        if erased != text and _parsed(erased) is None and (held := _parsed(text)) is not None:
-            # It was JSON, as a call's arguments must stay: the text is a number there, say.
-            return self._replaced(json.dumps(self.value(held, numbers=True), ensure_ascii=False))
+        with suppress(RecursionError):
+            if erased != text and _parsed(erased) is None and (held := _parsed(text)) is not None:
+                # It was JSON, as a call's arguments must stay: the text is a number there, say.
+                mended = json.dumps(self.value(held, numbers=True), ensure_ascii=False)
+                return self._replaced(mended)
         return erased
 
     def value(self, value: Any, *, numbers: bool = False) -> Any:
@@ -84,7 +87,7 @@ class Eraser:
             stand_in = [{"type": "text", "text": MARKER}] if block.get("type") == "text" else []
             without = _swapped(message, block, stand_in)
             paired = links_of(without) == links_of(message)
-            return self.message(without if paired else _swapped(message, block, [_unsigned(block)]))
+            message = without if paired else _swapped(message, block, [_unsigned(block)])
         erased: Message = self.value(message)
         return erased
 
@@ -112,7 +115,7 @@ def _spellings(text: str) -> str:
 def _parsed(text: str) -> Any:
     try:
         return json.loads(text) if text.lstrip().startswith(("{", "[")) else None
-    except (ValueError, RecursionError):
+    except ValueError:
         return None
 
 
@@ -125,10 +128,12 @@ def _swapped(message: Message, block: Json, others: list[Json]) -> Message:
         served = isinstance(item, dict) and item.get("type") == "server_tool_use"
         return [] if served and item.get("id") == block.get("tool_use_id") else [item]
 
-    return {
-        name: [new for item in value for new in instead(item)] if isinstance(value, list) else value
-        for name, value in message.items()
-    }
+    swapped = dict(message)
+    for name, value in message.items():
+        if value is block or isinstance(value, list):
+            items = [value] if value is block else value
+            swapped[name] = [new for item in items for new in instead(item)]
+    return swapped
 
 
 def _unsigned(block: Json) -> Json:

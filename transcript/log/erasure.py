@@ -215,7 +215,10 @@ def _values(connection: Connection, conversation: int, after: Place) -> Iterator
 def _erased(eraser: Eraser, column: Column, kind: str | None, stored: str) -> str:
     if column.name in ("error", "model"):
         return eraser.text(stored)
-    value = decode(stored)
+    try:
+        value = decode(stored)
+    except ValueError:  # damaged, which is no reason to keep a secret
+        return eraser.text(stored)
     if column.name == "request":  # ours, but for the names of fields that were not sent
         parts = [part | _within(eraser, part, "without") for part in value["parts"]]
         erased = value | {"parts": parts}

@@ -91,15 +91,15 @@ class Erasure:
         """Pass over it until a pass finds nothing: a summary may land while one is under way."""
         if self._eraser.survives_in(member.session_key):
             self._note("keys", member)
-        if not await self._pass(member, first=True):
+        if not await self._pass(member):
             return
         self._result.conversations.append(self._eraser.text(member.session_key))
         for _ in range(_PASSES):
-            if self._result.dry_run or not await self._pass(member, first=False):
+            if self._result.dry_run or not await self._pass(member):
                 return
         self._note("writer", member)
 
-    async def _pass(self, member: Member, *, first: bool) -> bool:
+    async def _pass(self, member: Member) -> bool:
         batch: list[Place] = []
         after: Place | None = erasure.START
         size, touched = 0, False
@@ -111,8 +111,6 @@ class Erasure:
             batch, size, after = batch + found.places, size + found.size, found.next
             full = len(batch) >= erasure.BATCH_ROWS or size >= erasure.BATCH_BYTES
             if batch and (full or after is None):
-                if first and not touched and not self._result.dry_run:
-                    await shed(self._backend, member, with_state=True)
                 await self._replace(member, batch)
                 batch, size, touched = [], 0, True
         return touched
@@ -122,6 +120,7 @@ class Erasure:
             self._counts.update(erasure.COLUMNS[place.column].what for place in places)
             return
         key = member.session_key
+        await shed(self._backend, member, with_state=True)
         erased = await self._backend.write(erasure.erase, key, member.id, self._eraser, places)
         self._forget(key)
         self._counts += erased.counts

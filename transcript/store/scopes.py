@@ -17,5 +17,6 @@ async def members(backend: Backend, session_key: str | None, prefix: str) -> Asy
 
 async def shed(backend: Backend, member: Member, *, with_state: bool) -> None:
     """Drop most of a long conversation's derived data, so that one transaction can do the rest."""
-    for seq in range(member.head_seq - derived.STEP, 0, -derived.STEP):
+    reach = await backend.read(derived.reach, member.id)
+    for seq in range(reach - derived.STEP, 0, -derived.STEP):
         await backend.write(derived.rewind, member.session_key, seq, with_state)
