@@ -18,7 +18,7 @@ from engines.contract import (
     MaintainParams,
 )
 from engines.errors import ConfigError
-from transcript.log.entries import SEQ, to_entries
+from transcript.log.entries import PINNED, SEQ, to_entries
 
 if TYPE_CHECKING:
     from engines.context.vectors import Vectors
@@ -77,12 +77,14 @@ class Retrieval(ContextEngine):
         allowed = left if start is not None and not may_compact else max(left, room // 4)
         most = self._options.most(budget, getattr(params.runtime_context, "replies", 0))
         messages = window.messages[start or 0 :]
+        pinned = [entry.message for entry in window.pinned]
+        pinned += [m for m, row in zip(window.messages, window.rows, strict=True) if row[PINNED]]
         recalled = await self._passages.choose(
             store,
             key,
             params.prompt,
             before=await boundary(params, to_entries(window.rows[start or 0 :][:1], messages)),
-            shown=[entry.message for entry in window.pinned] + messages,
+            shown=pinned + messages,
             budget=min(allowed, most),
         )
         return AssembleResult.model_construct(
