@@ -29,6 +29,8 @@ COUNTS = {
     "openai-chat/swe-agent-marshmallow.traj": (24, 11, 11, 0, 0),
     "openclaw/openclaw-agent.sqlite": (101, 9, 11, 1, 10),
 }
+# A request does not depend on the backend, so the two share the providers between them.
+ASKED = {"sqlite": ("anthropic", "openai-responses"), "postgres": ("openai-chat",)}
 
 
 def records(path):
@@ -58,7 +60,7 @@ async def test_a_sample_imports_whole_and_once_and_can_be_continued(store, sampl
     for result in results:
         stored = (await store.window(result.session_key)).messages
         items = [cache.of(message) for message in [*stored, {"role": "user", "content": "Go on."}]]
-        for dialect in ("openai-chat", "openai-responses", "anthropic"):
+        for dialect in ASKED[store.backend.name]:
             request = prepare(items, cache=cache, dialect=DIALECTS[dialect])
             assert faults(dialect, [item.message() for item in request]) == []
 
