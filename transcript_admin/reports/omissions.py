@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from engines.context.recall import cursor_before
-from transcript import Entry, ModelRequest, Store
+from transcript import Entry, ModelRequest, Page, Store
+from transcript.log.ids import seq_of
 from transcript.messages import dialect_of
 from transcript.models import Message, Model
 
 Reason = Literal["reset", "summarised", "retracted", "dropped"]
 
-_PAGE = 100
+_PAGE = 50
 
 
 @dataclass(slots=True)
@@ -52,7 +53,8 @@ async def omissions(store: Store, key: str, request: ModelRequest) -> Omissions:
     head = max(seqs, default=0)
     if not seqs or (await store.entry(key, head)).advancement_key != request.call.advancement_key:
         head = max(head, await store.seq_at(key, request.call.started_at))  # its turn is a draft
-    floor, kept = await _session(store, key, request.call.session_id)
+    starts, reasons = await _reasons(store, key, request.call.session_id, head)
+    edges = sorted([*seqs, *starts, head + 1])  # where a gap may end
 
     found = Omissions(head, [], [])
     done, joins = 0, False
@@ -61,44 +63,45 @@ async def omissions(store: Store, key: str, request: ModelRequest) -> Omissions:
         page = await store.read(key, cursor, limit=_PAGE, kinds="message")
         entries = [entry for entry in page.entries if entry.seq <= head]
         for entry in entries:
+            reason = reasons[bisect_right(starts, entry.seq) - 1]
             if entry.seq in sent:
-                joins = False
                 found.cuts += await _cut(store, key, entry, sent[entry.seq])
-                continue
-            reason = _reason(entry, floor, kept)
-            if joins and found.gaps[-1].reason == reason:
+            elif joins and found.gaps[-1].reason == reason:
                 found.gaps[-1].last = entry.seq
             else:
                 found.gaps.append(Gap(entry.seq, entry.seq, reason))
-            joins = True
+            joins = entry.seq not in sent
         done = entries[-1].seq if entries else head
-        if entries and joins and found.gaps[-1].first <= entries[0].seq and len(entries) == _PAGE:
-            ends = [*seqs[bisect_right(seqs, done) :][:1], floor, kept, head + 1]
-            done = min(end for end in ends if end > done) - 1
+        if entries and joins:
+            done = max(done, edges[bisect_right(edges, done)] - _PAGE)
             found.gaps[-1].last = done
-            if found.gaps[-1].reason == "retracted":  # which says nothing of those passed over
-                visible = await store.read(key, page.cursor, limit=1)
-                done = min([done, *(entry.seq - 1 for entry in visible.entries)])
-                found.gaps[-1].last = done
     return found
 
 
-async def _session(store: Store, key: str, session_id: str) -> tuple[int, int]:
-    """The first `seq` after the last reset, and the first that the session keeps."""
-    if session_id.startswith("0-"):
-        return 1, 1
-    began = await store.entry(key, session_id)
-    if began.kind == "reset":
-        return began.seq + 1, began.seq + 1
-    cursor = store.cursor_at(key, began.id, newest_first=True)
-    resets = (await store.read(key, cursor, kinds="reset", newest_first=True, limit=1)).entries
-    return resets[0].seq + 1 if resets else 1, began.message["first_kept_seq"]
-
-
-def _reason(entry: Entry, floor: int, kept: int) -> Reason:
-    if entry.seq < kept:
-        return "reset" if entry.seq < floor else "summarised"
-    return "retracted" if entry.retracted else "dropped"
+async def _reasons(
+    store: Store, key: str, session_id: str, head: int
+) -> tuple[list[int], list[Reason]]:
+    """The stretches of the log as a call found it: where each starts, and why it is not sent."""
+    floor = kept = 1
+    if seq_of(session_id):
+        began = await store.entry(key, session_id)
+        floor = kept = began.seq + 1
+        if began.kind == "compaction":
+            cursor = store.cursor_at(key, began.id, newest_first=True)
+            resets = await store.read(key, cursor, kinds="reset", newest_first=True, limit=1)
+            floor = resets.entries[0].seq + 1 if resets.entries else 1
+            kept = began.message["first_kept_seq"]
+    stretches: list[tuple[int, Reason]] = [(1, "reset"), (floor, "summarised"), (kept, "dropped")]
+    page = Page([], await cursor_before(store, key, kept) or "", True)
+    while page.has_more:
+        page = await store.read(key, page.cursor or None, kinds="retraction")
+        for event in page.entries:
+            if event.seq <= head:
+                start = max(kept, event.message["from_seq"])
+                while stretches[-1][0] > start:
+                    stretches.pop()
+                stretches += [(start, "retracted"), (event.seq, "dropped")]
+    return [start for start, _ in stretches], [reason for _, reason in stretches]
 
 
 async def _cut(store: Store, key: str, entry: Entry, sent: list[Message]) -> list[Cut]:

@@ -5,6 +5,7 @@ from typing import NoReturn
 
 from engines.builtin.lossless.graph import Graph, Node, range_of
 from transcript import Conversation, Entry, NotFound, ReadOnly, Store
+from transcript.log.ids import seq_of
 
 _OWNER = "engine:lossless"
 _NODES = 32  # loaded for one view, from the top down
@@ -61,7 +62,7 @@ async def graph(store: Store, conversation: Conversation, top: str | None) -> li
 
 async def _roots(nodes: Graph, session_id: str | None) -> list[Branch]:
     roots, following = [], 1
-    if session_id and not session_id.startswith("0-"):
+    if session_id and seq_of(session_id):
         began = await nodes.store.entry(nodes.key, session_id)
         published = began.message["metadata"].get("lossless") or ()
         roots = [Branch(Node.from_json(root)) for root in published]

@@ -5,33 +5,38 @@ from dataclasses import dataclass
 
 from transcript import Entry, ModelCall, Store
 
-_CALLS_PER_ENTRY = 4  # looked at; failed calls leave no entry
+_CALLS_PER_REPLY = 6  # looked at; failed calls leave no entry
+_READS = 8  # on each side, which bounds the notes that a stretch takes in
 
 
 @dataclass(slots=True)
 class Stretch:
-    """Consecutive entries, the one before them, and the call that produced each reply by `seq`."""
+    """Consecutive entries, and the call that produced each reply, by its `seq`."""
 
-    previous: Entry | None
     entries: list[Entry]
     calls: dict[int, ModelCall]
 
 
 async def stretch(store: Store, key: str, middle: Entry, before: int, after: int) -> Stretch:
-    """An entry with up to so many on each side, or fewer where they are very large."""
+    """An entry with so many on each side: more where there are notes, fewer if they are huge."""
 
     async def side(count: int, newest_first: bool) -> list[Entry]:
-        if not count:
-            return []
+        found: list[Entry] = []
         cursor = store.cursor_at(key, middle.id, newest_first=newest_first)
-        page = await store.read(key, cursor, limit=count, kinds="all", newest_first=newest_first)
-        return page.entries
+        for _ in range(_READS):
+            if not count:
+                break
+            page = await store.read(
+                key, cursor, limit=count, kinds="all", newest_first=newest_first
+            )
+            found += page.entries
+            if len(page.entries) < count:
+                break
+            cursor, count = page.cursor, sum(entry.kind == "note" for entry in page.entries)
+        return found
 
-    entries = [*reversed(await side(before + 1, True)), middle, *await side(after, False)]
-    calls = await producers(store, key, entries)
-    if entries[0] is middle or (entries[0].seq == 1 and middle.seq <= before + 1):
-        return Stretch(None, entries, calls)
-    return Stretch(entries[0], entries[1:], calls)
+    entries = [*reversed(await side(before, True)), middle, *await side(after, False)]
+    return Stretch(entries, await producers(store, key, entries))
 
 
 async def producers(store: Store, key: str, entries: Sequence[Entry]) -> dict[int, ModelCall]:
@@ -40,7 +45,7 @@ async def producers(store: Store, key: str, entries: Sequence[Entry]) -> dict[in
     last = await store.calls.number_at(key, replies[-1].created_at) if replies else 0
     if not last:
         return {}
-    calls = await store.calls.list(key, before=last + 1, limit=_CALLS_PER_ENTRY * len(entries))
+    calls = await store.calls.list(key, before=last + 1, limit=_CALLS_PER_REPLY * len(replies))
     found: dict[int, ModelCall] = {}
     answered = None
     for entry in entries:

@@ -51,6 +51,8 @@ def texts(entry: Entry) -> list[tuple[str, str]]:
     """Its passages, and whatever else a model is sent of it. It is never empty."""
     found = list(passages(entry))
     if entry.kind == "message":
+        if not found and dialect_of(entry.message).signed(entry.message):
+            found.append(("thinking", "Encrypted: only the provider can read it."))
         for part in dialect_of(entry.message).all_parts(entry.message):
             if isinstance(part, Extra):
                 found.append(("details", as_text(part.value)))

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from transcript import Entry, ModelCall, Store
+from transcript.log.ids import seq_of
 
 _FEWEST = 24  # columns, so that a few calls do not make giant bars
 
@@ -44,7 +45,7 @@ async def chart(store: Store, key: str, calls: list[ModelCall]) -> Chart | None:
 
 
 def _start(call: ModelCall) -> int:
-    return int(call.session_id.partition("-")[0])
+    return seq_of(call.session_id) or 0
 
 
 def _short(tokens: int) -> str:

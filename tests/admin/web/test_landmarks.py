@@ -26,6 +26,17 @@ async def test_a_moment_leads_to_the_last_entry_made_by_then(store, clock):
         await store.seq_at("chat", datetime(2026, 1, 1))
 
 
+async def test_an_event_stamped_later_than_what_follows_does_not_mislead(store, clock):
+    for clock.seconds in (10, 20, 30):
+        last = (await fill(store, 1, start=clock.seconds))[-1]
+        if clock.seconds == 10:
+            clock.seconds = 9000
+            for _ in range(20):
+                await store.add_note("chat", {})
+
+    assert await store.seq_at("chat", at(30)) == last.seq
+
+
 async def test_a_listing_keeps_to_the_conversations_that_span_a_period(store, clock):
     for number, (clock.seconds, key) in enumerate([(10, "a"), (20, "b"), (30, "c"), (40, "b")]):
         await fill(store, 1, key=key, start=number)

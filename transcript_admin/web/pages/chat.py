@@ -42,7 +42,7 @@ async def chat(store: Store, query: Query) -> Response:
         seq = min(head, await store.seq_at(key, moment - timedelta(microseconds=1)) + 1)
         return RedirectResponse(entry_link(key, (await store.entry(key, seq)).id), 303)
 
-    shown = Stretch(None, [], {})
+    shown = Stretch([], {})
     if query.at != "":
         shown = await stretch(store, key, await store.entry(key, query.at), _LEAD, PAGE - _LEAD)
     elif first := query.number("from"):
@@ -64,7 +64,7 @@ async def chat(store: Store, query: Query) -> Response:
         subagents=await store.subagents.children(key),
         spawned=await store.subagents.get(key),
         most=_RELATIVES,
-        **_log(key, shown, draft if at_end else None, continues=False),
+        **_log(key, shown, draft if at_end else None, None),
     )
 
 
@@ -77,14 +77,14 @@ async def live(store: Store, query: Query) -> Response:
     if not page.entries and _stamp(draft) == query.text("draft"):
         return Response(status_code=204)
     previous = await store.entry(key, after) if after else None
-    shown = Stretch(previous, page.entries, await producers(store, key, page.entries))
-    return render("live", key=key, **_log(key, shown, draft, continues=True))
+    shown = Stretch(page.entries, await producers(store, key, page.entries))
+    return render("live", key=key, **_log(key, shown, draft, previous))
 
 
 async def entry(store: Store, query: Query) -> Response:
     key = query.key
     conversation, found = await require(store, key), await store.entry(key, query.at)
-    shown = await stretch(store, key, found, _LEAD, 0)
+    shown = await stretch(store, key, found, _LEAD if found.role == "assistant" else 0, 0)
     revisions = await store.revisions(key, found.id)
     diffs = [
         (old, new, await asyncio.to_thread(_diff, found, old.message, new.message))
@@ -104,10 +104,11 @@ async def entry(store: Store, query: Query) -> Response:
     )
 
 
-def _log(key: str, shown: Stretch, draft: Draft | None, *, continues: bool) -> dict[str, object]:
-    """What `live.html` takes. If it `continues` a page, the day and the turn are not repeated."""
+def _log(
+    key: str, shown: Stretch, draft: Draft | None, previous: Entry | None
+) -> dict[str, object]:
+    """What `live.html` takes. The day and turn of a `previous` entry are not repeated."""
     blocks: list[Block] = []
-    previous = shown.previous if continues else None
     turn = previous.advancement_key if previous and previous.kind == "message" else None
     made = cards.stored(key, shown.entries)
     for _, run in groupby(made, lambda card: card.entry.kind == "note" or card.entry.id):
@@ -116,18 +117,17 @@ def _log(key: str, shown: Stretch, draft: Draft | None, *, continues: bool) -> d
         new_day = previous is None or previous.created_at.date() != first.created_at.date()
         new_turn = first.kind == "message" and first.advancement_key != turn
         blocks.append(Block(members, new_day, new_turn))
-        previous, turn = first, first.advancement_key if new_turn else turn
+        previous, turn = members[-1].entry, first.advancement_key if new_turn else turn
     steps: list[Card] = []
     if draft:
         steps += cards.cards(
             (cards.unstored(message, draft.updated_at), {"key": key, "draft": position})
             for position, message in list(enumerate(draft.messages))[-PAGE:]
         )
-    last = shown.entries[-1] if shown.entries else shown.previous
     return {
         "shown": shown,
         "blocks": blocks,
-        "after": last.id if last else "",
+        "after": previous.id if previous else "",
         "outdates": any(entry.kind in _CHANGES for entry in shown.entries),
         "draft": draft,
         "steps": steps,
