@@ -30,7 +30,7 @@ COUNTS = {
     "openclaw/openclaw-agent.sqlite": (101, 9, 11, 1, 10),
 }
 # A request does not depend on the backend, so the two share the providers between them.
-ASKED = {"sqlite": ("anthropic", "openai-responses"), "postgres": ("openai-chat",)}
+ASKED = {"sqlite": ("anthropic", "openai-responses"), "postgresql": ("openai-chat",)}
 
 
 def records(path):
