@@ -42,7 +42,7 @@ from engines.contract import (
     ToolParams,
     TranscriptSemantics,
 )
-from engines.errors import ConfigError, ContextOverflow, EngineError, UnmetRequirements
+from engines.errors import ConfigError, ContextOverflow, EngineError, TurnStalled, UnmetRequirements
 from engines.runtime.compaction import CompactOutcome
 from engines.runtime.host import Host
 from engines.runtime.registry import register_context_engine, register_memory_plugin
@@ -96,6 +96,7 @@ __all__ = [
     "ToolParams",
     "TranscriptSemantics",
     "Turn",
+    "TurnStalled",
     "UnmetRequirements",
     "Worker",
     "build_memory_system_prompt_addition",

@@ -192,6 +192,7 @@ class RuntimeContext(Wire):
     token_budget: int | None = None
     current_token_count: int | None = None
     allow_deferred_compaction_execution: bool = False
+    replaces: str | None = None  # the key of the turn that the one under way is to replace
     trigger: str | None = None
     attempt: int | None = None
     max_attempts: int | None = None

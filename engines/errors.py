@@ -39,5 +39,9 @@ class UnmetRequirements(TranscriptError):
         )
 
 
+class TurnStalled(TranscriptError):
+    """The model keeps replying with neither a call nor an answer. The turn's draft is kept."""
+
+
 class ContextOverflow(TranscriptError):
     """The request cannot be made to fit the model. The turn's draft is kept."""

@@ -9,7 +9,9 @@ from typing import Any
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from benchmarks.contenders.base import POOL, Contender
+from benchmarks.contenders.ours import Ours
 from benchmarks.workload import Message, Turn
+from transcript import Store
 
 
 class _Sessions(Contender):
@@ -40,6 +42,19 @@ class _Sessions(Contender):
 
     def gist(self, loaded: Message) -> str:
         return str(loaded.get("content") or loaded.get("output") or loaded["call_id"])
+
+
+class Transcript(_Sessions):
+    """This store, through its adapter."""
+
+    name, distribution = Ours.name, Ours.distribution
+
+    async def open(self) -> None:
+        await super().open()
+        self.store = await self.cleanup.enter_async_context(Store.open(self.location))
+
+    def create(self, key: str) -> Any:
+        return import_module("engines.adapters.openai_agents").TranscriptSession(key, self.store)
 
 
 class SQLite(_Sessions):

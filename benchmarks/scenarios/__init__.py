@@ -16,6 +16,7 @@ from benchmarks.scenarios import (
     recall,
     scale,
     search,
+    sessions,
     stalls,
 )
 
@@ -30,6 +31,7 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[list[Line]]]] = {
     "turns": hosts.whole_turns,
     "lossless": background.summaries_in_time,
     "workers": background.tormented_workers,
+    "session": sessions.through_the_sdk,
     "memory": memory.many_conversations,
     "import": imports.large_file,
     "inspector": inspector.operating,

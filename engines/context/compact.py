@@ -1,6 +1,8 @@
 """The runtime's compaction: summarise the older part of a session into its successor."""
 
 import asyncio
+import math
+import time
 from dataclasses import dataclass
 
 from engines.context.fit import newest_that_fit, tokens
@@ -42,6 +44,7 @@ class Compactor:
     policy: Compaction
     context_window: int
     budget: int
+    deadline: float = math.inf  # on the monotonic clock, for waiting on the summariser
 
     @property
     def summary_tokens(self) -> int:
@@ -54,14 +57,16 @@ class Compactor:
         earlier: list[str],
         instructions: str | None = None,
     ) -> Summary:
+        # Both limits leave time to fall back and store.
+        timeout = min(self.policy.timeout * 2 / 3, self.deadline - time.monotonic())
         return await summarise(
             messages,
-            summariser=self.summariser,
+            summariser=self.summariser if timeout > 0 else None,
             max_tokens=max_tokens,
             earlier=earlier,
             instructions=instructions,
             context_window=self.context_window,
-            timeout=self.policy.timeout * 2 / 3,  # which leaves time to fall back and store
+            timeout=timeout,
         )
 
     async def compact(self, session_key: str, params: CompactParams) -> CompactResult:

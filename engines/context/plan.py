@@ -45,6 +45,7 @@ class Scene:
     request: Entry | None  # the newest one, where neither the window nor the draft has any
     model: str | None
     turn_limit: int | None
+    budget: int
 
     @cached_property
     def summary(self) -> Item | None:
@@ -82,8 +83,7 @@ class Scene:
                 same = places[item.body]
                 place = next((index for index in same if index >= place), same[-1])
             row, place = rows[place], place + 1
-            standing = Standing.VERBATIM if row[PINNED] else Standing.DROPPABLE
-            pieces.append(Piece(item, place, True, row[KEY], standing))
+            pieces.append(Piece(item, place, True, row[KEY]))
         if start := limit_turns([piece.item for piece in pieces], self.turn_limit):
             pieces = [piece for piece in pieces[:start] if piece.standing] + pieces[start:]
         return pieces
@@ -131,6 +131,13 @@ class Scene:
         within = [n for n, row in enumerate(rows, 1) if row[PINNED] or row[ROLE] == "system"]
         standing = [(0, entry) for entry in self.window.pinned]
         standing += [(place, self.window.entries[place - 1]) for place in within]
+        # An input that was refused as too large is aborted into the log, and must not refuse the
+        # turns that follow it.
+        standing = [
+            (place, entry)
+            for place, entry in standing
+            if not entry.aborted or self.items.of(entry.message).tokens <= self.budget // 2
+        ]
         if not standing:
             return history
         system = [entry for _, entry in standing if entry.role == "system"]

@@ -17,7 +17,7 @@ from engines.errors import ContextOverflow, EngineError
 from engines.runtime import compaction, progress
 from engines.runtime.guard import NOT_ITS_FAULT, guarded
 from engines.runtime.scope import Scope
-from transcript import Entry, InvalidInput, Window
+from transcript import Entry, InvalidInput, Window, telemetry
 from transcript.db.backend import Record
 from transcript.log.calls import Sent
 from transcript.log.entries import ROLE, TIME
@@ -66,6 +66,15 @@ class Assembly:
         self.ceiling: int | None = None  # a lower budget, after the provider refused a request
 
     async def assemble(self, records: Sequence[Record], draft: Sequence[Item]) -> Assembled:
+        with telemetry.span("assemble", self._scope.key) as about:
+            assembled = await self._assemble(records, draft)
+            context = assembled.context
+            about.update(
+                engine=context.engine, tokens=context.estimated_tokens, budget=context.token_budget
+            )
+            return assembled
+
+    async def _assemble(self, records: Sequence[Record], draft: Sequence[Item]) -> Assembled:
         scope = self._scope
         await scope.check()
         if scope.memo.overflowed and self._may_compact:
@@ -82,7 +91,13 @@ class Assembly:
             await progress.save(scope.store, plan.scene, plan.marks, plan.fold)
         if plan.tokens <= budget:
             return self._finish(proposal, budget)
-        return await asyncio.to_thread(self._finish, proposal, budget)
+        try:
+            return await asyncio.to_thread(self._finish, proposal, budget)
+        except ContextOverflow:
+            if not proposal.result.system_prompt_addition or not scope.engine.has("assemble"):
+                raise
+        scope.fall_back(f"what {scope.engine.id!r} adds leaves no room for the request")
+        return await self._assemble(records, draft)
 
     async def _relieve(self, proposal: _Proposal, budget: int) -> _Proposal:
         """Prune if that is enough. Otherwise compact, prune, and summarise the turn so far."""
@@ -164,6 +179,7 @@ class Assembly:
             await self._older_request(window, draft),
             settings.model,
             settings.turn_limit,
+            budget,
         )
         asked = next((item for item in reversed(draft) if is_request(item)), None)
         prompt = None if asked is None else text_of(asked.message())
@@ -243,7 +259,7 @@ class Assembly:
             raise ContextOverflow(
                 f"What has to be sent takes {size:,} tokens ({plan.overhead:,} of them the system "
                 f"prompt and tools), and the budget is {scope.budget:,}. Shorten the "
-                "request, unpin messages, or use a larger context_window."
+                "request, unpin messages with store.pin, or use a larger context_window."
             )
         scene, system_prompt = plan.scene, proposal.system_prompt
         if not scene.dialect.system_in_messages:

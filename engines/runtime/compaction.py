@@ -7,7 +7,7 @@ from engines.contract import Compacted, CompactParams, CompactResult
 from engines.errors import EngineError
 from engines.runtime import delivery
 from engines.runtime.scope import Scope
-from transcript import Conflict, InvalidInput, NotFound, SessionTarget
+from transcript import Conflict, InvalidInput, NotFound, SessionTarget, telemetry
 from transcript.models import Model
 
 
@@ -28,7 +28,21 @@ class CompactOutcome(Model):
     details: Any = None
 
 
-async def compact(
+async def compact(scope: Scope, **options: Any) -> CompactOutcome:
+    """Takes `by`, the engine's `context`, and the fields of `CompactParams`."""
+    with telemetry.span("compact", scope.key) as about:
+        about["engine"] = scope.engine.id
+        outcome = await _compact(scope, **options)
+        about["outcome"] = (
+            "compacted" if outcome.compacted else "unchanged" if outcome.ok else "failed"
+        )
+        about.update(
+            tokens_before=outcome.tokens_before or 0, tokens_after=outcome.tokens_after or 0
+        )
+        return outcome
+
+
+async def _compact(
     scope: Scope,
     *,
     by: Literal["engine", "runtime"] = "engine",

@@ -28,8 +28,11 @@ log = logging.getLogger("engines")
 HEARTBEAT = "is_heartbeat"  # the name in a turn's metadata
 
 
-async def ready(scope: Scope) -> None:
-    """Before an engine assembles or compacts, it has met the conversation and had every turn."""
+async def ready(scope: Scope, *, upkeep: bool = True) -> None:
+    """Before an engine assembles or compacts, it has met the conversation and had every turn.
+
+    Without `upkeep` it does not maintain, which could change the log.
+    """
     engine, first_sight = scope.engine, not scope.memo.bootstrapped
     writable = not scope.store.backend.read_only
     consumer = None
@@ -42,37 +45,37 @@ async def ready(scope: Scope) -> None:
     if first_sight and engine is not scope.runtime.slots.legacy:
         async with tolerated(scope):
             await _bootstrap(scope)
-        if writable:
+        if writable and upkeep:
             await maintain(scope)
     if consumer and consumer.lag and writable and scope.engine is engine:
-        await catch_up(scope, consumer.head_seq)
+        last = await catch_up(scope, consumer.head_seq)
+        if last is not None and upkeep:
+            await follow_up(scope, last)
 
 
 async def after_commit(scope: Scope, result: CommitResult) -> None:
     await scope.check()
-    last = result.entries[-1]
-    if scope.engine.takes_turns:
-        await catch_up(scope, last.seq)
-    elif not scope.engine.has("after_turn"):
+    if not scope.engine.takes_turns:
         await maintain(scope)
-    elif turn := await scope.store.turn(scope.key, last.advancement_key or ""):
-        await follow_up(scope, turn)
+    elif last := await catch_up(scope, result.entries[-1].seq):
+        await follow_up(scope, last)
 
 
-async def catch_up(scope: Scope, through: int) -> None:
-    """Deliver up to an entry, or wait a while for whoever else is doing so."""
+async def catch_up(scope: Scope, through: int) -> Turn | None:
+    """Deliver up to an entry, or wait a while for whoever else is. Returns our last delivery."""
     deadline = time.monotonic() + scope.runtime.slots.timeout
     while True:
         progress = await deliver(scope, eager=True)
         consumer = progress.consumer
         if progress.error or consumer.parked:
             await _give_up(scope, progress)
-        elif progress.last is not None:
-            await follow_up(scope, progress.last)
-        elif consumer.running and consumer.position < through and time.monotonic() < deadline:
-            await asyncio.sleep(0.02)
-            continue
-        return
+            return None
+        if not consumer.running or consumer.position >= through:
+            return progress.last
+        if time.monotonic() > deadline:  # what it would assemble now lacks turns
+            scope.fall_back(f"{consumer.name} is still catching up in another process")
+            return None
+        await asyncio.sleep(0.02)
 
 
 async def deliver(scope: Scope, *, eager: bool = False, batches: int | None = None) -> Progress:
@@ -89,6 +92,8 @@ async def deliver(scope: Scope, *, eager: bool = False, batches: int | None = No
             )
 
         await _bootstrap(scope)
+        if not scope.engine.ingests:
+            return
         result = await scope.call(
             "commit_turn",
             CommitTurnParams,
@@ -140,9 +145,7 @@ async def maintain(scope: Scope) -> None:
             await scope.call("maintain", MaintainParams)
 
 
-async def maintain_deferred(
-    scope: Scope,
-) -> Progress:
+async def maintain_deferred(scope: Scope) -> Progress:
     """Run background maintenance under its lease, if anything has happened since it last ran."""
 
     async def job(lease: Lease) -> Any:

@@ -144,6 +144,7 @@ class Duties:
                 progress = await delivery.deliver(scope, batches=_BATCHES)
                 if progress.last is not None:
                     await delivery.follow_up(scope, progress.last)
+                    self.failed += name != scope.engine.consumer  # it fell back
             elif name == scope.engine.maintainer:
                 progress = await delivery.maintain_deferred(scope)
             else:

@@ -12,11 +12,11 @@ from pydantic import ValidationError
 from engines.base import ContextEngine, declared
 from engines.contract import DURABLE, Capability, EngineInfo, EngineTool
 from engines.errors import EngineError
-from transcript import Conflict, StoreError
+from transcript import Conflict, ReadOnly, Unavailable
 from transcript.log.inputs import error_text
 
 # An outage, or a race lost to another writer, is not the engine's fault.
-NOT_ITS_FAULT = (StoreError, Conflict)
+NOT_ITS_FAULT = (Unavailable, ReadOnly, Conflict)
 
 _MANDATORY = ("ingest", "assemble", "compact")
 _CAPABILITY: dict[str, Capability] = {
@@ -55,9 +55,14 @@ class Engine:
         return list(getattr(self.instance, "tools", ()))
 
     @property
+    def ingests(self) -> bool:
+        return any(map(self.has, ("commit_turn", "ingest_batch", "ingest")))
+
+    @property
     def takes_turns(self) -> bool:
         """An engine that would ignore them needs no position, and catches up if it ever changes."""
-        return any(map(self.has, ("commit_turn", "ingest_batch", "ingest")))
+        maintains = self.has("maintain") and not self.in_background
+        return self.ingests or maintains or self.has("after_turn")
 
     @property
     def in_background(self) -> bool:

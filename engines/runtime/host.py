@@ -11,12 +11,13 @@ from typing import Any, Literal, Self, Unpack
 
 from engines.context.compact import Compaction
 from engines.context.items import Items
+from engines.context.provider import provider_summariser
 from engines.context.prune import Pruning
 from engines.context.request import Context
 from engines.context.summarise import Summariser
-from engines.contract import CAPABILITIES, Capability, ContextMode, EndReason
+from engines.contract import CAPABILITIES, Capability, ContextMode, EndReason, EngineTool
 from engines.runtime import compaction as compacting
-from engines.runtime import delivery, subagents
+from engines.runtime import delivery, subagents, tools
 from engines.runtime.assembly import Assembly
 from engines.runtime.background import Background
 from engines.runtime.compaction import CompactOutcome
@@ -31,6 +32,8 @@ from transcript import Attempt, DraftBusy, InvalidInput, Store, StoreClosed, Sub
 from transcript.log import inputs
 from transcript.log.inputs import Place
 from transcript.messages import DIALECTS, codec
+from transcript.messages.parts import RawCall
+from transcript.models import Json
 from transcript.store.leases import LEASE
 
 IfBusy = Literal["wait", "raise", "interrupt"]
@@ -50,7 +53,7 @@ class Host:
         store: Store,
         engine: Plugin = None,
         *,
-        summariser: Summariser | None = None,
+        summariser: Summariser | str | None = None,
         memory: Plugin = None,
         config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = None,
         agent_dir: str | os.PathLike[str] | None = None,
@@ -70,8 +73,10 @@ class Host:
         if unknown := set(capabilities) - CAPABILITIES:
             known = ", ".join(sorted(CAPABILITIES))
             raise InvalidInput(f"There is no capability {min(unknown)!r}. There are: {known}.")
+        if isinstance(summariser, str):
+            summariser = provider_summariser(summariser)
         if summariser is not None and not callable(summariser):
-            raise InvalidInput("summariser is an async function from a SummaryRequest to text.")
+            raise InvalidInput("Pass as summariser an async function, or 'provider:model'.")
         plugins = Plugins(load_config(config), agent_dir=agent_dir, workspace_dir=workspace_dir)
         slots = Slots(
             store,
@@ -148,6 +153,18 @@ class Host:
         """The instance that would serve a turn now."""
         return (await self.runtime.slots.select("agent-run"))[0].instance
 
+    async def tools(self) -> list[EngineTool]:
+        """The engine's own tools, for a framework that runs every tool itself."""
+        return (await self.runtime.slots.select("agent-run"))[0].tools
+
+    async def use_tool(self, conversation: Place, name: str, arguments: Json | str) -> str:
+        """Answer a call of one of `tools`. Arguments may be their JSON text."""
+        scope = await self._scope("agent-run", conversation, self.settings)
+        await delivery.ready(scope)
+        await scope.refresh()
+        answer = await tools.use(scope, name, RawCall("", name, arguments).parse().arguments)
+        return tools.UNAVAILABLE if answer is None else answer
+
     def turn(
         self,
         conversation: Place,
@@ -210,8 +227,14 @@ class Host:
         scope = await self._scope("agent-run", conversation, self.settings.overridden(overrides))
         records = [] if prompt is None else inputs.records(_input(prompt, scope.settings))
         draft = [self.runtime.items.of(codec.decode(record.body)) for record in records]
-        await delivery.ready(scope)
+        await delivery.ready(scope, upkeep=compact)
         return (await Assembly(scope, None, compact=compact).assemble(records, draft)).context
+
+    async def catch_up(self, conversation: Place, **overrides: Unpack[Overrides]) -> None:
+        """Give the engine the turns committed straight to the store, and await its maintenance."""
+        scope = await self._scope("agent-run", conversation, self.settings.overridden(overrides))
+        await delivery.ready(scope)
+        await self._background.finished(scope.key)
 
     async def compact(
         self,
@@ -233,14 +256,20 @@ class Host:
             scope.compaction = replace(scope.compaction, share=share)
         await scope.refresh()
         session = scope.target.session_id
-        await delivery.ready(scope)
-        if not force and scope.engine.info.owns_compaction and scope.engine.in_background:
+        await delivery.ready(scope, upkeep=share is None)
+        if (
+            not force
+            and share is None
+            and scope.engine.info.owns_compaction
+            and scope.engine.in_background
+        ):
             await delivery.maintain(scope)
             await scope.refresh()
             return CompactOutcome(True, False, "queued as background maintenance", scope.target)
         await self._background.finished(scope.key)  # which may be compacting too
         outcome = await compacting.compact(
             scope,
+            by="engine" if share is None else "runtime",
             force=force,
             token_budget=scope.budget,
             compaction_target="threshold" if force else "budget",

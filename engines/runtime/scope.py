@@ -1,6 +1,8 @@
 """One operation on one conversation: which engine serves it, and how that engine is called."""
 
 import asyncio
+import math
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import suppress
@@ -97,6 +99,7 @@ class Scope:
     target: SessionTarget  # as last read
     compaction: Compaction
     degraded: Reason | None = None
+    deadline: float = math.inf  # for the summariser, within an engine call
     unattended: bool = False  # no reply waits for this, and one conversation must not stop the rest
     memory: Callable[[Collection[str] | None, CitationsMode | None], str | None] = lambda *_: None
 
@@ -118,7 +121,13 @@ class Scope:
     def compactor(self) -> Compactor:
         runtime, window = self.runtime, self.settings.context_window
         return Compactor(
-            self.store, runtime.items, runtime.summariser, self.compaction, window, self.budget
+            self.store,
+            runtime.items,
+            runtime.summariser,
+            self.compaction,
+            window,
+            self.budget,
+            self.deadline,
         )
 
     def fall_back(self, reason: str) -> None:
@@ -168,7 +177,9 @@ class Scope:
     ) -> Any:
         """Call the engine, and store the changes to its state unless a lease will."""
         engine, abort = self.engine, asyncio.Event()
-        scope = replace(self, target=lease.target) if lease else self
+        patience = timeout or self.runtime.slots.timeout
+        deadline = time.monotonic() + patience * 2 / 3
+        scope = replace(self, target=lease.target if lease else self.target, deadline=deadline)
         if method == "maintain":
             context = {
                 "rewrite_transcript_entries": partial(self._rewrite, lease, abort),
@@ -185,10 +196,9 @@ class Scope:
         params = kind.model_construct(**{n: v for n, v in values.items() if n in kind.model_fields})
 
         def invoke() -> Any:  # in the call's own task, so the services are its alone
-            services.set(Services(partial(self.compactor.compact, self.key), self.memory))
+            services.set(Services(partial(scope.compactor.compact, self.key), self.memory))
             return getattr(engine.instance, method)(params)
 
-        patience = timeout or self.runtime.slots.timeout
         result = await guarded(engine.id, method, invoke, patience, abort)
         if lease is None and not self.store.backend.read_only:
             with suppress(Conflict, NotFound):  # what it was derived from has changed or gone

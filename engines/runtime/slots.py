@@ -100,6 +100,10 @@ class Slots:
         """The selected engine's instance, even while it is quarantined."""
         return self._engine
 
+    @property
+    def selected_id(self) -> str:
+        return self._engine.id if self._engine else self.choice.id
+
     async def status(self) -> EngineStatus:
         try:
             engine, reason = await self.select("agent-run")
@@ -107,7 +111,7 @@ class Slots:
             engine, reason = self.legacy, str(error)
         memory, broken = self.memory_choice, self._failures.get("memory")
         return EngineStatus(
-            self._engine.id if self._engine else self.choice.id,
+            self.selected_id,
             engine.id,
             self.choice.source,
             reason,

@@ -32,7 +32,9 @@ async def spawn(
     window = await store.window(parent, token_budget=_LARGEST_FORK) if mode == "fork" else None
     if window is not None and not window.complete:
         mode = "isolated"
-    created = await store.subagents.spawn(parent, child, mode=mode, ttl=ttl)
+    created = await store.subagents.spawn(
+        parent, child, mode=mode, ttl=ttl, engine=slots.selected_id
+    )
     subagent, rollback = Subagent(child, parent, mode, None), None
     born = (await store.window(child, last=0)).target
 
@@ -77,7 +79,8 @@ async def end(runtime: Runtime, child: str, reason: EndReason) -> None:
 
 async def sweep(runtime: Runtime, *, blame: bool = True) -> list[Subagent]:
     swept: list[Subagent] = []
-    while due := await runtime.store.subagents.claim_due():
+    await runtime.slots.start()
+    while due := await runtime.store.subagents.claim_due(runtime.slots.selected_id):
         for subagent in due:
             await _report(runtime, subagent, blame)
         swept += due
@@ -102,7 +105,7 @@ async def _report(runtime: Runtime, ended: Subagent, blame: bool = True) -> None
     if ended.reason == "deleted":
         await runtime.store.delete(ended.session_key)
     elif heard:
-        await runtime.store.subagents.acknowledge(ended.session_key)
+        await runtime.store.subagents.acknowledge(ended.session_key, slots.selected_id)
 
 
 async def _call(runtime: Runtime, engine: Any, method: str, params: object) -> Any:

@@ -4,17 +4,16 @@ import asyncio
 import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Unpack
 
 from engines.context.items import Item
 from engines.context.overflow import Overflow, overflow_of, silent_overflow
 from engines.context.request import Context
-from engines.contract import ToolParams
-from engines.errors import ContextOverflow
-from engines.runtime import compaction
+from engines.errors import ContextOverflow, TurnStalled
+from engines.runtime import compaction, tools
 from engines.runtime.assembly import Assembly
-from engines.runtime.delivery import tolerated
 from engines.runtime.scope import Scope
+from engines.runtime.settings import Overrides
 from transcript import Attempt, CommitResult, InvalidInput, LeaseLost, Message, TranscriptError
 from transcript.messages import Call, Reply, dialect_of, links_of, pair, read_reply, tool_name
 from transcript.messages.codec import decode, plain
@@ -24,6 +23,7 @@ from transcript.store.leases import let_go
 ModelFunction = Callable[[Context], Awaitable[Any]]
 
 _ROUNDS = 3  # of compaction for one overflow; one more try follows, with the request cut down
+_IDLE_REPLIES = 5  # in a row; a provider that pauses a long turn may send a few
 _PLAUSIBLE = 1.5  # the most that a provider's count of a request has been seen to exceed ours by
 
 
@@ -39,7 +39,7 @@ class Turn:
         self._call: OpenCall | None = None
         self._last: Context | None = None
         self._answering = asyncio.Lock()
-        self._overflows = 0
+        self._overflows = self._idle_replies = 0
         self._finished = self._discarded = False
         self.session_key: str = attempt.session_key
         self.advancement_key: str = attempt.advancement_key
@@ -81,12 +81,22 @@ class Turn:
 
     async def call_model(self, model: ModelFunction) -> list[Message]:
         """Assemble, await `model(context)` and add its reply. An overflow is recovered from."""
+        if self._idle_replies >= _IDLE_REPLIES:
+            raise TurnStalled(
+                f"The model's last {_IDLE_REPLIES} replies had neither a tool call nor a final "
+                "answer. Check them for errors, raise the output limit, or call turn.finish()."
+            )
         while True:
             context = await self.assemble()
             try:
                 reply = read_reply(await model(context))
                 if reply.stop_reason == "length" and self._overflowed(reply):
                     raise ContextOverflow("The prompt is too long: it left no room for a reply.")
+                if (failure := _failure(reply)) and overflow_of(failure):
+                    raise failure
+            except asyncio.CancelledError as error:
+                await let_go(self._scope.store.backend, self._end_call(error=error))
+                raise
             except Exception as error:
                 if await self.recover(error):
                     continue
@@ -94,11 +104,18 @@ class Turn:
                     raise ContextOverflow(_still_too_large(overflow)) from error
                 raise
             await self._add(reply)
+            await self._end_call(reply)  # if its shape is unfamiliar
+            called = any(links_of(message).calls for message in reply.messages)
+            self._idle_replies = 0 if called or self.done else self._idle_replies + 1
             return reply.messages
 
-    async def assemble(self) -> Context:
-        """The context for the next model call, which is recorded as sent."""
+    async def assemble(self, **overrides: Unpack[Overrides]) -> Context:
+        """The context for the next model call, which is recorded as sent.
+
+        Settings given here hold for the rest of the turn.
+        """
         self._check_open()
+        self._scope.settings = self._scope.settings.overridden(overrides)
         await self._answer_engine_calls()
         await self._end_call()
         context, sent = await self._assembly.assemble(self._attempt.records, self._draft())
@@ -207,6 +224,7 @@ class Turn:
         if self._call is not None:
             call, self._call = self._call, None
             model, usage = (reply.model, reply.usage) if reply else (None, None)
+            error = _failure(reply) if reply else error
             with suppress(TranscriptError):  # the record shows no end; the reply matters more
                 await self._scope.store.calls.end(call, model=model, usage=usage, error=error)
 
@@ -225,7 +243,7 @@ class Turn:
             stop_reason=reply.stop_reason,
             input_tokens=reply.usage.input_tokens or 0,
             output_tokens=reply.usage.output_tokens or 0,
-            context_window=self._scope.settings.context_window,
+            context_window=max(self._scope.settings.context_window, self._scope.budget),
         )
 
     def _draft(self) -> list[Item]:
@@ -260,22 +278,11 @@ class Turn:
         for call, _ in self._unanswered() if own else ():
             if call.name not in own:
                 continue
-            await scope.check()
-            answer = None
-            if scope.engine is not scope.runtime.slots.legacy:
-                await scope.refresh()
-                await self._fence()
-                async with tolerated(scope):
-                    budget = min(4_000, scope.budget // 8)
-                    answer = await scope.call(
-                        "call_tool",
-                        ToolParams,
-                        name=call.name,
-                        arguments=call.arguments,
-                        token_budget=budget,
-                    )
+            await scope.refresh()
+            await self._fence()
+            answer = await tools.use(scope, call.name, call.arguments, self._attempt.replaces)
             if answer is None:
-                await self.add_result(call, "This tool is not available now.", is_error=True)
+                await self.add_result(call, tools.UNAVAILABLE, is_error=True)
             else:
                 await self.add_result(call, answer)
 
@@ -299,6 +306,13 @@ class _Done:
 
     def __await__(self) -> Any:
         return iter(())
+
+
+def _failure(reply: Reply) -> Exception | None:
+    """Some hosts, such as pi, report a provider's error as a reply."""
+    if reply.stop_reason != "error":
+        return None
+    return RuntimeError(reply.messages[-1].get("errorMessage") or "The reply is an error.")
 
 
 def _answer(asked: Item, call: Call, content: Any, is_error: bool) -> Message:

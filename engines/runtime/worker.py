@@ -36,7 +36,8 @@ class Worker:
     ) -> None:
         store.backend.check(writing=True)
         self._store, self._prefix, self._grace = store, prefix, inputs.seconds(grace, "grace")
-        self._host = Host(store, engine, background=False, **host_options)
+        # Strict, since a worker that fell back to legacy would do none of its engine's work.
+        self._host = Host(store, engine, background=False, strict=True, **host_options)
         self._duties = Duties(
             self._host.runtime,
             self._host.settings,

@@ -184,6 +184,7 @@ def upgrade() -> None:
         part_of_key("conversation_id"),
         required("parent_key", KEY),
         required("mode", sa.Text),
+        sa.Column("engine", sa.Text),
         sa.Column("reason", sa.Text),
         sa.Column("due_at", sa.BigInteger),
         sqlite_with_rowid=False,

@@ -75,17 +75,36 @@ async def test_a_failing_turn_is_never_skipped_and_parks_only_its_own_conversati
     assert await store.consumers.failing() == []
 
 
-async def test_an_outage_is_raised_and_is_not_counted_as_a_failure(store):
+async def test_the_outage_of_some_other_store_is_a_failure_like_any(store):
     await fill(store, 1)
 
     async def cut_off(*_):
         raise Unavailable("down")
 
-    with pytest.raises(Unavailable):
-        await store.consumers.catch_up("chat", "job", cut_off)
+    assert (await store.consumers.catch_up("chat", "job", cut_off)).consumer.backing_off
 
-    consumer = await store.consumers.get("chat", "job")
-    assert (consumer.failures, consumer.running) == (0, False)
+
+@pytest.mark.parametrize(("suffix", "failures"), [("", 0), ("!", 1)])
+async def test_a_job_that_keeps_changing_its_own_source_backs_off(store, suffix, failures):
+    async def tag(turn, lease):
+        last = turn.entries[-1]
+        text = last.message["content"].upper() + suffix
+        await lease.rewrite_transcript_entries([Replacement(last.id, reply(text))])
+        lease.state.put("tagged", text, source=(last.seq, last.seq))
+
+    await fill(store, 1)
+    await store.consumers.catch_up("chat", "job", tag)
+    assert (await store.consumers.get("chat", "job")).failures == failures
+
+
+async def test_a_whole_run_is_not_made_due_again_by_its_own_rewrite(store):
+    [_, answer] = await fill(store, 1)
+
+    async def job(lease):
+        await lease.rewrite_transcript_entries([Replacement(answer.id, reply("checked"))])
+
+    await store.consumers.run("chat", "job", job)
+    assert (await store.consumers.get("chat", "job")).lag == 0
 
 
 async def test_a_frozen_holder_that_was_overtaken_writes_nothing(store, other):

@@ -209,6 +209,7 @@ subagents = Table(
     _part_of_key("conversation_id"),
     _required("parent_key", Key),
     _required("mode", Text),
+    Column("engine", Text),  # the one that is to hear of its end, or any
     Column("reason", Text),  # why it ended
     Column("due_at", BigInteger),  # when it expires or, once ended, when to tell the engine again
     sqlite_with_rowid=False,

@@ -139,7 +139,7 @@ def _claim(connection: Connection, source: Source, head: heads.Head, batch: list
     if source.parent_key is not None and not existing:
         subagents.spawn(connection, inputs.session_key(source.parent_key), key, "isolated", None)
         subagents.end(connection, key, "completed")
-        subagents.acknowledge(connection, key)  # no engine saw it start
+        subagents.acknowledge(connection, key, "")  # no engine saw it start
     metadata = {**(source.metadata or {}), "imported_from": origin}
     conversations.update_metadata(connection, SessionTarget(key), metadata)
 

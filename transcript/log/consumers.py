@@ -128,6 +128,15 @@ def advance(
     return None
 
 
+def finish(
+    connection: Connection, hold: Hold, done: Batch, changes: state.Changes, own: int
+) -> None:
+    """End a whole run. If only its `own` entries came since, they do not make it due again."""
+    if own and _held(connection, hold)[0].head_seq == done.through + own:
+        done = done._replace(through=done.through + own)
+    advance(connection, hold, done, changes, False)
+
+
 def fail(
     connection: Connection, hold: Hold, done: Batch, changes: state.Changes, error: str
 ) -> Consumer:

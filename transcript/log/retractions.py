@@ -1,5 +1,7 @@
 """Hiding a message and all that follow it. The rows stay."""
 
+from dataclasses import replace
+
 from sqlalchemy import Connection, bindparam, func, select, true, update
 
 from transcript.db import schema
@@ -9,7 +11,7 @@ from transcript.log import entries, heads, lineage, state
 from transcript.log.append import append_event
 from transcript.log.entries import KEY, KIND, RETRACTED, SEQ
 from transcript.log.heads import Head
-from transcript.models import SessionTarget
+from transcript.models import Entry, SessionTarget
 
 _seq = schema.entries.c.seq
 _retract = update(schema.entries).values(retracted=true()).where(entries.OURS)
@@ -26,6 +28,18 @@ def retract(connection: Connection, target: SessionTarget, entry_id: str) -> int
         raise InvalidInput(f"Entry {entry_id} is a {row[KIND]}. Retract from a message.")
     # A retry finds its entry retracted, and must spare the turns committed since.
     return 0 if row[RETRACTED] else retract_from(connection, head, row[SEQ])
+
+
+def pop(connection: Connection, target: SessionTarget) -> Entry | None:
+    head = heads.find(connection, target.session_key, locked=True)
+    if head is None:
+        return None
+    heads.check_session(connection, head, target.session_id)
+    newest = entries.scan(connection, head.id, after=head.reset_seq, newest_first=True, limit=1)
+    if not newest:
+        return None
+    retract_from(connection, head, newest[0][SEQ])
+    return replace(entries.to_entries(newest)[0], retracted=True)
 
 
 def retract_from(connection: Connection, head: Head, start: int) -> int:

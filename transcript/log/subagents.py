@@ -1,6 +1,6 @@
 """Which conversation spawned which, and the ends that an engine has yet to hear of."""
 
-from sqlalchemy import Connection, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, func, insert, select, update
 
 from transcript.db.query import Now
 from transcript.db.schema import conversations as _conversations
@@ -19,7 +19,12 @@ _described = select(_conversations.c.session_key, *_s["parent_key", "mode", "rea
 
 
 def spawn(
-    connection: Connection, parent_key: str, child_key: str, mode: str, ttl: int | None
+    connection: Connection,
+    parent_key: str,
+    child_key: str,
+    mode: str,
+    ttl: int | None,
+    engine: str | None = None,
 ) -> bool:
     """Create the child, as a fork or empty. Returns False for a retry that finds it there."""
     if child_key == parent_key:
@@ -38,7 +43,7 @@ def spawn(
     due_at = None if ttl is None else Now() + ttl
     connection.execute(
         insert(subagents).values(
-            conversation_id=child.id, parent_key=parent_key, mode=mode, due_at=due_at
+            conversation_id=child.id, parent_key=parent_key, mode=mode, engine=engine, due_at=due_at
         )
     )
     return True
@@ -67,22 +72,26 @@ def end(connection: Connection, child_key: str, reason: str) -> Subagent | None:
     return Subagent(child_key, known.parent_key, known.mode, reason)
 
 
-def any_due(connection: Connection) -> bool:
-    return (
-        connection.scalar(select(_s.conversation_id).where(_s.due_at <= Now()).limit(1)) is not None
-    )
+def _told_by(engine: str) -> ColumnElement[bool]:
+    return func.coalesce(_s.engine, engine) == engine
 
 
-def claim_due(connection: Connection, limit: int) -> list[Subagent]:
+def any_due(connection: Connection, engine: str) -> bool:
+    due = select(_s.conversation_id).where(_s.due_at <= Now(), _told_by(engine))
+    return connection.scalar(due.limit(1)) is not None
+
+
+def claim_due(connection: Connection, engine: str, limit: int) -> list[Subagent]:
     """End the expired as `swept`, and take the ends that were never acknowledged."""
-    due = select(_s.conversation_id).where(_s.due_at <= Now()).order_by(_s.due_at).limit(limit)
+    due = select(_s.conversation_id).where(_s.due_at <= Now(), _told_by(engine))
+    due = due.order_by(_s.due_at).limit(limit)
     ours = _s.conversation_id.in_(connection.scalars(due.with_for_update(skip_locked=True)).all())
     reason = func.coalesce(_s.reason, "swept")
     connection.execute(update(subagents).values(reason=reason, due_at=Now() + _RETELL).where(ours))
     return [Subagent(*row) for row in connection.execute(_described.where(ours))]
 
 
-def acknowledge(connection: Connection, child_key: str) -> None:
+def acknowledge(connection: Connection, child_key: str, engine: str) -> None:
     if child := heads.find(connection, child_key):
-        ours = (_s.conversation_id == child.id) & _s.reason.is_not(None)
+        ours = (_s.conversation_id == child.id) & _s.reason.is_not(None) & _told_by(engine)
         connection.execute(update(subagents).values(due_at=None).where(ours))

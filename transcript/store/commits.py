@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from transcript import limits
+from transcript import limits, telemetry
 from transcript.db.backend import Backend, NewTurn
 from transcript.errors import Busy
 from transcript.log import inputs, turns
@@ -48,7 +48,9 @@ class Commits:
             )
         self._waiting += size
         try:
-            outcome = await self._backend.commit(turn, turns.commit)
+            with telemetry.span("commit", turn.session_key) as about:
+                result = turns.receipt(turn, await self._backend.commit(turn, turns.commit))
+                about.update(outcome=result.status, messages=len(turn.records), bytes=size)
+                return result
         finally:
             self._waiting -= size
-        return turns.receipt(turn, outcome)

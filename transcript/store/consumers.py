@@ -1,13 +1,12 @@
 """Catching a consumer up: the one path for engines, maintenance and users' jobs."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from transcript import limits
-from transcript.errors import LeaseLost, StaleTarget, StoreError
+from transcript import limits, telemetry
+from transcript.errors import LeaseLost, StaleTarget
 from transcript.log import consumers, inputs, rewrites, state
 from transcript.log.consumers import Batch, Hold
 from transcript.log.ids import new_nonce
@@ -31,14 +30,16 @@ class Lease:
         self.state = State(
             store.backend, batch.target, hold.owner, self._save if may_save else None
         )
+        self.rewrites = 0  # entries that it has appended itself
         self.state.position = batch.position
 
     async def rewrite_transcript_entries(
         self, replacements: Iterable[Replacement]
     ) -> RewriteResult:
-        return await self._backend.write(
-            consumers.rewrite, self._hold, rewrites.changes(replacements)
-        )
+        planned = rewrites.changes(replacements)
+        result = await self._backend.write(consumers.rewrite, self._hold, planned)
+        self.rewrites += result.changed
+        return result
 
     async def _save(self, read: SessionTarget, changes: Changes) -> None:
         await self._backend.write(consumers.save, self._hold, read, changes)
@@ -57,8 +58,8 @@ class Progress:
 class Consumers:
     """`store.consumers`. A failure of the consumer's code is recorded and returned, not raised.
 
-    It then backs off, and after five in a row it is parked until `retry`. An outage of the store
-    is raised, and counts for nothing.
+    It then backs off, and after five in a row it is parked until `retry`. While the store itself
+    is down nothing can be recorded, so that is raised and counts for nothing.
     """
 
     def __init__(self, store: "Store") -> None:
@@ -78,9 +79,11 @@ class Consumers:
 
         `eager` does not wait out a backoff. `batches` bounds the run, and leaves the rest due.
         """
-        async with self._holding(conversation, name, lease, eager, True) as (hold, progress, batch):
+
+        async def deliver(hold: Hold, progress: Progress, batch: Batch | None) -> None:
+            left = batches
             while batch is not None:
-                batches = None if batches is None else batches - 1
+                left = None if left is None else left - 1
                 work, last = Lease(self._store, hold, batch, may_save=False), None
                 for turn in batch.turns:
                     try:
@@ -90,12 +93,13 @@ class Consumers:
                         done = batch._replace(through=turn.entries[0].seq - 1)
                         await self._fail(hold, progress, done, work.state.changes, error)
                         progress.last = last or progress.last
-                        return progress
+                        return
                     last = turn
-                changes, go_on = work.state.changes, batches is None or batches > 0
+                changes, go_on = work.state.changes, left is None or left > 0
                 batch = await self._backend.write(consumers.advance, hold, batch, changes, go_on)
                 progress.last = last or progress.last
-        return progress
+
+        return await self._hold(conversation, name, deliver, lease, eager, with_turns=True)
 
     async def run(
         self,
@@ -107,23 +111,18 @@ class Consumers:
         eager: bool = False,
     ) -> Progress:
         """Call `job` once for everything past the consumer's position, if nobody else is."""
-        async with self._holding(conversation, name, lease, eager, False) as (
-            hold,
-            progress,
-            batch,
-        ):
-            if batch is not None:
-                work = Lease(self._store, hold, batch, may_save=True)
-                try:
-                    await job(work)
-                except Exception as error:
-                    await self._fail(hold, progress, batch._replace(through=0), {}, error)
-                else:
-                    done = batch._replace(target=work.state.read)
-                    await self._backend.write(
-                        consumers.advance, hold, done, work.state.changes, False
-                    )
-        return progress
+
+        async def once(hold: Hold, progress: Progress, batch: Batch) -> None:
+            work = Lease(self._store, hold, batch, may_save=True)
+            try:
+                await job(work)
+            except Exception as error:
+                await self._fail(hold, progress, batch._replace(through=0), {}, error)
+                return
+            changes = work.state.changes
+            await self._backend.write(consumers.finish, hold, batch, changes, work.rewrites)
+
+        return await self._hold(conversation, name, once, lease, eager, with_turns=False)
 
     def state(self, read: SessionTarget, owner: str) -> State:
         """An owner's state outside any lease, for changes derived from the log as of `read`."""
@@ -148,10 +147,17 @@ class Consumers:
         key, name = inputs.session_key(conversation), inputs.key(name, "consumer's name")
         return await self._backend.write(consumers.retry, key, name)
 
-    @asynccontextmanager
-    async def _holding(
-        self, conversation: Place, name: str, lease: float, eager: bool, with_turns: bool
-    ) -> AsyncIterator[tuple[Hold, Progress, Batch | None]]:
+    async def _hold(
+        self,
+        conversation: Place,
+        name: str,
+        work: Callable[[Hold, Progress, Batch], Awaitable[None]],
+        lease: float,
+        eager: bool,
+        *,
+        with_turns: bool,
+        again: bool = False,
+    ) -> Progress:
         key, name = inputs.session_key(conversation), inputs.key(name, "consumer's name")
         hold = Hold(key, name, new_nonce(), round(inputs.seconds(lease, "lease") * 1e6))
         write = self._backend.write
@@ -159,19 +165,37 @@ class Consumers:
         release = partial(write, consumers.release, hold)
         consumer, batch = await leases.take(self._backend, claim, release)
         progress = Progress(consumer, ran=batch is not None)
+        telemetry.lag(name, consumer.lag)
+        if batch is None:
+            return progress
         try:
-            with leases.renewing(partial(write, consumers.renew, hold), lease):
-                yield hold, progress, batch
+            with (
+                leases.renewing(partial(write, consumers.renew, hold), lease),
+                telemetry.span("consume", key) as about,
+            ):
+                about.update(consumer=name, lag=consumer.lag)
+                try:
+                    await work(hold, progress, batch)
+                except StaleTarget as error:
+                    if not again:
+                        raise
+                    # Twice in a row, it is most likely changing its own source.
+                    await self._fail(hold, progress, batch._replace(through=0), {}, error)
+                about["outcome"] = "failed" if progress.error else "done"
         except BaseException as error:
             await leases.let_go(self._backend, release())
-            # Overtaken by another holder or by a rewrite: nothing landed, and the work stays due.
-            if not isinstance(error, LeaseLost | StaleTarget):
+            if isinstance(error, StaleTarget):  # a rewrite overtook it, and nothing landed
+                return await self._hold(
+                    key, name, work, lease, eager, with_turns=with_turns, again=True
+                )
+            if not isinstance(error, LeaseLost):  # the work is its new holder's
                 raise
+        return progress
 
     async def _fail(
         self, hold: Hold, progress: Progress, done: Batch, changes: Changes, error: Exception
     ) -> None:
-        if isinstance(error, StoreError | LeaseLost):
+        if isinstance(error, LeaseLost):
             raise error
         reason = inputs.error_text(error)
         progress.consumer = await self._backend.write(consumers.fail, hold, done, changes, reason)

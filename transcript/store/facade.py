@@ -340,6 +340,10 @@ class Store:
         target = inputs.target(conversation)
         return await self.backend.write(retractions.retract, target, from_entry_id)
 
+    async def pop(self, conversation: Place) -> Entry | None:
+        """Retract the newest message since the last reset, and return it. A retry takes another."""
+        return await self.backend.write(retractions.pop, inputs.target(conversation))
+
     async def fork(
         self,
         conversation: Place,

@@ -22,24 +22,30 @@ class Subagents:
     async def children(self, parent: Place) -> list[Subagent]:
         return await self._backend.read(subagents.children, inputs.session_key(parent))
 
-    async def spawn(self, parent: Place, child: str, *, mode: str, ttl: float | None) -> bool:
+    async def spawn(
+        self, parent: Place, child: str, *, mode: str, ttl: float | None, engine: str | None = None
+    ) -> bool:
         """Create the child. Returns False if this is a retry, and it is there already."""
         if mode not in MODES:
             raise InvalidInput(f"mode is {mode!r}. Pass one of: {', '.join(MODES)}.")
         micros = None if ttl is None else round(inputs.seconds(ttl, "ttl") * 1e6)
         keys = inputs.session_key(parent), inputs.key(child, "session key")
-        return await self._backend.write(subagents.spawn, *keys, mode, micros)
+        return await self._backend.write(
+            subagents.spawn, *keys, mode, micros, engine and inputs.label(engine)
+        )
 
     async def end(self, child: Place, reason: str) -> Subagent | None:
         if reason not in REASONS:
             raise InvalidInput(f"reason is {reason!r}. Pass one of: {', '.join(REASONS)}.")
         return await self._backend.write(subagents.end, inputs.session_key(child), reason)
 
-    async def claim_due(self, limit: int = 100) -> list[Subagent]:
-        """Expired children, now ended as `swept`, and ends that were never acknowledged."""
-        if not await self._backend.read(subagents.any_due, snapshot=False):
+    async def claim_due(self, engine: str, limit: int = 100) -> list[Subagent]:
+        """An engine's expired children, now `swept`, and the ends that it never acknowledged."""
+        if not await self._backend.read(subagents.any_due, inputs.label(engine), snapshot=False):
             return []
-        return await self._backend.write(subagents.claim_due, limit)
+        return await self._backend.write(subagents.claim_due, inputs.label(engine), limit)
 
-    async def acknowledge(self, child: Place) -> None:
-        await self._backend.write(subagents.acknowledge, inputs.session_key(child))
+    async def acknowledge(self, child: Place, engine: str) -> None:
+        await self._backend.write(
+            subagents.acknowledge, inputs.session_key(child), inputs.label(engine)
+        )

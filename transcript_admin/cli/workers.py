@@ -33,6 +33,7 @@ _prefix = click.option("--prefix", default="", help="Only keys that begin with t
 @click.option("--engine", help="The engine to serve. Default: the configured one.")
 @click.option("--job", "jobs", multiple=True, metavar="MODULE:FUNCTION", help="A job to run.")
 @click.option("--summariser", metavar="MODULE:FUNCTION", help="Default: extractive summaries.")
+@click.option("--summary-model", metavar="PROVIDER:MODEL", help="Instead of --summariser.")
 @click.option(
     "--context-window",
     type=click.IntRange(1),
@@ -42,17 +43,24 @@ _prefix = click.option("--prefix", default="", help="Only keys that begin with t
 )
 @_prefix
 @host_options
-def worker(once: bool, jobs: tuple[str, ...], summariser: str | None, **options: Any) -> None:
+def worker(
+    once: bool,
+    jobs: tuple[str, ...],
+    summariser: str | None,
+    summary_model: str | None,
+    **options: Any,
+) -> None:
     """Index, deliver turns, maintain and run jobs, until SIGTERM or Ctrl-C."""
+    if summariser and summary_model:
+        raise click.UsageError("Give --summariser or --summary-model, not both.")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     options["jobs"] = [_function(name) for name in jobs]
-    options["summariser"] = summariser and _function(summariser)
+    options["summariser"] = _function(summariser) if summariser else summary_model
 
     async def work(store: "Store") -> tuple[int, int]:
         from engines import Worker
 
-        # Strict, since a worker that fell back to legacy would do none of its engine's work.
-        async with Worker(store, strict=True, config=given_config(), **options) as running:
+        async with Worker(store, config=given_config(), **options) as running:
             for number in (signal.SIGTERM, signal.SIGINT):
                 asyncio.get_running_loop().add_signal_handler(number, running.stop)
             if not once:

@@ -41,7 +41,6 @@ _FULL = 0.9  # at which the background compacts, if no turn has needed to
 _SMALLEST_LEAF = 150  # tokens
 _BACKLOG = 8  # budgets; a longer session gets one summary from the runtime, which bounds the cost
 _LONGEST = 10_000  # messages
-_ADOPTED = "roots"  # the ids of the published roots that have had a node of their own
 
 
 @dataclass(slots=True)
@@ -86,10 +85,10 @@ class Lossless(ContextEngine):
 
     async def maintain(self, params: MaintainParams) -> None:
         try:
-            work = await self._begin(params, rebuild=True)
+            work = await self._begin(params)
             if work is None:
                 await delegate_compaction_to_runtime(CompactParams(force=True))
-                work = await self._begin(params, rebuild=True)
+                work = await self._begin(params)
             if work is None:
                 return
             full = await asyncio.to_thread(work.size) >= _FULL * work.budget
@@ -103,7 +102,7 @@ class Lossless(ContextEngine):
             return
 
     async def compact(self, params: CompactParams) -> CompactResult:
-        work = await self._begin(params, rebuild=False)
+        work = await self._begin(params)
         if work is None or params.custom_instructions:
             return await delegate_compaction_to_runtime(params)
         room = params.token_budget or work.budget
@@ -128,11 +127,11 @@ class Lossless(ContextEngine):
         )
         return CompactResult(ok=True, compacted=True, result=made)
 
-    async def _begin(self, params: HostedParams, *, rebuild: bool) -> _Work | None:
+    async def _begin(self, params: HostedParams) -> _Work | None:
         """The live session and its roots, or None if it is too long to build leaves for."""
         graph, budget = _graph(params), _budget(params)
         cache = self._items = self._items or Items(graph.store.token_counter)
-        window = await graph.store.window(graph.key, last=_LONGEST)
+        window = await graph.store.window(graph.key, last=max(_LONGEST, budget // 4))
 
         def measure() -> list[Item] | None:
             items = [cache.of(message) for message in window.messages]
@@ -144,7 +143,7 @@ class Lossless(ContextEngine):
             return None
         roots, next_seq = await _published(graph, window)
         work = _Work(graph, budget, window, items, roots, next_seq)
-        if rebuild and roots:
+        if roots:
             await _mend(work)
         return work
 
@@ -174,17 +173,27 @@ async def _published(graph: Graph, window: Window) -> tuple[list[Node], int]:
 
 
 async def _mend(work: _Work) -> None:
-    """Give each root a node: by adopting its text the first time, and later by rebuilding it."""
-    graph = work.graph
-    adopted = await graph.state.get(_ADOPTED, [])
+    """Give each root a node: its own text or, if a rewrite has outdated that, a new summary."""
+    graph, rewritten = work.graph, None
     for index, root in enumerate(work.roots):
         node = await graph.get(root.first, root.last)
         if node is None:
-            node = await (graph.rebuilt(root) if root.id in adopted else graph.keep(root))
+            rewritten = await _rewritten(work) if rewritten is None else rewritten
+            outdated = any(root.first <= seq <= root.last for seq in rewritten)
+            node = await (graph.rebuilt(root) if outdated else graph.keep(root))
         work.roots[index] = node
     work.stale = work.summary != work.window.summary
-    if adopted != (ids := [root.id for root in work.roots]):
-        graph.state.put(_ADOPTED, ids)
+
+
+async def _rewritten(work: _Work) -> set[int]:
+    """The entries that have been rewritten since the live summary was published."""
+    store, key = work.graph.store, work.graph.key
+    cursor, more, seqs = store.cursor_at(key, work.window.target.session_id or ""), True, set[int]()
+    while more:
+        page = await store.read(key, cursor, kinds="rewrite")
+        seqs.update(seq for entry in page.entries for seq in entry.message.get("seqs", ()))
+        cursor, more = page.cursor, page.has_more
+    return seqs
 
 
 async def _extend(work: _Work, keep: int, *, build: bool, all_of_it: bool = False) -> None:
@@ -221,11 +230,9 @@ async def _extend(work: _Work, keep: int, *, build: bool, all_of_it: bool = Fals
 
 async def _publish(work: _Work) -> Session:
     entries, graph = work.window.entries, work.graph
-    successor = await graph.store.create_successor(
+    return await graph.store.create_successor(
         work.window.target,
         summary=work.summary,
         first_kept_entry_id=entries[work.cut].id if work.cut < len(entries) else None,
         metadata={"lossless": [root.to_json() for root in work.roots]},
     )
-    graph.state.put(_ADOPTED, [root.id for root in work.roots])
-    return successor

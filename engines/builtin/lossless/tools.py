@@ -9,6 +9,7 @@ from engines.context.recall import Place
 from engines.context.text import valid
 from engines.contract import EngineTool, ToolParams
 from transcript import InvalidInput, NotFound
+from transcript.log.entries import END
 from transcript.messages import count_text, dialect_of
 
 GUIDE = (
@@ -70,15 +71,24 @@ async def answer(graph: Graph, params: ToolParams) -> str:
     budget = max(50, (params.token_budget or 2_000) - _FRAME)
     handle = {"history_search": _search, "history_describe": _describe, "history_expand": _expand}
     try:
-        return await handle.get(tool.name, _result)(graph, given, budget)
+        return await handle.get(tool.name, _result)(
+            graph, await _reach(graph, params), given, budget
+        )
     except (InvalidInput, NotFound) as error:
         return f"Error: {error}"
 
 
-async def _search(graph: Graph, given: dict[str, Any], budget: int) -> str:
+async def _reach(graph: Graph, params: ToolParams) -> range:
+    """The entries since the last reset, short of any turn that the one under way replaces."""
+    replaces = params.runtime_context and params.runtime_context.replaces
+    turn = await graph.store.turn(graph.key, replaces) if replaces else None
+    return range(await recall.floor(graph.store, graph.key), turn.entries[0].seq if turn else END)
+
+
+async def _search(graph: Graph, reach: range, given: dict[str, Any], budget: int) -> str:
     for match in ("all", "any"):
         hits = await graph.store.search(
-            given["query"], conversation=graph.key, match=match, current=True
+            given["query"], conversation=graph.key, match=match, current=True, before_seq=reach.stop
         )
         if hits:
             lines = [f"{recall.heading(hit.entry)} {valid(hit.snippet)}" for hit in hits]
@@ -86,8 +96,8 @@ async def _search(graph: Graph, given: dict[str, Any], budget: int) -> str:
     return "No earlier message has those words."
 
 
-async def _describe(graph: Graph, given: dict[str, Any], budget: int) -> str:
-    node = await graph.get(*await _range(graph, given["id"]))
+async def _describe(graph: Graph, reach: range, given: dict[str, Any], budget: int) -> str:
+    node = await graph.get(*_range(reach, given["id"]))
     if node is None:
         return "No finer summary is stored under that id. history_expand gives its messages."
     children = [await graph.get(*span) for name in node.children if (span := range_of(name))]
@@ -98,8 +108,8 @@ async def _describe(graph: Graph, given: dict[str, Any], budget: int) -> str:
     )
 
 
-async def _expand(graph: Graph, given: dict[str, Any], budget: int) -> str:
-    first, last = await _range(graph, given["id"])
+async def _expand(graph: Graph, reach: range, given: dict[str, Any], budget: int) -> str:
+    first, last = _range(reach, given["id"])
     start = Place(*_cursor(given, 2)) if given.get("cursor") else Place(first)
     if not first <= start.seq <= last:
         raise InvalidInput("That cursor belongs to another id.")
@@ -107,14 +117,13 @@ async def _expand(graph: Graph, given: dict[str, Any], budget: int) -> str:
     return _page(text or "(no messages)", following and f"{following.seq}:{following.offset}")
 
 
-async def _result(graph: Graph, given: dict[str, Any], budget: int) -> str:
+async def _result(graph: Graph, reach: range, given: dict[str, Any], budget: int) -> str:
     store, key = graph.store, graph.key
     turn, draft = await store.turn(key, given["turn"]), await store.drafts.get(key)
-    floor = await recall.floor(store, key)
     messages = draft.messages if draft and draft.advancement_key == given["turn"] else []
     if turn is not None:
         messages = [
-            each.message for each in turn.entries if each.seq >= floor and not each.retracted
+            each.message for each in turn.entries if each.seq in reach and not each.retracted
         ]
     results = [result for message in messages for result in dialect_of(message).results(message)]
     texts = [result.text for result in results if result.call_id == given["call_id"]]
@@ -127,13 +136,13 @@ async def _result(graph: Graph, given: dict[str, Any], budget: int) -> str:
     return _page(valid(shown), str(end) if end < len(text) else None)
 
 
-async def _range(graph: Graph, name: str) -> tuple[int, int]:
+def _range(reach: range, name: str) -> tuple[int, int]:
     span = range_of(name)
     if span is None or span[0] > span[1]:
         raise InvalidInput("That is no id. Pass one such as s1-240 or m57.")
-    if span[0] < await recall.floor(graph.store, graph.key):
-        raise NotFound("That lies before the start of this conversation.")
-    return span
+    if span[0] not in reach:
+        raise NotFound("That lies outside this conversation.")
+    return span[0], min(span[1], reach.stop - 1)
 
 
 def _cursor(given: dict[str, Any], length: int) -> list[int]:

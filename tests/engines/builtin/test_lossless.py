@@ -197,3 +197,25 @@ async def test_a_manual_compaction_does_not_race_the_background(local):
     async with lossless(local) as host:
         outcome = await host.compact("chat", force=True)
     assert outcome.ok and outcome.compacted
+
+
+async def test_a_compaction_just_after_a_rewrite_does_not_merge_the_old_text_in(local):
+    async with lossless(local, summariser=facts(), background=False) as host:
+        await converse(host, 50)
+        first = await local.entry("chat", 1)
+        await local.rewrite_transcript_entries("chat", [Replacement(first.id, user("factNew"))])
+        await fill(local, 20, make=talk, start=50)
+        await host.compact("chat", force=True)
+    assert "fact0x" not in (await local.window("chat")).summary
+
+
+async def test_the_tools_do_not_reach_the_turn_that_is_being_replaced(local):
+    await fill(local, 2, make=talk)
+    looks = [
+        tool_call("history_search", {"query": "fact1x"}),
+        tool_call("history_expand", {"id": "s1-4"}),
+    ]
+    async with lossless(local) as host:
+        turn = await run(host, "k", "edited", ScriptedModel(*looks, "end"), replaces="turn-1")
+    answers = turn.messages[2]["content"] + turn.messages[4]["content"]
+    assert "fact0x" in answers and "fact1x" not in answers

@@ -42,9 +42,10 @@ async def test_manual_compaction_follows_instructions_and_reports_its_effect(sto
     assert len(await stored(store)) == 40
 
 
-async def test_compacting_the_oldest_share_leaves_the_rest_word_for_word(local):
+@pytest.mark.parametrize("choice", ["legacy", "lossless"])
+async def test_compacting_the_oldest_share_leaves_the_rest_word_for_word(local, choice):
     await fill(local, 40, make=bulky(100))
-    async with Host(local, summariser=summarising()) as host:
+    async with Host(local, choice, summariser=summarising()) as host:
         outcome = await host.compact("chat", force=True, share=0.15)
 
     covered = outcome.details["messages_covered"]

@@ -246,3 +246,27 @@ async def test_a_read_only_store_is_assembled_without_being_written(local, sqlit
     async with Store.open(sqlite_path, read_only=True) as reader, Host(reader) as host:
         context = await host.assemble("chat", token_budget=2000)
     assert size(context) <= 2000 and context.left_out > 90
+
+
+@pytest.mark.parametrize("role", ["user", "system"])
+async def test_a_standing_input_that_was_refused_does_not_refuse_later_turns(local, role):
+    async with Host(local, context_window=4000) as host:
+        with pytest.raises(ContextOverflow):
+            await run(host, "k", {"role": role, "content": words(3000)}, None, pin=role == "user")
+        assert size(await chat(host, 1)) <= 3000
+
+
+async def test_an_addition_that_leaves_no_room_gives_way_to_legacy(local):
+    async def assemble(*_):
+        return AssembleResult(messages=[], system_prompt_addition=words(3000))
+
+    async with Host(local, engine(assemble=assemble), context_window=4000) as host:
+        assert "no room" in (await chat(host, 0)).fallback_reason
+
+
+@pytest.mark.parametrize("choice", ["legacy", "lossless"])
+async def test_a_look_without_compaction_changes_nothing_even_in_the_background(local, choice):
+    await fill(local, 30, make=bulky(200))
+    async with Host(local, choice) as host:
+        await host.assemble("chat", token_budget=2000, compact=False)
+    assert len(await local.sessions("chat")) == 1

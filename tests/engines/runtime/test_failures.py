@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from engines import AssembleResult, Compaction, EngineError, EngineInfo, Host
-from engines.testing import ScriptedModel
+from engines import AssembleResult, Compaction, EngineError, EngineInfo, EngineTool, Host
+from engines.testing import ScriptedModel, tool_call
 from tests.support.agents import Spy, bulky, chat, engine, remembered, run, shown
 from tests.support.messages import exchange, reply, user
 from tests.support.stores import fill, stored
@@ -168,3 +168,36 @@ async def test_failing_background_maintenance_quarantines_and_stays_due(local):
         await host.idle()
         assert (await chat(host, 1)).engine == "legacy"
     assert (await local.consumers.get("chat", "engine:spy/maintain")).lag == 4
+
+
+async def test_an_engine_that_another_process_is_still_catching_up_does_not_assemble(store, other):
+    await fill(store, 2)
+    contexts = []
+
+    async def meanwhile(*_):
+        async with Host(store, Spy, engine_timeout=0.3) as host:
+            contexts.append(await host.assemble("chat"))
+
+    await other.consumers.run("chat", "engine:spy", meanwhile)
+    assert contexts[0].engine == "legacy" and "catching up" in contexts[0].fallback_reason
+
+
+async def test_a_tool_answer_that_is_not_text_stops_no_reply(local):
+    async def call_tool(*_):
+        return b"bytes"
+
+    tool = EngineTool(name="find", description="Finds.", parameters={})
+    async with Host(local, engine(tools=[tool], call_tool=call_tool)) as host:
+        turn = await run(host, "k", "go", ScriptedModel(tool_call("find"), "end"))
+    assert "not available" in turn.messages[2]["content"] and "bytes" in turn.fallback_reason
+
+
+async def test_a_summariser_that_hangs_is_not_held_against_the_engine_that_was_lent_it(local):
+    async def maintain(_, params):
+        for _ in range(2):
+            made.append(await params.runtime_context.summarise(exchange(0), max_tokens=100))
+
+    made, options = [], {"summariser": lambda _: asyncio.Event().wait(), "engine_timeout": 3}
+    async with Host(local, engine(maintain=maintain), strict=True, **options) as host:
+        await host.assemble("chat")
+    assert len(made) == 2

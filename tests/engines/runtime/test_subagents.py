@@ -136,3 +136,13 @@ async def test_an_end_that_a_broken_engine_missed_reaches_the_repaired_one(
     async with Host(store, lambda: spy) as host:
         await host.sweep()
     assert ends(spy) == [("child", "completed")]
+
+
+async def test_a_host_of_another_engine_leaves_the_sweeping_to_the_one_that_spawned(store):
+    spy = Spy()
+    async with Host(store, lambda: spy, background=False) as host, Host(store) as stranger:
+        await host.spawn("chat", "child", ttl=0.001)
+        await asyncio.sleep(0.02)
+        assert await stranger.sweep() == []
+        await host.sweep()
+    assert ends(spy) == [("child", "swept")]

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from engines import Host
+from engines import Host, TurnStalled
 from engines.testing import ScriptedModel, tool_call
 from tests.support.agents import chat, run, shown
 from tests.support.children import child
@@ -229,3 +229,45 @@ async def test_a_closed_host_says_so(local):
         pass
     with pytest.raises(StoreClosed):
         await chat(host, 0)
+
+
+def pi_error(text):
+    marks = {"api": "a", "provider": "p", "model": "m", "timestamp": 1}
+    return {
+        "role": "assistant",
+        "content": [],
+        "stopReason": "error",
+        "errorMessage": text,
+        **marks,
+    }
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [pi_error("401"), {**reply(""), "reasoning_content": "hm"}, {"role": "model", "parts": []}],
+)
+async def test_replies_that_lead_nowhere_end_in_an_error_and_not_in_an_endless_loop(local, answer):
+    model = ScriptedModel(*[answer] * 6)
+    async with Host(local) as host:
+        with pytest.raises(TurnStalled):
+            await run(host, "k", "go", model)
+    assert len(model.contexts) == 5 and all(
+        call.ended_at for call in await local.calls.list("chat")
+    )
+
+
+async def test_an_overflow_that_is_reported_as_a_reply_is_recovered_from_and_not_stored(local):
+    async with Host(local) as host:
+        turn = await run(host, "k", "go", ScriptedModel(pi_error("prompt is too long"), "end"))
+    assert turn.messages == [user("go"), reply("end")]
+
+
+async def test_a_model_call_that_is_cut_off_is_recorded_as_such(host, store):
+    async def cut_off(_):
+        asyncio.current_task().cancel()
+        await asyncio.Event().wait()
+
+    async with host.turn("chat", "go", advancement_key="k") as turn:
+        await asyncio.wait([asyncio.create_task(turn.call_model(cut_off))])
+        await turn.call_model(ScriptedModel("end"))
+    assert [call.error for call in await store.calls.list("chat")] == [None, "CancelledError"]

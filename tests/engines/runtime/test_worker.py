@@ -119,9 +119,7 @@ async def test_no_more_conversations_are_worked_on_at_once_than_allowed(local):
     assert (len(most), max(most)) == (12, 3)
 
 
-async def test_a_running_worker_takes_up_new_turns_sits_out_an_outage_and_says_that_it_lives(
-    store, other
-):
+async def test_a_running_worker_takes_up_new_turns_tries_again_and_says_that_it_lives(store, other):
     outages = [Unavailable("down")]
 
     async def flaky(turn, lease):
@@ -137,7 +135,7 @@ async def test_a_running_worker_takes_up_new_turns_sits_out_an_outage_and_says_t
         assert notice.live and notice.details["consumers"] == ["job:tally"]
         worker.stop()
         await running
-    assert worker.failed == 0 and not (await store.notices.list("worker"))[0].live
+    assert worker.failed == 1 and not (await store.notices.list("worker"))[0].live
 
 
 async def test_a_commit_on_postgres_notifies_whoever_listens(postgres_url):
@@ -239,3 +237,11 @@ async def test_the_example_job_shrinks_old_results_in_any_dialect(local, dialect
 async def test_a_job_needs_a_lasting_name_of_its_own(local, jobs):
     with pytest.raises(InvalidInput):
         Worker(local, jobs=jobs)
+
+
+async def test_an_engine_that_only_maintains_is_run_too_and_its_failure_is_counted(local):
+    async def maintain(*_):
+        raise RuntimeError("no")
+
+    await fill(local, 1)
+    assert (await once(local, engine(maintain=maintain))).failed == 1

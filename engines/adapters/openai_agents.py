@@ -1,0 +1,157 @@
+"""A `Session` for the OpenAI Agents SDK (the `openai-agents` extra)."""
+
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass, replace
+from inspect import isawaitable
+from typing import Any
+
+from engines import Host, Turn
+from transcript import InvalidInput, Store
+from transcript.messages import DIALECTS
+
+try:
+    from agents import FunctionTool, ItemHelpers, RunConfig, SessionSettings
+    from agents.run import CallModelData, ModelInputData
+except ImportError as error:
+    raise ImportError("Install transcript-store[openai-agents] for this adapter.") from error
+
+_DIALECT = DIALECTS["openai-responses"]
+
+
+@dataclass(slots=True)
+class _Run:
+    turn: Turn
+    expected: int  # items of input that are stored already, and that the runner has yet to add
+
+
+class TranscriptSession:
+    """A drop-in for `SQLiteSession`, which hides what it pops or clears instead of deleting it.
+
+    Given a host in place of a store, it also has `turn`, which makes a run one keyed turn.
+    """
+
+    def __init__(
+        self,
+        session_id: str,
+        store: Store | Host,
+        *,
+        session_settings: SessionSettings | None = None,
+    ) -> None:
+        self.session_id = session_id
+        self.session_settings = session_settings
+        self._host = store if isinstance(store, Host) else None
+        self._store = store.store if isinstance(store, Host) else store
+        self._run: _Run | None = None
+
+    async def get_items(self, limit: int | None = None) -> list[Any]:
+        if limit is None and self.session_settings is not None:
+            limit = self.session_settings.limit
+        limit = None if limit is None or limit < 0 else limit
+        draft = self._run.turn.messages if self._run and not self._run.expected else []
+        # A window keeps groups whole, so it may need to be wider to hold exactly the last `limit`.
+        window = await self._store.window(self.session_id, last=limit)
+        reach = limit or 0
+        while limit and len(window.messages) < limit and not window.complete:
+            reach *= 2
+            window = await self._store.window(self.session_id, last=reach)
+        summary = [_DIALECT.summary_message(window.summary)] if window.summary else []
+        items = summary + window.messages + draft
+        return items if limit is None else items[max(0, len(items) - limit) :]
+
+    async def add_items(self, items: list[Any]) -> None:
+        if run := self._run:
+            items, run.expected = items[run.expected :], max(0, run.expected - len(items))
+        if items and run:
+            await run.turn.add(items)
+        elif items:
+            await self._store.commit_turn(self.session_id, items, advancement_key=uuid.uuid4().hex)
+
+    async def pop_item(self) -> Any:
+        if self._run is not None:
+            raise InvalidInput("A turn is under way. Discard it, or pop once it has ended.")
+        entry = await self._store.pop(self.session_id)
+        return entry and entry.message
+
+    async def clear_session(self) -> None:
+        await self._store.reset(self.session_id)
+
+    def close(self) -> None:
+        """Nothing to free: the store is its opener's to close."""
+
+    def turn(
+        self, input: str | list[Any], *, advancement_key: str, **options: Any
+    ) -> AbstractAsyncContextManager[Turn]:
+        """Run the agent on the same input in this block, unless `turn.done`. See `Host.turn`."""
+        items = ItemHelpers.input_to_new_input_list(input)
+
+        def begin(host: Host) -> AbstractAsyncContextManager[Turn]:
+            key = self.session_id
+            return host.turn(
+                key, items, advancement_key=advancement_key, dialect=_DIALECT, **options
+            )
+
+        return self._within(begin, len(items))
+
+    def resume(self, **options: Any) -> AbstractAsyncContextManager[Turn]:
+        """Run the agent on its saved `RunState` inside this block, after an approval."""
+        return self._within(
+            lambda host: host.resume(self.session_id, dialect=_DIALECT, **options), 0
+        )
+
+    def run_config(self, config: RunConfig | None = None) -> RunConfig:
+        """`config` with the engine assembling each model call. A filter of your own runs after."""
+        config = config or RunConfig()
+        own = config.call_model_input_filter
+
+        async def assemble(data: CallModelData[Any]) -> ModelInputData:
+            if self._run is None:
+                raise InvalidInput("Run the agent inside `async with session.turn(...)`.")
+            tools = [
+                _DIALECT.tool(tool.name, tool.description, tool.params_json_schema)
+                for tool in data.agent.tools
+                if isinstance(tool, FunctionTool)
+            ]
+            context = await self._run.turn.assemble(
+                system_prompt=data.model_data.instructions, tools=tools
+            )
+            messages: list[Any] = context.messages
+            assembled = ModelInputData(input=messages, instructions=context.system_prompt)
+            if own is None:
+                return assembled
+            filtered = own(replace(data, model_data=assembled))
+            return await filtered if isawaitable(filtered) else filtered
+
+        return replace(config, call_model_input_filter=assemble)
+
+    async def tools(self) -> list[FunctionTool]:
+        """The engine's own tools, to give to each agent that uses this session."""
+        host = self._host
+        if host is None:
+            return []
+
+        def function(name: str, description: str, parameters: dict[str, Any]) -> FunctionTool:
+            async def invoke(_: object, arguments: str) -> str:
+                return await host.use_tool(self.session_id, name, arguments)
+
+            return FunctionTool(name, description, parameters, invoke, strict_json_schema=False)
+
+        return [function(t.name, t.description, t.parameters) for t in await host.tools()]
+
+    @asynccontextmanager
+    async def _within(self, begin: Any, expected: int) -> AsyncIterator[Turn]:
+        if self._run is not None:
+            raise InvalidInput(
+                "This session is in a turn. Give each request its own session object."
+            )
+        if self._host is None:
+            raise InvalidInput(
+                "A turn needs a host. Pass TranscriptSession(session_id, Host(store))."
+            )
+        async with begin(self._host) as turn:
+            self._run = _Run(turn, expected)
+            try:
+                yield turn
+            finally:
+                self._run = None

@@ -1,0 +1,160 @@
+"""A capability for pydantic-ai agents (the `pydantic-ai` extra)."""
+
+import json
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from engines import Host, Turn
+from transcript import InvalidInput, Message
+from transcript.messages import DIALECTS, read_reply
+
+try:
+    from pydantic_ai import FunctionToolset, RetryModelRequest, RunContext, Tool
+    from pydantic_ai.capabilities import AbstractCapability
+    from pydantic_ai.messages import (
+        InstructionPart,
+        ModelMessage,
+        ModelMessagesTypeAdapter,
+        ModelRequest,
+        ModelResponse,
+        SystemPromptPart,
+    )
+    from pydantic_ai.models import ModelRequestContext
+except ImportError as error:
+    raise ImportError("Install transcript-store[pydantic-ai] for this adapter.") from error
+
+_DIALECT = DIALECTS["pydantic-ai"]
+
+
+@dataclass(slots=True)
+class _Run:
+    stack: AsyncExitStack
+    turn: Turn | None = None
+
+
+@dataclass
+class Transcripts(AbstractCapability[Any]):
+    """Each run is one turn of the conversation `conversation_id`, under the key `run_id`.
+
+    Pass no `message_history`: the engine assembles each request. A run that is repeated goes on
+    from its last stored step, and one that had finished gives its stored answer.
+    """
+
+    host: Host
+    _runs: dict[tuple[str, str], _Run] = field(default_factory=dict, repr=False)
+
+    def get_toolset(self) -> Any:
+        async def tools(ctx: RunContext[Any]) -> FunctionToolset[Any]:
+            async def use(name: str, /, **arguments: Any) -> str:
+                return await self.host.use_tool(_names(ctx)[0], name, arguments)
+
+            return FunctionToolset(
+                [
+                    Tool.from_schema(
+                        partial(use, each.name), each.name, each.description, each.parameters
+                    )
+                    for each in await self.host.tools()
+                ]
+            )
+
+        return tools
+
+    async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> Any:
+        async with AsyncExitStack() as stack:
+            run = _Run(stack)
+            if self._runs.setdefault(_names(ctx), run) is not run:
+                raise InvalidInput(
+                    f"Run {ctx.run_id!r} is under way here. Retry once it has ended."
+                )
+            stack.callback(self._runs.pop, _names(ctx))
+            result = await handler()
+            if run.turn is not None and run.turn.result is None:
+                await _finish(run.turn, result.all_messages()[-1])
+            return result
+
+    async def wrap_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
+    ) -> ModelResponse:
+        run, request = self._runs[_names(ctx)], _without_system(request_context.messages[-1])
+        if run.turn is None:
+            conversation, key = _names(ctx)
+            opening = read_reply(request).messages
+            begin = self.host.turn(conversation, opening, advancement_key=key, dialect=_DIALECT)
+            run.turn = await run.stack.enter_async_context(begin)
+            stored = _load(run.turn.messages)
+            answered = run.turn.result is not None or isinstance(stored[-1], ModelResponse)
+            if answered and (
+                replies := [each for each in stored if isinstance(each, ModelResponse)]
+            ):
+                return replies[-1]
+        else:
+            await run.turn.add(request)
+        response: ModelResponse = await handler(request_context)
+        await run.turn.add(response)
+        return response
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        parameters = request_context.model_request_parameters
+        parts = [part for message in request_context.messages for part in message.parts]
+        system = [part.content for part in parts if isinstance(part, SystemPromptPart)]
+        system += [part.content for part in parameters.instruction_parts or ()]
+        tools = [
+            _DIALECT.tool(tool.name, tool.description or "", tool.parameters_json_schema)
+            for tool in (*parameters.function_tools, *parameters.output_tools)
+        ]
+        context = await self._turn(ctx).assemble(
+            system_prompt="\n\n".join(system) or None,
+            tools=tools,
+            model=request_context.model.model_name,
+        )
+        instructions = [InstructionPart(context.system_prompt)] if context.system_prompt else []
+        return replace(
+            request_context,
+            messages=_load(context.messages),
+            model_request_parameters=replace(parameters, instruction_parts=instructions),
+        )
+
+    async def on_model_request_error(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
+    ) -> ModelResponse:
+        if await self._turn(ctx).recover(error):
+            raise RetryModelRequest from error
+        raise error
+
+    def _turn(self, ctx: RunContext[Any]) -> Turn:
+        turn = self._runs[_names(ctx)].turn
+        assert turn is not None  # `wrap_model_request` encloses every hook that asks
+        return turn
+
+
+async def _finish(turn: Turn, last: ModelMessage) -> None:
+    """An output tool's result ends the run. A streamed run makes it where no hook can see it."""
+    if isinstance(last, ModelRequest):
+        await turn.add(last)
+    else:
+        outputs = {part.tool_call_id for part in last.tool_calls if part.tool_kind == "output"}
+        for call in turn.pending_calls:
+            if call.id in outputs:
+                await turn.add_result(call, "Final result processed.")
+    turn.finish()
+
+
+def _names(ctx: RunContext[Any]) -> tuple[str, str]:
+    assert ctx.conversation_id is not None and ctx.run_id is not None
+    return ctx.conversation_id, ctx.run_id
+
+
+def _without_system(message: ModelMessage) -> ModelMessage:
+    """The agent repeats its system prompt in every run, so it is sent as one but not stored."""
+    if isinstance(message, ModelResponse):
+        return message
+    parts = [part for part in message.parts if not isinstance(part, SystemPromptPart)]
+    return replace(message, parts=parts, instructions=None)
+
+
+def _load(messages: list[Message]) -> list[ModelMessage]:
+    return ModelMessagesTypeAdapter.validate_json(json.dumps(messages))

@@ -1,0 +1,184 @@
+from contextlib import closing
+
+import pytest
+from agents import Agent, RunConfig, Runner, RunState, SessionSettings, SQLiteSession, function_tool
+from agents.memory import Session
+from agents.testing import ScriptedModel, assistant_message, function_call
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from engines import AssembleResult, Host
+from engines.adapters.openai_agents import TranscriptSession
+from tests.support.agents import engine, words
+from tests.support.stores import stored
+from transcript import InvalidInput
+from transcript.messages import role_of, text_of
+
+QUIET = RunConfig(tracing_disabled=True)
+streamed_or_not = pytest.mark.parametrize("streamed", [False, True])
+
+
+def call(name, call_id="c1", **arguments):
+    return [function_call(name, arguments, call_id=call_id)]
+
+
+def says(text):
+    return [assistant_message(text)]
+
+
+async def run(agent, input, session, config=QUIET, streamed=False):
+    if not streamed:
+        return await Runner.run(agent, input, session=session, run_config=config)
+    result = Runner.run_streamed(agent, input, session=session, run_config=config)
+    async for _ in result.stream_events():
+        pass
+    return result
+
+
+async def keyed(host, agent, question, key="k", streamed=False):
+    session = TranscriptSession("chat", host)
+    async with session.turn(question, advancement_key=key) as turn:
+        if not turn.done:
+            await run(agent, question, session, session.run_config(QUIET), streamed)
+    return turn
+
+
+ITEMS = st.sampled_from(
+    [
+        {"role": "user", "content": "hi"},
+        {"type": "reasoning", "id": "rs_1", "summary": []},
+        {"type": "function_call", "call_id": "a", "name": "t", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "a", "output": "x"},
+    ]
+)
+STEPS = st.one_of(
+    st.tuples(st.just("add_items"), st.lists(ITEMS, max_size=5)),
+    st.tuples(st.just("get_items"), st.none() | st.integers(-1, 6)),
+    st.tuples(st.sampled_from(["pop_item", "pop_item", "clear_session"])),
+)
+
+
+@settings(derandomize=True, max_examples=30, deadline=None, suppress_health_check=list(HealthCheck))
+@given(steps=st.lists(STEPS, min_size=5, max_size=25))
+async def test_it_answers_every_sequence_of_calls_as_the_sdks_own_session_does(store, steps):
+    await store.delete("chat")
+    ours = TranscriptSession("chat", store)
+    with closing(SQLiteSession("chat")) as theirs:
+        for method, *arguments in [*steps, ("get_items",)]:
+            assert await getattr(ours, method)(*arguments) == await getattr(theirs, method)(
+                *arguments
+            )
+
+
+@streamed_or_not
+async def test_as_a_drop_in_it_remembers_and_hides_what_is_popped_or_cleared(store, streamed):
+    model = ScriptedModel([says("one"), says("two")])
+    session = TranscriptSession("chat", store, session_settings=SessionSettings(limit=10))
+    for question in ("first", "second"):
+        await run(Agent(name="a", model=model), question, session, streamed=streamed)
+
+    assert isinstance(session, Session)
+    assert list(map(text_of, model.last_call.input)) == ["first", "one", "second"]
+    assert text_of(await session.pop_item()) == "two"
+    await session.clear_session()
+    assert await session.get_items() == [] and await session.pop_item() is None
+    assert (await store.conversation("chat")).messages == 4
+
+
+@streamed_or_not
+async def test_a_run_that_fails_and_is_retried_stores_its_input_once_and_repeats_no_tool(
+    host, streamed
+):
+    @function_tool
+    def pay() -> str:
+        paid.append(True)
+        return "paid"
+
+    paid, model = [], ScriptedModel([OSError(), call("pay"), OSError(), says("done")])
+    agent = Agent(name="a", model=model, tools=[pay])
+    for _ in range(2):
+        with pytest.raises(OSError):
+            await keyed(host, agent, "pay it", streamed=streamed)
+    turns = [await keyed(host, agent, "pay it", streamed=streamed) for _ in range(2)]
+
+    assert [turn.result.status for turn in turns] == ["committed", "duplicate"] and paid == [True]
+    assert list(map(role_of, await stored(host.store))) == [
+        "user",
+        "assistant",
+        "tool",
+        "assistant",
+    ]
+    assert list(map(role_of, model.last_call.input)) == ["user", "assistant", "tool"]
+
+
+@streamed_or_not
+async def test_the_engine_assembles_each_call_of_each_agent_across_a_handoff(store, streamed):
+    async def assemble(_, params):
+        return AssembleResult(messages=params.messages[-1:], system_prompt_addition="Engine.")
+
+    model = ScriptedModel([says("old"), call("transfer_to_billing"), says("billed")])
+    billing = Agent(name="billing", instructions="Bill.", model=model)
+    triage = Agent(name="triage", instructions="Sort.", model=model, handoffs=[billing])
+    async with Host(store, engine(assemble=assemble), strict=True) as host:
+        await keyed(host, triage, "earlier", "k0", streamed)
+        turn = await keyed(host, triage, "bill me", "k1", streamed)
+
+    prompts = [each.system_instructions for each in model.calls[1:]]
+    assert prompts == ["Engine.\n\nSort.", "Engine.\n\nBill."]
+    assert [text_of(item) for item in model.last_call.input[:2]] == ["old", "bill me"]
+    assert list(map(role_of, turn.messages)) == ["user", "assistant", "tool", "assistant"]
+    assert (await store.calls.request("chat", 3)).messages == model.last_call.input
+
+
+@streamed_or_not
+async def test_a_run_paused_for_approval_is_resumed_elsewhere_as_the_same_turn(
+    host, other, streamed
+):
+    @function_tool(needs_approval=True)
+    def pay() -> str:
+        return "paid"
+
+    agent = Agent(name="a", model=ScriptedModel([call("pay"), says("done")]), tools=[pay])
+    session = TranscriptSession("chat", host)
+    async with session.turn("pay it", advancement_key="k"):
+        paused = await run(agent, "pay it", session, session.run_config(QUIET), streamed)
+    saved = paused.to_state().to_string()
+    assert await stored(other) == []
+
+    async with Host(other) as elsewhere:
+        state, session = (
+            await RunState.from_string(agent, saved),
+            TranscriptSession("chat", elsewhere),
+        )
+        state.approve(state.get_interruptions()[0])
+        async with session.resume(advancement_key="k"):
+            await run(agent, state, session, session.run_config(QUIET), streamed)
+
+    assert list(map(text_of, await stored(other))) == ["pay it", "", "paid", "done"]
+
+
+async def test_an_agent_recalls_a_compacted_fact_through_the_engines_tools(local):
+    script = [says("noted")] * 8 + [call("history_search", query="locker"), says("found")]
+    async with Host(local, "lossless", strict=True) as host:
+        model = ScriptedModel(script)
+        agent = Agent(name="a", model=model, tools=await TranscriptSession("chat", host).tools())
+        for n in range(8):
+            await keyed(host, agent, f"{words(200)} {'locker 4471' * (n == 1)}", f"k{n}")
+        assert (await host.compact("chat", force=True)).compacted
+        turn = await keyed(host, agent, "Which one?")
+
+    assert "4471" in text_of(turn.messages[2]) and "<summary>" in text_of(model.last_call.input[0])
+    assert "<summary>" in text_of((await TranscriptSession("chat", local).get_items())[0])
+
+
+async def test_misuse_says_what_to_do(local):
+    async with Host(local) as host:
+        session, agent = TranscriptSession("chat", host), Agent(name="a", model=ScriptedModel())
+        with pytest.raises(InvalidInput, match=r"session\.turn"):
+            await run(agent, "hi", TranscriptSession("other", host), session.run_config(QUIET))
+        with pytest.raises(InvalidInput, match="needs a host"):
+            await keyed(local, agent, "hi")
+        async with session.turn("hi", advancement_key="a"):
+            with pytest.raises(InvalidInput, match="its own session"):
+                async with session.turn("hi", advancement_key="b"):
+                    pass

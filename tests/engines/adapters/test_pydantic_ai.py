@@ -1,0 +1,116 @@
+import pytest
+from pydantic import BaseModel
+from pydantic_ai import Agent, ModelResponse, TextPart, ToolCallPart
+from pydantic_ai.exceptions import ModelHTTPError
+from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.test import TestModel
+
+from engines import AssembleResult, Host
+from engines.adapters.pydantic_ai import Transcripts
+from tests.support.agents import engine, words
+from tests.support.stores import stored
+from transcript import KeyConflict
+from transcript.messages import role_of, text_of
+
+
+@pytest.fixture(autouse=True)
+def no_banner(monkeypatch):
+    monkeypatch.setenv("PYDANTIC_AI_NO_BANNER", "1")
+
+
+class Script(FunctionModel):
+    def __init__(self, *replies):
+        def answer(messages, info):
+            self.requests.append((messages, info))
+            if isinstance(reply := self.replies.pop(0), Exception):
+                raise reply
+            return ModelResponse([TextPart(reply) if isinstance(reply, str) else reply])
+
+        super().__init__(answer)
+        self.replies, self.requests = list(replies), []
+
+    def said(self):
+        return [part.content for message in self.requests[-1][0] for part in message.parts]
+
+
+def run(agent, prompt, run_id="r", **options):
+    return agent.run(prompt, conversation_id="chat", run_id=run_id, **options)
+
+
+async def test_the_engine_assembles_each_request_and_the_system_prompt_is_sent_once(store):
+    async def assemble(_, params):
+        return AssembleResult(messages=params.messages[-2:], system_prompt_addition="Engine.")
+
+    model = Script("a0", "a1", "a2")
+    async with Host(store, engine(assemble=assemble), strict=True) as host:
+        agent = Agent(
+            model, system_prompt="System.", instructions="Rules.", capabilities=[Transcripts(host)]
+        )
+        for n in range(3):
+            await run(agent, f"q{n}", f"r{n}")
+
+    assert model.said() == ["q1", "a1", "q2"]
+    assert model.requests[-1][1].instructions == "Engine.\n\nSystem.\n\nRules."
+    assert list(map(text_of, (await store.turn("chat", "r1")).messages)) == ["q1", "a1"]
+
+
+async def test_a_repeated_run_goes_on_from_its_last_step_and_then_gives_the_stored_answer(host):
+    def pay() -> str:
+        attempts.append(True)
+        if len(attempts) == 1:
+            raise OSError("the bank is down")
+        return "paid"
+
+    attempts, model = [], Script(ToolCallPart("pay", {}, "c1"), OSError(), "done")
+    agent = Agent(model, tools=[pay], capabilities=[Transcripts(host)])
+    for _ in range(2):
+        with pytest.raises(OSError):
+            await run(agent, "pay it")
+
+    assert [(await run(agent, "pay it")).output for _ in range(2)] == ["done", "done"]
+    assert len(attempts) == 2 and len(model.requests) == 3
+    assert list(map(role_of, await stored(host.store))) == [
+        "user",
+        "assistant",
+        "tool",
+        "assistant",
+    ]
+    with pytest.raises(KeyConflict):
+        await run(agent, "something else")
+
+
+class City(BaseModel):
+    name: str
+
+
+@pytest.mark.parametrize("output_type", [str, City])
+async def test_streamed_and_structured_runs_are_stored_once_and_can_be_repeated(host, output_type):
+    def look() -> str:
+        return "seen"
+
+    agent = Agent(
+        TestModel(), tools=[look], output_type=output_type, capabilities=[Transcripts(host)]
+    )
+    outputs = []
+    for _ in range(2):
+        async with agent.run_stream("go", conversation_id="chat", run_id="r") as result:
+            outputs.append(await result.get_output())
+    outputs.append((await run(agent, "go")).output)
+
+    assert outputs[0] == outputs[1] == outputs[2]
+    roles = ["user", "assistant", "tool", "assistant", *["tool"] * (output_type is City)]
+    assert list(map(role_of, await stored(host.store))) == roles
+
+
+async def test_an_overflow_is_compacted_and_a_compacted_fact_is_recalled_by_tool(local):
+    too_long = ModelHTTPError(400, "m", {"message": "prompt is too long"})
+    search = ToolCallPart("history_search", {"query": "locker"}, "c1")
+    model = Script(*["noted"] * 8, too_long, search, "found")
+    async with Host(local, "lossless", strict=True) as host:
+        agent = Agent(model, capabilities=[Transcripts(host)])
+        for n in range(8):
+            await run(agent, f"{words(200)} {'locker 4471' * (n == 1)}", f"r{n}")
+        assert (await run(agent, "Which one?")).output == "found"
+
+    assert "<summary>" in model.requests[-1][0][0].parts[0].content
+    assert "4471" in text_of((await local.turn("chat", "r")).messages[2])
