@@ -10,7 +10,9 @@ from markupsafe import Markup
 
 from transcript_admin.cli.plumbing import safe
 
-_GROWTH = 12  # a sparse table can grow a thousandfold
+_LONGEST = 20_000  # characters
+_DEEPEST = 16
+_GROWTH = 12  # times the source
 
 
 class _Renderer(RendererHTML):
@@ -40,12 +42,24 @@ class _Parser(MarkdownIt):
 
 
 # Without references, whose definitions would be text that the model saw and the reader does not.
-_PARSER = _Parser("js-default", {"breaks": True}, renderer_cls=_Renderer).disable("reference")
+_PARSER = _Parser("js-default", {"breaks": True, "maxNesting": _DEEPEST}, renderer_cls=_Renderer)
+_PARSER.disable("reference")
 
 
 def markdown(text: str) -> Markup:
     shown = safe(text)
-    html = safe(_PARSER.render(shown))  # again, for what entities spelled
-    if len(html) > _GROWTH * len(shown) + 1000:
-        return Markup("<pre>{}</pre>").format(shown)
-    return Markup(html)
+    html = _rendered(shown)
+    return Markup("<pre>{}</pre>").format(shown) if html is None else Markup(html)
+
+
+def _rendered(text: str) -> str | None:
+    """None where Markdown would be slow, swell the page or lose text."""
+    lines = text.split("\n")
+    cells = len(lines) * max(line.count("|") for line in lines)  # a table pads its short rows
+    if len(text) > _LONGEST or cells > len(text) + 1000:
+        return None
+    tokens = _PARSER.parse(text)
+    if any(token.level >= _DEEPEST - 1 for token in tokens):  # the parser drops what lies deeper
+        return None
+    html = safe(_PARSER.renderer.render(tokens, _PARSER.options, {}))  # for what entities spelled
+    return html if len(html) <= _GROWTH * len(text) + 1000 else None
