@@ -3,13 +3,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c requirements.lock
 
-.PHONY: demo test lint bench lock
+.PHONY: demo test test-openclaw lint bench lock
 
 demo: .venv/has-base
 	$(BIN)/python examples/demo.py
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+# A real gateway, on a Node of its own. It needs npm, and 1 GB in .openclaw-test.
+test-openclaw: .venv/has-dev .openclaw-test/installed
+	$(BIN)/python -m tests.openclaw.offline $(BIN)/pytest tests/openclaw $(ARGS)
+
+.openclaw-test/installed: tests/openclaw/versions.txt
+	mkdir -p $(@D)
+	npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund --loglevel=error \
+		$$(sed "s/PLATFORM/$$(node -p 'process.platform + "-" + process.arch')/" $<)
+	touch $@
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

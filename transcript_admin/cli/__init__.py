@@ -11,6 +11,7 @@ from transcript_admin.cli import (
     exchange,
     log,
     mcp,
+    openclaw,
     plugins,
     removal,
     search,
@@ -32,6 +33,7 @@ for command in (context.context, context.compact, doctor.doctor, plugins.plugins
 main.add_command(search.search)
 main.add_command(serve.serve)
 main.add_command(mcp.mcp)
+main.add_command(openclaw.openclaw)
 main.add_command(workers.worker)
 main.add_command(workers.jobs)
 for command in (log.tail, log.history, log.restore, log.fork, calls.calls, drafts.drafts):

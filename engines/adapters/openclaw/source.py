@@ -1,0 +1,88 @@
+"""Reading one session of OpenClaw's own transcript, through the plugin."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from engines.adapters.openclaw.wire import GatewayError
+from transcript import Message
+from transcript.models import Json
+
+Ask = Callable[[str, Json], Awaitable[Any]]
+
+_PAUSES = (0.05, 0.1, 0.25, 0.5, 1, 2, 4)  # seconds, while OpenClaw rebuilds its index
+
+
+class NoTranscript(GatewayError):
+    """OpenClaw has stored nothing of this session."""
+
+
+class Diverged(GatewayError):
+    """What was read before is no longer the beginning of the session."""
+
+
+class Said(NamedTuple):
+    id: str
+    parent_id: str | None
+    position: int  # among the messages of the active branch, from 0
+    message: Message
+    cursor: str | None  # reads on from this message, or from a little before it
+
+
+@dataclass(slots=True)
+class Resets:
+    """Where `/new` was said. Only OpenClaw's raw events show that, and they are scanned once."""
+
+    cursor: str | None = None
+    fresh: set[str] = field(default_factory=set)  # events with a reset since the last message
+    last_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A `fenced` one ends before the turn under way, if the gateway's call has that fence."""
+
+    ask: Ask
+    session_id: str
+    fenced: bool = False
+
+    async def messages(self, cursor: str | None = None) -> AsyncIterator[Said]:
+        while True:
+            page = await self._page("messages", cursor)
+            if page["kind"] == "reset":
+                raise Diverged(f"The session changed while it was read: {page['reason']}.")
+            for entry in page["entries"]:
+                cursor = page["cursor"] if entry is page["entries"][-1] else cursor
+                position = entry["seq"] - 1
+                yield Said(entry["entryId"], entry["parentId"], position, entry["message"], cursor)
+            cursor = page["cursor"]
+            if not page["hasMore"]:
+                return
+
+    async def scan(self, resets: Resets) -> None:
+        while True:
+            page = await self._page("events", resets.cursor)
+            resets.cursor = page["cursor"]
+            if page["kind"] == "reset":
+                resets.fresh, resets.last_id = set(), None
+                continue
+            for event in page["events"]:
+                kind, resets.last_id = event["type"], event["id"]
+                inherits = kind not in ("message", "leaf") and event["parentId"] in resets.fresh
+                if kind == "reset" or inherits:
+                    resets.fresh.add(event["id"])
+            if not page["hasMore"]:
+                return
+
+    async def _page(self, what: str, cursor: str | None) -> Any:
+        fenced = self.fenced and what == "messages"
+        params = {"sessionId": self.session_id, "cursor": cursor, "fenced": fenced}
+        for pause in _PAUSES:
+            page = await self.ask(what, params)
+            if page["kind"] == "missing":
+                raise NoTranscript(f"OpenClaw has no transcript of session {self.session_id}.")
+            if page["kind"] != "unavailable":
+                return page
+            await asyncio.sleep(pause)
+        raise GatewayError("OpenClaw is rebuilding this session's index. Try again later.")

@@ -1,0 +1,109 @@
+"""Frames, and the child that `transcript openclaw install` describes."""
+
+import asyncio
+import json
+import subprocess
+
+import pytest
+from click.testing import CliRunner
+
+from engines.adapters.openclaw.wire import Wire
+from transcript_admin.cli import main
+
+
+async def exchange(*chunks, answers, handler=None):
+    async def echo(method, params):
+        return params if method == "echo" else await wire.ask(method, params)
+
+    reader, sent = asyncio.StreamReader(), asyncio.Queue()
+    wire = Wire(reader, sent.put_nowait, limit=200)
+    serving = asyncio.create_task(wire.serve(handler or echo))
+    for chunk in chunks:
+        reader.feed_data(chunk)
+        await asyncio.sleep(0.001)
+    frames = [json.loads(await sent.get()) for _ in range(answers)]
+    reader.feed_eof()
+    await serving
+    return frames
+
+
+@pytest.mark.parametrize(
+    ("line", "kind"),
+    [
+        *((line, "InvalidFrame") for line in (b"", b"{", b"[]", b"7", b"\xff", b'{"id": []}')),
+        (b'{"id": 1, "method": "echo", "params": 3}', "InvalidFrame"),
+        (b"x" * 500, "LimitExceeded"),
+    ],
+)
+async def test_a_bad_frame_gets_a_typed_error_and_the_next_is_served(line, kind):
+    good = '\n{"id": 2, "method": "echo", "params": {"text": "a\u2028\\ud800"}}\n'.encode()
+    refusal, answer = await exchange(line[:300], line[300:] + good[:52], good[52:], answers=2)
+    assert (refusal["id"], refusal["error"]["type"]) == (None, kind)
+    assert answer == {"id": 2, "result": {"text": "a\u2028\ud800"}}
+
+
+async def test_an_answer_over_the_limit_becomes_an_error():
+    async def wordy(*_):
+        return "x" * 500
+
+    (answer,) = await exchange(b'{"id":1,"method":"m","params":{}}\n', answers=1, handler=wordy)
+    assert (answer["id"], answer["error"]["type"]) == (1, "LimitExceeded")
+
+
+async def test_a_call_back_names_the_call_that_it_serves_and_ends_with_the_pipe():
+    (asked,) = await exchange(b'{"id": 7, "method": "complete", "params": {}}\n', answers=1)
+    assert asked == {"id": 1, "within": 7, "method": "complete", "params": {}}
+
+
+ENGINE = """
+from engines import ContextEngine, EngineInfo, EngineTool
+
+class Noisy(ContextEngine):
+    info = EngineInfo(id="noisy", name="Noisy")
+    tools = [EngineTool(name="shout", description="Shouts.", parameters={"type": "object"})]
+
+    async def call_tool(self, params):
+        print("not a frame", flush=True)
+        return params.arguments["text"].upper()
+"""
+
+
+def install(*options):
+    return CliRunner().invoke(main, ["openclaw", "install", *map(str, options)])
+
+
+def test_the_plugin_runs_a_users_engine_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "main.py").write_text(ENGINE)
+    (tmp_path / "plugin.toml").write_text('id = "noisy"\nengine = "main:Noisy"')
+    (tmp_path / "c.toml").write_text(
+        '[plugins.slots]\ncontextEngine = "noisy"\n[plugins.entries.noisy]\npath = "."'
+    )
+    assert install("--config", "c.toml", "--output", "out").exit_code == 0
+    manifest = json.loads((tmp_path / "out/openclaw.plugin.json").read_text())
+    assert manifest["contracts"]["tools"] == ["shout"]
+    script = (tmp_path / "out/settings.js").read_text()
+    settings = json.loads(script.removeprefix("export default").rstrip(";\n"))
+
+    params = {"conversation": "chat", "name": "shout", "arguments": {"text": "hi"}}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        settings["command"], env=settings["variables"], cwd="out", **pipes
+    ) as run:
+        print(json.dumps({"id": 1, "method": "useTool", "params": params}), file=run.stdin)
+        run.stdin.flush()
+        assert json.loads(run.stdout.readline()) == {"id": 1, "result": "HI"}
+    assert run.returncode == 0 and not list(tmp_path.glob("out/*.db"))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--openclaw", "true", "--engine", "nowhere"], "nowhere"),
+        (["--openclaw", "no-such-command"], "--openclaw"),
+        (["--openclaw", "false"], "did not install"),
+    ],
+)
+def test_an_install_that_cannot_work_says_why(tmp_path, options, words):
+    result = install("--db", tmp_path / "store.db", *options)
+    assert result.exit_code and words in result.stderr
