@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 import uuid
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -85,15 +85,17 @@ class Gateway:
         """Send a message and await its end. Returns the requests that the model got for it."""
         self.model.scripts[message].extend(replies)
         before, run = len(self.model.requests), str(uuid.uuid4())
-        with connect(f"ws://127.0.0.1:{self.port}", proxy=None, **_PATIENT) as link:
-            _await(link, lambda frame: frame.get("event") == "connect.challenge")
-            _request(link, "connect", _HELLO)
-            _await(link, lambda frame: frame["type"] == "res")
+        with self._link() as link:
             params = {"sessionKey": key, "message": message, "idempotencyKey": run}
             _request(link, "chat.send", params)
             end = _await(link, lambda frame: _ends(frame, run))["payload"]
         assert end["state"] == state, end
         return [each for each in self.model.requests[before:] if message in shown(each)]
+
+    def create_session(self, **params):
+        with self._link() as link:
+            _request(link, "sessions.create", params)
+            return _await(link, lambda frame: frame["type"] == "res")["payload"]["key"]
 
     def ask_store(self, question):
         async def ask():
@@ -114,6 +116,14 @@ class Gateway:
     def frames(self, direction):
         lines = (self.home / direction).read_bytes().split(b"\n")[:-1]
         return list(map(json.loads, lines))
+
+    @contextmanager
+    def _link(self):
+        with connect(f"ws://127.0.0.1:{self.port}", proxy=None, **_PATIENT) as link:
+            _await(link, lambda frame: frame.get("event") == "connect.challenge")
+            _request(link, "connect", _HELLO)
+            _await(link, lambda frame: frame["type"] == "res")
+            yield link
 
     def _ready(self):
         assert self.process.poll() is None, (self.home / "log").read_text()

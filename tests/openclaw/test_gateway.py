@@ -170,6 +170,17 @@ def test_a_subagent_has_a_conversation_of_its_own(gateway, mode):
     assert said(gateway.entries(key)).count(f"The {mode} child counted.") == 1
 
 
+def test_an_incognito_session_never_reaches_the_child(gateway):
+    key = gateway.create_session(incognito=True)
+    gateway.say(key, "Between us: damsons.")
+    (request,) = gateway.say(key, "What did I say?")
+    gateway.say("agent:main:open", "For all to see.")
+
+    received = (gateway.home / "received").read_bytes()
+    assert b"For all to see." in received and b"damsons" not in received
+    assert "damsons" in shown(request) and gateway.entries(key) == []
+
+
 def test_a_child_that_dies_is_started_again(gateway):
     key = "agent:main:death"
     gateway.say(key, "Before the crash.", "One.")
