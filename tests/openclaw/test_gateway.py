@@ -179,6 +179,7 @@ def test_an_incognito_session_never_reaches_the_child(gateway):
     received = (gateway.home / "received").read_bytes()
     assert b"For all to see." in received and b"damsons" not in received
     assert "damsons" in shown(request) and gateway.entries(key) == []
+    assert "history_search" not in [tool["function"]["name"] for tool in request["tools"]]
 
 
 def test_a_child_that_dies_is_started_again(gateway):

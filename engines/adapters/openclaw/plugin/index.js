@@ -1,4 +1,5 @@
 // The plugin's entry. `transcript openclaw install` writes settings.js beside it.
+import { isIncognitoSessionKey } from "openclaw/plugin-sdk/routing";
 import { Child } from "./child.js";
 import { conversationOf, createEngine } from "./engine.js";
 import settings from "./settings.js";
@@ -25,7 +26,7 @@ export default {
           return { content: [{ type: "text", text: await child.call("useTool", params, {}, signal) }] };
         },
       });
-      api.registerTool(tool, { name });
+      api.registerTool((session) => (isIncognitoSessionKey(session.sessionKey) ? null : tool(session)), { name });
     }
   },
 };
