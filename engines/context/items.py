@@ -19,7 +19,17 @@ class Item:
     Threads that race may each work out the same fact, and all then use the first one's.
     """
 
-    __slots__ = ("_cache", "_copy", "_forms", "_parent", "_tokens", "body", "facts", "links", "value")
+    __slots__ = (
+        "_cache",
+        "_copy",
+        "_forms",
+        "_parent",
+        "_tokens",
+        "body",
+        "facts",
+        "links",
+        "value",
+    )
 
     def __init__(self, body: str, cache: "Items", parent: "Item | None" = None) -> None:
         message = decode(body)
