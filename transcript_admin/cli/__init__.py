@@ -21,24 +21,19 @@ from transcript_admin.cli import (
 )
 from transcript_admin.cli.plumbing import shared_options
 
+_COMMANDS = [
+    *(exchange.import_, exchange.export),
+    *(browse.list_, browse.show, search.search, calls.calls, drafts.drafts),
+    *(log.tail, log.history, log.restore, log.fork),
+    *(context.context, context.compact, doctor.doctor, plugins.plugins),
+    *(workers.worker, workers.jobs),
+    *(upkeep.stats, upkeep.verify, upkeep.backup, upkeep.migrate, upkeep.vacuum),
+    *(removal.erase, removal.delete, removal.prune),
+    *(serve.serve, mcp.mcp, openclaw.openclaw),
+]
 
-@click.group(commands=[exchange.import_, exchange.export, browse.list_, browse.show])
+
+@click.group(commands=_COMMANDS)
 @shared_options
 def main() -> None:
-    """Import and read agents' conversations."""
-
-
-for command in (context.context, context.compact, doctor.doctor, plugins.plugins):
-    main.add_command(command)
-main.add_command(search.search)
-main.add_command(serve.serve)
-main.add_command(mcp.mcp)
-main.add_command(openclaw.openclaw)
-main.add_command(workers.worker)
-main.add_command(workers.jobs)
-for command in (log.tail, log.history, log.restore, log.fork, calls.calls, drafts.drafts):
-    main.add_command(command)
-for command in (upkeep.stats, upkeep.verify, upkeep.backup, upkeep.migrate, upkeep.vacuum):
-    main.add_command(command)
-for command in (removal.erase, removal.delete, removal.prune):
-    main.add_command(command)
+    """Import, read and look after agents' conversations."""

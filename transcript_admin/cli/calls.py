@@ -6,7 +6,6 @@ import click
 
 from transcript_admin.cli.operating import key_argument
 from transcript_admin.cli.plumbing import (
-    counted,
     print_json,
     safe_line,
     shared_options,
@@ -14,6 +13,7 @@ from transcript_admin.cli.plumbing import (
     with_store,
 )
 from transcript_admin.cli.tables import table
+from transcript_admin.text import counted
 
 if TYPE_CHECKING:
     from transcript import ModelCall, ModelRequest, Store

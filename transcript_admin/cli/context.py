@@ -10,13 +10,12 @@ from transcript_admin.cli.hosting import given_config, host_options, running_plu
 from transcript_admin.cli.plumbing import (
     Exit,
     Failure,
-    counted,
     print_json,
-    safe,
     safe_line,
     wants_json,
     with_store,
 )
+from transcript_admin.text import counted, safe
 
 if TYPE_CHECKING:
     from engines.context.request import Context

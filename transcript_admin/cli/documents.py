@@ -8,8 +8,9 @@ from html import escape
 from transcript import Store
 from transcript.messages import dialect_of
 from transcript.models import Entry
-from transcript_admin.cli.plumbing import safe, safe_line
+from transcript_admin.cli.plumbing import safe_line
 from transcript_admin.reports.entries import heading, pages, passages
+from transcript_admin.text import safe
 
 _PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _HEAD = """<!doctype html>

@@ -7,13 +7,13 @@ import click
 
 from transcript_admin.cli.operating import changing, key_argument
 from transcript_admin.cli.plumbing import (
-    counted,
     print_json,
     safe_line,
     shared_options,
     wants_json,
     with_store,
 )
+from transcript_admin.text import counted
 
 if TYPE_CHECKING:
     from transcript import Entry, Revision, RewriteResult, Store

@@ -3,22 +3,19 @@
 import asyncio
 import json
 import os
-import re
 from collections.abc import Awaitable, Callable
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from transcript_admin.text import safe
+
 if TYPE_CHECKING:
     from transcript import Store
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
-
-_UNSAFE = re.compile(
-    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
-)
 
 
 class Exit(IntEnum):
@@ -36,15 +33,6 @@ class Failure(click.ClickException):
     def __init__(self, message: str, code: Exit = Exit.FAILED) -> None:
         super().__init__(safe_line(message))
         self.exit_code = code  # type: ignore[misc]  # click reads it from the instance
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def safe(text: str) -> str:
-    """Text that cannot steer a terminal: whatever could is spelled out."""
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def safe_line(text: str) -> str:

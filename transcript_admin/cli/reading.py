@@ -10,8 +10,9 @@ from rich.console import Console
 from rich.text import Text
 
 from transcript.models import Conversation, Entry
-from transcript_admin.cli.plumbing import counted, safe, safe_line
+from transcript_admin.cli.plumbing import safe_line
 from transcript_admin.reports.entries import heading, passages
+from transcript_admin.text import counted, safe
 
 _COLOURS = {"user": "green", "assistant": "cyan", "tool": "blue", "system": "yellow"}
 _ASIDE_LINES = 4  # of thinking, a call or a result, before it is folded

@@ -15,7 +15,6 @@ from transcript_admin.cli.operating import (
 from transcript_admin.cli.plumbing import (
     Exit,
     Failure,
-    counted,
     print_json,
     safe_line,
     shared_options,
@@ -23,6 +22,7 @@ from transcript_admin.cli.plumbing import (
     with_store,
 )
 from transcript_admin.cli.tables import entry_count, size, table
+from transcript_admin.text import counted
 
 if TYPE_CHECKING:
     from transcript import Store, Verification

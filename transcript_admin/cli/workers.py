@@ -13,13 +13,13 @@ from transcript_admin.cli.hosting import given_config, host_options
 from transcript_admin.cli.plumbing import (
     Exit,
     Failure,
-    counted,
     print_json,
     safe_line,
     shared_options,
     wants_json,
     with_store,
 )
+from transcript_admin.text import counted
 
 if TYPE_CHECKING:
     from transcript import Consumer, Store

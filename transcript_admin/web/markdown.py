@@ -8,7 +8,7 @@ from markdown_it.token import Token
 from markdown_it.utils import EnvType, OptionsDict
 from markupsafe import Markup
 
-from transcript_admin.cli.plumbing import safe
+from transcript_admin.text import safe
 
 _LONGEST = 20_000  # characters
 _DEEPEST = 16

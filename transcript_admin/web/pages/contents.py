@@ -13,7 +13,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from transcript import Entry, NotFound, Store
 from transcript.messages import dialect_of
-from transcript_admin.cli.plumbing import safe
+from transcript_admin.text import safe
 from transcript_admin.web import cards
 from transcript_admin.web.query import Query
 from transcript_admin.web.rendering import pretty
