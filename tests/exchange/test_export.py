@@ -5,6 +5,7 @@ from sqlalchemy import select
 
 from tests.exchange.files import jsonl, log, run
 from tests.support.messages import exchange, user
+from tests.support.secrets import SECRET, holders
 from transcript import Replacement, Store
 from transcript.db import schema
 from transcript.exchange import dump, export, session_keys
@@ -120,3 +121,21 @@ async def test_a_damaged_export_stores_no_part_of_a_conversation(source, store, 
             results = await run(store, jsonl(tmp_path / "b.jsonl", damaged))
             assert {each.status for each in results} == {"refused"}
     assert await session_keys(store) == []
+
+
+async def test_a_later_export_leaves_no_row_of_what_it_replaces(store, tmp_path):
+    async with Store.open(tmp_path / "source.db") as source:
+        await source.commit_turn("chat", [user(SECRET)], advancement_key="t0")
+        await run(store, await saved(source, tmp_path / "1.jsonl"))
+        await source.erase(text=SECRET, everywhere=True)
+        await run(store, await saved(source, tmp_path / "2.jsonl"))
+    assert [name for name in await holders(store) if name.startswith("transcript_")] == []
+
+
+async def test_an_export_has_no_bare_control_and_its_drafts_are_counted(store, tmp_path):
+    message = user("\x1b[2J \x9b2J \x85 \u2028 \u202e é")
+    await (await store.drafts.admit("chat", [message], advancement_key="t0")).release()
+    path = await saved(store, tmp_path / "a.jsonl")
+    assert path.read_text().replace("\n", "").isprintable()
+    [result] = await run(store, path, key="copy")
+    assert (result.drafts, (await store.drafts.get("copy")).messages) == (1, [message])

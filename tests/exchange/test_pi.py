@@ -1,5 +1,5 @@
 import random
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -176,3 +176,30 @@ async def test_a_repeat_does_not_bring_erased_text_back(store, session):
     result = await session(*records)
     assert (result.messages, result.problems) == (1, [])
     assert "sk-leaked" not in repr(await log(store))
+
+
+def on(day):
+    return datetime(2024, 5, day, tzinfo=UTC)
+
+
+async def test_a_conversation_spans_its_earliest_and_latest_times_in_any_order(store, tmp_path):
+    def timed(name, parent, day, role="user"):
+        return said(name, parent, role, timestamp=on(day).isoformat())
+
+    header = HEADER | {"timestamp": on(5).isoformat()}
+    note = event("label", "n", "u1", timestamp=on(3).isoformat())  # it is stored after its turn
+    records = [header, timed("u1", None, 2), note, timed("a1", "n", 9, "assistant")]
+    await load(store, jsonl(tmp_path / "s.jsonl", records))
+    found = await store.conversation("chat")
+    assert (found.created_at, found.updated_at) == (on(2), on(9))
+    assert len((await store.conversations(until=on(3))).items) == 1
+
+    await load(store, jsonl(tmp_path / "s.jsonl", [*records, timed("u2", None, 12)]))
+    assert [entry.created_at for entry in await log(store, kinds="retraction")] == [on(12)]
+
+
+async def test_importing_old_records_does_not_make_a_live_conversation_idle(store, session):
+    await session(*chain("u1", "a1"))
+    await store.commit_turn("chat", exchange(0), advancement_key="today")
+    await session(*chain("u1", "a1", "u2"))
+    assert (await store.prune(older_than=timedelta(days=1))).pruned == []

@@ -177,14 +177,18 @@ async def test_a_running_openclaw_store_is_read_with_its_wal_and_its_archives(st
             "INSERT INTO session_transcript_cold_archives VALUES ('cold', '', ?)",
             [pack("\n".join(map(json.dumps, cold)).encode())],
         )
-        database.execute(
-            "INSERT INTO session_transcript_archives VALUES ('old', 'k', 'reset', 'zstd', ?)",
-            [pack("\n".join(texts).encode())],
+        archives = [("old", "reset"), ("gone", "deleted"), ("new", "reset")]
+        database.executemany(
+            "INSERT INTO session_transcript_archives VALUES (?, 'k', ?, 'zstd', ?)",
+            [(*archive, pack("\n".join(texts).encode())) for archive in archives],
         )
         wal = tmp_path / "agent.sqlite-wal"
         before = wal.read_bytes()
-        [result] = await run(store, path)
+        deleted, earlier, result = await run(store, path)
         assert wal.read_bytes() == before
+    assert (deleted.status, earlier.status) == ("skipped", "skipped")
+    assert "gone of 'k' is left out, since it was deleted" in deleted.reason
+    assert "new of 'k' is left out, for a later state" in earlier.reason
     assert (result.messages, result.resets, problem_lines(result)) == (5, 2, [3])
     assert await window(store, "k") == ["u1"]
 
@@ -193,3 +197,26 @@ async def test_an_unfamiliar_role_is_stored_and_reported(store, tmp_path):
     path = jsonl(tmp_path / "a.jsonl", [{"role": "USER", "content": "hi"}, {"content": "?"}, *CHAT])
     result = await load(store, path)
     assert (result.messages, result.notes, problem_lines(result)) == (5, 1, [1, 2])
+
+
+async def test_an_erasure_excuses_only_the_messages_that_it_changed(store, tmp_path):
+    path = tmp_path / "a.jsonl"
+    leak = {"role": "user", "content": "sk-leaked"}
+    await load(store, jsonl(path, [leak, *CHAT]))
+    await store.erase(text="sk-leaked", conversation="chat")
+    assert (await load(store, jsonl(path, [leak, *CHAT, CHAT[0]]))).messages == 1
+
+    other = [{"role": "user", "content": f"other {n}"} for n in range(8)]
+    assert (await load(store, jsonl(path, other))).status == "conflict"
+    assert await window(store) == ["[erased]", "ok", "fine", "ok", "fine", "ok"]
+
+
+async def test_no_list_of_a_document_is_passed_over_in_silence(store, tmp_path):
+    path = tmp_path / "set.json"
+    path.write_text(json.dumps({"train": [{"messages": CHAT}] * 2, "test": [{"messages": CHAT}]}))
+    found = {result.session_key: result.messages for result in await run(store, path)}
+    assert found == {"set/train/1": 4, "set/train/2": 4, "set/test/1": 4}
+
+    path.write_text(json.dumps({"one": {"messages": CHAT}, "two": {"messages": CHAT}}))
+    result = await load(store, path)
+    assert (result.messages, result.notes, result.problem_count) == (4, 1, 1)

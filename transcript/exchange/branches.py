@@ -71,7 +71,7 @@ class Branches:
                 self._spoke[node] = True
         return steps
 
-    def move(self, target: int, cause: str, line: int) -> Iterator[Step | Problem]:
+    def move(self, target: int, cause: str, line: int, at: int | None) -> Iterator[Step | Problem]:
         """Make any node the leaf. `cause` is the id of the record that asks for it."""
         entering = []
         while target != ROOT and not self._active[target]:
@@ -84,7 +84,7 @@ class Branches:
             self._active[self.leaf] = False
             self.leaf = self.parents[self.leaf]
         if start is not None:
-            yield Step("retraction", cause, line, None, {}, start=start)
+            yield Step("retraction", cause, line, at, {}, start=start)
         for node in reversed(entering):
             record = self.record(node)
             name = str(record.get("id") or record.get("uuid") or f"#{node}")

@@ -4,6 +4,7 @@ Each conversation is a `conversation` record, then its rows, then an `end` recor
 stays behind, and consumers make it again.
 """
 
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from tempfile import TemporaryFile
@@ -34,6 +35,8 @@ JSON_COLUMNS = ("body", "metadata", "request")
 LOCAL_COLUMNS = ("id", "conversation_id", "parent_id", "changed", "size", "lease_until")
 
 _PAGE = 100
+# JSON may leave these bare, but they steer a terminal, or end a line for some readers.
+_CONTROLS = re.compile(r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _c = schema.conversations.c
 
 
@@ -94,4 +97,5 @@ def _line(row: Json) -> bytes:
     """Stored JSON is copied in as it stands."""
     plain = {name: row[name] for name in row if name not in LOCAL_COLUMNS + JSON_COLUMNS}
     stored = [f',"{name}":{row[name] or "null"}' for name in JSON_COLUMNS if name in row]
-    return f"{encode(plain)[0][:-1]}{''.join(stored)}}}\n".encode()
+    line = f"{encode(plain)[0][:-1]}{''.join(stored)}}}\n"
+    return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", line).encode()

@@ -20,6 +20,7 @@ from transcript.exchange.readers import (
     pi,
 )
 from transcript.exchange.report import Imported
+from transcript.exchange.steps import LeftOut
 from transcript.log import inputs
 from transcript.store import Store
 
@@ -101,7 +102,10 @@ async def _write(
     while source := await asyncio.to_thread(next, sources, None):
         result = Imported(str(file.path), name, source.session_key)
         try:
-            await writer.write(store, source, result, tick)
+            if isinstance(source, LeftOut):
+                result.status, result.reason = "skipped", source.reason
+            else:
+                await writer.write(store, source, result, tick)
         except (Conflict, *_UNREADABLE) as error:
             result.fail(error)
         yield result

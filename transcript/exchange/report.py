@@ -13,8 +13,9 @@ _LISTED = 1000
 class Imported(Model):
     """What one conversation of a file added, or why a file or a conversation was left out.
 
-    `status` is "imported"; "skipped" for a file in a folder that is no transcript; "conflict" if
-    the key holds something else; or "refused". `problems` lists the first of `problem_count`.
+    `status` is "imported"; "skipped" for a file in a folder that is no transcript, or a part of a
+    file that is left out on purpose; "conflict" if the key holds something else; or "refused".
+    `problems` lists the first of `problem_count`.
     """
 
     path: str = ""
@@ -27,6 +28,7 @@ class Imported(Model):
     compactions: int = 0
     resets: int = 0
     notes: int = 0
+    drafts: int = 0
     retracted: int = 0
     problem_count: int = 0
     problems: list[Json] = field(default_factory=list)

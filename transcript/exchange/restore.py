@@ -21,6 +21,7 @@ from transcript.log.ids import entry_id
 from transcript.messages import codec
 from transcript.models import Json, Kind, SessionTarget
 from transcript.store import Store
+from transcript.store.retention import purge
 
 _BATCH_BYTES = 4 * limits.MIB
 _KEYS = ("session_key", "forked_from", "parent_key")
@@ -52,6 +53,7 @@ async def restore(store: Store, file: File, tick: Callable[[], None]) -> AsyncIt
                 parents.append((key, parent))
         except (Conflict, InvalidInput) as error:
             result.fail(error)
+        await purge(store.backend)  # what it replaced, which may hold text erased since
         yield result
     for key, parent in parents:
         await store.backend.write(
@@ -141,7 +143,9 @@ def _insert(
         previous = place
         rows.append(tuple(values.values()))
         size += len(values.get("body", "")) + 1000
-        if kind == "entry":
+        if kind == "draft":
+            added["drafts"] += 1
+        elif kind == "entry":
             seq += 1
             if values["seq"] != seq or values["kind"] not in get_args(Kind):
                 raise _damaged(number)

@@ -47,6 +47,13 @@ class Source(NamedTuple):
     metadata: Json | None = None
 
 
+class LeftOut(NamedTuple):
+    """A part of a file that is not imported, on purpose."""
+
+    session_key: str
+    reason: str
+
+
 def unknown(line: int, kind: object) -> Problem:
     return Problem(line, f"unknown or incomplete record {kind!r:.60}; kept as a note")
 

@@ -9,15 +9,19 @@ import threading
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from sqlalchemy import (
+    BigInteger,
     Connection,
     Executable,
     Integer,
     bindparam,
+    case,
     false,
     insert,
+    literal,
     literal_column,
     select,
     update,
@@ -48,7 +52,7 @@ from transcript.store import Store
 
 _ELSEWHERE = "Import the file under another key."
 
-_t, _e = schema.turns.c, schema.entries.c
+_c, _t, _e = schema.conversations.c, schema.turns.c, schema.entries.c
 _KNOWN_TURNS = select(_t.advancement_key).where(
     _t.conversation_id == bindparam("conversation"), _t.advancement_key.in_(bindparam("keys"))
 )
@@ -118,10 +122,22 @@ def _apply(
     _claim(connection, source, head, batch)
     if progress.last > head.head_seq:
         raise Conflict(f"{head.session_key!r} was deleted during the import. Run it again.")
+    before = replace(head)
     transaction = _Transaction(connection, head, progress, at)
     transaction.apply(batch)
+    if transaction.head.head_seq > before.head_seq:
+        _widen(connection, before, [at, *(ready.step.at for ready in batch if ready.step.at)])
     applied.set()
     return transaction
+
+
+def _widen(connection: Connection, before: heads.Head, times: list[int]) -> None:
+    """A source's times step back, and date filters and pruning need the earliest and the latest."""
+    ours, first = _c.id == before.id, min(times)
+    created_at = case((_c.created_at < first, _c.created_at), else_=literal(first, BigInteger))
+    updated_at = max(*times, before.updated_at if before.head_seq else 0)
+    widened = update(schema.conversations).values(created_at=created_at, updated_at=updated_at)
+    connection.execute(widened.where(ours))
 
 
 def _claim(connection: Connection, source: Source, head: heads.Head, batch: list[Ready]) -> None:
@@ -144,6 +160,10 @@ def _claim(connection: Connection, source: Source, head: heads.Head, batch: list
     conversations.update_metadata(connection, SessionTarget(key), metadata)
 
 
+def _event(row: Row) -> tuple[int, str, str]:
+    return row[SEQ], row[KIND], row[BODY]
+
+
 class _Transaction:
     """One batch. Messages and notes are inserted together; the log's operations do the rest."""
 
@@ -153,7 +173,7 @@ class _Transaction:
         self.added: Counter[str] = Counter()
         self.problems: list[Problem] = []
         self._messages: dict[str, tuple[int, str]] = {}  # the `seq` and first body, by key
-        self._events: dict[str, tuple[str, str]] = {}  # the kind and body, by key
+        self._events: dict[str, tuple[int, str, str]] = {}  # the `seq`, kind and body, by key
         self._ids: list[str] = []  # of the turn being gathered, whose key is `head.last_key`
         self._entry_rows: list[Row] = []
         self._turn_rows: list[tuple[int, str, int, int, str]] = []
@@ -187,7 +207,7 @@ class _Transaction:
             return list(self.connection.execute(query, values)) if keys else []
 
         events = [ready.key for ready in batch if ready.step.kind != "message"]
-        self._events = {row[KEY]: (row[KIND], row[BODY]) for row in known(_KNOWN_EVENTS, events)}
+        self._events = {row[KEY]: _event(row) for row in known(_KNOWN_EVENTS, events)}
         # Past the newest stored message, only a repeated id can be known, and only as a turn's key.
         behind = self.last < self._newest
         keys = [r.key for r in batch if r.step.kind == "message" and (behind or r.opens)]
@@ -205,7 +225,7 @@ class _Transaction:
         if known := self._messages.get(ready.key):
             seq, body = known
             if body != ready.body and not turns.same_messages([body], [ready.body]):
-                self._differs(ready)
+                self._differs(ready, seq)
             self.last = max(self.last, seq)
             return seq
         if self.last < self._newest:
@@ -222,17 +242,22 @@ class _Transaction:
         self._messages[ready.key] = seq, ready.body
         return seq
 
-    def _compare_event(self, ready: Ready, kind: str, body: str) -> None:
+    def _compare_event(self, ready: Ready, seq: int, kind: str, body: str) -> None:
         stored, step = decode(body), ready.step
         if kind == "note" and step.kind != "note":
             return  # it was kept as a note, and reported then
         value = stored if kind == "note" else stored.get("metadata")
         if value != step.value or (step.kind == "compaction" and stored["summary"] != step.summary):
-            self._differs(ready)
+            self._differs(ready, seq)
 
-    def _differs(self, ready: Ready) -> None:
+    @cached_property
+    def _erased(self) -> set[int]:
+        erasures = entries.walk(self.connection, self.head.id, kinds="erasure")
+        return {seq for row in erasures for seq in decode(row[BODY])["seqs"]}
+
+    def _differs(self, ready: Ready, seq: int) -> None:
         step = ready.step
-        if entries.exist(self.connection, self.head.id, 0, entries.END, "erasure"):
+        if seq in self._erased:
             return  # the file still has what was erased, which must not come back
         if step.kind == "message" and "#" in step.id:  # all that follows is in doubt too
             raise Conflict(
@@ -270,14 +295,12 @@ class _Transaction:
 
     def _note(self, key: str, body: str, size: int) -> None:
         self.head.head_nonce = new_nonce()
-        self._append("note", None, key, size, body)
-        self._events[key] = "note", body
+        self._events[key] = self._append("note", None, key, size, body), "note", body
         self.added["notes"] += 1
 
     def _append(self, kind: Kind, role: Role | None, key: str, size: int, body: str) -> int:
         head = self.head
         head.head_seq = seq = head.head_seq + 1
-        head.updated_at = self.at
         self._entry_rows.append(
             (head.id, seq, head.head_nonce, kind, role, key, self.at, size, body)
         )
@@ -319,12 +342,8 @@ class _Transaction:
                 f"Line {line} goes back to before turns that were added to "
                 f"{self.head.session_key!r} in this store. {_ELSEWHERE}"
             )
-        self.added["retracted"] += retractions.retract_from(self.connection, self.head, row[SEQ])
-        # Like every other entry, it bears the source's time.
-        ours = (_e.conversation_id == self.head.id) & (_e.seq == self.head.head_seq)
-        self.connection.execute(update(schema.entries).where(ours).values(created_at=self.at))
-        self.head.updated_at = self.at
-        heads.save(self.connection, self.head)
+        hidden = retractions.retract_from(self.connection, self.head, row[SEQ], self.at)
+        self.added["retracted"] += hidden
 
     def _start_session(self, ready: Ready) -> None:
         self._flush()
@@ -338,7 +357,7 @@ class _Transaction:
             sessions.create_successor(self.connection, target, new)
         self.head = heads.get(self.connection, target.session_key)
         if row := entries.keyed(self.connection, self.head.id, step.kind, ready.key):
-            self._events[ready.key] = row[KIND], row[BODY]
+            self._events[ready.key] = _event(row)
             self.added[f"{step.kind}s"] += 1
         else:  # it repeats the live summary and cut
             self._note(ready.key, ready.body, ready.size)

@@ -42,7 +42,7 @@ def pop(connection: Connection, target: SessionTarget) -> Entry | None:
     return replace(entries.to_entries(newest)[0], retracted=True)
 
 
-def retract_from(connection: Connection, head: Head, start: int) -> int:
+def retract_from(connection: Connection, head: Head, start: int, at: int | None = None) -> int:
     """Hide the messages from `start` on, and every summary of any of them. Returns how many."""
     hidden: int = _COUNT.rows(connection, conversation=head.id, start=start)[0][0]
     if not hidden:
@@ -53,7 +53,7 @@ def retract_from(connection: Connection, head: Head, start: int) -> int:
             _RETRACT_ONE.run(connection, conversation=head.id, start=row[SEQ])
     restate(connection, head)
     what = {"from_seq": start, "messages": hidden}
-    append_event(connection, head, "retraction", what)
+    append_event(connection, head, "retraction", what, at=at)
     state.invalidate(connection, head, what)
     return hidden
 

@@ -10,6 +10,7 @@ from typing import IO, TYPE_CHECKING
 
 import click
 
+from transcript_admin.cli.operating import complete_key
 from transcript_admin.cli.plumbing import (
     Exit,
     Failure,
@@ -92,6 +93,7 @@ def _print(done: "Imported") -> None:
         "compaction": done.compactions,
         "reset": done.resets,
         "note": done.notes,
+        "draft": done.drafts,
     }
     added = ", ".join(counted(count, noun) for noun, count in counts.items() if count)
     if added or not done.reason:
@@ -104,7 +106,7 @@ def _print(done: "Imported") -> None:
 
 
 @click.command()
-@click.argument("keys", nargs=-1)
+@click.argument("keys", nargs=-1, shell_complete=complete_key)
 @click.option("--prefix", help="Every conversation whose key begins with this.")
 @click.option("--all", "everything", is_flag=True, help="Every conversation.")
 @click.option(

@@ -59,7 +59,8 @@ def _steps(file: File, is_subagent: bool) -> Iterator[Step | Problem]:
         is_prompt = _is_prompt(record)
         parent = record.get("parentUuid") if is_prompt else None
         if parent and (node := tree.find(parent)) is not None:
-            yield from tree.move(_end_of_turn(tree, node, prompts), name, line)
+            at = time_of(record.get("timestamp"))
+            yield from tree.move(_end_of_turn(tree, node, prompts), name, line, at)
         node = tree.add(name, tree.leaf, line, place)
         if is_prompt:
             prompts.add(node)

@@ -43,11 +43,10 @@ def read(file: File) -> Iterator[Source]:
     elif isinstance(document, dict) and _message_in(document):
         yield Source(file.key_or(file.name), _ORIGIN, _steps([(1, document)]))
     else:
-        lists = document.values() if isinstance(document, dict) else [document]
-        for members in lists:
-            if isinstance(members, list) and any(map(_split, members)):
-                yield from _several(file, enumerate(members, 1))
-                return
+        fields = document.items() if isinstance(document, dict) else [("", document)]
+        lists = {n: each for n, each in fields if isinstance(each, list) and any(map(_split, each))}
+        for name, members in lists.items():
+            yield from _several(file, enumerate(members, 1), f"/{name}" * (len(lists) > 1))
 
 
 def _is_lines(file: File) -> bool:
@@ -74,9 +73,9 @@ def _document(file: File) -> Any:
     raise InvalidInput(f"{reason}. Repair the file, and import it again.")
 
 
-def _several(file: File, members: _Numbered) -> Iterator[Source]:
+def _several(file: File, members: _Numbered, part: str = "") -> Iterator[Source]:
     for count, (number, member) in enumerate(members, 1):
-        key = f"{file.key_or(file.name)}/{count}"
+        key = f"{file.key_or(file.name)}{part}/{count}"
         yield Source(key, _ORIGIN, _conversation(member, number))
 
 
@@ -93,6 +92,9 @@ def _conversation(value: Any, line: int | None) -> Iterator[Step | Problem]:
     yield from _steps((line or number, item) for number, item in enumerate(messages, 1))
     if rest:
         yield Step("note", f"#wrapper-{len(messages)}", line or 1, None, rest)
+    if _split(rest):
+        reason = "the wrapper has another list of messages, kept only in its note"
+        yield Problem(line or 1, f"{reason}. To import each, give it a wrapper of its own.")
 
 
 def _split(value: Any, depth: int = _DEPTH) -> tuple[list[Any], Json] | None:

@@ -15,7 +15,7 @@ import zstandard
 from transcript.errors import InvalidInput
 from transcript.exchange.files import LINE_BYTES, File, Line, parse, parse_line
 from transcript.exchange.readers.pi import Session
-from transcript.exchange.steps import Problem, Source, Step, time_of
+from transcript.exchange.steps import LeftOut, Problem, Source, Step, time_of
 from transcript.models import Json
 
 _EVENTS = (
@@ -27,19 +27,34 @@ _SESSIONS = """
     ORDER BY session_id IS current_session_id, w.created_at, w.rowid
 """
 _COLD, _ARCHIVES = "session_transcript_cold_archives", "session_transcript_archives"
+_ARCHIVED = f"""
+    SELECT session_key, session_id, reason,
+        EXISTS (SELECT 1 FROM transcript_events e WHERE e.session_id = a.session_id)
+        OR EXISTS (
+            SELECT 1 FROM {_ARCHIVES} b
+            WHERE b.session_id = a.session_id AND b.rowid > a.rowid AND b.reason <> 'deleted'
+        )
+    FROM {_ARCHIVES} a ORDER BY rowid
+"""
 
 
 def claims(file: File) -> bool:
     return {"transcript_events", "session_windows"} <= file.tables
 
 
-def read(file: File) -> Iterator[Source]:
+def read(file: File) -> Iterator[Source | LeftOut]:
     with file.database() as database:
         sessions: dict[str, dict[str, int | None]] = defaultdict(dict)
         parents: dict[str, tuple[str | None, str | None]] = {}
-        if _ARCHIVES in file.tables:  # what its user deleted is not brought back
-            query = f"SELECT session_key, session_id FROM {_ARCHIVES} WHERE reason <> 'deleted'"
-            for key, session in database.execute(query + " ORDER BY rowid"):
+        for key, session, reason, superseded in (
+            database.execute(_ARCHIVED).fetchall() if _ARCHIVES in file.tables else ()
+        ):
+            archive = f"An archive of session {session} of {key!r} is left out"
+            if reason == "deleted":
+                yield LeftOut(file.key_for(key), f"{archive}, since it was deleted in OpenClaw.")
+            elif superseded:
+                yield LeftOut(file.key_for(key), f"{archive}, for a later state of that session.")
+            else:
                 sessions[key][session] = None
         for key, session, at, *named in database.execute(_SESSIONS):
             sessions[key][session] = time_of(at)
@@ -100,9 +115,10 @@ def _event(seq: int, text: bytes | None, packed: bytes | None) -> Any:
 def _archived(file: File, database: sqlite3.Connection, session: str) -> list[Any]:
     """The records of a session that has left the table of events. They are held in memory."""
 
-    def row(table: str, column: str) -> Any:
+    def row(table: str, column: str, wanted: str = "1") -> Any:
         query = (
-            f"SELECT archive_blob, {column} FROM {table} WHERE session_id = ? ORDER BY rowid DESC"
+            f"SELECT archive_blob, {column} FROM {table} WHERE session_id = ? AND {wanted} "
+            "ORDER BY rowid DESC"
         )
         return table in file.tables and database.execute(query, (session,)).fetchone()
 
@@ -111,7 +127,7 @@ def _archived(file: File, database: sqlite3.Connection, session: str) -> list[An
         records = map(parse, _unpacked(cold[0] or (folder / Path(cold[1]).name).read_bytes()))
         events = [record["row"] for record in records if record["kind"] == "event"]
         return [event["event_json"] for event in sorted(events, key=lambda event: event["seq"])]
-    if archive := row(_ARCHIVES, "encoding"):
+    if archive := row(_ARCHIVES, "encoding", "reason <> 'deleted'"):
         lines = _unpacked(archive[0]) if archive[1] == "zstd" else io.BytesIO(archive[0])
         return [line for line in lines if line.strip()]
     return []

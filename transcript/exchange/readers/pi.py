@@ -55,17 +55,18 @@ class Session:
             selects = kind in _ENTRIES and record.get("appendMode") != "side"
             if selects and (parent == tree.leaf or tree.descends(parent, self._reset)):
                 if parent != tree.leaf:
-                    yield from tree.move(parent, name, line)
+                    yield from tree.move(parent, name, line, time_of(record.get("timestamp")))
                 yield from tree.enter(node, record, name)
                 newest = name
                 if kind == "reset":
                     yield from self._keep_through_reset(node, record, name, line)
                 continue
-            yield Step("note", name, line, time_of(record.get("timestamp")), record)
+            at = time_of(record.get("timestamp"))
+            yield Step("note", name, line, at, record)
             if kind == "leaf":
                 target = self._targets[node] = self._node(record.get("targetId"), tree.leaf)
                 if tree.descends(target, self._reset):
-                    yield from tree.move(target, name, line)
+                    yield from tree.move(target, name, line, at)
             elif kind not in _ENTRIES and kind != "session":
                 yield unknown(line, kind)
 
