@@ -292,3 +292,14 @@ async def test_a_damaged_entry_does_not_keep_the_text(store):
     await run_sql(store, f"UPDATE transcript_entries SET body = '{{{SECRET}' WHERE seq = 1")
     await store.erase(text=SECRET, everywhere=True)
     assert await holders(store) == []
+
+
+async def test_a_deleted_parents_key_is_reported_while_its_subagent_names_it(store):
+    await fill(store, 1, key=SECRET)
+    await store.subagents.spawn(SECRET, "child", mode="isolated", ttl=None)
+    await store.delete(SECRET)
+    outcome = await store.erase(text=SECRET, everywhere=True)
+    assert [each.reason for each in outcome.unreached if "'child'" in each.advice] == ["keys"]
+    await store.delete("child")
+    await store.erase(text=SECRET, everywhere=True)
+    assert await holders(store) == []

@@ -41,6 +41,8 @@ BATCH_ROWS, BATCH_BYTES = 250, 2 * limits.MIB
 _PAGE = 500  # rows
 _SMALL = 8_192  # bytes; a larger value is fetched alone
 _DIGEST = re.compile(r'(?<=")[0-9a-f]{24}(?=")')
+_s = schema.subagents.c
+_SPAWNER = Query(select(_s.parent_key).where(_s.conversation_id == bindparam("conversation")))
 
 Key = tuple[Any, ...]
 
@@ -121,6 +123,8 @@ class Erased(NamedTuple):
 def find(connection: Connection, conversation: int, eraser: Eraser, after: Place) -> Found:
     """The next places that hold the text. It reads a bounded amount, and says where to go on."""
     found, read = Found(), 0
+    if after == START and (spawner := _SPAWNER.first(connection, conversation=conversation)):
+        found.in_keys = eraser.survives_in(spawner[0])  # it stays when that conversation is deleted
     for place, kind, label, size, value in _values(connection, conversation, after):
         column = COLUMNS[place.column]
         found.in_keys |= bool(label) and eraser.survives_in(label)

@@ -17,7 +17,8 @@ from transcript.store.scopes import members, shed
 _PASSES = 5  # over one conversation; if each finds more, someone is still writing the text
 
 _ADVICE = {
-    "keys": "A key of {} holds the text, and keys cannot change. Delete the conversation.",
+    "keys": "A key of {} holds the text, and keys cannot change. Delete the conversation, "
+    "then erase again.",
     "numbers": "{} holds it as a number, or across fields. Rewrite or delete that conversation.",
     "writer": "The text is still being written to {}. Stop that, and erase again.",
     "relative": "{} is a parent or a subagent outside the scope, and holds the text. Erase there.",
