@@ -251,3 +251,33 @@ for name in main.commands:
 assert not {"transcript", "sqlalchemy", "sqlite3"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+async def test_a_call_says_what_was_left_out(store, call, ask):
+    await fill(store, 2)
+    await store.create_successor("chat", summary="So far.")
+    await lived_in(store)
+    assert "Messages #1 to #4 had been compacted" in (await call("calls chat 1")).stdout
+    gaps = (await ask("calls chat 1"))["omissions"]["gaps"]
+    assert gaps == [{"first": 1, "last": 4, "reason": "summarised"}]
+
+
+async def test_events_are_shown_in_words(store, call):
+    await lived_in(store, text="sk-leaked")
+    await store.pin("chat", (await store.entry("chat", 2)).id)
+    await store.erase(text="sk-leaked", conversation="chat")
+    await store.reset("chat")
+    shown = (await call("show chat")).stdout
+    for words in ("changed\n  │ #1", "pinned\n  │ #2", "was erased\n  │ #1, #2", "new session"):
+        assert words in shown
+    assert "{" not in shown
+
+
+async def test_an_unset_shell_variable_does_not_widen_a_removal(store, location, monkeypatch):
+    await fill(store, 1)
+    monkeypatch.setenv("TRANSCRIPT_DB", location)
+    for option in ("--prefix", "--db"):
+        words = ["prune", "--max-size", "0B", "--yes", option, ""]
+        failed = await asyncio.to_thread(CliRunner().invoke, main, words)
+        assert (failed.exit_code, f"{option} is empty" in failed.stderr) == (2, True)
+    assert await stored(store) == exchange(0)

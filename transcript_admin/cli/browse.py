@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from transcript_admin.cli.operating import key_argument, prefix_option
 from transcript_admin.cli.plumbing import (
     print_json,
     safe_line,
@@ -20,7 +21,7 @@ _cursor = click.option("--cursor", help="Continue from an earlier page.")
 
 
 @click.command("list")
-@click.option("--prefix", default="", help="Only keys that begin with this.")
+@prefix_option
 @_limit
 @_cursor
 @shared_options
@@ -43,7 +44,7 @@ def list_(prefix: str, limit: int, cursor: str | None) -> None:
 
 
 @click.command()
-@click.argument("key")
+@key_argument()
 @click.option("--all", "everything", is_flag=True, help="The whole conversation.")
 @click.option("--full", is_flag=True, help="Fold nothing.")
 @click.option("--notes", is_flag=True, help="Print notes too.")

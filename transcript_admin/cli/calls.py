@@ -17,6 +17,7 @@ from transcript_admin.text import counted
 
 if TYPE_CHECKING:
     from transcript import ModelCall, ModelRequest, Store
+    from transcript_admin.reports.omissions import Omissions
 
 
 @click.command()
@@ -28,8 +29,11 @@ if TYPE_CHECKING:
 def calls(key: str, number: int | None, limit: int, before: int | None) -> None:
     """List model calls or, with a number, show what one saw."""
     if number is not None:
-        request = with_store(lambda store: store.calls.request(key, number))
-        print_json(request.to_json()) if wants_json() else _print_request(request)
+        request, missing = with_store(lambda store: _seen(store, key, number))
+        if wants_json():
+            print_json({**request.to_json(), "omissions": missing.to_json()})
+        else:
+            _print_request(request, missing)
         return
 
     async def job(store: "Store") -> "list[ModelCall]":
@@ -53,6 +57,13 @@ def calls(key: str, number: int | None, limit: int, before: int | None) -> None:
             click.secho(f"Earlier: --before {found[0].number}", dim=True, err=True)
 
 
+async def _seen(store: "Store", key: str, number: int) -> "tuple[ModelRequest, Omissions]":
+    from transcript_admin.reports.omissions import omissions
+
+    request = await store.calls.request(key, number)
+    return request, await omissions(store, key, request)
+
+
 def _row(call: "ModelCall") -> list[object]:
     outcome = _outcome(call)
     return [
@@ -68,7 +79,7 @@ def _outcome(call: "ModelCall") -> str:
     return call.error or f"ok in {(call.ended_at - call.started_at).total_seconds():.1f} s"
 
 
-def _print_request(request: "ModelRequest") -> None:
+def _print_request(request: "ModelRequest", missing: "Omissions") -> None:
     from transcript.messages import tool_name
     from transcript_admin.cli.messages import MessagePrinter
 
@@ -80,6 +91,14 @@ def _print_request(request: "ModelRequest") -> None:
     click.echo(safe_line(f"Outcome: {_outcome(call)}"))
     if request.tools:
         click.echo(safe_line(f"Tools: {', '.join(map(tool_name, request.tools))}"))
+    click.secho("\nLeft out", bold=True)
+    for gap in missing.gaps:
+        span = f"#{gap.first}" + f" to #{gap.last}" * (gap.last > gap.first)
+        click.echo(f"  Messages {span} {gap.explained}.")
+    for cut in missing.cuts:
+        click.echo(f"  Message #{cut.seq} was sent {cut.explained}.")
+    if not (missing.gaps or missing.cuts):
+        click.echo("  Nothing that the log held.")
     if request.system_prompt:
         printer.message({"role": "system", "content": request.system_prompt}, "prompt")
     for message, seq in zip(request.messages, request.sources, strict=True):

@@ -1,12 +1,12 @@
 """Seeing a conversation as the model would, and compacting it."""
 
 from textwrap import indent
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from transcript_admin.cli.hosting import given_config, host_options, running_plugins
+from transcript_admin.cli.operating import key_argument
 from transcript_admin.cli.plumbing import (
     Exit,
     Failure,
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from engines.context.request import Context
     from engines.runtime.compaction import CompactOutcome
     from engines.runtime.host import Host
-    from transcript import Entry, Store
+    from transcript import Store
 
 _engine = click.option("--engine", metavar="ID", help="Default: the selected one.")
 _context_window = click.option(
@@ -30,7 +30,7 @@ _context_window = click.option(
 
 
 @click.command()
-@click.argument("key")
+@key_argument()
 @_engine
 @_context_window
 @click.option("--token-budget", type=click.IntRange(1), metavar="TOKENS", help="For the request.")
@@ -54,7 +54,7 @@ def context(key: str, prompt: str | None, engine: str | None, **options: Any) ->
 
 
 @click.command()
-@click.argument("key")
+@key_argument()
 @click.option("--instructions", help="What the summary should keep.")
 @_engine
 @_context_window
@@ -104,8 +104,8 @@ def _host(store: "Store", engine: str | None, **options: Any) -> "Host":
 
 
 def _print(assembled: "Context") -> None:
-    from transcript.messages import DIALECTS
-    from transcript_admin.reports.entries import passages
+    from transcript.messages import DIALECTS, tool_name
+    from transcript_admin.reports.entries import message_passages
 
     def section(title: str, lines: list[str]) -> None:
         click.secho(f"\n{safe_line(title)}", fg="cyan")
@@ -123,8 +123,7 @@ def _print(assembled: "Context") -> None:
     if assembled.system_prompt:
         section("system prompt", [assembled.system_prompt])
     if assembled.tools:
-        section("tools", [str(tool.get("function", tool).get("name")) for tool in assembled.tools])
+        section("tools", [tool_name(tool) for tool in assembled.tools])
     for message in assembled.messages:
-        unstored = cast("Entry", SimpleNamespace(kind="message", message=message))
-        lines = [f"{label}: {text}" if label else text for label, text in passages(unstored)]
+        lines = [f"{label}: {text}" if label else text for label, text in message_passages(message)]
         section(DIALECTS[assembled.dialect].role(message) or "message", lines)

@@ -3,16 +3,14 @@
 import click
 
 from transcript.messages import role_of
-from transcript.models import Entry, Message, to_datetime
+from transcript.models import Message
 from transcript_admin.cli.reading import Printer
-from transcript_admin.reports.entries import passages
+from transcript_admin.reports.entries import message_passages
 
 
 class MessagePrinter(Printer):
     def message(self, message: Message, note: str = "") -> None:
-        role = role_of(message)
-        entry = Entry("", 0, "message", role, message, 1, to_datetime(0), None, False, False, False)
-        click.secho(f"\n{role} {note}".rstrip(), fg="cyan", bold=True)
-        for label, text in passages(entry):
+        click.secho(f"\n{role_of(message)} {note}".rstrip(), fg="cyan", bold=True)
+        for label, text in message_passages(message):
             for line in self._aside(label, text) if label else self._said(text):
                 click.echo(line)

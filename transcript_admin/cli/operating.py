@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from transcript_admin.cli.plumbing import Exit, F, Failure, T, safe_line, with_store
+from transcript_admin.cli.plumbing import Exit, F, Failure, T, not_empty, safe_line, with_store
 
 if TYPE_CHECKING:
     from transcript import Store
 
-prefix_option = click.option("--prefix", default="", help="Only keys that begin with this.")
+prefix_option = click.option(
+    "--prefix", default="", callback=not_empty, help="Only keys that begin with this."
+)
 
 
 def complete_key(context: click.Context, _: click.Parameter, begun: str) -> list[str]:

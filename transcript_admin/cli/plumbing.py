@@ -8,6 +8,7 @@ from enum import IntEnum
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
 from transcript_admin.text import safe
 
@@ -39,9 +40,17 @@ def safe_line(text: str) -> str:
     return safe(text).replace("\n", "\\n")
 
 
+def not_empty(context: click.Context, option: click.Parameter, value: T) -> T:
+    """An unset shell variable must not come to mean the default store, or every conversation."""
+    given = context.get_parameter_source(str(option.name)) is ParameterSource.COMMANDLINE
+    if given and value == "":
+        raise Failure(f"{option.opts[0]} is empty. Give it a value, or leave it out.", Exit.USAGE)
+    return value
+
+
 def shared_options(command: F) -> F:
     def keep(context: click.Context, option: click.Parameter, value: object) -> None:
-        if value:
+        if not_empty(context, option, value):
             context.meta[str(option.name)] = value
 
     where = "A path or PostgreSQL URL. Default: TRANSCRIPT_DB, or transcript.db."

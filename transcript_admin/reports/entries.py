@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from transcript import NotFound, Store
 from transcript.messages import dialect_of
 from transcript.messages.parts import as_text
-from transcript.models import Conversation, Entry, Page
+from transcript.models import Conversation, Entry, Message, Page
 
 
 async def require(store: Store, key: str) -> Conversation:
@@ -63,9 +63,29 @@ def passages(entry: Entry) -> Iterator[tuple[str, str]]:
         yield f"summary, keeping from #{message['first_kept_seq']}", message["summary"]
     elif entry.kind == "retraction":
         yield "hides", f"{message['messages']:,} from #{message['from_seq']} on"
+    elif entry.kind == "erasure":
+        yield "text was erased", _numbered(message["seqs"]) or "outside the log's entries"
+    elif entry.kind == "rewrite" and "seqs" in message:
+        yield "changed", _numbered(message["seqs"])
+    elif entry.kind == "rewrite":
+        yield "pinned" if message["pinned"] else "unpinned", _numbered([message["seq"]])
+    elif entry.kind == "reset":
+        yield "new session", "The model sees nothing from before this."
+        if message.get("metadata"):
+            yield "details", json.dumps(message["metadata"], ensure_ascii=False)
     elif entry.kind != "message":
         yield "details", json.dumps(message, ensure_ascii=False)
-    elif message.get("role") == "bashExecution":
+    else:
+        yield from message_passages(message)
+
+
+def _numbered(seqs: list[int]) -> str:
+    return ", ".join(f"#{seq}" for seq in seqs)
+
+
+def message_passages(message: Message) -> Iterator[tuple[str, str]]:
+    """The passages of any message, also one of a draft or of a request."""
+    if message.get("role") == "bashExecution":
         yield "", f"$ {as_text(message.get('command'))}"
         yield "error" if message.get("exitCode") else "result", as_text(message.get("output"))
     else:

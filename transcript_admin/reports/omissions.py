@@ -9,10 +9,17 @@ from transcript import Entry, ModelRequest, Page, Store
 from transcript.log.ids import seq_of
 from transcript.messages import dialect_of
 from transcript.models import Message, Model
+from transcript_admin.text import counted
 
 Reason = Literal["reset", "summarised", "retracted", "dropped"]
 
 _PAGE = 50
+_EXPLAINED = {
+    "reset": "came before a reset",
+    "summarised": "had been compacted into a summary",
+    "retracted": "had been retracted",
+    "dropped": "were in the session, but the engine or the host left them out",
+}
 
 
 @dataclass(slots=True)
@@ -23,6 +30,10 @@ class Gap(Model):
     last: int
     reason: Reason
 
+    @property
+    def explained(self) -> str:
+        return _EXPLAINED[self.reason]
+
 
 @dataclass(slots=True)
 class Cut(Model):
@@ -32,6 +43,11 @@ class Cut(Model):
     sent: int
     stored: int
     lost: list[str]  # of "text", "thinking" and "images"
+
+    @property
+    def explained(self) -> str:
+        shorter = f"cut from {self.stored:,} to {counted(self.sent, 'character')}"
+        return " ".join(shorter if name == "text" else f"without its {name}" for name in self.lost)
 
 
 @dataclass(slots=True)
