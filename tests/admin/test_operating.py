@@ -281,3 +281,19 @@ async def test_an_unset_shell_variable_does_not_widen_a_removal(store, location,
         failed = await asyncio.to_thread(CliRunner().invoke, main, words)
         assert (failed.exit_code, f"{option} is empty" in failed.stderr) == (2, True)
     assert await stored(store) == exchange(0)
+
+
+async def test_a_damaged_entry_gets_one_line_and_no_export(store, call, tmp_path):
+    await fill(store, 1)
+    await run_sql(store, "UPDATE transcript_entries SET body = '{oops' WHERE seq = 2")
+    for line in ("show chat", "stats chat", f"export chat -o {tmp_path}/a.jsonl"):
+        failed = await call(line)
+        assert (failed.exit_code, failed.stderr.count("\n")) == (1, 1), line
+        assert "transcript verify" in failed.stderr
+    assert not (tmp_path / "a.jsonl").exists()
+
+
+async def test_a_conversation_with_only_a_draft_is_pointed_to_and_can_be_exported(store, call):
+    await (await store.drafts.admit("chat", [user("waiting")], advancement_key="t")).release()
+    assert "transcript drafts" in (await call("show chat")).stderr
+    assert "waiting" in (await call("export chat")).stdout

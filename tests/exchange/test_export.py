@@ -139,3 +139,21 @@ async def test_an_export_has_no_bare_control_and_its_drafts_are_counted(store, t
     assert path.read_text().replace("\n", "").isprintable()
     [result] = await run(store, path, key="copy")
     assert (result.drafts, (await store.drafts.get("copy")).messages) == (1, [message])
+
+
+@pytest.mark.parametrize(
+    ("where", "change"),
+    [
+        ({"type": "conversation"}, {"updated_at": 2**62}),
+        ({"kind": "message"}, {"role": "\x1b[2J"}),
+        ({"kind": "compaction"}, {"body": {}}),
+    ],
+    ids=["time", "role", "summary"],
+)
+async def test_a_value_that_would_break_reading_is_refused(store, source, tmp_path, where, change):
+    path = await saved(source, tmp_path / "a.jsonl", "chat")
+    records = [json.loads(line) for line in path.read_bytes().splitlines()]
+    next(each for each in records if where.items() <= each.items()).update(change)
+    [result] = await run(store, jsonl(path, records))
+    assert (result.status, "is damaged" in result.reason) == ("refused", True)
+    assert await session_keys(store) == []

@@ -13,6 +13,9 @@ from typing import IO
 from sqlalchemy import Connection, Table, select, tuple_
 
 from transcript.db import schema
+from transcript.errors import StoreError
+from transcript.exchange.files import parse_line
+from transcript.exchange.steps import Problem
 from transcript.log import heads, inputs
 from transcript.log.prefixes import under
 from transcript.messages.codec import encode
@@ -75,7 +78,13 @@ def _dump(connection: Connection, key: str, spool: IO[bytes]) -> bool:
     count = 0
     for name, table in TABLES.items():
         for each in _rows(connection, table, head.id):
-            spool.write(_line({"type": name, **each}))
+            line = _line({"type": name, **each})
+            if isinstance(parse_line(0, line), Problem):  # or it would fail only when it is needed
+                raise StoreError(
+                    f"{key!r} has a damaged {name}, so its export could not be imported. "
+                    "Run `transcript verify`."
+                )
+            spool.write(line)
             count += 1
     spool.write(_line({"type": "end", "rows": count}))
     return True

@@ -15,17 +15,25 @@ from transcript.errors import Conflict, InvalidInput
 from transcript.exchange.dump import FORMAT, JSON_COLUMNS, LOCAL_COLUMNS, TABLES, VERSION
 from transcript.exchange.files import File, Line
 from transcript.exchange.report import Imported
+from transcript.exchange.steps import LATEST
 from transcript.log import deletion, drafts, heads, inputs, turns
 from transcript.log.heads import Head
 from transcript.log.ids import entry_id
 from transcript.messages import codec
-from transcript.models import Json, Kind, SessionTarget
+from transcript.models import Json, Kind, Role, SessionTarget
 from transcript.store import Store
 from transcript.store.retention import purge
 
 _BATCH_BYTES = 4 * limits.MIB
 _KEYS = ("session_key", "forked_from", "parent_key")
 _COUNTED = {"message": "messages", "compaction": "compactions", "reset": "resets", "note": "notes"}
+# Readers rely on these, and print them as they stand.
+_CHOICES = {"kind": get_args(Kind), "role": get_args(Role)}
+_FIELDS: dict[str, dict[str, type]] = {
+    "compaction": {"summary": str, "first_kept_seq": int},
+    "retraction": {"from_seq": int, "messages": int},
+    "erasure": {"from_seq": int, "seqs": list},
+}
 _AGAIN = "Export it again."
 
 _c = schema.conversations.c
@@ -147,7 +155,7 @@ def _insert(
             added["drafts"] += 1
         elif kind == "entry":
             seq += 1
-            if values["seq"] != seq or values["kind"] not in get_args(Kind):
+            if values["seq"] != seq or not _shaped(values["kind"], record["body"]):
                 raise _damaged(number)
             if seq > old.head_seq and values["kind"] in _COUNTED:
                 added[_COUNTED[values["kind"]]] += 1
@@ -164,7 +172,7 @@ def _values(table: Table, record: Json, file: File, number: int) -> Json:
             value = None if nullable else kind()
         elif name in JSON_COLUMNS and type(value) is dict:
             value, size = inputs.body(codec.plain(value, f"Line {number}"), f"Line {number}")
-        elif name in JSON_COLUMNS or type(value) is not kind or not _fits(value):
+        elif name in JSON_COLUMNS or type(value) is not kind or not _fits(name, value):
             raise _damaged(number)
         elif name in _KEYS:
             value = inputs.session_key(file.key_for(str(value)))
@@ -172,10 +180,18 @@ def _values(table: Table, record: Json, file: File, number: int) -> Json:
     return values | {"size": size} if "size" in values else values
 
 
-def _fits(value: object) -> bool:
+def _fits(name: str, value: object) -> bool:
+    if name in _CHOICES:
+        return value in _CHOICES[name]
+    if name.endswith("_at"):
+        return isinstance(value, int) and 0 <= value < LATEST
     if isinstance(value, str):
         return inputs.label(value, len(value)) == value
     return isinstance(value, int) and value.bit_length() < 64
+
+
+def _shaped(kind: str, body: Json) -> bool:
+    return all(type(body.get(name)) is wanted for name, wanted in _FIELDS.get(kind, {}).items())
 
 
 def _link(connection: Connection, key: str, parent_key: str, nonce: object) -> None:

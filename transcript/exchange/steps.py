@@ -9,6 +9,8 @@ from msgspec import Struct
 from transcript.messages import role_of
 from transcript.models import Json, to_micros
 
+LATEST = 10**17  # microseconds; well inside the years that a `datetime` holds
+
 # Other records have a "role" too, such as a team's members.
 _SAID = ("content", "parts", "text", "tool_calls", "function_call", "refusal", "command", "summary")
 
@@ -72,7 +74,7 @@ def time_of(value: object) -> int | None:
         except ValueError:
             return None
         at = to_micros(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
-        return at if 0 <= at < 1e17 else None
+        return at if 0 <= at < LATEST else None
     if isinstance(value, int | float) and 1e8 < value < 1e14:
         return round(value * (1e6 if value < 1e11 else 1e3))
     return None

@@ -142,7 +142,8 @@ def export(
         from transcript_admin.reports.entries import require
 
         for key in keys:
-            await require(store, key)
+            if form != "jsonl" or await store.drafts.get(key) is None:  # which holds drafts too
+                await require(store, key)
         wanted = list(dict.fromkeys(keys)) or await exchange.session_keys(store, prefix or "")
         if not wanted:
             raise Failure("No conversation matches. See `transcript list`.", Exit.NOT_FOUND)

@@ -83,6 +83,8 @@ def with_store(job: Callable[["Store"], Awaitable[T]], *, writes: bool = False) 
         raise  # click ends quietly
     except (TranscriptError, OSError) as error:
         raise Failure(str(error), _exit_for(error)) from error
+    except json.JSONDecodeError as error:
+        raise Failure(f"A record is not JSON: {error}. Run `transcript verify`.") from error
 
 
 def _exit_for(error: Exception) -> Exit:

@@ -106,7 +106,7 @@ def verify(key: str | None, prefix: str, rebuild: str | None, yes: bool) -> None
         checked = f"{counted(found.conversations, 'conversation')} ({entry_count(found.entries)})"
         click.echo(f"Checked {checked}." + " No problems." * (not found.problems))
     if checks := {each.check for each in found.problems}:
-        remedy = "Restore a backup, or export what can be read."
+        remedy = "Restore a backup, or export the conversations that are whole."
         if checks <= {"index", "state"}:
             remedy = f"Mend it with --rebuild {'all' if 'state' in checks else 'index'}."
         raise Failure(f"Found {counted(len(found.problems), 'problem')}. {remedy}", Exit.PROBLEMS)

@@ -11,6 +11,8 @@ from transcript.models import Conversation, Entry, Message, Page
 
 async def require(store: Store, key: str) -> Conversation:
     conversation = await store.conversation(key)
+    if conversation is None and await store.drafts.get(key):
+        raise NotFound(f"{key!r} has only an unfinished turn. See `transcript drafts`.")
     if conversation is None:
         raise NotFound(f"There is no conversation {key!r}. See `transcript list`.")
     return conversation
