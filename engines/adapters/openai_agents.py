@@ -1,6 +1,7 @@
 """A `Session` for the OpenAI Agents SDK (the `openai-agents` extra)."""
 
 import uuid
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any
 
 from engines import Host, Turn
 from transcript import InvalidInput, Store
-from transcript.messages import DIALECTS
+from transcript.messages import DIALECTS, links_of, role_of, text_of
 
 try:
     from agents import FunctionTool, ItemHelpers, RunConfig, SessionSettings
@@ -23,7 +24,38 @@ _DIALECT = DIALECTS["openai-responses"]
 @dataclass(slots=True)
 class _Run:
     turn: Turn
+    input: list[Any]  # none, if it is resumed
     expected: int  # items of input that are stored already, and that the runner has yet to add
+    # From a model call until its step is stored. An agent that runs as a tool meanwhile inherits
+    # the run's config, and its calls are no part of this conversation.
+    in_step: bool
+
+    async def add(self, items: list[Any]) -> None:
+        """Store what is new. A runner that is started again repeats its input or a result."""
+        if not self.expected and self._opens(items):
+            self.expected = len(self.input)
+        items, self.expected = items[self.expected :], max(0, self.expected - len(items))
+        if not items:
+            return
+        waiting, new = Counter[str](), []
+        for number, item in enumerate([*self.turn.messages, *items], -len(self.turn.messages)):
+            links = links_of(item)
+            repeated = any(waiting.get(id) == 0 for id in links.results)
+            if not repeated:
+                waiting.update(links.calls)
+                waiting.subtract(links.results)
+                new += [item] * (number >= 0)
+        self.in_step = any(waiting[id] > 0 for item in new for id in links_of(item).calls)
+        if new:
+            await self.turn.add(new)
+
+    def _opens(self, items: list[Any]) -> bool:
+        """The SDK tidies the items that it stores, so only what they say is compared."""
+        ours, theirs = (
+            [(role_of(item), text_of(item)) for item in some]
+            for some in (self.input, items[: len(self.input)])
+        )
+        return ours == theirs and any(role == "user" for role, _ in ours)
 
 
 class TranscriptSession:
@@ -49,6 +81,8 @@ class TranscriptSession:
         if limit is None and self.session_settings is not None:
             limit = self.session_settings.limit
         limit = None if limit is None or limit < 0 else limit
+        if self._run and self._run.input:
+            self._run.in_step = False  # a runner reads when it starts
         draft = self._run.turn.messages if self._run and not self._run.expected else []
         # A window keeps groups whole, so it may need to be wider to hold exactly the last `limit`.
         window = await self._store.window(self.session_id, last=limit)
@@ -61,10 +95,8 @@ class TranscriptSession:
         return items if limit is None else items[max(0, len(items) - limit) :]
 
     async def add_items(self, items: list[Any]) -> None:
-        if run := self._run:
-            items, run.expected = items[run.expected :], max(0, run.expected - len(items))
-        if items and run:
-            await run.turn.add(items)
+        if self._run:
+            await self._run.add(items)
         elif items:
             await self._store.commit_turn(self.session_id, items, advancement_key=uuid.uuid4().hex)
 
@@ -85,6 +117,11 @@ class TranscriptSession:
     ) -> AbstractAsyncContextManager[Turn]:
         """Run the agent on the same input in this block, unless `turn.done`. See `Host.turn`."""
         items = ItemHelpers.input_to_new_input_list(input)
+        if items and _DIALECT.is_final(items[-1]):
+            raise InvalidInput(
+                "The input ends with a final reply, so the turn would be done before the model "
+                "is called. Store that history with add_items, and pass only the new request."
+            )
 
         def begin(host: Host) -> AbstractAsyncContextManager[Turn]:
             key = self.session_id
@@ -92,12 +129,12 @@ class TranscriptSession:
                 key, items, advancement_key=advancement_key, dialect=_DIALECT, **options
             )
 
-        return self._within(begin, len(items))
+        return self._within(begin, items)
 
     def resume(self, **options: Any) -> AbstractAsyncContextManager[Turn]:
         """Run the agent on its saved `RunState` inside this block, after an approval."""
         return self._within(
-            lambda host: host.resume(self.session_id, dialect=_DIALECT, **options), 0
+            lambda host: host.resume(self.session_id, dialect=_DIALECT, **options), []
         )
 
     def run_config(self, config: RunConfig | None = None) -> RunConfig:
@@ -108,6 +145,9 @@ class TranscriptSession:
         async def assemble(data: CallModelData[Any]) -> ModelInputData:
             if self._run is None:
                 raise InvalidInput("Run the agent inside `async with session.turn(...)`.")
+            if self._run.in_step:
+                return data.model_data
+            self._run.in_step = True
             tools = [
                 _DIALECT.tool(tool.name, tool.description, tool.params_json_schema)
                 for tool in data.agent.tools
@@ -117,13 +157,16 @@ class TranscriptSession:
                 system_prompt=data.model_data.instructions, tools=tools
             )
             messages: list[Any] = context.messages
-            assembled = ModelInputData(input=messages, instructions=context.system_prompt)
+            return ModelInputData(input=messages, instructions=context.system_prompt)
+
+        async def both(data: CallModelData[Any]) -> ModelInputData:
+            assembled = await assemble(data)
             if own is None:
                 return assembled
             filtered = own(replace(data, model_data=assembled))
             return await filtered if isawaitable(filtered) else filtered
 
-        return replace(config, call_model_input_filter=assemble)
+        return replace(config, call_model_input_filter=both)
 
     async def tools(self) -> list[FunctionTool]:
         """The engine's own tools, to give to each agent that uses this session."""
@@ -140,7 +183,7 @@ class TranscriptSession:
         return [function(t.name, t.description, t.parameters) for t in await host.tools()]
 
     @asynccontextmanager
-    async def _within(self, begin: Any, expected: int) -> AsyncIterator[Turn]:
+    async def _within(self, begin: Any, input: list[Any]) -> AsyncIterator[Turn]:
         if self._run is not None:
             raise InvalidInput(
                 "This session is in a turn. Give each request its own session object."
@@ -150,7 +193,7 @@ class TranscriptSession:
                 "A turn needs a host. Pass TranscriptSession(session_id, Host(store))."
             )
         async with begin(self._host) as turn:
-            self._run = _Run(turn, expected)
+            self._run = _Run(turn, input, len(input), in_step=not input)
             try:
                 yield turn
             finally:

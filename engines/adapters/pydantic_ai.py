@@ -7,18 +7,22 @@ from functools import partial
 from typing import Any
 
 from engines import Host, Turn
+from engines.context.text import valid
 from transcript import InvalidInput, Message
 from transcript.messages import DIALECTS, read_reply
 
 try:
     from pydantic_ai import FunctionToolset, RetryModelRequest, RunContext, Tool
     from pydantic_ai.capabilities import AbstractCapability
+    from pydantic_ai.exceptions import OutputRetriesExceeded
     from pydantic_ai.messages import (
         InstructionPart,
         ModelMessage,
         ModelMessagesTypeAdapter,
         ModelRequest,
         ModelResponse,
+        RetryFeedbackPart,
+        RetryInfo,
         SystemPromptPart,
     )
     from pydantic_ai.models import ModelRequestContext
@@ -69,7 +73,12 @@ class Transcripts(AbstractCapability[Any]):
                     f"Run {ctx.run_id!r} is under way here. Retry once it has ended."
                 )
             stack.callback(self._runs.pop, _names(ctx))
-            result = await handler()
+            try:
+                result = await handler()
+            except OutputRetriesExceeded as error:
+                if run.turn is not None and run.turn.done and run.turn.result is None:
+                    await run.turn.add(_refusal(error))
+                raise
             if run.turn is not None and run.turn.result is None:
                 await _finish(run.turn, result.all_messages()[-1])
             return result
@@ -80,6 +89,12 @@ class Transcripts(AbstractCapability[Any]):
         run, request = self._runs[_names(ctx)], _without_system(request_context.messages[-1])
         if run.turn is None:
             conversation, key = _names(ctx)
+            earlier = any(isinstance(each, ModelResponse) for each in request_context.messages)
+            if earlier and await self.host.store.conversation(conversation) is None:
+                raise InvalidInput(
+                    f"The model would not see this message_history, since {conversation!r} is "
+                    "empty. First store json.loads(result.all_messages_json()) with commit_turn."
+                )
             opening = read_reply(request).messages
             begin = self.host.turn(conversation, opening, advancement_key=key, dialect=_DIALECT)
             run.turn = await run.stack.enter_async_context(begin)
@@ -143,6 +158,12 @@ async def _finish(turn: Turn, last: ModelMessage) -> None:
     turn.finish()
 
 
+def _refusal(error: OutputRetriesExceeded) -> ModelRequest:
+    """A reply that was refused must not end the turn, or no retry could ask for another."""
+    reason = str(error.__cause__ or error)
+    return ModelRequest([RetryFeedbackPart(reason, retry=RetryInfo("model_retry"))])
+
+
 def _names(ctx: RunContext[Any]) -> tuple[str, str]:
     assert ctx.conversation_id is not None and ctx.run_id is not None
     return ctx.conversation_id, ctx.run_id
@@ -157,4 +178,4 @@ def _without_system(message: ModelMessage) -> ModelMessage:
 
 
 def _load(messages: list[Message]) -> list[ModelMessage]:
-    return ModelMessagesTypeAdapter.validate_json(json.dumps(messages))
+    return ModelMessagesTypeAdapter.validate_json(valid(json.dumps(messages, ensure_ascii=False)))

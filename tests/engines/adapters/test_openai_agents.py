@@ -157,6 +157,70 @@ async def test_a_run_paused_for_approval_is_resumed_elsewhere_as_the_same_turn(
     assert list(map(text_of, await stored(other))) == ["pay it", "", "paid", "done"]
 
 
+@streamed_or_not
+@pytest.mark.parametrize("paused", [False, True])
+async def test_an_agent_that_runs_as_a_tool_sees_its_own_input_alone(host, streamed, paused):
+    @function_tool
+    def look() -> str:
+        return "seen"
+
+    inner = ScriptedModel([call("look", "c2"), says("bonjour")])
+    helper = Agent(name="helper", model=inner, tools=[look])
+    model = ScriptedModel([call("ask", input="hello"), says("done")])
+    agent = Agent(name="a", model=model, tools=[helper.as_tool("ask", "", needs_approval=paused)])
+    session = TranscriptSession("chat", host)
+    config = session.run_config(QUIET)
+    async with session.turn("private", advancement_key="k"):
+        result = await run(agent, "private", session, config, streamed)
+    if paused:
+        state = result.to_state()
+        state.approve(state.get_interruptions()[0])
+        async with session.resume():
+            await run(agent, state, session, config, streamed)
+
+    assert list(map(text_of, inner.last_call.input)) == ["hello", "", "seen"]
+    assert list(map(text_of, await stored(host.store))) == ["private", "", "bonjour", "done"]
+    assert len(await host.store.calls.list("chat")) == 2
+
+
+@streamed_or_not
+async def test_a_run_that_is_retried_inside_its_block_stores_its_input_once(host, streamed):
+    agent = Agent(name="a", model=ScriptedModel([OSError(), says("hi")]))
+    session = TranscriptSession("chat", host)
+    async with session.turn("hi", advancement_key="k"):
+        with pytest.raises(OSError):
+            await run(agent, "hi", session, session.run_config(QUIET), streamed)
+        await run(agent, "hi", session, session.run_config(QUIET), streamed)
+
+    assert list(map(role_of, await stored(host.store))) == ["user", "assistant"]
+    assert len(await host.store.calls.list("chat")) == 2
+
+
+@streamed_or_not
+async def test_an_approved_run_that_fails_and_is_resumed_again_stores_one_result(host, streamed):
+    @function_tool(needs_approval=True)
+    def pay() -> str:
+        return "paid"
+
+    async def resume():
+        state = await RunState.from_string(agent, saved)
+        state.approve(state.get_interruptions()[0])
+        async with session.resume():
+            await run(agent, state, session, config, streamed)
+
+    model = ScriptedModel([call("pay"), OSError(), says("done")])
+    agent, session = Agent(name="a", model=model, tools=[pay]), TranscriptSession("chat", host)
+    config = session.run_config(QUIET)
+    async with session.turn("pay it", advancement_key="k"):
+        saved = (await run(agent, "pay it", session, config, streamed)).to_state().to_string()
+    with pytest.raises(OSError):
+        await resume()
+    await resume()
+
+    assert list(map(text_of, await stored(host.store))) == ["pay it", "", "paid", "done"]
+    assert len(await host.store.calls.list("chat")) == 3
+
+
 async def test_an_agent_recalls_a_compacted_fact_through_the_engines_tools(local):
     script = [says("noted")] * 8 + [call("history_search", query="locker"), says("found")]
     async with Host(local, "lossless", strict=True) as host:
@@ -178,6 +242,8 @@ async def test_misuse_says_what_to_do(local):
             await run(agent, "hi", TranscriptSession("other", host), session.run_config(QUIET))
         with pytest.raises(InvalidInput, match="needs a host"):
             await keyed(local, agent, "hi")
+        with pytest.raises(InvalidInput, match="ends with a final reply"):
+            await keyed(host, agent, [{"role": "assistant", "content": "Hello."}])
         async with session.turn("hi", advancement_key="a"):
             with pytest.raises(InvalidInput, match="its own session"):
                 async with session.turn("hi", advancement_key="b"):

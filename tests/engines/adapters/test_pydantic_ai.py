@@ -1,7 +1,17 @@
+import json
+
 import pytest
 from pydantic import BaseModel
-from pydantic_ai import Agent, ModelResponse, TextPart, ToolCallPart
-from pydantic_ai.exceptions import ModelHTTPError
+from pydantic_ai import (
+    Agent,
+    DeferredToolRequests,
+    DeferredToolResults,
+    ModelResponse,
+    ModelRetry,
+    TextPart,
+    ToolCallPart,
+)
+from pydantic_ai.exceptions import ModelHTTPError, OutputRetriesExceeded
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel
 
@@ -9,7 +19,7 @@ from engines import AssembleResult, Host
 from engines.adapters.pydantic_ai import Transcripts
 from tests.support.agents import engine, words
 from tests.support.stores import stored
-from transcript import KeyConflict
+from transcript import InvalidInput, KeyConflict
 from transcript.messages import role_of, text_of
 
 
@@ -77,6 +87,57 @@ async def test_a_repeated_run_goes_on_from_its_last_step_and_then_gives_the_stor
     ]
     with pytest.raises(KeyConflict):
         await run(agent, "something else")
+
+
+async def test_a_refused_answer_is_not_committed_and_a_retry_asks_again(host):
+    model = Script("bad", "bad", "good")
+    agent = Agent(model, capabilities=[Transcripts(host)])
+
+    @agent.output_validator
+    def check(output: str) -> str:
+        if output == "bad":
+            raise ModelRetry("Be good.")
+        return output
+
+    with pytest.raises(OutputRetriesExceeded):
+        await run(agent, "go")
+    assert await stored(host.store) == []
+    assert [(await run(agent, "go")).output for _ in range(2)] == ["good", "good"]
+    assert "Be good." in model.said()[-1]
+
+
+async def test_an_approval_is_a_run_of_its_own_and_its_history_is_not_stored_again(host):
+    model = Script(ToolCallPart("pay", {}, "c1"), "done")
+    agent = Agent(model, output_type=[str, DeferredToolRequests], capabilities=[Transcripts(host)])
+
+    @agent.tool_plain(requires_approval=True)
+    def pay() -> str:
+        return "paid"
+
+    history = (await run(agent, "pay it")).all_messages()
+    approved = DeferredToolResults(approvals={"c1": True})
+    await run(agent, None, "r2", message_history=history, deferred_tool_results=approved)
+    assert list(map(text_of, await stored(host.store))) == ["pay it", "", "paid", "done"]
+
+
+async def test_a_history_that_the_store_lacks_is_refused_instead_of_ignored(host):
+    earlier = await Agent(Script("noted")).run("earlier")
+    history, dumped = earlier.all_messages(), json.loads(earlier.all_messages_json())
+    agent = Agent(Script("done"), capabilities=[Transcripts(host)])
+    with pytest.raises(InvalidInput, match="message_history"):
+        await run(agent, "go", message_history=history)
+    await host.store.commit_turn("chat", dumped, advancement_key="history")
+    await run(agent, "go", message_history=history)
+    assert agent.model.said() == ["earlier", "noted", "go"]
+
+
+async def test_half_a_surrogate_pair_is_stored_and_stops_no_run(host):
+    model = Script("one", "two")
+    agent = Agent(model, capabilities=[Transcripts(host)])
+    await run(agent, "cut \ud83d")
+    await run(agent, "next", "r2")
+    assert model.said()[1:] == ["one", "next"]
+    assert text_of((await stored(host.store))[0]) == "cut \ud83d"
 
 
 class City(BaseModel):
