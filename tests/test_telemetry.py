@@ -29,6 +29,8 @@ logging.getLogger("engines").setLevel("DEBUG")
 asyncio.run(main())
 """
 SET_UP = """
+import os
+os.environ.pop("OTEL_SDK_DISABLED", None)  # which importing the benchmarks sets
 from opentelemetry import metrics, trace
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader

@@ -61,7 +61,7 @@ conversations = Table(
     _required("last_key", Key),  # of the newest turn not retracted, or empty
     _required("messages", BigInteger),
     _required("turns", BigInteger),
-    _required("updated_at", BigInteger),  # the time of the head entry
+    _required("updated_at", BigInteger),  # the time of the head entry, unless imported
     _required("changed", Boolean),  # set by every append; workers find their work through it
     _required("created_at", BigInteger),
     Column("parent_id", BigInteger),  # the nearest ancestor that still exists
