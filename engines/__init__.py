@@ -3,6 +3,7 @@
 from engines.base import (
     ContextEngine,
     MemoryPlugin,
+    Recalled,
     build_memory_system_prompt_addition,
     delegate_compaction_to_runtime,
 )
@@ -86,6 +87,7 @@ __all__ = [
     "MemoryParams",
     "MemoryPlugin",
     "Pruning",
+    "Recalled",
     "RuntimeContext",
     "RuntimeSettings",
     "SubagentEndedParams",

@@ -43,6 +43,8 @@ class ContextEngine:
     info: EngineInfo
     tools: Sequence[EngineTool] = ()
     reading_hint: str | None = None  # tells the model how to read a result that was shortened
+    # Seconds for which a conversation's first `host.assemble` waits for background `maintain`.
+    warm_up: float = 0
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -120,11 +122,17 @@ def _carried(params: CommitTurnParams | IngestBatchParams) -> dict[str, Any]:
     return {name: getattr(params, name) for name in names}
 
 
+class Recalled(NamedTuple):
+    """A memory plugin's snapshot that the host sends last, as it does an engine's `recalled`."""
+
+    text: str | None
+
+
 class MemoryPlugin:
     """Fills the memory slot: a section of the system prompt, fixed for the length of a turn."""
 
     async def prepare(self, params: MemoryParams) -> Any:
-        """Take a snapshot, once, before the turn's first assembly."""
+        """Take a snapshot, before the turn's first assembly. `Recalled` is sent as passages."""
         raise NotImplementedError("a memory plugin overrides prepare")
 
     def render(
@@ -135,7 +143,7 @@ class MemoryPlugin:
         citations_mode: CitationsMode | None,
     ) -> str | None:
         """The section's text. By default the snapshot is that text."""
-        return snapshot or None
+        return None if isinstance(snapshot, Recalled) else snapshot or None
 
     async def dispose(self) -> None:
         """The host is closing."""

@@ -193,6 +193,8 @@ class RuntimeContext(Wire):
     current_token_count: int | None = None
     allow_deferred_compaction_execution: bool = False
     replaces: str | None = None  # the key of the turn that the one under way is to replace
+    may_compact: bool = True  # whether the host can compact if this assembly is too long
+    replies: int = 0  # the model's messages so far in the turn under way
     trigger: str | None = None
     attempt: int | None = None
     max_attempts: int | None = None

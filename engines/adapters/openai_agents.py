@@ -116,7 +116,7 @@ class TranscriptSession:
         self, input: str | list[Any], *, advancement_key: str, **options: Any
     ) -> AbstractAsyncContextManager[Turn]:
         """Run the agent on the same input in this block, unless `turn.done`. See `Host.turn`."""
-        items = ItemHelpers.input_to_new_input_list(input)
+        items: list[Any] = ItemHelpers.input_to_new_input_list(input)
         if items and _DIALECT.is_final(items[-1]):
             raise InvalidInput(
                 "The input ends with a final reply, so the turn would be done before the model "

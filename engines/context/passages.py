@@ -5,7 +5,9 @@ import heapq
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from engines.context import recall
 from engines.context.plan import fenced
@@ -34,12 +36,10 @@ _LONGEST, _LONGEST_RESULT = 1_500, 600  # characters of one message
 _HEADING = 8  # tokens
 _MISSES = 8  # candidates that do not fit, after which the budget counts as spent
 _BY_MEANING = 32  # conversations under a prefix, the last written to
-
-
-class Recalled(NamedTuple):
-    """A memory plugin's snapshot that the host sends last, as it does an engine's `recalled`."""
-
-    text: str | None
+_WORD = re.compile(r"[\w./-]{4,200}", re.ASCII)
+_NAME = re.compile(r"[a-z][A-Z]|\w_\w|\w\w[./][a-z]{2}")  # getUser, ERR_4021, src/app.py
+_NAMES = 16  # of one prompt
+_NAMED = 4  # their ranking's weight, which is more than a run of word matches adds up to
 
 
 class _Line(NamedTuple):
@@ -76,12 +76,16 @@ class Passages:
         if not prompt or not prompt.strip() or budget < _SMALLEST or (before <= 1 and not prefix):
             return None
         count = min(budget // _SHORT_LINE + 16, 2_000)
-        scope = {"prefix": prefix} if prefix else {"conversation": key}
-        rankings = await asyncio.gather(
-            store.search.scores(prompt, limit=count, before={key: before}, **scope),
+        scope: dict[str, Any] = {"prefix": prefix} if prefix else {"conversation": key}
+        by_words = partial(store.search.scores, limit=count, before={key: before}, **scope)
+        # A name is in a few long messages, which lose to short ones with the prompt's other words.
+        names = await asyncio.to_thread(_names, prompt)
+        words, named, meaning = await asyncio.gather(
+            by_words(query=prompt),
+            by_words(query=" ".join(f'"{name}"' for name in names)),
             self._by_meaning(store, key, prefix, prompt, before, count),
         )
-        worth = _fused(rankings)
+        worth = _fused([(words, 1), (meaning, 1), (named, _NAMED)])
         places = [place for place in worth if place[0] != key or place[1] < before]
         found = await store.search.entries(
             heapq.nlargest(count, places, key=lambda p: (worth[p], p))
@@ -91,7 +95,8 @@ class Passages:
 
         def write() -> str | None:
             seen = {prompt, *map(recall.said, shown)}
-            return _written(_lines(found, prompt, seen, budget), key, budget, store.token_counter)
+            lines = _lines(found, prompt, names, seen, budget)
+            return _written(lines, key, budget, store.token_counter)
 
         return await asyncio.to_thread(write)
 
@@ -128,13 +133,18 @@ def _matcher(pattern: str) -> Callable[[str], str | None]:
     return lambda key: found[0] if (found := expression.match(key)) else None
 
 
-def _fused(rankings: Sequence[Scores]) -> Scores:
-    """Each ranking counts alike. Squaring keeps a crowd of weak matches below one strong one."""
+def _names(prompt: str) -> list[str]:
+    words = (word.strip("./-") for word in dict.fromkeys(_WORD.findall(prompt)))
+    return list(islice(filter(_NAME.search, words), _NAMES))
+
+
+def _fused(rankings: Sequence[tuple[Scores, float]]) -> Scores:
+    """Each has a weight. Squaring keeps a crowd of weak matches below one strong one."""
     worth: dict[tuple[str, int], float] = defaultdict(float)
-    for scores in rankings:
+    for scores, weight in rankings:
         best = max(scores.values(), default=0)
         for (key, seq), score in scores.items():
-            own = (score / best) ** 2
+            own = weight * (score / best) ** 2
             for step, share in _SPREAD.items():
                 if seq + step > 0:
                     worth[key, seq + step] += own * share
@@ -142,7 +152,7 @@ def _fused(rankings: Sequence[Scores]) -> Scores:
 
 
 def _lines(
-    found: Iterable[tuple[str, Entry]], prompt: str, seen: set[str], budget: int
+    found: Iterable[tuple[str, Entry]], prompt: str, names: list[str], seen: set[str], budget: int
 ) -> Iterable[_Line]:
     """Best first. What was said twice, as in a fork or a file read again, is given once."""
     terms: list[str] | None = None
@@ -154,7 +164,9 @@ def _lines(
         longest = min(_LONGEST_RESULT if entry.role == "tool" else _LONGEST, 2 * budget)
         if len(text) > longest:
             terms = terms or [term for term in Question(prompt, "any").terms if " " not in term]
-            text = _excerpt(text, terms, longest)
+            text = _excerpt(
+                text, [name.lower() for name in names if name in text] or terms, longest
+            )
         yield _Line(key, entry.seq, entry.created_at.date().isoformat(), f"{entry.role}: {text}")
 
 

@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from engines.base import Recalled
 from engines.context.fit import newest_that_fit, tokens
 from engines.context.items import Item
-from engines.context.passages import Recalled
 from engines.context.pieces import is_request
 from engines.context.plan import Fold, Plan, Scene
 from engines.context.prune import Pruner

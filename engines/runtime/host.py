@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self, Unpack
@@ -111,7 +111,6 @@ class Host:
     async def __aenter__(self) -> Self:
         try:
             await self.runtime.slots.start()
-            await self._subscribe()
         except BaseException:
             await self.close()
             raise
@@ -141,7 +140,6 @@ class Host:
         await self._background.idle()
         if self._duties is not None:
             await self.runtime.slots.start()
-            await self._subscribe()
             await self._duties.drain()
             await self._background.idle()
 
@@ -227,7 +225,10 @@ class Host:
         scope = await self._scope("agent-run", conversation, self.settings.overridden(overrides))
         records = [] if prompt is None else inputs.records(_input(prompt, scope.settings))
         draft = [self.runtime.items.of(codec.decode(record.body)) for record in records]
+        first_sight = not scope.memo.bootstrapped
         await delivery.ready(scope, upkeep=compact)
+        if compact and scope.engine.in_background and not self.store.backend.read_only:
+            await self._warm_up(scope, first_sight)
         return (await Assembly(scope, None, compact=compact).assemble(records, draft)).context
 
     async def catch_up(self, conversation: Place, **overrides: Unpack[Overrides]) -> None:
@@ -353,11 +354,16 @@ class Host:
         self._use()
         return await self.runtime.scope(operation, inputs.session_key(conversation), settings)
 
-    async def _subscribe(self) -> None:
-        """A host maintains the conversations that it has met, unless its engine asks for all."""
-        engine = self.runtime.slots.selected
-        if self._duties and engine and getattr(engine.instance, "maintains_all", False):
-            await self.store.work.subscribe(engine.maintainer)
+    async def _warm_up(self, scope: Scope, first_sight: bool) -> None:
+        """A conversation that was empty at first sight, or deleted since, is met only now."""
+        if not first_sight:
+            known = await self.store.consumers.get(scope.key, scope.engine.maintainer)
+            if known.position or known.running or known.failures or not known.lag:
+                return
+            await delivery.maintain(scope)
+        if patience := getattr(scope.engine.instance, "warm_up", 0):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._background.finished(scope.key), patience)
 
     def _use(self) -> None:
         if self._closed:

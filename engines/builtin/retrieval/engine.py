@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from engines.context.vectors import Vectors
 
 _MARGIN = 8  # tokens, for the host's joining of the parts
+_WARM_UP = 10  # seconds
 
 
 class Retrieval(ContextEngine):
@@ -48,18 +49,17 @@ class Retrieval(ContextEngine):
         self._vectors = _vectors(embed)
         self._passages = Passages(self._options.prefix, self._vectors)
         self._items: Items | None = None
-        self.maintains_all = self._vectors is not None  # as the search index does
         if self._vectors is not None:  # otherwise nothing is due, and a later model finds it all so
             self.info = self.info.model_copy(update={"turn_maintenance_mode": "background"})
+            self.warm_up = _WARM_UP
 
     async def assemble(self, params: AssembleParams) -> AssembleResult:
         store, key, budget = hosted(params)
-        window, dialect = params.window, params.dialect
-        assert window is not None and dialect is not None
+        window, dialect, context = params.window, params.dialect, params.runtime_context
+        assert window is not None and dialect is not None and context is not None
         cache = self._items = self._items or Items(store.token_counter)
         addition, room = build_memory_system_prompt_addition(), params.token_budget or budget
-        may_compact = getattr(params.runtime_context, "may_compact", True)
-        recent = Recent(window, cache, budget, room, may_compact)
+        recent = Recent(window, cache, budget, room, context.may_compact)
         start = await _start(recent, params)
         summary = params.messages[: window.summary is not None]
 
@@ -67,15 +67,15 @@ class Retrieval(ContextEngine):
             first = [cache.of(message) for message in summary]
             if start is not None and tokens(first) > recent.share // 2:
                 first = []
-            items = first + recent.items(start or 0)
+            items = first + (recent.items(0) if start is None else recent.clipped(start))
             added = [cache.of({"role": "system", "content": addition})] if addition else []
             sent = prepare(items, cache=cache, dialect=dialect, stale=0, model=params.model)
             return items, room - tokens(sent + added) - _MARGIN
 
         items, left = await asyncio.to_thread(measure)
         # Passages keep a quarter of the room, so a session that takes more is pruned or compacted.
-        allowed = left if start is not None and not may_compact else max(left, room // 4)
-        most = self._options.most(budget, getattr(params.runtime_context, "replies", 0))
+        allowed = left if start is not None and not context.may_compact else max(left, room // 4)
+        most = self._options.most(budget, context.replies)
         messages = window.messages[start or 0 :]
         pinned = [entry.message for entry in window.pinned]
         pinned += [m for m, row in zip(window.messages, window.rows, strict=True) if row[PINNED]]
@@ -87,8 +87,9 @@ class Retrieval(ContextEngine):
             shown=pinned + messages,
             budget=min(allowed, most),
         )
+        whole = start is None
         return AssembleResult.model_construct(
-            messages=summary[: len(items) - len(messages)] + messages,
+            messages=summary + messages if whole else [item.message() for item in items],
             system_prompt_addition=addition,
             recalled=recalled,
         )

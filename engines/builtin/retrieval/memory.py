@@ -1,11 +1,9 @@
 """The engine's recall by words, for the memory slot of any other engine."""
 
-from collections.abc import Collection
-
-from engines.base import MemoryPlugin
+from engines.base import MemoryPlugin, Recalled
 from engines.builtin.retrieval.options import boundary, checked, hosted, replaced
-from engines.context.passages import Passages, Prefix, Recalled
-from engines.contract import CitationsMode, FactoryContext, MemoryParams
+from engines.context.passages import Passages, Prefix
+from engines.contract import FactoryContext, MemoryParams
 
 _LONGEST = 10_000  # messages; a longer session is about to be compacted
 
@@ -41,12 +39,3 @@ class Recall(MemoryPlugin):
             budget=min(budget // 4, self._options.most(budget, steps)),
         )
         return Recalled(text)
-
-    def render(
-        self,
-        snapshot: Recalled,
-        *,
-        available_tools: Collection[str],
-        citations_mode: CitationsMode | None,
-    ) -> None:
-        return None

@@ -58,7 +58,7 @@ def hosted(params: HostedParams) -> tuple[Store, str, int]:
 
 def replaced(params: HostedParams) -> str | None:
     """The key of the turn that the one under way replaces."""
-    return getattr(params.runtime_context, "replaces", None)
+    return params.runtime_context.replaces if params.runtime_context else None
 
 
 async def boundary(params: HostedParams, shown: Sequence[Entry]) -> int:

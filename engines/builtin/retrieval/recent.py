@@ -1,16 +1,20 @@
 """Which of a session's messages are shown."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from engines.builtin.retrieval.options import SMALL
 from engines.context.fit import newest_that_fit, tokens
 from engines.context.items import Item, Items
 from engines.context.pieces import is_request
+from engines.context.text import clip
 from transcript import Window
 from transcript.log.entries import KEY, SEQ
+from transcript.messages import dialect_of
 
 _CLEARED = 40  # tokens of a tool result that has been pruned
 _FEW = 4  # groups, which make two exchanges
+_SHORTEST = 200  # characters of a message
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +38,16 @@ class Recent:
 
     def items(self, start: int) -> list[Item]:
         return [self.cache.of(message) for message in self.window.messages[start:]]
+
+    def clipped(self, start: int) -> list[Item]:
+        """An end whose last group alone would crowd out the passages has that group cut short."""
+        items = self.items(start)
+        last = newest_that_fit(items, 0)
+        if tokens(items[last:]) <= self.room * 3 // 4:
+            return items
+        shorter = partial(clip, limit_chars=max(_SHORTEST, self.budget // len(items[last:])))
+        whole = [item.message() for item in items[last:]]
+        return items[:last] + [self.cache.of(dialect_of(m).shorten(m, shorter)) for m in whole]
 
     def overflows(self, start: int | None = None) -> bool:
         """Whether the messages from an index, or else the whole session, cannot be shown."""

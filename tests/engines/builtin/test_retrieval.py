@@ -54,6 +54,32 @@ async def test_long_replies_still_leave_the_last_two_exchanges(host, store):
     assert recalled(context)
 
 
+@pytest.mark.parametrize("compact", [False, True])
+@pytest.mark.parametrize("is_result", [False, True])
+async def test_a_huge_last_message_is_cut_and_leaves_the_passages_their_room(
+    host, store, compact, is_result
+):
+    await say(store, FACT)
+    await fill(store)
+    log = f"The build began. {words(5_000)} The build failed."
+    result = [tool_call("make", call_id="c"), {"role": "tool", "tool_call_id": "c", "content": log}]
+    turn = result if is_result else [{"role": "user", "content": log}]
+    await store.commit_turn("chat", turn, advancement_key="log")
+    context = await host.assemble("chat", prompt=f"{ASKED} Which topic?", compact=compact)
+    assert FACT in recalled(context) and count_tokens(context.messages[-1]) > 400
+    assert "The build failed." in str(unrecalled(context))
+
+
+@pytest.mark.parametrize("name", ["handleExport", "MAX_RETRIES", "src/loader.py"])
+async def test_a_name_deep_in_a_long_message_outweighs_the_prompts_other_words(host, store, name):
+    await say(store, f"Remind me what we found earlier. {words(900)} See {name} here. {words(900)}")
+    await fill(store, 100)
+    await say(store, *(f"Remind me what we found earlier in file {n}." for n in range(60)))
+    await fill(store, 100)
+    asked = f"Can you remind me what we found earlier about {name}, and in which file?"
+    assert f"See {name} here." in recalled(await host.assemble("chat", prompt=asked))
+
+
 async def test_what_is_shown_is_not_recalled(host, store):
     await store.commit_turn(
         "chat", [{"role": "user", "content": "A standing rule."}], advancement_key="0", pinned=[0]

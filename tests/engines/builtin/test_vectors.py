@@ -143,6 +143,46 @@ async def test_no_turn_waits_for_a_backlog(store):
         assert await finds(host)
 
 
+async def test_only_conversations_that_the_engine_has_served_are_embedded(store):
+    model = Model()
+    await say(store, PUPPY)
+    await fill(store)
+    await say(store, "An earlier secret.", key="theirs")
+    async with hosting(store, model) as host, Host(store, "legacy") as another:
+        await host.idle()
+        assert model.texts == []
+        assert PUPPY in recalled(await host.assemble("chat", prompt=ASKED))
+        await run(
+            another, "turn", "A later secret.", ScriptedModel("Noted."), conversation="theirs"
+        )
+        await host.idle()
+    assert "secret" not in str(model.texts)
+
+
+async def test_a_conversation_that_was_empty_when_first_assembled_is_embedded(store):
+    async with hosting(store, Model()) as host:
+        assert not await finds(host)
+        await say(store, PUPPY)
+        await fill(store)
+        assert await finds(host)
+
+
+async def test_a_first_assembly_goes_by_words_once_its_wait_for_vectors_is_over(local):
+    gate = asyncio.Event()
+
+    async def embed(texts):
+        await gate.wait()
+        return Model()(texts)
+
+    await say(local, PUPPY)
+    await fill(local)
+    async with hosting(local, embed) as host:
+        (await host.engine()).warm_up = 0.01
+        assert "about topic 30" in recalled(await host.assemble("chat", prompt="And topic 30?"))
+        gate.set()
+        assert await finds(host)
+
+
 async def test_while_the_model_fails_words_serve_and_an_operator_can_see_why(store):
     broken = False
 
@@ -151,7 +191,7 @@ async def test_while_the_model_fails_words_serve_and_an_operator_can_see_why(sto
 
     await fill(store)
     async with hosting(store, embed) as host:
-        await host.idle()
+        await host.catch_up("chat")
         broken = True
         await say(store, PUPPY)
         await fill(store)
@@ -166,6 +206,7 @@ async def test_while_the_model_fails_words_serve_and_an_operator_can_see_why(sto
 async def test_meaning_reaches_the_same_users_conversations_alone(store):
     await say(store, PUPPY, "How nice.", key="user-7/old")
     async with hosting(store, Model(), prefix="*/") as host:
+        await host.catch_up("user-7/old")
         assert await finds(host, "user-7/new")
         assert "puppy" not in shown(await host.assemble("user-8/new", prompt=ASKED))
 
