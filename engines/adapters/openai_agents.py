@@ -34,6 +34,8 @@ class _Run:
         """Store what is new. A runner that is started again repeats its input or a result."""
         if not self.expected and self._opens(items):
             self.expected = len(self.input)
+        elif self.expected and self._opens(self.input) and not self._opens(items):
+            raise InvalidInput("The run's input is not the turn's. Give both the same input.")
         items, self.expected = items[self.expected :], max(0, self.expected - len(items))
         if not items:
             return

@@ -1,6 +1,5 @@
 """Putting an engine into an OpenClaw gateway."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -11,7 +10,14 @@ from typing import TYPE_CHECKING
 import click
 
 from transcript_admin.cli.hosting import config_options, given_config, running_plugins
-from transcript_admin.cli.plumbing import Exit, Failure, print_json, safe_line, wants_json
+from transcript_admin.cli.plumbing import (
+    Exit,
+    Failure,
+    given_location,
+    print_json,
+    safe_line,
+    wants_json,
+)
 
 if TYPE_CHECKING:
     from engines import EngineTool
@@ -58,8 +64,7 @@ def install(
 
     chosen, tools, file = running_plugins(examine, writes=True)
     # The gateway runs from another folder, and perhaps as a service with no variables of ours.
-    given = click.get_current_context().meta.get("db")
-    location = given or os.environ.get("TRANSCRIPT_DB") or "transcript.db"
+    location = given_location()
     location = location if "://" in location else str(Path(location).expanduser().absolute())
     with tempfile.TemporaryDirectory() as scratch:
         folder = output or Path(scratch, "plugin")

@@ -67,14 +67,16 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(value))
 
 
+def given_location() -> str:
+    given: str | None = click.get_current_context().meta.get("db")
+    return given or os.environ.get("TRANSCRIPT_DB") or "transcript.db"
+
+
 def with_store(job: Callable[["Store"], Awaitable[T]], *, writes: bool = False) -> T:
     from transcript import Store, TranscriptError
 
-    given = click.get_current_context().meta.get("db")
-    location = given or os.environ.get("TRANSCRIPT_DB") or "transcript.db"
-
     async def run() -> T:
-        async with Store.open(location, read_only=not writes) as store:
+        async with Store.open(given_location(), read_only=not writes) as store:
             return await job(store)
 
     try:

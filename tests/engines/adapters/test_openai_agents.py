@@ -248,3 +248,14 @@ async def test_misuse_says_what_to_do(local):
             with pytest.raises(InvalidInput, match="its own session"):
                 async with session.turn("hi", advancement_key="b"):
                     pass
+
+
+async def test_a_run_on_another_input_than_its_turns_is_refused_rather_than_dropped(host):
+    session, agent = (
+        TranscriptSession("chat", host),
+        Agent(name="a", model=ScriptedModel([says("x")])),
+    )
+    with pytest.raises(InvalidInput, match="same input"):
+        async with session.turn("one thing", advancement_key="k"):
+            await run(agent, "another", session, session.run_config(QUIET))
+    assert await stored(host.store) == []
