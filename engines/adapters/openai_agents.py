@@ -16,7 +16,7 @@ try:
     from agents import FunctionTool, ItemHelpers, RunConfig, SessionSettings
     from agents.run import CallModelData, ModelInputData
 except ImportError as error:
-    raise ImportError("Install transcript-store[openai-agents] for this adapter.") from error
+    raise ImportError('This needs an extra. In a clone: pip install ".[openai-agents]"') from error
 
 _DIALECT = DIALECTS["openai-responses"]
 

@@ -27,7 +27,7 @@ try:
     )
     from pydantic_ai.models import ModelRequestContext
 except ImportError as error:
-    raise ImportError("Install transcript-store[pydantic-ai] for this adapter.") from error
+    raise ImportError('This needs an extra. In a clone: pip install ".[pydantic-ai]"') from error
 
 _DIALECT = DIALECTS["pydantic-ai"]
 

@@ -15,7 +15,7 @@ def provider_summariser(name: str) -> Summariser:
         from pydantic_ai.models import infer_model
     except ImportError as error:
         raise InvalidInput(
-            f"summariser={name!r} needs the `llm` extra. Install transcript-store[llm]."
+            f'summariser={name!r} needs the llm extra. In a clone: pip install ".[llm]"'
         ) from error
     try:
         model = infer_model(name)

@@ -22,7 +22,7 @@ def backend_for(location: Location, *, read_only: bool = False, timeout: float =
             from transcript.db.postgres import Postgres
         except ModuleNotFoundError as error:
             raise StoreError(
-                "PostgreSQL needs the `postgres` extra. Install transcript-store[postgres]."
+                'PostgreSQL needs the postgres extra. In a clone: pip install ".[postgres]"'
             ) from error
         return Postgres(f"postgresql://{url['rest']}", read_only=read_only, timeout=timeout)
     if url and url["scheme"] != "sqlite":

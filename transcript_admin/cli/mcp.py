@@ -14,6 +14,6 @@ def mcp(prefix: str) -> None:
         from transcript_admin.mcp import server
     except ModuleNotFoundError as error:
         raise Failure(
-            "This needs the `mcp` extra. Install transcript-store[mcp].", Exit.USAGE
+            'This needs the mcp extra. In a clone: pip install ".[mcp]"', Exit.USAGE
         ) from error
     with_store(lambda store: server(store, prefix).run_stdio_async())

@@ -130,5 +130,5 @@ def _vectors(embed: Embed) -> "Vectors | None":
     except ImportError as error:
         raise ConfigError(
             f"embed needs the `vectors` extra, and {error.name} is missing. "
-            "Run: pip install 'transcript-store[vectors]'"
+            'In a clone: pip install ".[vectors]"'
         ) from error
