@@ -209,7 +209,9 @@ def _unpacked(text: str) -> NDArray[np.int8]:
 
 
 def _lengths(rows: NDArray[Any]) -> NDArray[np.float32]:
-    lengths: NDArray[np.float32] = np.linalg.norm(rows.astype(np.float32), axis=-1)
+    lengths: NDArray[np.float32] = np.asarray(
+        np.linalg.norm(rows.astype(np.float32), axis=-1), np.float32
+    )
     return np.maximum(lengths, 1)
 
 

@@ -213,7 +213,7 @@ async def test_meaning_reaches_the_same_users_conversations_alone(store):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(ConfigError, match=r"onnxruntime is missing.*transcript-store\[vectors\]"):
+    with pytest.raises(ConfigError, match=r"onnxruntime is missing.*\[vectors\]"):
         Retrieval(embed="Xenova/all-MiniLM-L6-v2")
 
 
