@@ -56,6 +56,11 @@ class Item:
         """The item that this one was derived from, or itself."""
         return self._parent or self
 
+    @property
+    def root(self) -> "Item":
+        """The first of the items that it was derived through."""
+        return self._parent.root if self._parent else self
+
     def message(self) -> Message:
         """A copy that is the caller's own."""
         return self._copy()

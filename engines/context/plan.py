@@ -1,6 +1,6 @@
 """One request, from an engine's choice to the messages that are sent. Nothing here waits."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -60,8 +60,20 @@ class Scene:
             (i for i, role in enumerate(roles) if role in ("assistant", "tool")), len(roles)
         )
 
-    def history(self, chosen: Sequence[Message]) -> list[Piece]:
-        """An engine's messages, each matched to the entry that it is, if it is one."""
+    def history(self, chosen: Sequence[Message] | None) -> list[Piece]:
+        """An engine's messages or, for None, the whole window, within the turn limit."""
+        pieces = self._whole() if chosen is None else self._matched(chosen)
+        if self.turn_limit and (start := limit_turns([p.item for p in pieces], self.turn_limit)):
+            pieces = [piece for piece in pieces[:start] if piece.standing] + pieces[start:]
+        return pieces
+
+    def _whole(self) -> list[Piece]:
+        of_body, rows = self.items.of_body, enumerate(self.window.rows, 1)
+        first = [Piece(self.summary, 0, standing=Standing.SHORTENABLE)] if self.summary else []
+        return first + [Piece(of_body(row[BODY]), place, True, row[KEY]) for place, row in rows]
+
+    def _matched(self, chosen: Sequence[Message]) -> list[Piece]:
+        """Each message with the entry that it is, if it is one."""
         rows, pieces, place = self.window.rows, [], 0
         places: dict[str, list[int]] | None = None
         of_body, count = self.items.of_body, len(rows)
@@ -84,8 +96,6 @@ class Scene:
                 place = next((index for index in same if index >= place), same[-1])
             row, place = rows[place], place + 1
             pieces.append(Piece(item, place, True, row[KEY]))
-        if start := limit_turns([piece.item for piece in pieces], self.turn_limit):
-            pieces = [piece for piece in pieces[:start] if piece.standing] + pieces[start:]
         return pieces
 
     def pieces(self, history: list[Piece], fold: Fold) -> list[Piece]:
@@ -211,15 +221,15 @@ class Plan:
     def sent(self, items: Sequence[Item], pieces: Sequence[Piece]) -> list[Sent]:
         """Each message with the stored one that it stands for, which keeps call records small."""
         rows, records = self.scene.window.rows, self.scene.records
-        places: dict[Item, deque[int]] = defaultdict(deque)
-        for piece in pieces:
+        places: dict[Item, list[int]] = defaultdict(list)
+        for piece in reversed(pieces):
             if piece.stored:
-                places[_root(piece.item)].append(piece.place - 1)
+                places[piece.item.root].append(piece.place - 1)
         sent = []
         for item in items:
             source = None
-            if waiting := places.get(_root(item)):
-                index = waiting.popleft()
+            if waiting := places.get(item.root):
+                index = waiting.pop()
                 if index < len(rows):
                     source = Source(rows[index][SEQ], rows[index][REVISION], rows[index][BODY])
                 else:
@@ -248,9 +258,3 @@ class Plan:
 def fenced(recalled: str) -> str:
     """Recalled passages as they are sent."""
     return _RECALLED.format(recalled.replace("</recalled>", "< /recalled>"))
-
-
-def _root(item: Item) -> Item:
-    while item.origin is not item:
-        item = item.origin
-    return item

@@ -20,7 +20,7 @@ from engines.runtime.scope import Scope
 from transcript import Entry, InvalidInput, Window, telemetry
 from transcript.db.backend import Record
 from transcript.log.calls import Sent
-from transcript.log.entries import ROLE, TIME
+from transcript.log.entries import BODY, ROLE, TIME
 from transcript.log.ids import now
 from transcript.log.inputs import error_text
 from transcript.messages import dialect_for, text_of, tool_name
@@ -168,7 +168,8 @@ class Assembly:
         )
         if self.fence:
             await self.fence()
-        recent = window.messages[-32:] + [item.message() for item in draft[-32:]]
+        newest = [scope.runtime.items.of_body(row[BODY]) for row in window.rows[-32:]]
+        recent = [item.value for item in (*newest, *draft[-32:])]
         scene = Scene(
             scope.runtime.items,
             settings.dialect or dialect_for(recent),
@@ -189,12 +190,12 @@ class Assembly:
         hint = getattr(engine.instance, "reading_hint", None)
         pruner = Pruner(scope.runtime.pruning, settings.context_window, hint)
 
-        def plan_for(result: AssembleResult) -> tuple[Plan, str | None]:
+        def plan_for(result: AssembleResult, *, whole: bool = False) -> tuple[Plan, str | None]:
             system_prompt = system_prompt_with(
                 settings.system_prompt, result.system_prompt_addition
             )
             overhead = self._overhead(system_prompt, tools)
-            history = scene.history(result.messages)
+            history = scene.history(None if whole else result.messages)
             recalled = result.recalled or self._recalled
             return Plan(scene, history, pruner, marks, fold, recalled, overhead), system_prompt
 
@@ -202,26 +203,23 @@ class Assembly:
             bare = plan_for(AssembleResult(messages=[]))[0]
             return max(1, budget - bare.tokens + bare.recalled_tokens)
 
-        def propose(result: AssembleResult, everything: Callable[[], AssembleResult]) -> _Proposal:
-            plan, system_prompt = plan_for(result)
+        def propose(result: AssembleResult, *, whole: bool = False) -> _Proposal:
+            plan, system_prompt = plan_for(result, whole=whole)
             pressure = plan.tokens
             if result.prompt_authority == "preassembly_may_overflow":
-                pressure = max(pressure, plan_for(everything())[0].tokens)
+                pressure = max(
+                    pressure, plan_for(AssembleResult(messages=[]), whole=True)[0].tokens
+                )
             wanted_more = pressure > plan.tokens or any(p.place == 1 for p in plan.history[:2])
             if not window.complete and wanted_more:
                 pressure = 1 << 40  # the session is longer than any request could be
             left = max(1, room() - plan.recalled_tokens) if pressure > budget else budget
             return _Proposal(plan, result, system_prompt, tools, left, pressure)
 
-        def everything() -> AssembleResult:
-            summary = [] if scene.summary is None else [scene.summary.message()]
-            return AssembleResult.model_construct(messages=summary + window.messages)
-
         if not engine.has("assemble"):
-            own = everything().model_copy(
-                update={"system_prompt_addition": scope.memory(None, None)}
-            )
-            return await asyncio.to_thread(propose, own, everything)
+            own = AssembleResult(messages=[], system_prompt_addition=scope.memory(None, None))
+            return await asyncio.to_thread(propose, own, whole=True)
+        summary = [] if scene.summary is None else [scene.summary.message()]
         try:
             answer = await scope.call(
                 "assemble",
@@ -231,7 +229,7 @@ class Assembly:
                     "replaces": self._before_key,
                     "replies": sum(item.links.role == "assistant" for item in draft),
                 },
-                messages=everything().messages,
+                messages=summary + window.messages,
                 token_budget=await asyncio.to_thread(room),
                 available_tools=frozenset(map(tool_name, tools)),
                 citations_mode=settings.citations_mode,
@@ -242,7 +240,7 @@ class Assembly:
             )
             result = scope.checked("assemble", AssembleResult, answer)
             try:
-                return await asyncio.to_thread(propose, result, everything)
+                return await asyncio.to_thread(propose, result)
             except InvalidInput as error:
                 raise EngineError(engine.id, "assemble", error_text(error)) from error
         except EngineError as error:

@@ -18,7 +18,7 @@ from transcript.messages import DIALECTS, Links, TokenCounter
 from transcript.models import Entry, Json, Message, SessionTarget
 
 CACHE_BYTES = 96 * limits.MIB
-_INLINE_WEIGHT = 8 * limits.MIB  # a heavier tail is decoded off the event loop
+_INLINE_WEIGHT = 8 * limits.MIB  # a heavier window is decoded off the event loop, not on first use
 _SLACK = 32  # messages held beyond a window, to see whether its cut splits a group
 
 
@@ -37,8 +37,14 @@ class Window:
         self.summary: str | None = tail.summary
         self.last_key: str = tail.last_key
         self.complete: bool = tail.complete and start == 0
-        self.messages: list[Message] = [each.message() for each in self._held]
-        self._as_read = self.messages.copy()  # callers append to `messages`
+
+    @cached_property
+    def messages(self) -> list[Message]:
+        return self._as_read.copy()  # callers append to it
+
+    @cached_property
+    def _as_read(self) -> list[Message]:
+        return [each.message() for each in self._held]
 
     @cached_property
     def rows(self) -> list[Row]:
@@ -84,6 +90,7 @@ class Window:
     def __getstate__(self) -> dict[str, Any]:
         public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
         public.pop("rows", None)
+        public["messages"] = self.messages
         return public | {"entries": self.entries, "pinned": self.pinned, "tokens": self.tokens}
 
     def __repr__(self) -> str:
@@ -105,9 +112,10 @@ class Windows:
         self, session_key: str, last: int | None, budget: int | None, before_key: str | None
     ) -> Window:
         tail, start = await self.choose(session_key, last, budget, before_key)
-        if tail.weight > _INLINE_WEIGHT:
-            return await asyncio.to_thread(Window, tail, start, self._counter)
-        return Window(tail, start, self._counter)
+        window = Window(tail, start, self._counter)
+        if tail.weight > _INLINE_WEIGHT and tails.weigh(tail.held[start:]) > _INLINE_WEIGHT:
+            await asyncio.to_thread(lambda: window.messages)
+        return window
 
     async def choose(
         self, session_key: str, last: int | None, budget: int | None, before_key: str | None
