@@ -28,7 +28,7 @@ async def large_file(bench: Bench) -> list[Line]:
         async with bench.location() as location:
             took, peak = await in_fresh_process(_import, location, path, count)
         parsing = (before + await in_fresh_process(_parse, path)) / 2
-    name, target = f"import of {megabytes:,} MB", None if bench.server else 6
+    name, target = f"import of {megabytes:,} MB", 6
     notes = (f"{count:,} messages. Indexing for search comes later, and is not included.",)
     return [
         Line(name, "ms", took, target, False, "json", took / parsing, {"json": parsing}, notes),
