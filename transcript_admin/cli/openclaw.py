@@ -47,25 +47,25 @@ def install(
     from engines import Host
     from engines.adapters.openclaw.package import write_plugin
     from engines.runtime.config import VARIABLE, file_in_use, load_config
+    from transcript.db.sqlite import SQLite
 
     if output is None and shutil.which(program) is None:
         raise Failure(f"There is no command {program!r}. Name it with --openclaw.", Exit.NOT_FOUND)
     if (interpreter := shutil.which(python)) is None:
         raise Failure(f"There is no command {python!r}. Name it with --python.", Exit.NOT_FOUND)
 
-    async def examine(store: "Store") -> tuple[str, list["EngineTool"], Path | None]:
+    async def examine(store: "Store") -> tuple[str, list["EngineTool"], Path | None, str]:
+        # The gateway runs from another folder, and perhaps as a service with no variables of ours.
+        db = str(store.backend.path) if isinstance(store.backend, SQLite) else given_location()
         config = load_config(given_config())
         chosen = engine or config.slot("engine") or "lossless"
         async with Host(store, chosen, config=config, strict=True, background=False) as host:
             status = await host.status()
             if status.active != status.selected:
                 raise Failure(f"Engine {chosen!r} would not serve: {status.reason}")
-            return chosen, await host.tools(), file_in_use(given_config())
+            return chosen, await host.tools(), file_in_use(given_config()), db
 
-    chosen, tools, file = running_plugins(examine, writes=True)
-    # The gateway runs from another folder, and perhaps as a service with no variables of ours.
-    location = given_location()
-    location = location if "://" in location else str(Path(location).expanduser().absolute())
+    chosen, tools, file, location = running_plugins(examine, writes=True)
     with tempfile.TemporaryDirectory() as scratch:
         folder = output or Path(scratch, "plugin")
         try:

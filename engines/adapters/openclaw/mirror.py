@@ -45,9 +45,16 @@ class Mirror:
     resets: Resets
 
     async def mark(self) -> Mark | None:
-        """That of the newest message."""
-        page = await self.store.read(self.key, newest_first=True, limit=1)
-        return (await self._marks(page.entries[0]))[page.entries[0].id] if page.entries else None
+        """That of the newest message from OpenClaw: another writer may have added its own."""
+        cursor = None
+        while True:
+            page = await self.store.read(self.key, cursor, newest_first=True, limit=1)
+            for entry in page.entries:
+                if mark := (await self._marks(entry))[entry.id]:
+                    return mark
+            if not page.has_more:
+                return None
+            cursor = page.cursor
 
     async def follow(self, accepted: Accepted | None = None, *, settled: bool = False) -> None:
         """Store what is new, through an accepted turn or to the source's end.
@@ -122,13 +129,15 @@ class Mirror:
         async for entry, mark in self._backwards():
             if entry.kind == "reset":
                 crossed = True
-            elif mark and theirs.get(mark.id) == mark.position:
+            elif mark is None:
+                continue
+            elif theirs.get(mark.id) == mark.position:
                 if left and crossed:
                     break
                 if left:
                     await self.store.retract(self.key, from_entry_id=left.id)
                 return mark._replace(cursor=None)
-            elif mark and mark.position and not crossed:
+            elif mark.position and not crossed:
                 left = entry
             else:
                 break

@@ -54,4 +54,5 @@ def write_plugin(
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
         (folder / name).touch(mode=0o600)  # a database's URL may hold a password
+        (folder / name).chmod(0o600)  # the file may have been there already
         (folder / name).write_text(text + "\n", encoding="utf-8")

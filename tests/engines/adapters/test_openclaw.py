@@ -276,3 +276,13 @@ async def test_a_wrong_call_is_refused_without_quoting_it(gateway, method):
     with pytest.raises(InvalidFrame) as raised:
         await gateway.call(method, tokenBudget="private words")
     assert "private" not in str(raised.value)
+
+
+@pytest.mark.parametrize("cursors_hold", [True, False])
+async def test_another_writers_turn_does_not_repeat_the_history(gateway, store, cursors_hold):
+    await gateway.turn("a", "b")
+    await store.commit_turn(KEY, [DIALECT.user_message("note")], advancement_key="note")
+    gateway.generation += not cursors_hold
+    await gateway.turn("c", "d")
+
+    assert await gateway.stored() == ["a", "b", "note", "c", "d"]

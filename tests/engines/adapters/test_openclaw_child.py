@@ -107,3 +107,16 @@ def test_the_plugin_runs_a_users_engine_from_any_folder(tmp_path, monkeypatch):
 def test_an_install_that_cannot_work_says_why(tmp_path, options, words):
     result = install("--db", tmp_path / "store.db", *options)
     assert result.exit_code and words in result.stderr
+
+
+@pytest.mark.parametrize("location", ["chat.db", "sqlite:///chat.db"])
+def test_the_settings_name_the_stores_file_and_are_private(location, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TRANSCRIPT_DB", location)
+    script = tmp_path / "settings.js"
+    script.touch(mode=0o644)
+
+    assert install("--output", ".").exit_code == 0
+    settings = json.loads(script.read_text().removeprefix("export default").rstrip(";\n"))
+    assert settings["variables"]["TRANSCRIPT_DB"] == str(tmp_path / "chat.db")
+    assert script.stat().st_mode & 0o077 == 0

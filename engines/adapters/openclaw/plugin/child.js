@@ -18,12 +18,12 @@ export class Child {
     this.#log = log;
   }
 
-  /** `services` are what Python may call meanwhile. Every method is safe to repeat. */
+  /** `services` are what Python may call meanwhile. Only an engine's tool is unsafe to repeat. */
   async call(method, params, services = {}, signal = undefined) {
     try {
       return await this.#call(method, params, services, signal);
     } catch (error) {
-      if (error.name !== "ChildExited") throw error;
+      if (error.name !== "ChildExited" || method === "useTool") throw error;
       return await this.#call(method, params, services, signal);
     }
   }

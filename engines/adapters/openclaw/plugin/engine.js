@@ -44,8 +44,13 @@ export function createEngine(id, child, api) {
     // OpenClaw finds the fence, and the right to use its model, in the caller's async context.
     const here = AsyncLocalStorage.snapshot();
     const services = {
-      messages: (asked) =>
-        (asked.fenced ? here : unfenced)(readPage, "readSessionTranscriptVisibleMessageDelta", target, asked),
+      async messages(asked) {
+        const read = asked.fenced ? here : unfenced;
+        const { entries = [], ...page } = await read(readPage, "readSessionTranscriptVisibleMessageDelta", target, asked);
+        // A provider's error may quote the key.
+        const safe = ({ errorMessage, ...message }) => message;
+        return { ...page, entries: entries.map((entry) => ({ ...entry, message: safe(entry.message) })) };
+      },
       async events(asked) {
         const { events = [], ...page } = await unfenced(readPage, "readSessionTranscriptRawDelta", target, asked);
         const link = ({ event }) => ({ type: event.type, id: event.id ?? null, parentId: event.parentId ?? null });
