@@ -3,13 +3,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c requirements.lock
 
-.PHONY: demo test test-openclaw lint bench lock
+.PHONY: demo test test-faults chaos test-openclaw lint bench lock
 
 demo: .venv/has-base
 	$(BIN)/python examples/demo.py
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+# The fault campaign, short and seeded. It needs PostgreSQL, PgBouncer and strace.
+test-faults: .venv/has-dev
+	$(BIN)/pytest tests/faults $(ARGS)
+
+# The same at length, on a new seed. It prints what it did.
+chaos: .venv/has-dev
+	TRANSCRIPT_CHAOS=1 $(BIN)/pytest tests/faults --timeout=1800 -raP $(ARGS)
 
 # A real gateway, on a Node of its own. It needs npm, and 1 GB in .openclaw-test.
 test-openclaw: .venv/has-dev .openclaw-test/installed
