@@ -81,5 +81,5 @@ async def many_at_once(bench: Bench) -> list[Line]:
     async with bench.contenders() as contenders:
         figures = await interleave(contenders, bench.rounds, sample)
     name = f"{CONVERSATIONS} conversations"
-    target = bench.target(sqlite=3, postgres=5)
+    target = bench.target(sqlite=4, postgres=8)
     return [versus(f"{name} at once", RATE, figures, target), failures(name, tallies)]

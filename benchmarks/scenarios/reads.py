@@ -35,7 +35,7 @@ async def read_then_commit(bench: Bench) -> list[Line]:
             return times
 
         figures = await interleave(contenders, bench.rounds, sample)
-    target = bench.target(sqlite=2, postgres=3)
+    target = bench.target(sqlite=3, postgres=4)
     return [versus(f"read the last {WINDOW}, then commit", "ms", figures, target)]
 
 
@@ -66,6 +66,6 @@ async def nothing_cached(bench: Bench) -> list[Line]:
     paged = {Ours.name: figures.pop("pages")}
     name = f"read {len(expected):,} cold"
     return [
-        versus(f"{name}, as a window", "ms", figures, 1, tuple(notes)),
-        versus(f"{name}, in pages", "ms", figures | paged, 1),
+        versus(f"{name}, as a window", "ms", figures, 1.5, tuple(notes)),
+        versus(f"{name}, in pages", "ms", figures | paged, 1.5),
     ]

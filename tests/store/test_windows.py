@@ -3,6 +3,7 @@ import gc
 import itertools
 import sqlite3
 import threading
+import tracemalloc
 from contextlib import closing
 
 import pytest
@@ -231,22 +232,28 @@ async def test_changing_what_was_returned_changes_nothing_that_is_read_next(stor
         window.target.session_key = window.target.head = "changed"
 
 
-def held_in_memory():
-    gc.collect()
-    return sum(type(each) is tails.Held for each in gc.get_objects())
+@pytest.fixture
+def kept():
+    """The bytes that have been allocated during the test and are still held."""
+    tracemalloc.start()
+    yield lambda: (gc.collect(), tracemalloc.get_traced_memory()[0])[1]
+    tracemalloc.stop()
 
 
-async def test_the_cache_is_bounded_however_many_conversations_and_turns(sqlite_path, monkeypatch):
-    monkeypatch.setattr(windows, "CACHE_BYTES", 200_000)
-    before = held_in_memory()
+async def test_the_cache_is_bounded_however_many_conversations(sqlite_path, monkeypatch, kept):
+    monkeypatch.setattr(windows, "CACHE_BYTES", 2_000_000)
     async with Store.open(sqlite_path) as store:
+        before = kept()
         for n in range(40):
-            await store.commit_turn(f"chat-{n}", [user("x" * 10_000)], advancement_key="k")
+            await store.commit_turn(f"chat-{n}", [user("x" * 200_000)], advancement_key="k")
             await store.window(f"chat-{n}")
-        assert 0 < held_in_memory() - before <= 200_000 // 10_000
+        assert 200_000 < kept() - before < 2_000_000
 
-        monkeypatch.undo()
+
+async def test_a_tail_does_not_grow_with_its_conversation(sqlite_path, kept):
+    async with Store.open(sqlite_path) as store:
+        before = kept()
         for n in range(40):
-            await store.commit_turn("chat", exchange(n) * 20, advancement_key=str(n))
+            await store.commit_turn("chat", [user("x" * 10_000)] * 40, advancement_key=str(n))
             await store.window("chat", last=10)
-        assert held_in_memory() - before < 200
+        assert kept() - before < 3_000_000

@@ -8,12 +8,14 @@ from typing import NamedTuple, get_args
 from sqlalchemy import Connection
 
 from transcript import limits
+from transcript.db.backend import Backend
 from transcript.db.query import Row
 from transcript.errors import InvalidCursor, InvalidInput, NotFound, StaleCursor
 from transcript.log import entries, heads, inputs
 from transcript.log.entries import END, SEQ, Kinds
 from transcript.log.ids import seq_of
-from transcript.models import Kind, Page
+from transcript.log.packs import Ahead, Pack
+from transcript.models import Entry, Kind, Page
 
 _CURSOR = re.compile(r"c1\.([fb])\.([0-9a-f]{12})\.([0-9a-f-]*)")
 _KINDS = ("messages", "all", *get_args(Kind))
@@ -58,8 +60,10 @@ def reading(
     return Reading(session_key, parsed[3], kinds, bool(newest_first), limit)
 
 
-def read(connection: Connection, what: Reading) -> tuple[list[Row], bool]:
-    """The rows of a page, and whether more follow."""
+def read(
+    connection: Connection, what: Reading, ahead: Ahead[list[Entry]]
+) -> tuple[list[Pack], bool]:
+    """The packs of a page, and whether more follow."""
     head = heads.find(connection, what.session_key)
     if what.last_id and not (head and heads.holds(connection, head, what.last_id)):
         raise StaleCursor(what.session_key)
@@ -70,7 +74,8 @@ def read(connection: Connection, what: Reading) -> tuple[list[Row], bool]:
         return (0, seq or END) if what.newest_first else (seq or 0, END)
 
     after, before = beyond(seq_of(what.last_id))
-    rows = entries.scan(
+    packs = []
+    for pack in entries.packs(
         connection,
         head.id,
         after=after,
@@ -79,16 +84,20 @@ def read(connection: Connection, what: Reading) -> tuple[list[Row], bool]:
         newest_first=what.newest_first,
         limit=what.limit,
         max_bytes=what.max_bytes,
-    )
-    if not rows:
-        return rows, False
-    return rows, entries.exist(connection, head.id, *beyond(rows[-1][SEQ]), what.kinds)
+    ):
+        ahead(pack)
+        packs.append(pack)
+    if not packs:
+        return [], False
+    return packs, entries.exist(connection, head.id, *beyond(packs[-1].column(SEQ)[-1]), what.kinds)
 
 
-def page(what: Reading, rows: list[Row], has_more: bool) -> Page:
-    last_id = entries.id_of(rows[-1]) if rows else what.last_id
-    cursor = cursor_at(what.session_key, last_id, what.newest_first)
-    return Page(entries.to_entries(rows), cursor, has_more)
+async def page(backend: Backend, what: Reading) -> Page:
+    ahead = Ahead(entries.unpack)
+    packs, has_more = await backend.read(read, what, ahead)
+    found = [entry for pack in packs for entry in await ahead.of(pack)]
+    last_id = found[-1].id if found else what.last_id
+    return Page(found, cursor_at(what.session_key, last_id, what.newest_first), has_more)
 
 
 def locate(connection: Connection, session_key: str, name: str | int) -> Row:

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import accumulate
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypedDict, Unpack
 
 from sqlalchemy import (
     ColumnElement,
@@ -23,6 +23,7 @@ from transcript.db.query import Query, Row
 from transcript.db.schema import IS_EVENT, entries, revisions
 from transcript.errors import NotFound
 from transcript.log.ids import entry_id, seq_of
+from transcript.log.packs import Folded, Pack, fold
 from transcript.messages.codec import decode
 from transcript.models import Entry, Kind, Message, to_datetime
 
@@ -30,6 +31,8 @@ from transcript.models import Entry, Kind, Message, to_datetime
 (_, SEQ, NONCE, KIND, ROLE, KEY, TIME, REVISION, _, RETRACTED, PINNED, SIZE, BODY) = range(13)
 
 END = 1 << 62  # past any `seq`
+_PACK_ROWS = 256
+_FOLD_ROWS = 64  # fewer are quicker as they are
 
 OURS = entries.c.conversation_id == bindparam("conversation")
 VISIBLE = (entries.c.kind == literal_column("'message'")) & not_(entries.c.retracted)
@@ -65,6 +68,10 @@ def to_entries(rows: Iterable[Row], messages: Iterable[Message] | None = None) -
     return result
 
 
+def unpack(pack: Pack) -> list[Entry]:
+    return to_entries(pack.outlines(), pack.messages())
+
+
 def id_of(row: Row) -> str:
     return entry_id(row[SEQ], row[NONCE])
 
@@ -95,7 +102,20 @@ def get(connection: Connection, conversation: int, name: str) -> Row:
     return row
 
 
-def scan(
+class Stretch(TypedDict, total=False):
+    after: int
+    before: int
+    kinds: Kinds
+    newest_first: bool
+    limit: int
+    max_bytes: int | None
+
+
+def scan(connection: Connection, conversation: int, **stretch: Unpack[Stretch]) -> list[Row]:
+    return [row for pack in packs(connection, conversation, **stretch) for row in pack.rows]
+
+
+def packs(
     connection: Connection,
     conversation: int,
     *,
@@ -105,20 +125,31 @@ def scan(
     newest_first: bool = False,
     limit: int = END,
     max_bytes: int | None = None,
-) -> list[Row]:
+) -> Iterator[Pack]:
     """Rows between two positions. Past `max_bytes` it stops early, though never before one."""
-    scans = _scans(kinds, newest_first)
-    where = {"conversation": conversation, "after": after, "before": before}
-    # Bodies that cannot pass the bound together come at once. Larger ones follow, if they fit.
-    small = limits.TURN_BYTES if max_bytes is None else max_bytes // limit
-    rows = scans.small.rows(connection, limit=limit, small=small, **where)
-    if max_bytes is None or all(row[BODY] for row in rows):
-        return rows
-    del rows[max(1, bisect_right(list(accumulate([row[SIZE] for row in rows])), max_bytes)) :]
-    low, high = sorted((rows[0][SEQ], rows[-1][SEQ]))
-    where |= {"after": low - 1, "before": high + 1}
-    large = {row[SEQ]: row for row in scans.large.rows(connection, small=small, **where)}
-    return [large.get(row[SEQ], row) for row in rows]
+    scans, room, least = _scans(kinds, newest_first), END if max_bytes is None else max_bytes, 1
+    most = min(max(limit // 4, _PACK_ROWS), 4 * _PACK_ROWS)
+    while count := min(limit, most):
+        # Bodies that cannot pass the bound together come at once. Larger ones follow, if they fit.
+        small = min(room, limits.PAGE_BYTES) // count
+        where = {"conversation": conversation, "small": small}
+        long = connection.dialect.name == "sqlite" and min(count, before - after) >= _FOLD_ROWS
+        kind, query = (Folded, scans.folded) if long else (Pack, scans.small)
+        pack = kind(query.rows(connection, after=after, before=before, limit=count, **where))
+        totals = list(accumulate(pack.sizes))
+        del pack.sizes[max(least, bisect_right(totals, room)) :]
+        if not pack.sizes:
+            return
+        if max(pack.sizes) > small:
+            index_of = {seq: index for index, seq in enumerate(pack.column(SEQ))}
+            large = scans.large.rows(connection, low=min(index_of), high=max(index_of), **where)
+            pack.large = {index_of[seq]: body for seq, body in large}
+        yield pack
+        if len(pack.sizes) < count or totals[-1] >= room:
+            return
+        last = pack.column(SEQ)[-1]
+        after, before = (after, last) if newest_first else (last, before)
+        limit, room, least = limit - count, room - totals[-1], 0
 
 
 def exist(connection: Connection, conversation: int, after: int, before: int, kinds: Kinds) -> bool:
@@ -154,6 +185,7 @@ def walk(
 
 class _Scans(NamedTuple):
     small: Query
+    folded: Query
     large: Query
     first: Query
 
@@ -167,12 +199,18 @@ def _scans(kinds: Kinds, newest_first: bool) -> _Scans:
         wanted = entries.c.kind == kinds
         wanted = wanted if kinds == "message" else wanted & IS_EVENT
     seq, small = entries.c.seq, entries.c.size <= bindparam("small")
-    rows = select(entries).where(OURS, seq > bindparam("after"), seq < bindparam("before"), wanted)
-    ordered = rows.order_by(seq.desc() if newest_first else seq)
-    short = ordered.with_only_columns(*entries.c[:BODY], case((small, entries.c.body)))
+    body = case((small, entries.c.body), else_=literal_column("'null'"))
+    ordered = (
+        select(*entries.c[:BODY], body.label("body"))
+        .where(OURS, seq > bindparam("after"), seq < bindparam("before"), wanted)
+        .order_by(seq.desc() if newest_first else seq)
+    )
+    limited = ordered.limit(bindparam("limit", type_=seq.type))
+    within = seq.between(bindparam("low"), bindparam("high"))
     return _Scans(
-        Query(short.limit(bindparam("limit", type_=seq.type))),
-        Query(rows.where(not_(small))),
+        Query(limited),
+        Query(fold(limited)),
+        Query(select(seq, entries.c.body).where(OURS, within, wanted, not_(small))),
         Query(ordered.with_only_columns(seq).limit(literal_column("1"))),
     )
 

@@ -6,7 +6,9 @@ log and only messages and notes came after it.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from itertools import repeat
 
+from msgspec import Struct
 from sqlalchemy import Connection, bindparam, case, false, literal_column, select, true, union_all
 
 from transcript.db import schema
@@ -15,6 +17,7 @@ from transcript.log import entries, heads, lineage, turns
 from transcript.log.entries import BODY, END, KEY, KIND, PINNED, ROLE, SEQ, SIZE
 from transcript.log.heads import Head
 from transcript.log.ids import seq_of
+from transcript.log.packs import Pack
 from transcript.messages import Links, TokenCounter, links_of
 from transcript.messages.codec import copier, decode
 from transcript.models import Message, SessionTarget
@@ -24,22 +27,32 @@ _OVERHEAD = 2_000  # bytes of memory for a row and the containers of its message
 _CATCH_UP = 256  # past this many new entries, loading afresh reads less
 
 
-class Held:
+class Held(Struct, eq=False, gc=False):  # a Struct is made in C, and thousands are made at once
     """A stored message, and what has been worked out from it. It hands out only copies."""
 
-    __slots__ = ("_copy", "_links", "_seen", "_tokens", "row")
+    size: int
+    pack: Pack | None  # where its row is, until that is first needed
+    index: int = 0
+    _row: Row = ()
+    _seen: bool = False
+    _copy: Callable[[], Message] | None = None
+    _links: Links | None = None
+    _tokens: int | None = None
 
-    def __init__(self, row: Row) -> None:
-        self.row = row
-        self._seen = False
-        self._copy: Callable[[], Message] | None = None
-        self._links: Links | None = None
-        self._tokens: int | None = None
+    @classmethod
+    def of(cls, row: Row) -> "Held":
+        return cls(row[SIZE], None, 0, row)
+
+    @property
+    def row(self) -> Row:
+        if (pack := self.pack) is not None:
+            self._row, self.pack = pack.rows[self.index], None
+        return self._row
 
     def message(self) -> Message:
         if self._copy is None:
             # A copier is not worth making for one read, nor keeping for thousands of small values.
-            if not self._seen or 80 * self.row[BODY].count(",") > _OVERHEAD + self.row[SIZE]:
+            if not self._seen or 80 * self.row[BODY].count(",") > _OVERHEAD + self.size:
                 self._seen = True
                 return decode(self.row[BODY])
             self._copy = copier(decode(self.row[BODY]))
@@ -72,9 +85,13 @@ class Tail:
     summary_tokens: int | None = None
 
 
+def weight(sizes: list[int]) -> int:
+    """The bytes of memory that messages take once decoded, roughly."""
+    return _OVERHEAD * len(sizes) + 3 * sum(sizes)
+
+
 def weigh(held: Iterable[Held]) -> int:
-    """The bytes of memory that they take once decoded, roughly."""
-    return sum([_OVERHEAD + 3 * each.row[SIZE] for each in held])
+    return weight([each.size for each in held])
 
 
 _e = schema.entries.c
@@ -119,7 +136,7 @@ def catch_up(connection: Connection, tail: Tail) -> Tail | None:
         return tail
     if any(row[KIND] not in ("message", "note") for row in rows[1:]):
         return None
-    new = [Held(row) for row in rows[1:] if row[KIND] == "message"]
+    new = [Held.of(row) for row in rows[1:] if row[KIND] == "message"]
     standing = [each for each in new if each.row[PINNED] or each.row[ROLE] == "system"]
     return Tail(
         SessionTarget(target.session_key, target.session_id, entries.id_of(rows[-1])),
@@ -142,6 +159,7 @@ def load(
     count: int,
     size: int | None,
     before_key: str | None,
+    ahead: Callable[[Pack], object] | None,
 ) -> Tail:
     """A tail with `count` messages or `size` bytes more than `known`, as far as there are any."""
     head = heads.find(connection, session_key)
@@ -157,7 +175,8 @@ def load(
         return tail
     before = tail.held[0].row[SEQ] if tail.held else before
     after = tail.first_kept - 1
-    rows = entries.scan(
+    older: list[Held] = []
+    for pack in entries.packs(
         connection,
         head.id,
         after=after,
@@ -165,10 +184,15 @@ def load(
         newest_first=True,
         limit=count,
         max_bytes=size,
-    )
-    rows.reverse()
-    more = bool(rows) and entries.exist(connection, head.id, after, rows[0][SEQ], "messages")
-    older = _reuse(rows, known.held) if known and not tail.held else list(map(Held, rows))
+    ):
+        older += map(Held, pack.sizes, repeat(pack), range(len(pack.sizes)))
+        before = pack.column(SEQ)[-1]
+        if ahead is not None:
+            ahead(pack)
+    older.reverse()
+    more = bool(older) and entries.exist(connection, head.id, after, before, "messages")
+    if known and not tail.held:
+        older = _reuse(older, known.held)
     held = older + tail.held
     weight = tail.weight + weigh(older)
     return replace(tail, held=held, complete=not more, weight=weight, wanted=len(held))
@@ -178,7 +202,7 @@ def trim(tail: Tail) -> Tail:
     """Let go of what no window has needed, so that a tail does not grow with its history."""
     if len(tail.held) <= 2 * tail.wanted:
         return tail
-    held = tail.held[-tail.wanted :]
+    held = [each for each in tail.held[-tail.wanted :] if each.row]  # which frees their packs
     return replace(tail, held=held, complete=False, weight=weigh(held))
 
 
@@ -191,16 +215,17 @@ def _start(connection: Connection, head: Head, before: int) -> Tail:
         head.last_key,
         decode(began[BODY]).get("summary") if began else None,
         lineage.first_kept(began),
-        standing=[Held(by_seq[seq]) for seq in sorted(by_seq)],
+        standing=[Held.of(by_seq[seq]) for seq in sorted(by_seq)],
         complete=False,
     )
 
 
-def _reuse(rows: list[Row], old: list[Held]) -> list[Held]:
+def _reuse(new: list[Held], old: list[Held]) -> list[Held]:
     """Keep the token counts of the entries that a compaction or a rewrite left as they were."""
     by_seq = {each.row[SEQ]: each for each in old}
     return [
-        same if (same := by_seq.get(row[SEQ])) and same.row == row else Held(row) for row in rows
+        same if (same := by_seq.get(each.row[SEQ])) and same.row == each.row else each
+        for each in new
     ]
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ from transcript.errors import InvalidInput
 from transcript.log import tails
 from transcript.log.cuts import nearest_cuts
 from transcript.log.entries import END, SEQ, to_entries
+from transcript.log.packs import Ahead
 from transcript.log.tails import Held, Tail
 from transcript.messages import DIALECTS, Links, TokenCounter
 from transcript.models import Entry, Json, Message, SessionTarget
@@ -20,6 +21,8 @@ from transcript.models import Entry, Json, Message, SessionTarget
 CACHE_BYTES = 96 * limits.MIB
 _INLINE_WEIGHT = 8 * limits.MIB  # a heavier window is decoded off the event loop, not on first use
 _SLACK = 32  # messages held beyond a window, to see whether its cut splits a group
+
+Fresh = Mapping[Any, list[Message]]  # by pack, messages decoded for one window alone
 
 
 class Window:
@@ -29,8 +32,9 @@ class Window:
     session was left out, and `last_key` is what to pass as the next commit's `after_key`.
     """
 
-    def __init__(self, tail: Tail, start: int, counter: TokenCounter) -> None:
+    def __init__(self, tail: Tail, start: int, counter: TokenCounter, fresh: Fresh) -> None:
         self._tail, self._held, self._counter = tail, tail.held[start:], counter
+        self._fresh = fresh
         self.target = SessionTarget(
             tail.target.session_key, tail.target.session_id, tail.target.head
         )
@@ -44,7 +48,13 @@ class Window:
 
     @cached_property
     def _as_read(self) -> list[Message]:
-        return [each.message() for each in self._held]
+        fresh, self._fresh = self._fresh, {}
+        if not fresh:
+            return [each.message() for each in self._held]
+        return [
+            decoded[each.index] if (decoded := fresh.get(each.pack)) else each.message()
+            for each in self._held
+        ]
 
     @cached_property
     def rows(self) -> list[Row]:
@@ -111,14 +121,23 @@ class Windows:
     async def window(
         self, session_key: str, last: int | None, budget: int | None, before_key: str | None
     ) -> Window:
-        tail, start = await self.choose(session_key, last, budget, before_key)
-        window = Window(tail, start, self._counter)
-        if tail.weight > _INLINE_WEIGHT and tails.weigh(tail.held[start:]) > _INLINE_WEIGHT:
+        ahead = Ahead(lambda pack: pack.messages())
+        # A budget decodes as it counts, and may need only some of what is loaded.
+        early = ahead if budget is None else None
+        tail, start = await self._choose(session_key, last, budget, before_key, early)
+        window = Window(tail, start, self._counter, ahead.made)
+        left = tail.weight - sum([tails.weight(pack.sizes) for pack in ahead.made])
+        if left > _INLINE_WEIGHT and tails.weigh(tail.held[start:]) > _INLINE_WEIGHT:
             await asyncio.to_thread(lambda: window.messages)
         return window
 
-    async def choose(
-        self, session_key: str, last: int | None, budget: int | None, before_key: str | None
+    async def _choose(
+        self,
+        session_key: str,
+        last: int | None,
+        budget: int | None,
+        before_key: str | None,
+        ahead: Ahead[list[Message]] | None,
     ) -> tuple[Tail, int]:
         """An up-to-date tail, and the index in it at which the window starts."""
         known = tail = None
@@ -139,7 +158,9 @@ class Windows:
                     known = tail
             # A budget is in tokens and rows are in bytes, so it may take several rounds.
             step = count if size is None else min(count, size // 1024)
-            tail = await self._backend.read(tails.load, session_key, known, step, size, before_key)
+            tail = await self._backend.read(
+                tails.load, session_key, known, step, size, before_key, ahead
+            )
             count, size = min(count * 2, END // 2), size and min(size * 2, END)
         if before_key is None:
             tail.wanted = max(tail.wanted, len(tail.held) - start + _SLACK)

@@ -27,7 +27,7 @@ from transcript.log import (
     sessions,
     turns,
 )
-from transcript.log.entries import SIZE, Kinds, to_entries
+from transcript.log.entries import Kinds, to_entries
 from transcript.log.inputs import Place
 from transcript.log.windows import Window, Windows
 from transcript.messages import TokenCounter, codec, count_tokens
@@ -61,8 +61,6 @@ from transcript.store.retention import prune, purge
 from transcript.store.search import Search
 from transcript.store.subagents import Subagents
 from transcript.store.work import Work
-
-_INLINE_BYTES = 2 * limits.MIB  # more JSON than this is decoded off the event loop
 
 
 class Store:
@@ -178,10 +176,7 @@ class Store:
         `kinds` is "messages" (without retracted ones), "all", or one kind of entry.
         """
         what = cursors.reading(inputs.session_key(conversation), cursor, kinds, newest_first, limit)
-        rows, has_more = await self.backend.read(cursors.read, what)
-        if sum([row[SIZE] for row in rows]) > _INLINE_BYTES:
-            return await asyncio.to_thread(cursors.page, what, rows, has_more)
-        return cursors.page(what, rows, has_more)
+        return await cursors.page(self.backend, what)
 
     async def follow(
         self,
