@@ -12,9 +12,18 @@ from transcript.log import deletion, heads, turns
 
 # Children fork from a server that has done the slow imports, and has opened no store.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([__name__, "pytest", "alembic.command", "transcript.db.postgres"])
+_preloaded = []
 
 PATIENCE = 60
+
+
+def preload(*modules):
+    """Call it on import: the server starts with the first child."""
+    _preloaded.extend(modules)
+    _context.set_forkserver_preload(_preloaded)
+
+
+preload(__name__, "pytest", "alembic.command", "transcript.db.postgres")
 
 
 class Child:

@@ -1,0 +1,245 @@
+"""Comparing a store with what its users were told. Each check yields what is wrong."""
+
+import asyncio
+from collections import Counter, defaultdict
+from contextlib import suppress
+from functools import reduce
+from itertools import groupby, islice, pairwise
+
+from engines import Worker
+from tests.faults import script
+from tests.faults.history import digest, sights
+from tests.faults.script import CHATS, ENGINE, JOB
+from tests.support.children import PATIENCE
+from transcript import StaleCursor, Store
+
+_MOST = 3  # violations shown for one check of one conversation
+
+
+async def violations(location, history):
+    """What is wrong, by the name of its check. Nothing else may be writing to the store."""
+    found = defaultdict(list)
+    async with Store.open(location) as store:
+        found["verify"] += map(str, (await store.verify()).problems)
+        await _finish_due_work(store)
+        for chat in CHATS:
+            log = await Log.read(store, chat, history)
+            for check in _CHECKS:
+                wrong = [f"{chat}: {text}" async for text in check(log)]
+                found[check.__name__] += wrong[:_MOST]
+        for _, child in history.records["deletion"]:
+            if await store.conversation(child):
+                found["maintenance"].append(f"{child} was deleted, and is there")
+    found["verify"] += [text for _, text in history.records["problem"][:_MOST]]
+    found["errors"] += [f"{name}: {text}" for name, text in history.records["error"][:_MOST]]
+    if not history.acknowledged:
+        found["progress"].append("no turn was acknowledged")
+    return {name: wrong for name, wrong in found.items() if wrong}
+
+
+async def _finish_due_work(store):
+    """As any new worker would, once the leases of the dead have run out."""
+
+    async def behind():
+        names = [(chat, name) for chat in CHATS for name in (JOB, ENGINE)]
+        return [each for name in names if (each := await store.consumers.get(*name)).lag]
+
+    async with Worker(store, script.Ledger, jobs=[script.tally], prefix=script.PREFIX) as worker:
+        waited = 0
+        while (late := await behind()) and waited < PATIENCE and not any(c.parked for c in late):
+            await worker.run_once()
+            await asyncio.sleep(0.05)
+            waited += 0.05
+
+
+async def _entries(store, chat, cursor=None):
+    entries, more = [], True
+    while more:
+        page = await store.read(chat, cursor, kinds="all")
+        entries, cursor, more = entries + page.entries, page.cursor, page.has_more
+    return entries
+
+
+class Log:
+    """One conversation as it ended, and what was told of it."""
+
+    @classmethod
+    async def read(cls, store, chat, history):
+        log = cls()
+        log.store, log.chat, log.history = store, chat, history
+        log.entries = await _entries(store, chat)
+        log.messages = [entry for entry in log.entries if entry.kind == "message"]
+        log.turns = [
+            (key, list(run)) for key, run in groupby(log.messages, lambda e: e.advancement_key)
+        ]
+        log.digests = {(e.id, e.revision): digest(e.message) for e in log.entries}
+        for entry in log.messages:
+            for old in await store.revisions(chat, entry.id) if entry.revision > 1 else ():
+                log.digests[entry.id, old.revision] = digest(old.message)
+        return log
+
+    def told(self, kind):
+        return [
+            (name, *facts) for name, chat, *facts in self.history.records[kind] if chat == self.chat
+        ]
+
+    def bears_out(self, seen):
+        return all(self.digests.get((id, revision)) == text for id, revision, text in seen)
+
+
+async def acknowledged(log):
+    """Every acknowledged turn is there."""
+    stored = dict(log.turns)
+    for name, key, *_ in log.told("turn"):
+        if key not in stored:
+            yield f"turn {key} was acknowledged to {name}, and is not in the log"
+
+
+async def once(log):
+    opened = Counter(e.advancement_key for e in log.messages if e.role == "user")
+    won = Counter(key for _, key, status, _ in log.told("turn") if status == "committed")
+    for key in opened | won:
+        if opened[key] > 1 or won[key] > 1:
+            yield f"turn {key} is there {opened[key]} times, and {won[key]} were told `committed`"
+
+
+async def receipts(log):
+    """Each receipt, a retry's too, showed the turn that the log holds."""
+    stored = dict(log.turns)
+    for name, key, _, seen in log.told("turn"):
+        ids = [entry.id for entry in stored.get(key, ())]
+        if ids and (ids != [id for id, *_ in seen] or not log.bears_out(seen)):
+            yield f"{name} was shown turn {key} as {seen}, and the log has {sights(stored[key])}"
+
+
+async def whole(log):
+    """No turn is partial or interleaved. One marked aborted may stop early."""
+    if [entry.seq for entry in log.entries] != list(range(1, len(log.entries) + 1)):
+        yield "the log has a gap"
+    for key, entries in log.turns:
+        aborted = all(entry.aborted for entry in entries)
+        length = min(len(entries), script.length_of(key)) if aborted else script.length_of(key)
+        labels = [script.label_of(entry.message)[:2] for entry in entries]
+        unbroken = entries[-1].seq - entries[0].seq == len(entries) - 1
+        if labels != [(key, position) for position in range(length)] or not unbroken:
+            yield f"turn {key} holds {labels}, from entry {entries[0].seq} to {entries[-1].seq}"
+
+
+async def order(log):
+    """A turn that began after another was acknowledged comes after it."""
+    newest = {}
+    for key, _ in log.turns:
+        lane, number = script.place_of(key)
+        if number < newest.get(lane, 0):
+            yield f"turn {key} follows turn {script.key_of(lane, newest[lane])}"
+        newest[lane] = number
+
+
+async def steps(log):
+    """An acknowledged step is in its turn or its draft, unless `commit_turn` took the key."""
+    held = {
+        key: [log.digests[entry.id, 1] for entry in entries]
+        for key, entries in log.turns
+        if not script.label_of(entries[-1].message)[2].startswith(script.DIRECT)
+    }
+    direct = dict(log.turns).keys() - held
+    if draft := await log.store.drafts.get(log.chat):
+        held.setdefault(draft.advancement_key, list(map(digest, draft.messages)))
+    for name, key, position, text in log.told("step"):
+        if key not in direct and held.get(key, [])[position : position + 1] != [text]:
+            yield f"step {position} of turn {key} was acknowledged to {name}, and is lost"
+
+
+async def cursors(log):
+    """What each reader saw, with what its cursor still yields, is exactly the log."""
+    seen = defaultdict(list)
+    for name, _, page in log.told("page"):
+        seen[name] += page
+    for name, entries in seen.items():
+        with suppress(StaleCursor):
+            cursor = log.history.cursors[name][log.chat]
+            entries += sights(await _entries(log.store, log.chat, cursor))
+        if [id for id, *_ in entries] != [e.id for e in log.entries] or not log.bears_out(entries):
+            yield f"{name} saw {len(entries)} entries, which are not the log's {len(log.entries)}"
+
+
+async def windows(log):
+    """Each window was the log at its head: whole turns, the live session, the latest revisions."""
+    looks = defaultdict(list)
+    for name, head, *facts in log.told("window"):
+        looks[head].append((name, *facts))
+    sessions = await log.store.sessions(log.chat)
+    by_id = {session.session_id: session for session in sessions}
+    ends = {entries[-1].id for _, entries in log.turns}
+    live, messages, revisions = next(iter(sessions), None), [], Counter()
+    for entry in log.entries:
+        live = by_id.get(entry.id, live)
+        messages += [entry] if entry.kind == "message" else []
+        revisions.update(entry.message["seqs"] if entry.kind == "rewrite" else ())
+        for name, session_id, last, seen in looks.pop(entry.id, ()):
+            kept = [each for each in messages[-last:] if each.seq >= live.first_kept_seq]
+            kept = kept[1:] if kept and kept[0].role == "tool" else kept
+            due = [[each.id, 1 + revisions[each.seq]] for each in kept]
+            partial = entry.kind == "message" and entry.id not in ends
+            right = (session_id, [sight[:2] for sight in seen]) == (live.session_id, due)
+            if partial or not right or not log.bears_out(seen):
+                yield f"at {entry.id}, {name} saw {seen} of {session_id}, and not {due}"
+    for head in islice(looks, _MOST):
+        yield f"a window was read at {head}, which is not in the log"
+
+
+async def sessions(log):
+    """One session is live, and each succeeded the one before it."""
+    found = await log.store.sessions(log.chat)
+    if found and [each for each in found if each.live] != found[-1:]:
+        yield f"the live sessions are {[each.session_id for each in found if each.live]}"
+    for before, after in pairwise(found):
+        if after.predecessor_id != before.session_id:
+            yield f"{after.session_id} succeeds {after.predecessor_id}, not {before.session_id}"
+
+
+async def maintenance(log):
+    """Every acknowledged successor, rewrite and fork is there."""
+    begun = {session.session_id for session in await log.store.sessions(log.chat)}
+    for _, session_id in log.told("session"):
+        if session_id not in begun:
+            yield f"session {session_id} is lost"
+    for _, sight in log.told("rewrite"):
+        if not log.bears_out([sight]):
+            yield f"the rewrite {sight} is lost"
+    ends = {key: entries[-1].seq for key, entries in log.turns}
+    for _, child, through in log.told("fork"):
+        copies, originals = await _entries(log.store, child), log.entries[: ends.get(through, 0)]
+        seen = [(e.id, *sight[1:]) for e, sight in zip(originals, sights(copies), strict=False)]
+        if not copies or len(copies) != len(originals) or not log.bears_out(seen):
+            yield f"{child} is not a copy through turn {through}"
+
+
+async def consumers(log):
+    """Each consumer applied each turn once, in order, and kept nothing that a rewrite outdated."""
+    target = (await log.store.window(log.chat, last=0)).target
+    due = reduce(script.tallied, (key for key, _ in log.turns), None)
+    for name in (JOB, ENGINE):
+        if (tally := await log.store.consumers.state(target, name).get("tally")) != due:
+            standing = await log.store.consumers.get(log.chat, name)
+            yield f"{name} has the tally {tally}, and not {due}: {standing}"
+    values = await log.store.consumers.state(target, ENGINE).items("turn/")
+    kept = {each.name: each.value for each in values}
+    for key, entries in log.turns:
+        if kept.get(f"turn/{key}") != digest([entry.message for entry in entries]):
+            yield f"what {ENGINE} made of turn {key} is missing or out of date"
+
+
+_CHECKS = (
+    acknowledged,
+    once,
+    receipts,
+    whole,
+    order,
+    steps,
+    cursors,
+    windows,
+    sessions,
+    maintenance,
+    consumers,
+)

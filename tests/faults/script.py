@@ -1,0 +1,83 @@
+"""The turns that a cluster commits, and the consumers that apply them.
+
+Turns come in lanes. A lane's next key is begun only once its last was acknowledged, and two hosts
+race for each. Every message names its key and its author, so that no two attempts look alike.
+"""
+
+import asyncio
+import zlib
+
+from engines import ContextEngine, EngineInfo
+from tests.faults.history import digest, record
+from tests.support.messages import calls, reply, result, user
+
+PREFIX = "chat/"
+CHATS = [f"{PREFIX}{n}" for n in range(3)]
+DIRECT = "commit_turn"  # begins the author of a turn that had no draft
+JOB, ENGINE = "job:tally", "engine:ledger"
+
+
+def key_of(lane, number):
+    return f"{lane}-{number}"
+
+
+def place_of(key):
+    lane, number = map(int, key.split("-"))
+    return lane, number
+
+
+def chat_of(key):
+    return CHATS[zlib.crc32(key.encode()) % len(CHATS)]
+
+
+def length_of(key):
+    """A question, up to two calls with their results, and an answer."""
+    return 2 + 2 * (place_of(key)[1] % 3)
+
+
+def message(key, position, author):
+    if position == 0:
+        return user(f"{key} 0 asked")
+    label = f"{key} {position} {author}"
+    if position == length_of(key) - 1:
+        return reply(label)
+    if position % 2:
+        return {**calls(f"call_{position}"), "content": label}
+    return result(f"call_{position - 1}", label + " and so on" * 40)
+
+
+def label_of(message):
+    """The key, position and author that a message names."""
+    key, position, author = message["content"].split()[:3]
+    return key, int(position), author
+
+
+def tallied(tally, key):
+    """Any turn skipped, repeated or out of order gives another value."""
+    count, chain = tally or (0, "")
+    return [count + 1, digest([chain, key])]
+
+
+async def think():
+    """Where a consumer spends its time, holding its lease."""
+    await asyncio.sleep(0)
+
+
+async def tally(turn, lease):
+    await think()
+    lease.state.put("tally", tallied(await lease.state.get("tally"), turn.advancement_key))
+    record("applied")
+
+
+class Ledger(ContextEngine):
+    """Keeps a tally too, and a digest of each turn, which a rewrite has it make again."""
+
+    info = EngineInfo(id="ledger", name="Ledger")
+
+    async def commit_turn(self, params):
+        state, key = params.state, params.advancement_key
+        await think()
+        state.put("tally", tallied(await state.get("tally"), key))
+        source = (params.admission.raw_seq, params.terminal.raw_seq)
+        state.put(f"turn/{key}", digest(params.messages), source=source)
+        return {"status": "committed"}
