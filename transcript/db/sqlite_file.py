@@ -64,6 +64,7 @@ def connect(path: Path, *, read_only: bool, writer: bool, timeout: float) -> sql
                 driver.execute("PRAGMA page_size=2048")
                 driver.execute(f"PRAGMA application_id={APPLICATION_ID}")  # before WAL hides it
             driver.execute("PRAGMA journal_mode=WAL")
+            driver.execute("PRAGMA wal_autocheckpoint=2000")  # SQLite's usual 4 MB, in our pages
             driver.execute(f"PRAGMA journal_size_limit={64 << 20}")
     except BaseException:
         driver.close()

@@ -18,6 +18,8 @@ def nearest_cuts(behind: Iterator[Links], ahead: Iterable[Links]) -> tuple[int, 
         if is_fresh(links[-1], current):
             break
         links.append(current)
+    if not links[0].leads and not any(each.results for each in links[1:]):
+        return 0, 0  # nothing ahead answers what is behind
     cut, stride = 1, 4
     while len(links) > cut:
         group = next(group for group in groups(links) if cut - 1 in group)

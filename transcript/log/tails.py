@@ -85,6 +85,10 @@ class Tail:
     summary_tokens: int | None = None
 
 
+def messages(held: list[Held]) -> list[Message]:
+    return [copy() if (copy := each._copy) else each.message() for each in held]
+
+
 def weight(sizes: list[int]) -> int:
     """The bytes of memory that messages take once decoded, roughly."""
     return _OVERHEAD * len(sizes) + 3 * sum(sizes)

@@ -50,7 +50,7 @@ class Window:
     def _as_read(self) -> list[Message]:
         fresh, self._fresh = self._fresh, {}
         if not fresh:
-            return [each.message() for each in self._held]
+            return tails.messages(self._held)
         return [
             decoded[each.index] if (decoded := fresh.get(each.pack)) else each.message()
             for each in self._held
@@ -70,7 +70,7 @@ class Window:
         """The pinned and system messages since the last reset that lie before `entries`."""
         first = self._held[0].row[SEQ] if self._held else END
         older = [each for each in self._tail.standing if each.row[SEQ] < first]
-        return to_entries([each.row for each in older], [each.message() for each in older])
+        return to_entries([each.row for each in older], tails.messages(older))
 
     @cached_property
     def tokens(self) -> int:

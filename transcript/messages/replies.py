@@ -3,8 +3,6 @@
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
-from pydantic import BaseModel
-
 from transcript.errors import InvalidMessage
 from transcript.messages.codec import plain
 from transcript.messages.dialects import dialect_of, role_of
@@ -61,6 +59,8 @@ def read_reply(response: Any) -> Reply:
 
 
 def _dumped(value: Any, name: str) -> Json:
+    from pydantic import BaseModel  # a tenth of the store's start-up, so not before it is needed
+
     if isinstance(value, BaseModel):  # the SDKs' parsed replies warn about their own generics
         try:
             value = value.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
