@@ -13,12 +13,17 @@ from transcript import InvalidInput, Store
 from transcript.messages import DIALECTS, links_of, role_of, text_of
 
 try:
-    from agents import FunctionTool, ItemHelpers, RunConfig, SessionSettings
+    from agents import FunctionTool, Handoff, ItemHelpers, RunConfig, RunState, SessionSettings
     from agents.run import CallModelData, ModelInputData
 except ImportError as error:
     raise ImportError('This needs an extra. In a clone: pip install ".[openai-agents]"') from error
 
 _DIALECT = DIALECTS["openai-responses"]
+_BYPASSED = (
+    "The engine chooses each call's input, so the model would see what a handoff's input filter or "
+    "a session_input_callback takes out. Filter in call_model_input_filter, which runs after the "
+    "engine, or run without session.run_config."
+)
 
 
 @dataclass(slots=True)
@@ -29,10 +34,12 @@ class _Run:
     # From a model call until its step is stored. An agent that runs as a tool meanwhile inherits
     # the run's config, and its calls are no part of this conversation.
     in_step: bool
+    starting: bool = False  # a runner has read the history, and has added nothing since
 
     async def add(self, items: list[Any]) -> None:
         """Store what is new. A runner that is started again repeats its input or a result."""
-        if not self.expected and self._opens(items):
+        starting, self.starting = self.starting, False
+        if starting and not self.expected and self._opens(items):
             self.expected = len(self.input)
         elif self.expected and self._opens(self.input) and not self._opens(items):
             raise InvalidInput("The run's input is not the turn's. Give both the same input.")
@@ -84,7 +91,7 @@ class TranscriptSession:
             limit = self.session_settings.limit
         limit = None if limit is None or limit < 0 else limit
         if self._run and self._run.input:
-            self._run.in_step = False  # a runner reads when it starts
+            self._run.in_step, self._run.starting = False, True  # a runner reads when it starts
         draft = self._run.turn.messages if self._run and not self._run.expected else []
         # A window keeps groups whole, so it may need to be wider to hold exactly the last `limit`.
         window = await self._store.window(self.session_id, last=limit)
@@ -133,22 +140,39 @@ class TranscriptSession:
 
         return self._within(begin, items)
 
-    def resume(self, **options: Any) -> AbstractAsyncContextManager[Turn]:
-        """Run the agent on its saved `RunState` inside this block, after an approval."""
-        return self._within(
-            lambda host: host.resume(self.session_id, dialect=_DIALECT, **options), []
-        )
+    @asynccontextmanager
+    async def resume(self, state: RunState[Any, Any], **options: Any) -> AsyncIterator[Turn]:
+        """Run the agent on this state inside the block, unless `turn.done`. Approve calls first.
+
+        Calls that an earlier attempt has answered lose their approval, so that no tool runs twice.
+        """
+
+        def begin(host: Host) -> AbstractAsyncContextManager[Turn]:
+            return host.resume(self.session_id, dialect=_DIALECT, **options)
+
+        async with self._within(begin, []) as turn:
+            _settle(state, turn.messages)
+            yield turn
 
     def run_config(self, config: RunConfig | None = None) -> RunConfig:
         """`config` with the engine assembling each model call. A filter of your own runs after."""
         config = config or RunConfig()
         own = config.call_model_input_filter
+        if config.handoff_input_filter or config.session_input_callback:
+            raise InvalidInput(_BYPASSED)
 
         async def assemble(data: CallModelData[Any]) -> ModelInputData:
             if self._run is None:
                 raise InvalidInput("Run the agent inside `async with session.turn(...)`.")
             if self._run.in_step:
                 return data.model_data
+            if any(isinstance(to, Handoff) and to.input_filter for to in data.agent.handoffs):
+                raise InvalidInput(_BYPASSED)
+            if self._run.input and self._run.turn.pending_calls:
+                raise InvalidInput(
+                    "This turn awaits an approval. Run its saved RunState inside "
+                    "`session.resume(state)`, or call turn.discard() to begin it again."
+                )
             self._run.in_step = True
             tools = [
                 _DIALECT.tool(tool.name, tool.description, tool.params_json_schema)
@@ -200,3 +224,21 @@ class TranscriptSession:
                 yield turn
             finally:
                 self._run = None
+
+
+def _settle(state: RunState[Any, Any], stored: list[Any]) -> None:
+    """Reject the calls whose results are stored. The model is sent those, and not the refusal."""
+    results: dict[str, str] = {}
+    for item in stored:
+        for call_id in links_of(item).calls:  # an id may be used again
+            results.pop(call_id, None)
+        results |= {result.call_id: result.text for result in _DIALECT.results(item)}
+    if not results or not (interruptions := state.get_interruptions()):
+        return
+    reply = state.to_json(context_serializer=lambda _: {})["last_model_response"]
+    asked = {call_id for item in reply["output"] for call_id in links_of(item).calls}
+    for each in interruptions:
+        # A call by an agent that runs as a tool is not stored, but the call of that agent is.
+        answered = {each.call_id} if each.call_id in asked else asked
+        if answered <= results.keys():
+            state.reject(each, rejection_message=results.get(each.call_id or ""))

@@ -1,6 +1,7 @@
 """A capability for pydantic-ai agents (the `pydantic-ai` extra)."""
 
 import json
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -24,6 +25,8 @@ try:
         RetryFeedbackPart,
         RetryInfo,
         SystemPromptPart,
+        ToolCallPart,
+        ToolReturnPart,
     )
     from pydantic_ai.models import ModelRequestContext
 except ImportError as error:
@@ -36,6 +39,7 @@ _DIALECT = DIALECTS["pydantic-ai"]
 class _Run:
     stack: AsyncExitStack
     turn: Turn | None = None
+    cut_short: bool = False  # its last reply, which is therefore not stored
 
 
 @dataclass
@@ -79,7 +83,7 @@ class Transcripts(AbstractCapability[Any]):
                 if run.turn is not None and run.turn.done and run.turn.result is None:
                     await run.turn.add(_refusal(error))
                 raise
-            if run.turn is not None and run.turn.result is None:
+            if run.turn is not None and run.turn.result is None and not run.cut_short:
                 await _finish(run.turn, result.all_messages()[-1])
             return result
 
@@ -107,8 +111,22 @@ class Transcripts(AbstractCapability[Any]):
         else:
             await run.turn.add(request)
         response: ModelResponse = await handler(request_context)
-        await run.turn.add(response)
+        # The agent runs the calls of a stream that merely lacked its last event.
+        acted_on = response.state == "incomplete" and response.tool_calls
+        run.cut_short = response.state != "complete" and not acted_on
+        if not run.cut_short:
+            await run.turn.add(response)
         return response
+
+    async def wrap_tool_execute(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, handler: Any
+    ) -> Any:
+        """Approved tools run before their turn begins, so a repeat looks for their results."""
+        if self._runs[_names(ctx)].turn is None:
+            for part in await self._opening(*_names(ctx)):
+                if isinstance(part, ToolReturnPart) and part.tool_call_id == call.tool_call_id:
+                    return part.content
+        return await handler(args)
 
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
@@ -139,6 +157,13 @@ class Transcripts(AbstractCapability[Any]):
         if await self._turn(ctx).recover(error):
             raise RetryModelRequest from error
         raise error
+
+    async def _opening(self, conversation: str, key: str) -> Sequence[object]:
+        """The parts of the request that an earlier attempt at this run stored first."""
+        draft = await self.host.store.drafts.get(conversation)
+        ours = draft if draft and draft.advancement_key == key else None
+        stored = ours or await self.host.store.turn(conversation, key)
+        return _load(stored.messages[:1])[0].parts if stored else ()
 
     def _turn(self, ctx: RunContext[Any]) -> Turn:
         turn = self._runs[_names(ctx)].turn

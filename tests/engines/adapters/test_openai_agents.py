@@ -1,9 +1,23 @@
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
-from agents import Agent, RunConfig, Runner, RunState, SessionSettings, SQLiteSession, function_tool
+from agents import (
+    Agent,
+    ModelSettings,
+    ModelTracing,
+    RunConfig,
+    RunInputQueue,
+    Runner,
+    RunState,
+    SessionSettings,
+    SQLiteSession,
+    function_tool,
+    handoff,
+)
+from agents.extensions.handoff_filters import remove_all_tools
 from agents.memory import Session
-from agents.testing import ScriptedModel, assistant_message, function_call
+from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -151,7 +165,7 @@ async def test_a_run_paused_for_approval_is_resumed_elsewhere_as_the_same_turn(
             TranscriptSession("chat", elsewhere),
         )
         state.approve(state.get_interruptions()[0])
-        async with session.resume(advancement_key="k"):
+        async with session.resume(state, advancement_key="k"):
             await run(agent, state, session, session.run_config(QUIET), streamed)
 
     assert list(map(text_of, await stored(other))) == ["pay it", "", "paid", "done"]
@@ -175,7 +189,7 @@ async def test_an_agent_that_runs_as_a_tool_sees_its_own_input_alone(host, strea
     if paused:
         state = result.to_state()
         state.approve(state.get_interruptions()[0])
-        async with session.resume():
+        async with session.resume(state):
             await run(agent, state, session, config, streamed)
 
     assert list(map(text_of, inner.last_call.input)) == ["hello", "", "seen"]
@@ -197,19 +211,26 @@ async def test_a_run_that_is_retried_inside_its_block_stores_its_input_once(host
 
 
 @streamed_or_not
-async def test_an_approved_run_that_fails_and_is_resumed_again_stores_one_result(host, streamed):
+@pytest.mark.parametrize("nested", [False, True])
+async def test_an_approved_run_that_fails_and_is_resumed_again_repeats_no_tool(
+    host, streamed, nested
+):
     @function_tool(needs_approval=True)
     def pay() -> str:
+        paid.append(True)
         return "paid"
 
     async def resume():
         state = await RunState.from_string(agent, saved)
         state.approve(state.get_interruptions()[0])
-        async with session.resume():
+        async with session.resume(state):
             await run(agent, state, session, config, streamed)
 
-    model = ScriptedModel([call("pay"), OSError(), says("done")])
-    agent, session = Agent(name="a", model=model, tools=[pay]), TranscriptSession("chat", host)
+    inner = ScriptedModel([call("pay", "c2"), says("paid"), says("refused")])
+    tool = Agent(name="clerk", model=inner, tools=[pay]).as_tool("pay", "") if nested else pay
+    paid, first = [], call("pay", input="now") if nested else call("pay")
+    model = ScriptedModel([first, OSError(), says("done")])
+    agent, session = Agent(name="a", model=model, tools=[tool]), TranscriptSession("chat", host)
     config = session.run_config(QUIET)
     async with session.turn("pay it", advancement_key="k"):
         saved = (await run(agent, "pay it", session, config, streamed)).to_state().to_string()
@@ -219,6 +240,67 @@ async def test_an_approved_run_that_fails_and_is_resumed_again_stores_one_result
 
     assert list(map(text_of, await stored(host.store))) == ["pay it", "", "paid", "done"]
     assert len(await host.store.calls.list("chat")) == 3
+    assert paid == [True] and text_of(model.last_call.input[-1]) == "paid"
+
+
+async def test_a_retried_request_does_not_pass_over_a_call_that_awaits_approval(host):
+    @function_tool(needs_approval=True)
+    def pay() -> str:
+        return "paid"
+
+    agent = Agent(name="a", model=ScriptedModel([call("pay"), call("pay", "c2")]), tools=[pay])
+    await keyed(host, agent, "pay it")
+    with pytest.raises(InvalidInput, match="awaits an approval"):
+        await keyed(host, agent, "pay it")
+    assert len(agent.model.calls) == 1
+
+
+async def test_a_stream_that_breaks_stores_no_part_of_its_reply(host):
+    async def breaking(_):
+        async for event in ScriptedModel([says("half")]).stream_response(**asked):
+            yield event
+            if event.type == "response.output_item.done":
+                raise ConnectionError
+
+    asked = dict.fromkeys(("system_instructions", "output_schema", "previous_response_id"))
+    asked |= dict.fromkeys(("conversation_id", "prompt"))
+    asked |= {"input": [], "tools": [], "handoffs": []}
+    asked |= {"model_settings": ModelSettings(), "tracing": ModelTracing.DISABLED}
+    model = ScriptedModel([ModelStep(stream_events=breaking), says("whole")])
+    with pytest.raises(ConnectionError):
+        await keyed(host, Agent(name="a", model=model), "hi", streamed=True)
+    assert await stored(host.store) == []
+
+    await keyed(host, Agent(name="a", model=model), "hi", streamed=True)
+    assert list(map(text_of, await stored(host.store))) == ["hi", "whole"]
+    assert list(map(text_of, model.last_call.input)) == ["hi"]
+
+
+async def test_a_live_message_that_repeats_the_input_is_kept(host):
+    @function_tool
+    def work() -> str:
+        queue.add_input("go on")
+        return "worked"
+
+    queue, session = RunInputQueue(), TranscriptSession("chat", host)
+    agent = Agent(name="a", model=ScriptedModel([call("work"), says("done")]), tools=[work])
+    async with session.turn("go on", advancement_key="k"):
+        await run(agent, "go on", session, session.run_config(replace(QUIET, input_queue=queue)))
+    assert list(map(text_of, await stored(host.store))) == ["go on", "", "worked", "go on", "done"]
+
+
+@pytest.mark.parametrize("where", ["handoff", "handoff_input_filter", "session_input_callback"])
+async def test_a_filter_that_the_engine_would_bypass_is_refused_before_any_call(host, where):
+    model = ScriptedModel([call("transfer_to_b"), says("seen")])
+    own = {"input_filter": remove_all_tools} if where == "handoff" else {}
+    agent = Agent(name="a", model=model, handoffs=[handoff(Agent(name="b", model=model), **own)])
+    filters = {"handoff_input_filter": remove_all_tools, "session_input_callback": lambda _, n: n}
+    config = QUIET if own else replace(QUIET, **{where: filters[where]})
+    session = TranscriptSession("chat", host)
+    with pytest.raises(InvalidInput, match="call_model_input_filter"):
+        async with session.turn("hi", advancement_key="k"):
+            await run(agent, "hi", session, session.run_config(config))
+    assert not model.calls
 
 
 async def test_an_agent_recalls_a_compacted_fact_through_the_engines_tools(local):

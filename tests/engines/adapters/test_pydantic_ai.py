@@ -1,4 +1,7 @@
+import asyncio
 import json
+from contextlib import suppress
+from functools import partial
 
 import pytest
 from pydantic import BaseModel
@@ -118,6 +121,52 @@ async def test_an_approval_is_a_run_of_its_own_and_its_history_is_not_stored_aga
     approved = DeferredToolResults(approvals={"c1": True})
     await run(agent, None, "r2", message_history=history, deferred_tool_results=approved)
     assert list(map(text_of, await stored(host.store))) == ["pay it", "", "paid", "done"]
+
+
+@pytest.mark.parametrize("outcome", ["paid", {"receipt": 1}])
+async def test_an_approved_run_that_is_repeated_repeats_no_tool(host, outcome):
+    model, paid = Script(ToolCallPart("pay", {}, "c1"), OSError(), "done"), []
+    agent = Agent(model, output_type=[str, DeferredToolRequests], capabilities=[Transcripts(host)])
+
+    @agent.tool_plain(requires_approval=True)
+    def pay():
+        paid.append(True)
+        return outcome
+
+    history = (await run(agent, "pay it")).all_messages()
+    approved = DeferredToolResults(approvals={"c1": True})
+    again = partial(run, agent, None, "r2", message_history=history, deferred_tool_results=approved)
+    with pytest.raises(OSError):
+        await again()
+    assert [(await again()).output for _ in range(2)] == ["done", "done"] and paid == [True]
+
+
+@pytest.mark.parametrize("end", ["breaks", "cancelled", "left", "consumer fails"])
+async def test_a_stream_that_ends_early_is_not_taken_for_the_answer(host, end):
+    async def stream(messages, _):
+        requests.append(messages)
+        yield "half"
+        if len(requests) == 1 and end == "breaks":
+            raise ConnectionError
+        if len(requests) == 1:
+            await asyncio.Event().wait()
+        yield " and half"
+
+    requests = []
+    agent = Agent(FunctionModel(stream_function=stream), capabilities=[Transcripts(host)])
+    with suppress(ConnectionError):
+        async with agent.run_stream("go", conversation_id="chat", run_id="r") as result:
+            if end == "breaks":
+                await result.get_output()
+            elif end == "cancelled":
+                await result.cancel()
+            elif end == "consumer fails":
+                raise ConnectionError
+    assert await stored(host.store) == []
+
+    async with agent.run_stream("go", conversation_id="chat", run_id="r") as result:
+        assert await result.get_output() == "half and half"
+    assert list(map(text_of, await stored(host.store))) == ["go", "half and half"]
 
 
 async def test_a_history_that_the_store_lacks_is_refused_instead_of_ignored(host):
