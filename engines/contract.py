@@ -164,6 +164,10 @@ class Llm(Protocol):
         """Ask the host's summariser. Without one, the text is an extractive summary."""
 
 
+class Extractive(str):
+    """A summary that was made without a model, since there is none or it failed."""
+
+
 class Summarise(Protocol):
     async def __call__(
         self,
@@ -173,7 +177,7 @@ class Summarise(Protocol):
         earlier: Sequence[str] = (),
         instructions: str | None = None,
     ) -> str:
-        """A checked summary within `max_tokens`. It falls back instead of failing."""
+        """A checked summary within `max_tokens`. Instead of failing, it is `Extractive`."""
 
 
 class Read(Protocol):

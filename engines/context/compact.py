@@ -3,8 +3,10 @@
 import asyncio
 import math
 import time
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+from engines.context import recall
 from engines.context.fit import newest_that_fit, tokens
 from engines.context.items import Item, Items
 from engines.context.pieces import Piece, is_request
@@ -15,6 +17,7 @@ from transcript import InvalidInput, Message, StaleTarget, Store, Window
 from transcript.messages import DIALECTS
 
 _AT_ONCE = 10_000  # messages held in memory; an older backlog is condensed a page at a time
+_REDONE = 3  # extractive summaries in a row; a message that the model refuses falls out of reach
 _SMALLEST_SUMMARY = 24  # tokens
 _WRAPPER = 50  # tokens that mark a summary as history
 
@@ -82,11 +85,12 @@ class Compactor:
             if not cut or limit < _SMALLEST_SUMMARY or covered - old < worthwhile:
                 return _nothing("too little lies before the recent messages")
         earlier = [window.summary] if window.summary else []
+        messages = window.messages[:cut]
         if not window.complete:
             earlier, limit = await self._backlog(window, earlier), self.summary_tokens
-        summary = await self.summarise(
-            window.messages[:cut], limit, earlier, params.custom_instructions
-        )
+        elif self.summariser and (sources := await self._behind_extractive(window)):
+            earlier, messages = sources[0], sources[1] + messages
+        summary = await self.summarise(messages, limit, earlier, params.custom_instructions)
         after = kept + await asyncio.to_thread(self._summary_size, summary.text)
         if window.complete and after >= covered + kept:
             return _nothing("a summary would be no smaller than what it covers")
@@ -147,23 +151,50 @@ class Compactor:
             self.items.of(DIALECTS["openai-chat"].summary_message(summary)).tokens if summary else 0
         )
 
+    async def _behind_extractive(self, window: Window) -> tuple[list[str], list[Message]] | None:
+        """If the live summary was made without a model, the summary and messages it came from."""
+        if window.summary is None:
+            return None
+        key = window.target.session_key
+        sessions = {each.session_id: each for each in await self.store.sessions(key)}
+        start = live = sessions.get(window.target.session_id)
+        if start is None or live is None:
+            return None
+        for _ in range(_REDONE):
+            before = sessions.get(start.predecessor_id)
+            if before is None or start.metadata.get("method") != "extractive":
+                break
+            if live.first_kept_seq - before.first_kept_seq > _AT_ONCE:
+                break
+            start = before
+        if start is live:
+            return None
+        pages = self._pages(key, start.first_kept_seq, live.first_kept_seq)
+        messages = [message async for page in pages for message in page]
+        return [start.summary] if start.summary else [], messages
+
     async def _backlog(self, window: Window, earlier: list[str]) -> list[str]:
         """Fold in the session's messages that lie before the window, with no model."""
         key = window.target.session_key
         sessions = await self.store.sessions(key)
         first = next(s.first_kept_seq for s in sessions if s.session_id == window.target.session_id)
-        cursor = None
-        if first > 1:
-            cursor = self.store.cursor_at(key, (await self.store.entry(key, first - 1)).id)
-        end = window.entries[0].seq if window.entries else float("inf")
+        end = window.entries[0].seq if window.entries else math.inf
+        async for messages in self._pages(key, first, end):
+            size = 2 * self.summary_tokens
+            folded = await summarise(messages, summariser=None, max_tokens=size, earlier=earlier)
+            earlier = [folded.text]
+        return earlier
+
+    async def _pages(self, key: str, first: int, end: float) -> AsyncIterator[list[Message]]:
+        """The messages from one `seq` up to another."""
+        cursor = await recall.cursor_before(self.store, key, first)
         while True:
             page = await self.store.read(key, cursor, limit=_AT_ONCE)
             messages = [entry.message for entry in page.entries if entry.seq < end]
             if not messages:
-                return earlier
-            size = 2 * self.summary_tokens
-            folded = await summarise(messages, summariser=None, max_tokens=size, earlier=earlier)
-            earlier, cursor = [folded.text], page.cursor
+                return
+            yield messages
+            cursor = page.cursor
 
 
 def _nothing(reason: str) -> CompactResult:

@@ -276,7 +276,7 @@ class _Models:
         summary = await self.compactor.summarise(
             list(messages), max_tokens, list(earlier), instructions
         )
-        return summary.text
+        return summary.text if summary.method == "model" else contract.Extractive(summary.text)
 
     async def complete(
         self, messages: Sequence[Message], *, system_prompt: str = "", max_tokens: int = 1024

@@ -96,6 +96,8 @@ class Lossless(ContextEngine):
                 await _publish(work)
                 return
             await _extend(work, round(_RECENT * work.budget), build=True)
+            await work.graph.redo()
+            work.roots = [await work.graph.get(r.first, r.last) or r for r in work.roots]
             if work.stale or (full and work.cut):
                 await _publish(work)
         except StaleTarget:  # a turn compacted first, or a rewrite came; both make this due again

@@ -4,17 +4,19 @@ Nodes are derived state with that range as their source, so a rewrite drops exac
 """
 
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Self
 
 from engines.context import recall
-from engines.contract import Summarise
+from engines.contract import Extractive, Summarise
 from transcript import Entry, State, Store
 from transcript.models import Json
 
 MOST_ROOTS = 6
 _FAN = 4  # the most nodes that one merge takes
 _PAGE = 2_000  # messages summarised at a time, when a node is rebuilt
+_RETRIES = 3  # of one node, since a model may refuse the same messages every time
+_REDONE = 8  # nodes at a time
 
 _ID = re.compile(r"s(\d{1,18})-(\d{1,18})|m(\d{1,18})")
 
@@ -27,6 +29,7 @@ class Node:
     text: str
     dates: list[str] = field(default_factory=list)  # of its first and last messages
     children: list[str] = field(default_factory=list)
+    retries: int = 0  # that are left, if it or a node beneath it was made without a model
 
     @property
     def id(self) -> str:
@@ -50,13 +53,14 @@ def range_of(name: object) -> tuple[int, int] | None:
     return (int(parsed[1] or parsed[3]), int(parsed[2] or parsed[3])) if parsed else None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Graph:
     store: Store
     key: str
     state: State
     summarise: Summarise
     size: int  # of a node's text, in tokens
+    model_works: bool = False  # whether it wrote the last summary asked for
 
     async def get(self, first: int, last: int) -> Node | None:
         value = await self.state.get(_name(first, last))
@@ -73,8 +77,19 @@ class Graph:
         return node
 
     async def leaf(self, first: int, last: int, entries: list[Entry], size: int) -> Node:
-        text = await self.summarise([entry.message for entry in entries], max_tokens=size)
-        return await self.keep(Node(first, last, 0, text, _dates(entries[0], entries[-1])))
+        text, retries = await self._write([entry.message for entry in entries], size, [])
+        dates = _dates(entries[0], entries[-1])
+        return await self.keep(Node(first, last, 0, text, dates, retries=retries))
+
+    async def redo(self) -> None:
+        """Have the model write what was made without it, finer nodes first, while it answers."""
+        for _ in range(_REDONE):
+            due = [node for node in await self._all() if node.retries] if self.model_works else []
+            if not due:
+                return
+            old = min(due, key=lambda node: node.last - node.first)
+            if (await self.rebuilt(old)).retries:
+                await self.keep(replace(old, retries=old.retries - 1))
 
     async def condensed(self, roots: list[Node], *, build: bool) -> list[Node] | None:
         """Merged down to `MOST_ROOTS`. Without `build`, None if a merge is not ready."""
@@ -87,8 +102,8 @@ class Graph:
         return roots
 
     async def rebuilt(self, old: Node) -> Node:
-        """A node that a rewrite dropped, from the nodes left beneath it and the originals."""
-        left = [Node.from_json(each.value) for each in await self.state.items("node/")]
+        """A node made again, from the nodes that are left beneath it and the originals."""
+        left = [node for node in await self._all() if node.id != old.id]
         left = [node for node in left if old.first <= node.first and node.last <= old.last]
         parts, seq = [], old.first
         for node in sorted(left, key=lambda node: (node.first, -node.last)):
@@ -100,31 +115,44 @@ class Graph:
             return parts[0]
         return await self._merge(parts, old) if parts else await self.keep(old)
 
+    async def _all(self) -> list[Node]:
+        return [Node.from_json(each.value) for each in await self.state.items("node/")]
+
+    async def _write(self, messages: list[Json], size: int, earlier: list[str]) -> tuple[str, int]:
+        """A summary, and the retries that it needs."""
+        text = await self.summarise(messages, max_tokens=size, earlier=earlier)
+        self.model_works = not isinstance(text, Extractive)
+        return str(text), 0 if self.model_works else _RETRIES
+
     async def _from_originals(self, first: int, last: int) -> list[Node]:
         """One leaf, or none if the range holds no message."""
         if first > last:
             return []
         cursor = await recall.cursor_before(self.store, self.key, first)
-        earlier: list[str] = []
-        dates: list[str] = []
+        made: list[Node] = []
         while True:
             page = await self.store.read(self.key, cursor, limit=min(_PAGE, last - first + 1))
             entries, cursor = [entry for entry in page.entries if entry.seq <= last], page.cursor
             if not entries:
-                return [await self.keep(Node(first, last, 0, earlier[0], dates))] if earlier else []
+                return [await self.keep(node) for node in made]
             messages = [entry.message for entry in entries]
-            earlier = [await self.summarise(messages, max_tokens=self.size, earlier=earlier)]
-            dates = (dates or _dates(entries[0]))[:1] + _dates(entries[-1])
+            text, retries = await self._write(messages, self.size, [node.text for node in made])
+            dates = (made[0].dates[:1] if made else _dates(entries[0])) + _dates(entries[-1])
+            made = [Node(first, last, 0, text, dates, retries=retries or _inherited(made))]
 
     async def _merge(self, nodes: list[Node], span: Node | None = None) -> Node:
-        text = await self.summarise([], max_tokens=self.size, earlier=[node.text for node in nodes])
+        text, retries = await self._write([], self.size, [node.text for node in nodes])
         first, last = (span or nodes[0]).first, (span or nodes[-1]).last
-        level = max(node.level for node in nodes) + 1
+        level = span.level if span else max(node.level for node in nodes) + 1
         dates = nodes[0].dates[:1] + nodes[-1].dates[-1:]
         children = [node.id for node in nodes]
         return await self.keep(
-            Node(first, last, span.level if span else level, text, dates, children)
+            Node(first, last, level, text, dates, children, retries or _inherited(nodes))
         )
+
+
+def _inherited(nodes: list[Node]) -> int:
+    return _RETRIES if any(node.retries for node in nodes) else 0
 
 
 def _to_merge(roots: list[Node]) -> tuple[int, int]:

@@ -219,3 +219,45 @@ async def test_the_tools_do_not_reach_the_turn_that_is_being_replaced(local):
         turn = await run(host, "k", "edited", ScriptedModel(*looks, "end"), replaces="turn-1")
     answers = turn.messages[2]["content"] + turn.messages[4]["content"]
     assert "fact0x" in answers and "fact1x" not in answers
+
+
+def unreliable(fails):
+    """A summariser that keeps the oldest and the newest fact, unless `fails(prompt)`."""
+
+    async def summariser(request):
+        if fails(request.prompt):
+            summariser.refused += 1
+            raise ConnectionError
+        return await keeping(request)
+
+    keeping, summariser.refused = facts(), 0
+    return summariser
+
+
+async def nodes(store):
+    state = store.consumers.state((await store.window("chat")).target, "engine:lossless")
+    return [each.value["text"] for each in await state.items("node/")]
+
+
+@pytest.mark.parametrize("summariser", [unreliable(bool), None], ids=["failing", "absent"])
+async def test_summaries_made_without_the_model_are_made_again_once_it_answers(local, summariser):
+    async with lossless(local, summariser=summariser) as host:
+        await converse(host, 45)
+    assert "extractive" in (await local.window("chat")).summary.lower()
+
+    async with lossless(local, summariser=facts()) as host:
+        await converse(host, 15, start=45)
+        context = await host.assemble("chat")
+
+    assert all(text.startswith("From fact") for text in await nodes(local))
+    assert "From fact0x" in shown(context) and "extractive" not in shown(context).lower()
+    for entry in (await local.read("chat")).entries:
+        assert entry.seq in covered(context) or entry.message in context.messages
+
+
+async def test_messages_that_the_summariser_always_refuses_are_not_sent_for_ever(local):
+    summariser = unreliable(lambda prompt: "<user>Remember fact1x" in prompt)
+    async with lossless(local, summariser=summariser) as host:
+        await converse(host, 45)
+    assert summariser.refused == 4 * 3  # the first time and three more, of three attempts each
+    assert sum(not text.startswith("From fact") for text in await nodes(local)) == 1
