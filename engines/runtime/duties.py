@@ -30,9 +30,13 @@ class Duties:
         settings: Settings,
         *,
         jobs: Mapping[str, Job],
-        prefix: str,
+        prefix: str | None,
         concurrency: int,
     ) -> None:
+        """With no `prefix`, only for the conversations that this runtime has served.
+
+        Another host on the store may run the same engine with another summariser or budget.
+        """
         self._runtime, self._settings = runtime, settings
         self._jobs, self._prefix, self._concurrency = jobs, prefix, concurrency
         self._round = asyncio.Lock()
@@ -101,7 +105,10 @@ class Duties:
             if self.stopping:
                 return False
             names = [INDEX, *await self.names()]
-            due = await store.work.due(names, prefix=self._prefix, waited=waited)
+            served = self._runtime.memos if self._prefix is None else None
+            due = await store.work.due(
+                names, prefix=self._prefix or "", among=served, waited=waited
+            )
             random.shuffle(due)  # every worker sees the same list
             unindexed = [key for key, name in due if name == INDEX]
             work: dict[tuple[str, str], Callable[[], Awaitable[object]]] = {}

@@ -106,7 +106,7 @@ class Host:
         self._duties: Duties | None = None
         self._serving: asyncio.Task[None] | None = None
         if background and not store.backend.read_only:
-            self._duties = Duties(self.runtime, self.settings, jobs={}, prefix="", concurrency=2)
+            self._duties = Duties(self.runtime, self.settings, jobs={}, prefix=None, concurrency=2)
 
     async def __aenter__(self) -> Self:
         try:
@@ -220,16 +220,22 @@ class Host:
     ) -> Context:
         """What the model would see, outside any turn. The prompt is not stored.
 
-        With `compact=False`, or on a read-only store, what does not fit is only left out.
+        With `compact=False`, or on a read-only store, what does not fit is only left out. So it is
+        under a `token_budget` that is smaller than the host's, unless `context_window` is given.
         """
-        scope = await self._scope("agent-run", conversation, self.settings.overridden(overrides))
+        settings = self.settings.overridden(overrides)
+        lasting = replace(settings, token_budget=self.settings.token_budget)
+        one_off = "context_window" not in overrides and settings.budget < lasting.budget
+        scope = await self._scope("agent-run", conversation, lasting if one_off else settings)
         records = [] if prompt is None else inputs.records(_input(prompt, scope.settings))
         draft = [self.runtime.items.of(codec.decode(record.body)) for record in records]
         first_sight = not scope.memo.bootstrapped
         await delivery.ready(scope, upkeep=compact)
         if compact and scope.engine.in_background and not self.store.backend.read_only:
             await self._warm_up(scope, first_sight)
-        return (await Assembly(scope, None, compact=compact).assemble(records, draft)).context
+        scope.settings = settings
+        assembly = Assembly(scope, None, compact=compact and not one_off)
+        return (await assembly.assemble(records, draft)).context
 
     async def catch_up(self, conversation: Place, **overrides: Unpack[Overrides]) -> None:
         """Give the engine the turns committed straight to the store, and await its maintenance."""

@@ -80,7 +80,12 @@ def any_due(connection: Connection, names: Collection[str]) -> bool:
 
 
 def due(
-    connection: Connection, names: Collection[str], prefix: str, limit: int, waited: int = 0
+    connection: Connection,
+    names: Collection[str],
+    prefix: str,
+    limit: int,
+    waited: int = 0,
+    among: list[str] | None = None,
 ) -> list[tuple[str, str]]:
     """The session keys and names of the consumers that have waited longest."""
     found: list[tuple[str, str]] = []
@@ -88,6 +93,8 @@ def due(
         query = select(_key_of).where(_c.name == name, _c.due_at <= Now() - waited)
         if prefix and name != INDEX:
             query = query.where(under(_key_of, prefix))
+        if among is not None and name != INDEX:
+            query = query.where(_key_of.in_(among))
         keys = connection.scalars(query.order_by(_c.due_at).limit(limit))
         found += [(key, name) for key in keys]
     return found

@@ -26,9 +26,18 @@ class Work:
         return await self._backend.write(due.forget, inputs.key(name, "consumer's name"))
 
     async def due(
-        self, names: Collection[str], *, prefix: str = "", limit: int = 256, waited: float = 0
+        self,
+        names: Collection[str],
+        *,
+        prefix: str = "",
+        among: Collection[str] | None = None,
+        limit: int = 256,
+        waited: float = 0,
     ) -> list[tuple[str, str]]:
-        """Session keys and names of work that has been due for `waited` seconds, oldest first."""
+        """Session keys and names of work that has been due for `waited` seconds, oldest first.
+
+        `prefix` and `among` narrow the conversations, for every consumer but the index.
+        """
         read = self._backend.read
         while await read(due.any_changed, snapshot=False):
             swept = await self._backend.write(due.sweep, _SWEEP)
@@ -36,7 +45,8 @@ class Work:
                 break
         if not await read(due.any_due, names, snapshot=False):
             return []
-        return await read(due.due, names, prefix, limit, round(waited * 1e6))
+        keys = None if among is None else [*among]
+        return await read(due.due, names, prefix, limit, round(waited * 1e6), keys)
 
     async def list(self, *, prefix: str = "", limit: int = 1000) -> list[Consumer]:
         """The consumers that are failing or parked, then those that are running or due."""

@@ -275,3 +275,54 @@ async def test_a_silent_overflow_brings_a_compaction(local, stop, text, calls_ma
         turn = await run(host, "k", "go", model)
         assert "<summary>" in shown(await chat(host, 10))
     assert turn.messages == [user("go"), reply("ok")] and len(model.contexts) == calls_made
+
+
+async def test_the_next_compaction_after_an_outage_goes_back_to_the_originals(local):
+    async def summariser(request):
+        prompts.append(request.prompt)
+        if round in (1, 2):
+            raise ConnectionError
+        return f"Gist {round}."
+
+    async with Host(local, summariser=summariser) as host:
+        for round in range(4):
+            prompts = []
+            await fill(local, 6, make=bulky(100), start=round * 6)
+            assert (await host.compact("chat", force=True)).compacted
+
+    [prompt], window = prompts, await local.window("chat")
+    first = (await local.sessions("chat"))[1].first_kept_seq
+    for entry in (await local.read("chat")).entries[::4]:
+        due = first <= entry.seq < window.entries[0].seq
+        assert prompt.count(f"<user>{entry.message['content']}</user>") == due
+    assert "Gist 0." in prompt and "extractive" not in prompt.lower()
+
+
+async def test_a_message_that_the_summariser_refuses_does_not_spoil_every_later_summary(local):
+    async def summariser(request):
+        return "" if "<user>question 0</user>" in request.prompt else "The gist."
+
+    async with Host(local, summariser=summariser) as host:
+        for round in range(5):
+            await fill(local, 6, make=bulky(100), start=round * 6)
+            outcome = await host.compact("chat", force=True)
+    assert outcome.details["method"] == "model"
+
+
+async def test_a_hosts_summariser_gets_only_the_conversations_that_this_host_has_served(store):
+    async def summariser(request):
+        prompts.append(request.prompt)
+        return "The gist."
+
+    prompts = []
+    async with Host(store, "lossless", context_window=8000) as theirs:
+        await chat(theirs, 100, conversation="theirs")
+    await fill(store, 20, make=lambda n: [user(f"Private. {words(200, n)}")], key="theirs")
+    async with Host(store, "lossless", context_window=8000, summariser=summariser) as host:
+        await chat(host, 100)
+        await host.idle()
+        await fill(store, 20, make=bulky(200))
+        await host.idle()
+
+    assert prompts and "Private" not in str(prompts)
+    assert (await store.consumers.get("theirs", "engine:lossless/maintain")).state == "due"

@@ -270,3 +270,17 @@ async def test_a_look_without_compaction_changes_nothing_even_in_the_background(
     async with Host(local, choice) as host:
         await host.assemble("chat", token_budget=2000, compact=False)
     assert len(await local.sessions("chat")) == 1
+
+
+@pytest.mark.parametrize("choice", ["legacy", "lossless", "retrieval"])
+async def test_a_small_budget_for_one_assembly_shrinks_that_context_alone(local, choice):
+    await fill(local, 30, make=bulky(200))
+    async with Host(local, choice) as host:
+        small = await host.assemble("chat", prompt="Which?", token_budget=5000)
+        await host.idle()
+        assert (await host.assemble("chat")).messages == await stored(local)
+    assert size(small) <= 5000 and small.left_out
+
+    async with Host(local, choice, token_budget=5000) as host:
+        await host.assemble("chat", token_budget=5000)
+    assert len(await local.sessions("chat")) > 1
