@@ -1,4 +1,6 @@
+import html
 import json
+from urllib.parse import quote, quote_plus
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +12,10 @@ from transcript.log.eraser import MARKER, Eraser
 from transcript.messages import dialect_of, links_of
 
 SECRET = "sk-9f3k"
+
+
+def all_escaped(text):
+    return "".join(f"\\u{ord(character):04x}" for character in text)
 
 
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
@@ -137,3 +143,15 @@ def test_a_signed_block_that_is_not_touched_stays():
 def test_text_that_cannot_be_erased_safely_is_refused(text):
     with pytest.raises(InvalidInput):
         Eraser(text)
+
+
+@pytest.mark.parametrize("secret", ["wJal/K7+bPx=", "pass word&é", "a\\b'c\"d"])
+@pytest.mark.parametrize(
+    "spell",
+    [quote, quote_plus, lambda text: repr(text)[1:-1], html.escape, all_escaped],
+    ids=["url", "form", "repr", "html", "escapes"],
+)
+def test_text_is_found_as_a_url_a_repr_or_a_page_spells_it(secret, spell):
+    written, eraser = f"key={spell(secret)};", Eraser(secret)
+    assert eraser.may_be_in(json.dumps({"content": written}))
+    assert eraser.text(written) == f"key={MARKER};"

@@ -1,10 +1,12 @@
 """Taking one literal text out of JSON values, however often it was escaped on the way in."""
 
+import html
 import json
 import re
 from contextlib import suppress
 from itertools import groupby
 from typing import Any
+from urllib.parse import quote
 
 from transcript.errors import InvalidInput
 from transcript.messages import dialect_of, links_of
@@ -14,7 +16,7 @@ MARKER = "[erased]"
 LONGEST = 16_384  # characters
 
 _SLASHES = 16  # what one backslash has become, four strings deep
-_SHORT_ESCAPES = {'"': '"', "/": "/", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
+_SHORT_ESCAPES = dict(zip("\"'/\b\f\n\r\t", "\"'/bfnrt", strict=True))
 _ARGUMENTS = ("arguments", "args", "input")
 # Replacing any part of these would leave messages and summaries that nothing can read.
 _FORMAT = """role system developer user assistant content type input_text output_text thinking
@@ -39,13 +41,15 @@ class Eraser:
                 "would make them unreadable. Give a longer text."
             )
         self._text = text
-        self._sign = "\\" if set(text) & {"\\", *_SHORT_ESCAPES} else "\\u"
+        self._signs = {"\\" if set(text) & {"\\", *_SHORT_ESCAPES} else "\\u"}
+        self._signs |= {way[0] for character in set(text) for way in _on_the_web(character)}
         self._spellings = re.compile(_spellings(text))
 
     def may_be_in(self, written: str) -> bool:
         """A quick test of text or of undecoded JSON, which never misses."""
         return self._text in written or (
-            self._sign in written and self._spellings.search(written) is not None
+            any(sign in written for sign in self._signs)
+            and self._spellings.search(written) is not None
         )
 
     def survives_in(self, written: str) -> bool:
@@ -97,19 +101,27 @@ class Eraser:
 
 
 def _spellings(text: str) -> str:
-    """A pattern for the text, with each character as itself or as any JSON escape of it."""
+    """A pattern for the text, with each character as itself or as any escape of it."""
     slashes, pattern = rf"\\{{1,{_SLASHES}}}", ""
     for character, run in groupby(text):
         count = len(list(run))
-        if character == "\\":
-            pattern += rf"\\{{{count},{count * _SLASHES}}}"
-            continue
         units = character.encode("utf-16-be", "surrogatepass").hex(" ", 2).split()
-        ways = [re.escape(character), "".join(f"{slashes}u(?i:{unit})" for unit in units)]
+        ways = ["".join(f"{slashes}u(?i:{unit})" for unit in units)]
+        ways += [f"(?i:{re.escape(way)})" for way in _on_the_web(character)]
+        if character == "\\":
+            pattern += rf"(?:(?:{'|'.join(ways)}){{{count}}}|\\{{{count},{count * _SLASHES}}})"
+            continue
         if character in _SHORT_ESCAPES:
             ways.append(slashes + _SHORT_ESCAPES[character])
-        pattern += f"(?:{'|'.join(ways)})" * count
+        pattern += f"(?:{'|'.join(ways)}|{re.escape(character)})" * count
     return pattern
+
+
+def _on_the_web(character: str) -> list[str]:
+    """How a URL, a form or HTML writes a character, where that is not as itself."""
+    ways = [quote(character, safe="", errors="surrogatepass"), html.escape(character)]
+    ways += {" ": ["+"], "'": ["&#39;"]}.get(character, [])
+    return [way for way in ways if way != character]
 
 
 def _parsed(text: str) -> Any:

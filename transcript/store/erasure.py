@@ -28,7 +28,8 @@ _ADVICE = {
     "postgresql": "PostgreSQL keeps old row versions and sampled statistics until `transcript "
     "vacuum --full`, and its WAL, archives and replicas until they are recycled.",
     "copies": "Backups, exports, disk snapshots, the memory of running processes and model "
-    "providers keep their copies. If the text is a credential, revoke it.",
+    "providers keep their copies, and a fragment, a paraphrase, base64 or encrypted reasoning "
+    "cannot be found. If the text is a credential, revoke it.",
 }
 
 
