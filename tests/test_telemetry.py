@@ -72,3 +72,13 @@ def test_commits_assembly_compaction_and_lag_are_reported_without_anything_that_
 def test_nothing_of_it_is_loaded_unless_the_application_did(tmp_path):
     done = python("-c", WORK + "assert 'opentelemetry' not in sys.modules", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
+
+
+def test_an_api_too_old_to_take_bucket_advice_fails_no_commit(tmp_path):
+    old = """
+from opentelemetry.sdk.metrics import Meter
+create = Meter.create_histogram
+Meter.create_histogram = lambda self, name, unit="", description="": create(self, name, unit)
+"""
+    done = python("-c", SET_UP + old + WORK + REPORT, cwd=tmp_path)
+    assert done.returncode == 0 and "transcript.operation.duration" in done.stdout, done.stderr

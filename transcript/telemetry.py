@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
+from inspect import signature
 from typing import Any
 
 Attributes = dict[str, str | int | bool]
@@ -75,10 +76,12 @@ def _instruments() -> tuple[Any, Any, Any]:
     from opentelemetry import metrics, trace
 
     meter = metrics.get_meter("transcript")
+    # The version is the application's choice, and before 1.30 there is no such advice.
+    advice: dict[str, Any] = {"explicit_bucket_boundaries_advisory": _BUCKETS}
+    if not advice.keys() <= signature(meter.create_histogram).parameters.keys():
+        advice = {}
     return (
         trace.get_tracer("transcript"),
-        meter.create_histogram(
-            "transcript.operation.duration", "s", explicit_bucket_boundaries_advisory=_BUCKETS
-        ),
+        meter.create_histogram("transcript.operation.duration", "s", **advice),
         meter.create_histogram("transcript.consumer.lag", "{entry}"),
     )

@@ -26,6 +26,11 @@ _ABOUT = (
 
 
 def server(store: Store, prefix: str = "") -> MCPServer:
+    if prefix[-1:].isalnum():
+        raise InvalidInput(
+            f"The prefix is {prefix!r}. End it with a separator, as in 'user-7/', "
+            "or it would serve 'user-70' too."
+        )
     served = MCPServer("transcript", instructions=_ABOUT)
 
     def tool(function: Callable[P, Awaitable[Json]]) -> None:

@@ -41,7 +41,7 @@ _OTHER_FAULT = _any_of(
 )
 _OVERFLOW = _any_of(
     r"request_too_large|context_overflow|context overflow:",
-    r"context[ _](?:length|window)[ _]exceeded",
+    r"context[ _]?(?:length|window)[ _]?exceeded",
     r"\b413\b…too large|\b413 (?:status code )?\(no body\)",
     r"(?:invalid_argument|input exceeds)…maximum number of tokens",
     r"prompt (?:is )?too long|maximum prompt length is N|prompt exceeds max(?:imum)? length",
@@ -119,7 +119,8 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
 
 
 def _text(error: BaseException) -> str:
-    fields = (error, getattr(error, "code", None), getattr(error, "body", None))
+    code, body = getattr(error, "code", None), getattr(error, "body", None)
+    fields = (type(error).__name__, error, code, body)
     return "\n".join(clip(str(field), _LONGEST_TEXT) for field in fields if field).lower()
 
 

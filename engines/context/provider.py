@@ -10,7 +10,7 @@ def provider_summariser(name: str) -> Summariser:
     """The provider's SDK takes its key and address from the environment, and obeys rate limits."""
     try:
         from pydantic_ai.direct import model_request
-        from pydantic_ai.exceptions import UserError
+        from pydantic_ai.exceptions import UnexpectedModelBehavior, UserError
         from pydantic_ai.messages import ModelRequest
         from pydantic_ai.models import infer_model
     except ImportError as error:
@@ -32,6 +32,8 @@ def provider_summariser(name: str) -> Summariser:
         response = await model_request(
             model, [prompt], model_settings={"max_tokens": request.max_tokens, "timeout": _TIMEOUT}
         )
+        if response.finish_reason in ("length", "content_filter", "error"):
+            raise UnexpectedModelBehavior("The summary was cut off.")
         return response.text or ""
 
     return summariser

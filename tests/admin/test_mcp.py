@@ -6,6 +6,7 @@ from mcp import Client, StdioServerParameters
 
 from tests.support.messages import tool_turn, user
 from tests.support.stores import dump, fill
+from transcript import InvalidInput
 from transcript_admin.mcp import server
 
 
@@ -58,3 +59,8 @@ async def test_a_key_outside_the_prefix_looks_like_one_that_does_not_exist(store
             await use(client, tool, key=key, **arguments) for key in ("u8/chat", "u7/chat")
         ]
     assert hidden.replace("u8", "u7") == absent and "no conversation" in absent
+
+
+async def test_a_prefix_that_would_take_in_a_neighbour_is_refused(store):
+    with pytest.raises(InvalidInput, match="separator"):
+        server(store, "u7")

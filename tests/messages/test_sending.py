@@ -44,6 +44,34 @@ def test_shortening_keeps_arguments_json_and_signed_blocks_whole():
     assert (shorter["content"], dialect.signed(shorter)) == ("lo", [signed])
 
 
+def test_shortening_spares_the_arguments_of_a_signed_call():
+    call = {"id": "a", "function": {"name": "write", "arguments": '{"line": "long"}'}}
+    signed = call | {"extra_content": {"google": {"thought_signature": "s"}}}
+    message = {"role": "assistant", "content": "long", "tool_calls": [signed]}
+    shorter = dialect_of(message).shorten(message, lambda text: text[:2])
+    assert shorter == message | {"content": "lo"}
+
+
+def test_a_call_that_runs_asynchronously_is_sent_back_as_one():
+    call = {"type": "function_call", "call_id": "a", "name": "t", "arguments": "{}", "async": True}
+    assert DIALECTS["openai-responses"].sendable(call) == [call]
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["reasoning_deadline", "current_time_reminder", "configuration_update", "compaction_trigger"],
+)
+def test_an_item_that_only_responses_knows_is_sent_to_no_other_provider(kind):
+    item = {"type": kind, "id": "1"}
+    assert DIALECTS["openai-responses"].sendable(item) == [item]
+    assert DIALECTS["anthropic"].sendable(item) == DIALECTS["openai-chat"].sendable(item) == []
+
+
+def test_a_reply_that_the_server_timed_out_on_does_not_end_its_turn():
+    reply = {"role": "assistant", "content": "So far", "stop_reason": "server_timeout"}
+    assert not dialect_of(reply).is_final(reply)
+
+
 @pytest.mark.parametrize(
     "response",
     [

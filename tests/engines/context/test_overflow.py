@@ -2,6 +2,7 @@ import anthropic
 import httpx2
 import openai
 import pytest
+from pydantic_ai.exceptions import ModelContextWindowExceededError
 
 from engines.context.overflow import Overflow, overflow_of, silent_overflow
 
@@ -68,3 +69,7 @@ def test_an_sdk_error_is_read_by_body_and_status_through_its_wrappers(sdk):
 def test_usage_shows_a_silent_overflow(stop, sent, received, expected):
     usage = {"input_tokens": sent, "output_tokens": received}
     assert silent_overflow(stop_reason=stop, context_window=1000, **usage) is expected
+
+
+def test_an_error_whose_class_alone_names_an_overflow_is_one():
+    assert overflow_of(ModelContextWindowExceededError("m", "Too much."))

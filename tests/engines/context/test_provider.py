@@ -13,6 +13,8 @@ from tests.support.agents import bulky
 from tests.support.stores import fill
 from transcript import InvalidInput
 
+CUT_OFF = "## Requests\nThe user asked for"
+
 
 class Api(BaseHTTPRequestHandler):
     def do_POST(self):
@@ -26,7 +28,7 @@ class Api(BaseHTTPRequestHandler):
             return
         choice = {
             "index": 0,
-            "finish_reason": "stop",
+            "finish_reason": "length" if step == CUT_OFF else "stop",
             "message": {"role": "assistant", "content": step},
         }
         answer = {
@@ -71,6 +73,7 @@ def api(monkeypatch):
         ([429], "extractive"),
         ([401], "extractive"),
         ([""], "extractive"),
+        ([CUT_OFF, "The gist."], "model"),
     ],
 )
 async def test_a_summary_comes_from_the_provider_or_falls_back(

@@ -16,6 +16,7 @@ from tests.support.agents import Spy, bulky, chat, engine, run, shown, words
 from tests.support.messages import calls, exchange, reply, user
 from tests.support.stores import fill, stored
 from transcript import Replacement
+from transcript.messages import count_tokens
 
 
 def summarising(text="The gist."):
@@ -37,7 +38,7 @@ async def test_manual_compaction_follows_instructions_and_reports_its_effect(sto
     window = await store.window("chat")
     assert (outcome.ok, outcome.compacted, outcome.summary) == (True, True, "The gist.")
     assert outcome.session_target == window.target and window.messages[0]["role"] == "user"
-    assert outcome.tokens_after == window.tokens < outcome.tokens_before / 3
+    assert 0 <= window.tokens - outcome.tokens_after < 20  # lossless then adds a heading / 3
     assert "Keep the file names." in summariser.requests[0].prompt
     assert len(await stored(store)) == 40
 
@@ -50,7 +51,10 @@ async def test_compacting_the_oldest_share_leaves_the_rest_word_for_word(local, 
 
     covered = outcome.details["messages_covered"]
     assert 22 <= covered <= 27 and outcome.details["through_seq"] == covered
-    assert (await local.window("chat")).messages == (await stored(local))[covered:]
+    window, everything = await local.window("chat"), await stored(local)
+    assert window.messages == everything[covered:]
+    assert outcome.tokens_before == sum(map(count_tokens, everything))
+    assert 0 <= window.tokens - outcome.tokens_after < 20  # lossless then adds a heading
 
 
 @pytest.mark.parametrize("turns", [0, 1])

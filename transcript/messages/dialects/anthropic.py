@@ -36,7 +36,7 @@ _BLOCKS = frozenset(
     )
 )
 _BLOCK_FIELDS = frozenset(("source", "tool_use_id", "citations"))
-_UNFINISHED = ("tool_use", "pause_turn", "compaction")
+_UNFINISHED = ("tool_use", "pause_turn", "compaction", "server_timeout")
 _THINKING = ("thinking", "redacted_thinking")
 _REQUEST_FIELDS = {
     "text": ("text", "citations"),

@@ -44,6 +44,8 @@ _ITEM_ROLES: dict[str, Role] = {
     **dict.fromkeys(_CALLS, "assistant"),
     **dict.fromkeys(_RESULTS, "tool"),
     "reasoning": "assistant",
+    "reasoning_deadline": "assistant",
+    "current_time_reminder": "assistant",
     "web_search_call": "assistant",
     "file_search_call": "assistant",
     "code_interpreter_call": "assistant",
@@ -55,6 +57,8 @@ _ITEM_ROLES: dict[str, Role] = {
     "mcp_approval_request": "assistant",
     "mcp_approval_response": "tool",
     "compaction": "other",
+    "compaction_trigger": "other",
+    "configuration_update": "other",
     "item_reference": "other",
 }
 _BLOCKS = frozenset(("input_text", "output_text", "input_image", "input_file"))
@@ -65,8 +69,8 @@ _BLANK_SCREEN = (
 )
 _REQUEST_FIELDS = {
     "": ("role", "content", "status", "phase"),
-    "function_call": ("call_id", "name", "arguments", "caller", "namespace", "status"),
-    "custom_tool_call": ("call_id", "name", "input", "caller", "namespace"),
+    "function_call": ("call_id", "name", "arguments", "async", "caller", "namespace", "status"),
+    "custom_tool_call": ("call_id", "name", "input", "async", "caller", "namespace"),
     "function_call_output": ("call_id", "output", "caller", "name", "namespace", "status"),
     "custom_tool_call_output": ("call_id", "output", "caller", "status"),
 }
