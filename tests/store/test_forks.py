@@ -99,3 +99,14 @@ async def test_a_fork_does_not_slip_under_a_turn_that_is_under_way(store):
         await store.fork("chat", "child")
 
     assert (await attempt.commit()).status == "committed"
+
+
+async def test_a_conversation_cannot_become_a_fork_of_its_own_fork(store):
+    attempt = await store.drafts.admit("chat", [user("never mind")], advancement_key="k")
+    await store.fork("chat", "child")
+    await attempt.discard()
+
+    with pytest.raises(Conflict, match="exists already"):
+        await store.fork("child", "chat")
+
+    assert (await store.delete("chat", forks=True)).deleted == ["chat", "child"]

@@ -34,7 +34,9 @@ def fork(
     ).one()
     if existing and tuple(origin) == (parent.id, parent.session_key, through):
         return existing  # a retry
-    if existing or drafts.find(connection, child_key):
+    # One that never held more than a draft can still have forks, and the parent may be among them.
+    has_forks = connection.scalar(select(_c.id).where(_c.parent_id == child.id).limit(1))
+    if existing or has_forks or drafts.find(connection, child_key):
         raise Conflict(f"{child_key!r} exists already. Give the fork a new key, or delete it.")
 
     def copy(table: Table, position: str, **changed: int) -> None:

@@ -1,0 +1,494 @@
+"""What the manual says that a store does, as lists in memory. It shares no code with the store.
+
+Each operation checks, and only then changes anything. Where several refusals apply and the manual
+gives them no order, it allows any. Messages are in the chat dialect, with results after their call.
+"""
+
+from copy import deepcopy
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from transcript import (
+    Conflict,
+    DraftBusy,
+    InvalidInput,
+    KeyConflict,
+    LeaseLost,
+    NotFound,
+    RewriteRefused,
+    StaleCursor,
+    StaleRewrite,
+    StaleTarget,
+    TurnConflict,
+)
+
+MARKER = "[erased]"
+
+
+class Refused(Exception):
+    """Its arguments are the errors that the store may raise."""
+
+
+def refuse(*reasons):
+    if errors := [error for error, applies in reasons if applies]:
+        raise Refused(*errors)
+
+
+@dataclass(eq=False)
+class Entry:
+    seq: int
+    kind: str
+    key: str | None = None
+    revisions: list = field(default_factory=list)
+    aborted: bool = False
+    retracted: bool = False
+    pinned: bool = False
+    summary: str | None = None
+    cut: int = 1  # the first position that a session keeps
+    predecessor: int = 0
+    touches: tuple = ()  # the positions that an event changed
+    id: str | None = None  # the store's choice, kept from the first sight of it
+
+    @property
+    def message(self):
+        return self.revisions[-1]
+
+    @property
+    def visible(self):
+        return self.kind == "message" and not self.retracted
+
+
+@dataclass(eq=False)
+class Draft:
+    key: str
+    messages: list
+    after_key: str | None
+    replaces: str | None
+    holder: object = None
+
+
+@dataclass(eq=False)
+class Log:
+    name: str
+    entries: list = field(default_factory=list)
+    draft: Draft | None = None
+    parent: "Log | None" = None
+    origin: tuple | None = None  # the key and position that it was forked from
+
+    def append(self, kind, **facts):
+        self.entries.append(Entry(len(self.entries) + 1, kind, **facts))
+        return self.entries[-1]
+
+    def of(self, kind):
+        return [entry for entry in self.entries if entry.kind == kind]
+
+    def turn(self, key):
+        return [entry for entry in self.of("message") if entry.key == key]
+
+    def visible(self, start=1):
+        return [entry for entry in self.entries[start - 1 :] if entry.visible]
+
+    @property
+    def listed(self):
+        return bool(self.entries or self.origin)
+
+    @property
+    def last_key(self):
+        return next((entry.key for entry in reversed(self.visible())), "")
+
+    @property
+    def reset_at(self):
+        return max((entry.seq for entry in self.of("reset")), default=0)
+
+    @property
+    def sessions(self):
+        later = [entry for entry in self.entries if entry.kind in ("compaction", "reset")]
+        return [Entry(0, "start"), *later]
+
+    @property
+    def live(self):
+        return [session for session in self.sessions if not session.retracted][-1]
+
+    def has_moved_past(self, after_key):
+        if after_key is None:
+            return False
+        seen = self.turn(after_key)
+        return bool(self.visible(seen[-1].seq + 1) if seen else after_key or self.visible())
+
+    def retry(self, key, messages):
+        """Whether the retry differs, or None if an erasure leaves nothing to compare with."""
+        turn = self.turn(key)
+        first = [entry.revisions[0] for entry in turn]
+        erased = {seq for event in self.of("erasure") for seq in event.touches}
+        if any(entry.seq in erased for entry in turn) or MARKER in str(first):
+            return None
+        refuse((KeyConflict, opens_otherwise(first, messages)))
+        return first != messages
+
+    def store(self, key, messages, pinned=(), aborted=False):
+        for n, message in enumerate(messages):
+            revisions = [deepcopy(message)]
+            self.append(
+                "message", key=key, revisions=revisions, pinned=n in pinned, aborted=aborted
+            )
+
+    def abort(self):
+        if self.draft:
+            self.store(self.draft.key, self.draft.messages, aborted=True)
+            self.draft = None
+
+    def hide(self, start):
+        hidden = self.visible(start)
+        if hidden:
+            for entry in hidden + [each for each in self.of("compaction") if each.cut > start]:
+                entry.retracted = True
+            self.append("retraction", touches=(start,))
+        return len(hidden)
+
+    def erase(self, text):
+        def scrub(message):
+            found = text in (message["content"] or "")
+            if found:
+                message["content"] = message["content"].replace(text, MARKER)
+            return found
+
+        touched = []
+        for entry in self.entries:
+            found = [scrub(revision) for revision in entry.revisions]
+            if entry.kind == "message" and found[-1]:
+                entry.revisions.append(deepcopy(entry.message))
+            if text in (entry.summary or ""):
+                entry.summary = entry.summary.replace(text, MARKER)
+                found.append(True)
+            touched += [entry.seq] if any(found) else []
+        drafted = [scrub(message) for message in self.draft.messages] if self.draft else []
+        if not touched and not any(drafted):
+            return False
+        if self.draft:
+            self.draft.holder = None
+        self.append("erasure", touches=tuple(touched))
+        return True
+
+
+@dataclass(frozen=True)
+class Target:
+    """With no log, it is only a session key."""
+
+    name: str
+    log: Log | None = None
+    session: int = 0
+    head: int = 0
+
+
+@dataclass(eq=False)
+class Attempt:
+    target: Target
+    key: str
+    messages: list
+    after_key: str | None
+
+
+def opens_otherwise(stored, retried):
+    def opening(messages):
+        return list(takewhile(lambda message: message["role"] in ("system", "user"), messages))
+
+    return MARKER not in str(stored) and opening(stored) != opening(retried)
+
+
+def links(message):
+    return message["role"], message.get("tool_calls"), message.get("tool_call_id")
+
+
+class Reference:
+    def __init__(self):
+        self.logs = {}
+
+    def log(self, name):
+        """An unwritten key reads as empty."""
+        return self.logs.get(name) or Log(name)
+
+    def target(self, name):
+        log = self.logs.get(name)
+        return Target(name, log, log.live.seq, len(log.entries)) if log else Target(name)
+
+    def stale(self, target):
+        log = self.logs.get(target.name)
+        gone = target.log and (target.log is not log or target.session < log.reset_at)
+        return StaleTarget, gone
+
+    def absent(self, target):
+        return NotFound, target.name not in self.logs
+
+    def keep(self, log):
+        self.logs[log.name] = log
+        return log
+
+    # Turns
+
+    def commit(self, target, key, messages, after_key=None, replaces=None, pinned=()):
+        """The status, and whether it differs."""
+        log = self.log(target.name)
+        if log.turn(key):
+            return "duplicate", log.retry(key, messages)
+        drafted = log.draft and log.draft.key == key
+        refuse(
+            self.stale(target),
+            (TurnConflict, log.has_moved_past(after_key)),
+            (NotFound, replaces and not log.turn(replaces)),
+            (KeyConflict, drafted and opens_otherwise(log.draft.messages, messages)),
+        )
+        if drafted:
+            log.draft = None
+        if replaces:
+            log.hide(log.turn(replaces)[0].seq)
+        self.keep(log).store(key, messages, pinned)
+        return "committed", False
+
+    def admit(self, target, key, messages, after_key, replaces, interrupt):
+        """The attempt, or None if the key was committed before."""
+        log = self.log(target.name)
+        if log.turn(key):
+            log.retry(key, messages)
+            return None
+        draft = log.draft
+        busy = DraftBusy, draft and draft.holder and not interrupt
+        if draft and draft.key == key:
+            refuse(
+                self.stale(target), busy, (KeyConflict, opens_otherwise(draft.messages, messages))
+            )
+            return self._take(log)
+        unknown = replaces and not log.turn(replaces) and not (draft and draft.key == replaces)
+        refuse(
+            self.stale(target),
+            busy,
+            (TurnConflict, log.has_moved_past(after_key)),
+            (NotFound, unknown),
+        )
+        self.keep(log).abort()
+        seen = None if after_key is None else log.last_key  # its own abort is no conflict
+        log.draft = Draft(key, deepcopy(messages), seen, replaces)
+        return self._take(log)
+
+    def resume(self, target, interrupt):
+        log = self.log(target.name)
+        busy = log.draft and log.draft.holder and not interrupt
+        refuse(self.stale(target), (NotFound, not log.draft), (DraftBusy, busy))
+        return self._take(log)
+
+    def _take(self, log):
+        draft = log.draft
+        messages = deepcopy(draft.messages)
+        draft.holder = Attempt(self.target(log.name), draft.key, messages, draft.after_key)
+        return draft.holder
+
+    def holds(self, attempt):
+        draft = self.log(attempt.target.name).draft
+        return draft is not None and draft.holder is attempt
+
+    def add(self, attempt, step, position):
+        again = attempt.messages[position : position + len(step)]
+        refuse((LeaseLost, not self.holds(attempt)), (Conflict, again != step[: len(again)]))
+        attempt.messages += step[len(again) :]
+        self.log(attempt.target.name).draft.messages = deepcopy(attempt.messages)
+
+    def release(self, attempt):
+        if self.holds(attempt):
+            self.log(attempt.target.name).draft.holder = None
+
+    def finish(self, attempt, step):
+        log, messages = self.log(attempt.target.name), attempt.messages + step
+        if not log.turn(attempt.key):
+            refuse(
+                (LeaseLost, not self.holds(attempt)),
+                self.stale(attempt.target),
+                (TurnConflict, log.has_moved_past(attempt.after_key)),
+            )
+        replaces = log.draft and log.draft.replaces
+        return self.commit(attempt.target, attempt.key, messages, replaces=replaces)
+
+    def abort(self, attempt):
+        log = self.log(attempt.target.name)
+        if log.turn(attempt.key):
+            return "duplicate", log.retry(attempt.key, attempt.messages)
+        refuse((LeaseLost, not self.holds(attempt)))
+        log.abort()
+        return "committed", False
+
+    def discard(self, attempt):
+        log = self.log(attempt.target.name)
+        if log.draft or log.turn(attempt.key):  # with nothing left, it is a harmless retry
+            refuse((LeaseLost, not self.holds(attempt)))
+            log.draft = None
+
+    # Maintenance
+
+    def rewrite(self, target, replacements):
+        """Each is an entry, its new message and an expected revision. Returns how many changed."""
+        log = self.log(target.name)
+        changes = [each for each in replacements if each[0].message != each[1]]
+        erased = target.log and any(event.seq > target.head for event in log.of("erasure"))
+        refuse(
+            self.stale(target),
+            self.absent(target),
+            (StaleTarget, erased),
+            (RewriteRefused, any(entry not in log.entries for entry, _, _ in replacements)),
+            (RewriteRefused, any(links(entry.message) != links(new) for entry, new, _ in changes)),
+            (StaleRewrite, any(n not in (None, len(entry.revisions)) for entry, _, n in changes)),
+        )
+        for entry, new, _ in changes:
+            entry.revisions.append(deepcopy(new))
+        if changes:
+            log.append("rewrite", touches=tuple(entry.seq for entry, _, _ in changes))
+        return len(changes)
+
+    def restore(self, target, entry, revision):
+        self._find(target, entry, RewriteRefused, (NotFound, revision > len(entry.revisions)))
+        return self.rewrite(Target(target.name), [(entry, entry.revisions[revision - 1], None)])
+
+    def pin(self, target, entry, pinned):
+        log = self._find(target, entry, RewriteRefused)
+        if entry.pinned != pinned:
+            entry.pinned = pinned
+            log.append("rewrite")
+
+    def retract(self, target, entry):
+        log = self._find(target, entry, NotFound)
+        return 0 if entry.retracted else log.hide(entry.seq)
+
+    def pop(self, target):
+        if target.name not in self.logs:
+            return None
+        refuse(self.stale(target))
+        log = self.logs[target.name]
+        for entry in log.visible(log.reset_at + 1)[-1:]:
+            log.hide(entry.seq)
+            return entry
+        return None
+
+    def _find(self, target, entry, error, *others):
+        log = self.log(target.name)
+        refuse(self.stale(target), self.absent(target), (error, entry not in log.entries), *others)
+        return log
+
+    def succeed(self, target, summary, kept):
+        log = self.log(target.name)
+        refuse(
+            self.stale(target), self.absent(target), (NotFound, kept and kept not in log.entries)
+        )
+        target = target if target.log else self.target(target.name)
+        [session] = [each for each in log.sessions if each.seq == target.session]
+        cut = kept.seq if kept else target.head + 1
+        refuse((InvalidInput, cut < session.cut))
+        while (ahead := log.visible(cut)) and ahead[0].message["role"] == "tool":
+            cut = ahead[0].seq - 1
+        for first in log.of("compaction"):
+            if (first.predecessor, first.cut, first.retracted) == (session.seq, cut, False):
+                return first
+        changed = any(
+            event.kind == "erasure" or min(event.touches, default=cut) < cut
+            for event in log.entries[target.head :]
+        )
+        refuse((StaleTarget, changed or log.live.seq != session.seq))
+        return log.append("compaction", summary=summary, cut=cut, predecessor=session.seq)
+
+    def reset(self, target, key):
+        log = self.log(target.name)
+        for first in log.of("reset"):
+            if key and first.key == key:
+                return first
+        refuse(self.stale(target))
+        self.keep(log).abort()
+        return log.append("reset", key=key, cut=len(log.entries) + 2, predecessor=log.live.seq)
+
+    def note(self, target, note, key):
+        log = self.log(target.name)
+        for first in log.of("note"):
+            if key and first.key == key:
+                return first
+        refuse(self.stale(target))
+        return self.keep(log).append("note", key=key, revisions=[deepcopy(note)])
+
+    # Copies and removal
+
+    def fork(self, target, name, through_key):
+        log, child = self.log(target.name), self.log(name)
+        turn = log.turn(through_key)
+        through = turn[-1].seq if turn else len(log.entries)
+        retry = child.parent is log and child.origin == (log.name, through)
+        refuse(
+            self.stale(target),
+            self.absent(target),
+            (InvalidInput, name == log.name or (turn and not any(each.visible for each in turn))),
+            (NotFound, through_key and not turn),
+            (Conflict, not retry and (child.listed or child.draft or self.forks(child))),
+        )
+        if not retry:
+            child.entries = deepcopy(log.entries[:through])
+            for entry in child.entries:
+                entry.id = None
+            child.parent, child.origin = log, (log.name, through)
+            self.keep(child)
+
+    def forks(self, log):
+        children = [each for each in self.logs.values() if each.parent is log]
+        return children + [each for child in children for each in self.forks(child)]
+
+    def delete(self, target, forks, dry_run):
+        """The keys that go, and those of the forks that survive."""
+        if target.name not in self.logs:
+            return set(), set()
+        refuse(self.stale(target))
+        log = self.logs[target.name]
+        copies = {each.name for each in self.forks(log)}
+        doomed = {log.name} | (copies if forks else set())
+        if not dry_run:
+            self.logs = {name: each for name, each in self.logs.items() if name not in doomed}
+            for each in self.logs.values():
+                each.parent = log.parent if each.parent is log else each.parent
+        return doomed, copies - doomed
+
+    def erase(self, text, name, dry_run):
+        """The keys of the conversations that held it. Without a name, it looks in all."""
+        refuse((NotFound, name and name not in self.logs))
+        scope = [self.logs[name], *self.forks(self.logs[name])] if name else self.logs.values()
+        return {log.name for log in scope if (deepcopy(log) if dry_run else log).erase(text)}
+
+    # Reading
+
+    def read(self, name, last, kinds, newest_first):
+        """All that lies beyond the last entry read."""
+        log = self.log(name)
+        refuse((StaleCursor, last and last not in log.entries))
+        entries = log.entries[::-1] if newest_first else log.entries
+        beyond = entries[entries.index(last) + 1 :] if last else entries
+        if kinds == "messages":
+            return [entry for entry in beyond if entry.visible]
+        return [entry for entry in beyond if kinds in ("all", entry.kind)]
+
+    def window(self, name, last, budget, before_key, cost):
+        """The summary, the entries, those that stand before them, and whether it is complete."""
+        log = self.log(name)
+        if before_key:
+            refuse((NotFound, name in self.logs and not log.turn(before_key)))
+            log = deepcopy(log)
+            for first in log.turn(before_key)[:1]:
+                log.hide(first.seq)
+        summary, whole = log.live.summary, log.visible(log.live.cut)
+        entries = whole if last is None else whole[max(0, len(whole) - last) :]
+        if budget is not None:
+            refuse((InvalidInput, cost(summary, []) > budget))
+            while cost(summary, entries) > budget:
+                entries = entries[1:]
+        while entries and entries[0].message["role"] == "tool":
+            entries = entries[1:]
+        earlier = takewhile(lambda each: each not in entries, log.visible(log.reset_at + 1))
+        standing = [each for each in earlier if each.pinned or each.message["role"] == "system"]
+        return summary, entries, standing, entries == whole
+
+    def search(self, words, name, current):
+        return {
+            (log.name, entry.seq)
+            for log in ([self.log(name)] if name else self.logs.values())
+            for entry in log.visible(log.reset_at + 1 if current else 1)
+            if set(words) <= set((entry.message["content"] or "").split())
+        }
