@@ -1,8 +1,12 @@
+from itertools import count
+from random import Random
+
 import pytest
 
 from tests.support.messages import reply, user
 from tests.support.stores import fill
 from transcript import InvalidCursor
+from transcript.log import conversations
 
 
 def keys(listing):
@@ -47,7 +51,7 @@ async def test_paging_neither_skips_nor_repeats_when_times_tie_and_the_clock_ste
     assert await rest(store, await store.conversations(limit=3), 3) == list("jihgfedcbakl")
 
 
-async def test_a_conversation_written_to_while_paging_keeps_its_place(store, clock):
+async def test_a_conversation_written_to_while_paging_is_listed_once(store, clock):
     await write(store, clock, "abcdef")
     first = await store.conversations(limit=2)
 
@@ -68,7 +72,7 @@ async def test_a_conversation_whose_draft_commits_while_paging_is_not_skipped(st
     clock.seconds += 1
     await attempt.commit([reply("at last")])
 
-    assert await rest(store, first) == list("dcba")
+    assert await rest(store, first) == list("dcab")
 
 
 async def test_a_fork_written_to_while_paging_is_not_repeated(store, clock):
@@ -100,3 +104,44 @@ async def test_a_cursor_of_another_listing_is_refused(store):
     for cursor in [*foreign, "", "junk", 1]:
         with pytest.raises(InvalidCursor):
             await store.conversations(cursor=cursor)
+
+
+async def test_writes_after_the_clock_steps_back_are_neither_skipped_nor_repeated(store, clock):
+    await write(store, clock, "abcdef")
+    first = await store.conversations(limit=2)
+
+    await write(store, clock, "a", start=1, tick=0)  # in among those listed
+    await write(store, clock, "f", start=1, tick=-3600)  # below those still to come
+
+    assert await rest(store, first) == list("feadcb")
+
+
+async def test_an_old_draft_that_is_aborted_while_paging_is_not_skipped(store, clock):
+    await write(store, clock, "abc")
+    clock.seconds += 1
+    attempt = await store.drafts.admit("a", [user("slow")], advancement_key="k")
+    await write(store, clock, "d")
+    first = await store.conversations(limit=2)
+
+    await attempt.abort()
+
+    assert await rest(store, first) == list("dcab")
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_a_long_listing_has_each_once_under_any_writes_and_a_bounded_cursor(
+    store, clock, monkeypatch, seed
+):
+    monkeypatch.setattr(conversations, "RECENT", 6)
+    names, chance = [f"chat-{n}" for n in range(30)], Random(seed)
+    await write(store, clock, names)
+    page, found, turns = await store.conversations(limit=2), [], count(1)
+    while page.items:
+        found += keys(page)
+        assert page.has_more == (len(found) < 30) and page.cursor.count("-") < 6
+        for name in [*chance.sample(names, 3), f"new-{len(found)}"]:
+            await write(store, clock, [name], start=next(turns), tick=chance.randint(-30, 30))
+        page = await store.conversations(cursor=page.cursor, limit=2)
+
+    assert sorted(found) == sorted(names)
+    assert found[6:] == sorted(found[6:], key=names.index, reverse=True)

@@ -2,11 +2,13 @@
 
 import re
 import reprlib
+from itertools import accumulate, pairwise
 
-from sqlalchemy import ColumnElement, Connection, case, func, select, tuple_, update
+from sqlalchemy import Connection, func, select, update
 
+from transcript import limits
 from transcript.db.query import Row
-from transcript.db.schema import conversations, entries, turns
+from transcript.db.schema import conversations
 from transcript.errors import InvalidCursor
 from transcript.log import heads, inputs
 from transcript.log.cursors import tag
@@ -15,11 +17,15 @@ from transcript.log.prefixes import under
 from transcript.messages.codec import decode
 from transcript.models import Conversation, Json, Listing, SessionTarget, to_datetime
 
+RECENT = 1_000  # conversations; a listing's pages are by time until it has given this many
+
 _c = conversations.c
 _DETAILS = _c["created_at", "metadata", "forked_from", "forked_at_seq"]
 # A draft alone, which readers do not see, makes no conversation.
 _described = select(*heads.COLUMNS, *_DETAILS).where((_c.head_seq > 0) | _c.metadata.is_not(None))
-_CURSOR = re.compile(r"l1\.([0-9a-f]{12})" + r"\.(-?[0-9]{1,18})" * 3)
+_NUMBER = "[0-9a-f]{1,15}"
+_STEPS = f"{_NUMBER}(?:-{_NUMBER}){{0,{RECENT + limits.PAGE_ENTRIES}}}"
+_CURSOR = re.compile(rf"l1\.([0-9a-f]{{12}})\.({_NUMBER})\.({_STEPS})")
 
 
 def find(connection: Connection, session_key: str) -> Conversation | None:
@@ -43,45 +49,34 @@ def listing(
     since: int | None = None,
     until: int | None = None,
 ) -> Listing:
-    """A page of conversations, in the order that their activity had when the first page was read.
+    """A page of those that existed at the first page. Whatever is written, each comes once.
 
-    One that is written to meanwhile keeps its place, so paging neither skips nor repeats it.
+    Times cannot tell what was listed already: a clock steps back, an old draft ends, a commit lands
+    later than its stamp. So the cursor names those listed by time, and once they are too many to
+    carry, the rest follow by id, which never changes.
     """
+    if cursor is None:
+        below, listed = (connection.scalar(select(func.max(_c.id))) or 0) + 1, set[int]()
+    else:
+        below, listed = _parse(cursor, prefix)
+    by_time = len(listed) < RECENT
     ours = _described.where(under(_c.session_key, prefix))
     ours = ours if since is None else ours.where(_c.updated_at >= since)
     ours = ours if until is None else ours.where(_c.created_at < until)
-    by_time = ours.add_columns(_c.updated_at.label("place"))
-    if cursor is None:
-        parts, as_of = [by_time], None
+    if by_time:  # the sum keeps the planner on the index of times
+        ours = ours.where(_c.id + 0 < below).order_by(_c.updated_at.desc(), _c.id.desc())
     else:
-        parsed = _CURSOR.fullmatch(cursor) if isinstance(cursor, str) else None
-        if parsed is None or parsed[1] != tag(prefix):
-            raise InvalidCursor(
-                f"{reprlib.repr(cursor)} is not a cursor of this listing. "
-                "Pass the previous page's with the same prefix, or None."
-            )
-        as_of, *last = map(int, parsed.groups()[1:])
-        then = _updated_as_of(as_of)
-        parts = [
-            by_time.where(tuple_(_c.updated_at, _c.id) < tuple(last)),
-            ours.add_columns(then.label("place")).where(
-                _c.updated_at > as_of, tuple_(then, _c.id) < tuple(last)
-            ),
-        ]
-    rows = [
-        row
-        for part in parts
-        for row in connection.execute(
-            part.order_by(part.selected_columns.place.desc(), _c.id.desc()).limit(limit + 1)
-        )
-    ]
-    rows.sort(key=lambda row: (row.place, row.id), reverse=True)
-    items = [_describe(row[:-1]) for row in rows[:limit]]
-    if not items:
+        ours = ours.where(_c.id < below).order_by(_c.id.desc())
+    found = connection.execute(ours.limit(len(listed) + limit + 1))
+    rows = [row for row in found if row.id not in listed]
+    if not rows:
         return Listing([], cursor if isinstance(cursor, str) else None, False)
-    end = rows[len(items) - 1]
-    as_of = rows[0].place if as_of is None else as_of
-    return Listing(items, f"l1.{tag(prefix)}.{as_of}.{end.place}.{end.id}", len(rows) > limit)
+    page = rows[:limit]
+    if by_time:
+        listed |= {row.id for row in page}
+    else:
+        below = page[-1].id
+    return Listing(list(map(_describe, page)), _cursor(prefix, below, listed), len(rows) > limit)
 
 
 def update_metadata(connection: Connection, target: SessionTarget, changes: Json) -> Json:
@@ -92,25 +87,20 @@ def update_metadata(connection: Connection, target: SessionTarget, changes: Json
     return merged
 
 
-def _updated_as_of(moment: int) -> ColumnElement[int]:
-    """What `updated_at` was then, or NULL if the conversation is younger."""
-    e = entries.c
-    # A draft's steps bear the times at which they were added, but entered the log with its last.
-    in_mid_turn = select(turns.c.last_seq).where(
-        turns.c.conversation_id == e.conversation_id,
-        turns.c.advancement_key == e.advancement_key,
-        e.seq.between(turns.c.first_seq, turns.c.last_seq - 1),
-    )
-    written = select(e.created_at).where(
-        e.conversation_id == _c.id,
-        e.seq > func.coalesce(_c.forked_at_seq, 0),  # what a fork copied is older than the fork
-        e.created_at <= moment,
-        in_mid_turn.scalar_subquery().is_(None),
-    )
-    return func.coalesce(
-        written.order_by(e.seq.desc()).limit(1).scalar_subquery(),
-        case((_c.created_at <= moment, _c.created_at)),
-    )
+def _cursor(prefix: str, below: int, listed: set[int]) -> str:
+    """The ids are written as the steps between them, which are mostly one or two digits."""
+    steps = [f"{high - low:x}" for low, high in pairwise([0, *sorted(listed)])]
+    return f"l1.{tag(prefix)}.{below:x}.{'-'.join(steps)}"
+
+
+def _parse(cursor: object, prefix: str) -> tuple[int, set[int]]:
+    parsed = _CURSOR.fullmatch(cursor) if isinstance(cursor, str) else None
+    if parsed is None or parsed[1] != tag(prefix):
+        raise InvalidCursor(
+            f"{reprlib.repr(cursor)} is not a cursor of this listing. "
+            "Pass the previous page's with the same prefix, or None."
+        )
+    return int(parsed[2], 16), set(accumulate(int(step, 16) for step in parsed[3].split("-")))
 
 
 def _describe(row: Row) -> Conversation:
