@@ -3,6 +3,7 @@
 from transcript.errors import (
     Busy,
     Conflict,
+    Damaged,
     DraftBusy,
     InvalidCursor,
     InvalidInput,
@@ -63,6 +64,7 @@ __all__ = [
     "Conflict",
     "Consumer",
     "Conversation",
+    "Damaged",
     "DeleteResult",
     "Derived",
     "Draft",

@@ -175,6 +175,20 @@ class SchemaMismatch(StoreError):
     """The database is not a transcript store of this version. It was left untouched."""
 
 
+class Damaged(StoreError, ValueError):
+    """A stored record is not as it was written."""
+
+    def __init__(self, record: str) -> None:
+        super().__init__(record)
+        self.record = record
+
+    def __str__(self) -> str:
+        return (
+            f"{self.record} is damaged. Run `transcript verify`, or store.verify(), to find all "
+            "the damage, and restore the store from a backup."
+        )
+
+
 class ReadOnly(StoreError):
     """A write was asked of a store that cannot be written."""
 

@@ -5,6 +5,7 @@ import pytest
 
 from tests.exchange.files import HEADER, chain, jsonl, load, log, problem_lines, said, window
 from tests.support.messages import exchange
+from tests.support.stores import dump
 from transcript.exchange import batches
 
 
@@ -203,3 +204,65 @@ async def test_importing_old_records_does_not_make_a_live_conversation_idle(stor
     await store.commit_turn("chat", exchange(0), advancement_key="today")
     await session(*chain("u1", "a1", "u2"))
     assert (await store.prune(older_than=timedelta(days=1))).pruned == []
+
+
+def saying(records, name, content):
+    next(record for record in records if record["id"] == name)["message"]["content"] = content
+    return records
+
+
+SIGNED = [{"type": "thinking", "thinking": "It is 4821.", "thinkingSignature": "abc"}]
+
+
+@pytest.mark.parametrize(
+    ("secret", "content"), [("sk-leaked", "the key is sk-leaked"), ("4821", SIGNED)]
+)
+async def test_a_return_to_an_old_branch_copies_it_as_erased(store, session, secret, content):
+    records = saying(chain("u1", "a1"), "a1", content)
+    records += [compaction("c", "a1", "a1", f"They said {secret}."), *chain("a2", after="u1")]
+    await session(*records)
+    await store.erase(text=secret, conversation="chat")
+    records += chain("u2", after="c")
+
+    first, again = await session(*records), await session(*records)
+
+    assert (first.messages, first.compactions, first.problems) == (2, 1, [])
+    assert (again.messages, again.problems) == (0, [])
+    stored = [entry.message for entry in await log(store) if entry.kind == "message"]
+    assert stored[3] == stored[1]
+    assert (await store.window("chat")).summary == "They said [erased]."
+
+
+async def test_new_records_that_repeat_erased_text_are_stored_without_it(store, session):
+    records = saying(chain("u1", "a1", "u2"), "u1", "Keys: sk-leaked, pw-leaked, and sk-leaked")
+    await session(*saying(records, "u2", "Try pw-leaked or sk-leaked, not sk-other.")[:2])
+    for secret in ("sk-leaked", "pw-leaked"):
+        await store.erase(text=secret, conversation="chat")
+    records += [
+        event("label", "n", "u2", label="sk-leaked"),
+        compaction("c", "n", "u2", "pw-leaked"),
+    ]
+
+    assert (await session(*records)).problems == (await session(*records)).problems == []
+
+    assert await window(store) == ["Try [erased] or [erased], not sk-other."]
+    assert "leaked" not in repr(await dump(store))
+
+
+@pytest.mark.parametrize(
+    ("stored", "secret", "in_file"),
+    [
+        ("It is sk-leaked", "sk-leaked", "It is on"),  # edited since
+        ("second to third to second to third", "second to third", None),  # which "to" stayed?
+    ],
+)
+async def test_a_doubtful_guess_at_what_was_erased_changes_no_new_record(
+    store, session, stored, secret, in_file
+):
+    records = saying(chain("u1", "a1", "u2"), "u1", stored)
+    await session(*records[:2])
+    await store.erase(text=secret, conversation="chat")
+
+    await session(*saying(saying(records, "u1", in_file or stored), "u2", "a second one"))
+
+    assert (await window(store))[-1] == "a second one"

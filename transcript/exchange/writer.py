@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from msgspec import structs
 from sqlalchemy import (
     BigInteger,
     Connection,
@@ -31,11 +32,13 @@ from transcript.db import schema
 from transcript.db.query import Query, Row
 from transcript.errors import Conflict
 from transcript.exchange.batches import PREFIX, Ready, batches
+from transcript.exchange.erased import Erased, Record
 from transcript.exchange.report import Imported
 from transcript.exchange.steps import Problem, Source
 from transcript.log import (
     conversations,
     entries,
+    events,
     heads,
     inputs,
     lineage,
@@ -44,10 +47,10 @@ from transcript.log import (
     subagents,
     turns,
 )
-from transcript.log.entries import BODY, KEY, KIND, RETRACTED, SEQ
+from transcript.log.entries import KEY, KIND, RETRACTED, SEQ
 from transcript.log.ids import new_nonce, now, seq_of
 from transcript.messages.codec import decode, encode
-from transcript.models import Kind, Role, SessionTarget
+from transcript.models import Json, Kind, Role, SessionTarget
 from transcript.store import Store
 
 _ELSEWHERE = "Import the file under another key."
@@ -80,6 +83,7 @@ class _Progress:
     seqs: "array[int]" = field(default_factory=lambda: array("q"))
     last: int = 0  # the highest of them
     at: int | None = None
+    erased: Erased = field(default_factory=Erased)  # a write that is run again learns the same
 
 
 async def write(store: Store, source: Source, result: Imported, tick: Callable[[], None]) -> None:
@@ -160,8 +164,12 @@ def _claim(connection: Connection, source: Source, head: heads.Head, batch: list
     conversations.update_metadata(connection, SessionTarget(key), metadata)
 
 
-def _event(row: Row) -> tuple[int, str, str]:
-    return row[SEQ], row[KIND], row[BODY]
+def _event(row: Row) -> tuple[int, str, Json]:
+    return row[SEQ], row[KIND], events.of_row(row)
+
+
+def _record(ready: Ready) -> Record:
+    return Record(ready.step.kind == "message", decode(ready.body), ready.step.summary)
 
 
 class _Transaction:
@@ -173,7 +181,7 @@ class _Transaction:
         self.added: Counter[str] = Counter()
         self.problems: list[Problem] = []
         self._messages: dict[str, tuple[int, str]] = {}  # the `seq` and first body, by key
-        self._events: dict[str, tuple[int, str, str]] = {}  # the `seq`, kind and body, by key
+        self._events: dict[str, tuple[int, str, Json]] = {}  # the `seq`, kind and value, by key
         self._ids: list[str] = []  # of the turn being gathered, whose key is `head.last_key`
         self._entry_rows: list[Row] = []
         self._turn_rows: list[tuple[int, str, int, int, str]] = []
@@ -194,11 +202,12 @@ class _Transaction:
             elif known := self._events.get(ready.key):
                 self._compare_event(ready, *known)
             elif step.kind == "note":
-                self._note(ready.key, ready.body, ready.size)
+                new = self._without_erased(ready)
+                self._note(new.key, new.body, new.size)
             elif self.last < self._newest:
                 self._keep_late(ready)
             else:
-                self._start_session(ready)
+                self._start_session(self._without_erased(ready))
         self._flush()
 
     def _look_up(self, batch: list[Ready]) -> None:
@@ -206,8 +215,8 @@ class _Transaction:
             values = {"conversation": self.head.id, "keys": keys}
             return list(self.connection.execute(query, values)) if keys else []
 
-        events = [ready.key for ready in batch if ready.step.kind != "message"]
-        self._events = {row[KEY]: _event(row) for row in known(_KNOWN_EVENTS, events)}
+        others = [ready.key for ready in batch if ready.step.kind != "message"]
+        self._events = {row[KEY]: _event(row) for row in known(_KNOWN_EVENTS, others)}
         # Past the newest stored message, only a repeated id can be known, and only as a turn's key.
         behind = self.last < self._newest
         keys = [r.key for r in batch if r.step.kind == "message" and (behind or r.opens)]
@@ -225,7 +234,7 @@ class _Transaction:
         if known := self._messages.get(ready.key):
             seq, body = known
             if body != ready.body and not turns.same_messages([body], [ready.body]):
-                self._differs(ready, seq)
+                self._differs(ready, seq, Record(True, decode(body)))
             self.last = max(self.last, seq)
             return seq
         if self.last < self._newest:
@@ -234,7 +243,7 @@ class _Transaction:
         if not (self._ids or ready.opens) and turns.span(self.connection, self.head, ready.key):
             self.problems.append(Problem(ready.step.line, "repeats an earlier id; skipped"))
             return 0
-        head = self.head
+        head, ready = self.head, self._without_erased(ready)
         if not self._ids:
             head.last_key, head.head_nonce = ready.key, new_nonce()
         self._ids.append(ready.step.id)
@@ -242,23 +251,36 @@ class _Transaction:
         self._messages[ready.key] = seq, ready.body
         return seq
 
-    def _compare_event(self, ready: Ready, seq: int, kind: str, body: str) -> None:
-        stored, step = decode(body), ready.step
+    def _compare_event(self, ready: Ready, seq: int, kind: str, what: Json) -> None:
+        step = ready.step
         if kind == "note" and step.kind != "note":
             return  # it was kept as a note, and reported then
-        value = stored if kind == "note" else stored.get("metadata")
-        if value != step.value or (step.kind == "compaction" and stored["summary"] != step.summary):
-            self._differs(ready, seq)
+        value, summary = (
+            (what, "") if kind == "note" else (what["metadata"], what.get("summary", ""))
+        )
+        if value != step.value or (step.kind == "compaction" and summary != step.summary):
+            self._differs(ready, seq, Record(False, value, summary))
 
     @cached_property
     def _erased(self) -> set[int]:
         erasures = entries.walk(self.connection, self.head.id, kinds="erasure")
-        return {seq for row in erasures for seq in decode(row[BODY])["seqs"]}
+        return {seq for row in erasures for seq in events.of_row(row)["seqs"]}
 
-    def _differs(self, ready: Ready, seq: int) -> None:
-        step = ready.step
+    def _without_erased(self, ready: Ready) -> Ready:
+        if not self._before.erased:
+            return ready
+        _, value, summary = self._before.erased.applied_to(_record(ready))
+        body, size = inputs.body(value, "The record")
+        step = structs.replace(ready.step, value=value, summary=summary)
+        return structs.replace(ready, step=step, body=body, size=size)
+
+    def _differs(self, ready: Ready, seq: int, stored: Record) -> None:
+        step, erased = ready.step, self._before.erased
         if seq in self._erased:
-            return  # the file still has what was erased, which must not come back
+            erased.learn(_record(ready), stored)
+            return
+        if erased and erased.applied_to(_record(ready)) == stored:
+            return
         if step.kind == "message" and "#" in step.id:  # all that follows is in doubt too
             raise Conflict(
                 f"The message at line {step.line} is not the one that "
@@ -269,6 +291,7 @@ class _Transaction:
 
     def _keep_late(self, ready: Ready) -> None:
         """A repaired line belongs among entries that are stored, and a log only grows."""
+        ready = self._without_erased(ready)
         step = ready.step
         known = entries.keyed(self.connection, self.head.id, "note", ready.key)
         if known is None and ready.key not in self._events:
@@ -295,7 +318,7 @@ class _Transaction:
 
     def _note(self, key: str, body: str, size: int) -> None:
         self.head.head_nonce = new_nonce()
-        self._events[key] = self._append("note", None, key, size, body), "note", body
+        self._events[key] = self._append("note", None, key, size, body), "note", decode(body)
         self.added["notes"] += 1
 
     def _append(self, kind: Kind, role: Role | None, key: str, size: int, body: str) -> int:

@@ -15,9 +15,9 @@ from transcript.db import search_index
 from transcript.db.query import Now, Query, Row
 from transcript.db.schema import consumers, conversations, totals
 from transcript.db.search_index import CONVERSATION_BITS, LAST_SEQ, Document
-from transcript.errors import LimitExceeded, StoreError
+from transcript.errors import Damaged, LimitExceeded
 from transcript.log import consumers as consuming
-from transcript.log import entries, heads, ranking
+from transcript.log import entries, events, heads, ranking
 from transcript.log.due import INDEX
 from transcript.log.entries import BODY, KIND, RETRACTED, SEQ, SIZE
 from transcript.log.heads import Head
@@ -116,9 +116,7 @@ def tokenise(step: Step) -> None:
         try:
             message = decode(row[BODY])
         except ValueError as error:
-            raise StoreError(
-                f"Entry {seq} of {start.session_key!r} is damaged. Restore it from a backup."
-            ) from error
+            raise Damaged(f"Entry {seq} of {start.session_key!r}") from error
         step.documents.append(ranking.document(start.conversation, seq, searchable(message)))
     step.rows = {}
 
@@ -225,10 +223,10 @@ def _step(connection: Connection, start: Standing) -> Step:
         max_bytes=_BATCH_BYTES,
     ):
         wanted: list[Row | None] = [row] if row[KIND] == "message" else []
-        if row[KIND] == "retraction" and (first := decode(row[BODY])["from_seq"]) <= position:
+        if row[KIND] == "retraction" and (first := events.of_row(row)["from_seq"]) <= position:
             step.outdated.append((first, position))
         elif row[KIND] == "rewrite":
-            seqs = [seq for seq in decode(row[BODY]).get("seqs", ()) if seq <= position]
+            seqs = [seq for seq in events.of_row(row).get("seqs", ()) if seq <= position]
             step.outdated += [(seq, seq) for seq in seqs]
             wanted = [entries.at(connection, conversation, seq) for seq in seqs]
         for each in wanted:

@@ -4,17 +4,17 @@ from sqlalchemy import Connection, select
 
 from transcript.db.query import Row
 from transcript.db.schema import conversations
-from transcript.log import entries, heads
-from transcript.log.entries import BODY, END, KIND, RETRACTED, SEQ, TIME
+from transcript.log import entries, events, heads
+from transcript.log.entries import END, KIND, RETRACTED, SEQ, TIME
 from transcript.log.heads import Head
-from transcript.messages.codec import decode
 from transcript.models import Json, Session, to_datetime
 
 
 def first_kept(began: Row | None) -> int:
     if began is None:
         return 1
-    seq: int = began[SEQ] + 1 if began[KIND] == "reset" else decode(began[BODY])["first_kept_seq"]
+    what = events.of_row(began)
+    seq: int = began[SEQ] + 1 if began[KIND] == "reset" else what["first_kept_seq"]
     return seq
 
 
@@ -46,7 +46,7 @@ def describe(connection: Connection, head: Head, began: Row | None) -> Session:
             select(conversations.c.created_at).where(conversations.c.id == head.id)
         ).scalar_one()
     else:
-        name, what, at = entries.id_of(began), decode(began[BODY]), began[TIME]
+        name, what, at = entries.id_of(began), events.of_row(began), began[TIME]
         predecessor = entries.id_at(connection, head.id, what["predecessor_seq"])
         predecessor = predecessor or head.first_session_id
     kept = first_kept(began)

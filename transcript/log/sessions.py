@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from transcript.db.query import Row
 from transcript.errors import InvalidInput, StaleTarget
-from transcript.log import drafts, entries, heads, lineage
+from transcript.log import drafts, entries, events, heads, lineage
 from transcript.log.append import append_event
 from transcript.log.cuts import nearest_cuts
 from transcript.log.entries import BODY, RETRACTED, SEQ
@@ -43,7 +43,7 @@ def create_successor(connection: Connection, target: SessionTarget, new: Compact
 
     what = {"summary": new.summary, "first_kept_seq": cut, "predecessor_seq": began_at}
     for row in entries.walk(connection, head.id, after=began_at - 1, kinds="compaction"):
-        stored_as = decode(row[BODY])
+        stored_as = events.of_row(row)
         same = "summary" if row[SEQ] == began_at else "predecessor_seq"
         if not row[RETRACTED] and (stored_as["first_kept_seq"], stored_as[same]) == (
             cut,
@@ -102,6 +102,6 @@ def _check_unchanged(connection: Connection, head: Head, read_at: int, cut: int)
     for kind in ("rewrite", "retraction", "erasure"):
         for row in entries.walk(connection, head.id, after=read_at, kinds=kind):
             # An erasure counts wherever it fell: the summary that this one extends may be its.
-            if kind == "erasure" or decode(row[BODY]).get("from_seq", cut) < cut:
+            if kind == "erasure" or events.of_row(row).get("from_seq", cut) < cut:
                 reason = f"what it summarises has changed since (the {kind} at entry {row[SEQ]})"
                 raise StaleTarget(head.session_key, reason)

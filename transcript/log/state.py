@@ -9,12 +9,11 @@ from sqlalchemy import Connection, bindparam, delete, insert, select, update
 from transcript.db.query import Query, Row
 from transcript.db.schema import consumers, conversations, state
 from transcript.errors import StaleTarget
-from transcript.log import entries, heads
-from transcript.log.entries import BODY, KIND
+from transcript.log import entries, events, heads
+from transcript.log.entries import KIND
 from transcript.log.heads import Head
 from transcript.log.ids import seq_of
 from transcript.log.prefixes import under
-from transcript.messages.codec import decode
 from transcript.models import Json, SessionTarget
 
 
@@ -121,7 +120,7 @@ def _check_sources(
     sources = [value[:2] for value in changes.values() if value and value.from_seq is not None]
     for kind in ("rewrite", "retraction", "erasure") if sources else ("erasure",):
         for row in entries.walk(connection, head.id, after=seq_of(read.head) or 0, kinds=kind):
-            event = decode(row[BODY])
+            event = events.of_row(row)
             if row[KIND] == "erasure" or any(_touches(event, *source) for source in sources):
                 raise StaleTarget(head.session_key, f"a {kind} changed the source of this state")
 

@@ -11,7 +11,7 @@ from transcript.db import schema
 from transcript.db.backend import Appended, NewTurn
 from transcript.db.query import Query, Row
 from transcript.errors import KeyConflict, LeaseLost, NotFound, TurnConflict
-from transcript.log import entries, heads, retractions
+from transcript.log import entries, events, heads, retractions
 from transcript.log.append import append, rows_for
 from transcript.log.eraser import MARKER
 from transcript.log.heads import Head
@@ -186,7 +186,7 @@ def _erased(connection: Connection, head: Head, known: Span) -> bool:
     return any(
         known.first_seq <= seq <= known.last_seq
         for row in entries.walk(connection, head.id, after=known.last_seq, kinds="erasure")
-        for seq in decode(row[entries.BODY]).get("seqs", ())
+        for seq in events.of_row(row)["seqs"]
     )
 
 

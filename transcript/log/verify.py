@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Select, Table, exists, func, select
 
 from transcript.db import schema
 from transcript.db.schema import IS_PENDING
-from transcript.log import deletion, entries, heads, lineage, turns
+from transcript.log import deletion, entries, events, heads, lineage, turns
 from transcript.log.entries import BODY, KEY, KIND, ROLE, SEQ, SIZE
 from transcript.log.heads import Head
 from transcript.messages import role_of
@@ -54,11 +54,11 @@ def _log(connection: Connection, head: Head) -> Iterator[str]:
         if seq != previous + 1:
             yield f"Entry {seq} follows entry {previous}."
         previous = seq
-        if message is None or row[KIND] not in get_args(Kind):
+        if row[KIND] not in get_args(Kind) or not events.is_sound(row[KIND], message):
             yield f"Entry {seq} cannot be read."
         elif row[SIZE] != len(row[BODY].encode()):
             yield f"Entry {seq} is not of the size at which it was stored."
-        elif row[ROLE] != (role_of(message) if row[KIND] == "message" else None):
+        elif row[ROLE] != (role_of(message or {}) if row[KIND] == "message" else None):
             yield f"Entry {seq} is not of the role with which it was stored."
 
 
@@ -124,7 +124,7 @@ def _revisions(connection: Connection, head: Head) -> Iterator[str]:
 def _sessions(connection: Connection, head: Head) -> Iterator[str]:
     for kind in ("compaction", "reset"):
         for row in entries.walk(connection, head.id, kinds=kind):
-            seq, what = row[SEQ], decode(row[BODY])
+            seq, what = row[SEQ], events.of_row(row)
             before = what["predecessor_seq"]
             began = entries.at(connection, head.id, before)
             if before and (
@@ -133,8 +133,6 @@ def _sessions(connection: Connection, head: Head) -> Iterator[str]:
                 yield f"The session at entry {seq} follows entry {before}, which began none."
             elif not lineage.first_kept(began) <= lineage.first_kept(row) <= seq + 1:
                 yield f"The session at entry {seq} keeps entries from outside its predecessor."
-            if kind == "compaction" and not isinstance(what.get("summary"), str):
-                yield f"The session at entry {seq} has no summary."
     began = lineage.live(connection, head)
     live = entries.id_of(began) if began else head.first_session_id
     if head.session_id != live:

@@ -5,6 +5,7 @@ from typing import NoReturn
 
 from engines.builtin.lossless.graph import Graph, Node, range_of
 from transcript import Conversation, Entry, NotFound, ReadOnly, Store
+from transcript.log import events
 from transcript.log.ids import seq_of
 
 _OWNER = "engine:lossless"
@@ -64,7 +65,7 @@ async def _roots(nodes: Graph, session_id: str | None) -> list[Branch]:
     roots, following = [], 1
     if session_id and seq_of(session_id):
         began = await nodes.store.entry(nodes.key, session_id)
-        published = began.message["metadata"].get("lossless") or ()
+        published = events.of_entry(began)["metadata"].get("lossless") or ()
         roots = [Branch(Node.from_json(root)) for root in published]
         following = began.message.get("first_kept_seq", began.seq + 1)
     for _ in range(_AHEAD):

@@ -1,0 +1,51 @@
+import json
+
+import pytest
+
+from tests.support.messages import user
+from tests.support.stores import fill, run_sql
+from transcript import Damaged, Replacement, Store
+
+
+async def eventful(store):
+    """Returns the target of before the first event."""
+    entries = await fill(store, 3)
+    await store.index()
+    target = (await store.window("chat")).target
+    await store.rewrite_transcript_entries("chat", [Replacement(entries[4].id, user("short"))])
+    await store.pop("chat")
+    await store.erase(text="answer 0", conversation="chat")
+    await store.create_successor("chat", summary="hello", first_kept_entry_id=entries[2].id)
+    await store.reset("chat")
+    return target
+
+
+async def retry(store, target):
+    await store.commit_turn("chat", [user("question 1")], advancement_key="turn-1")
+
+
+USES = {
+    "compaction": lambda store, target: store.sessions("chat"),
+    "reset": lambda store, target: store.sessions("chat"),
+    "erasure": retry,
+    "rewrite": lambda store, target: store.search("short", conversation="chat"),
+    "retraction": lambda store, target: store.search("short", conversation="chat"),
+}
+
+
+@pytest.mark.parametrize("kind", USES)
+async def test_a_damaged_event_raises_an_error_that_names_verify_which_finds_it(
+    store, location, kind
+):
+    target = await eventful(store)
+    [event] = (await store.read("chat", kinds=kind)).entries
+    wrong = [event.message | {name: [None]} for name in event.message]
+    for body in ["{}", "[]", "7", '{"cut', *map(json.dumps, wrong)]:
+        change = f"body = '{body}', size = {len(body)}".replace(":", "\\:")
+        await run_sql(store, f"UPDATE transcript_entries SET {change} WHERE seq = {event.seq}")
+
+        async with Store.open(location, read_only=True) as uncached:
+            with pytest.raises(Damaged, match=f"{kind} at entry {event.seq} .* verify"):
+                await USES[kind](store if kind == "erasure" else uncached, target)
+        problems = (await store.verify()).problems
+        assert f"Entry {event.seq} cannot be read." in [problem.text for problem in problems]
