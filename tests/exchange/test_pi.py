@@ -238,10 +238,8 @@ async def test_new_records_that_repeat_erased_text_are_stored_without_it(store, 
     await session(*saying(records, "u2", "Try pw-leaked or sk-leaked, not sk-other.")[:2])
     for secret in ("sk-leaked", "pw-leaked"):
         await store.erase(text=secret, conversation="chat")
-    records += [
-        event("label", "n", "u2", label="sk-leaked"),
-        compaction("c", "n", "u2", "pw-leaked"),
-    ]
+    records.append(event("label", "n", "u2", label="sk-leaked"))
+    records.append(compaction("c", "n", "u2", "pw-leaked"))
 
     assert (await session(*records)).problems == (await session(*records)).problems == []
 

@@ -255,9 +255,8 @@ class _Transaction:
         step = ready.step
         if kind == "note" and step.kind != "note":
             return  # it was kept as a note, and reported then
-        value, summary = (
-            (what, "") if kind == "note" else (what["metadata"], what.get("summary", ""))
-        )
+        value = what if kind == "note" else what["metadata"]
+        summary = what["summary"] if kind == "compaction" else ""
         if value != step.value or (step.kind == "compaction" and summary != step.summary):
             self._differs(ready, seq, Record(False, value, summary))
 
