@@ -3,7 +3,6 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import Any, Unpack
 
 from engines.context.items import Item
@@ -14,7 +13,7 @@ from engines.runtime import compaction, tools
 from engines.runtime.assembly import Assembly
 from engines.runtime.scope import Scope
 from engines.runtime.settings import Overrides
-from transcript import Attempt, CommitResult, InvalidInput, LeaseLost, Message, TranscriptError
+from transcript import Attempt, CommitResult, InvalidInput, LeaseLost, Message
 from transcript.messages import Call, Reply, dialect_of, links_of, pair, read_reply, tool_name
 from transcript.messages.codec import decode, plain
 from transcript.store.calls import OpenCall
@@ -36,7 +35,7 @@ class Turn:
         self._assembly.fence = self._fence
         self._checked_at: str | None = None
         self._items: list[Item] = []
-        self._call: OpenCall | None = None
+        self._call: asyncio.Task[OpenCall] | None = None
         self._last: Context | None = None
         self._answering = asyncio.Lock()
         self._overflows = self._idle_replies = 0
@@ -95,7 +94,7 @@ class Turn:
                 if (failure := _failure(reply)) and overflow_of(failure):
                     raise failure
             except asyncio.CancelledError as error:
-                await let_go(self._scope.store.backend, self._end_call(error=error))
+                await self._end_call(error=error)
                 raise
             except Exception as error:
                 if await self.recover(error):
@@ -119,7 +118,7 @@ class Turn:
         await self._answer_engine_calls()
         await self._end_call()
         context, sent = await self._assembly.assemble(self._attempt.records, self._draft())
-        call = await self._scope.store.calls.start(
+        start = self._scope.store.calls.start(
             context.target,
             sent(),
             advancement_key=self.advancement_key,
@@ -130,7 +129,10 @@ class Turn:
             system_prompt=context.system_prompt,
             tools=context.tools,
         )
-        self._call, self._last = call, context
+        # A cancellation must not leave a record stored that this turn does not know to end.
+        self._call = self._scope.store.backend.spawn(start)
+        await asyncio.shield(self._call)
+        self._last = context
         return context
 
     async def add(self, messages: Any) -> None:
@@ -221,12 +223,14 @@ class Turn:
     async def _end_call(
         self, reply: Reply | None = None, error: BaseException | None = None
     ) -> None:
-        if self._call is not None:
-            call, self._call = self._call, None
+        async def end(call: Awaitable[OpenCall]) -> None:
             model, usage = (reply.model, reply.usage) if reply else (None, None)
-            error = _failure(reply) if reply else error
-            with suppress(TranscriptError):  # the record shows no end; the reply matters more
-                await self._scope.store.calls.end(call, model=model, usage=usage, error=error)
+            failure = _failure(reply) if reply else error
+            await store.calls.end(await call, model=model, usage=usage, error=failure)
+
+        store, call, self._call = self._scope.store, self._call, None
+        if call is not None:  # if the store fails, the record shows no end; the reply matters more
+            await let_go(store.backend, end(call))
 
     def _learn(self, reply: Reply) -> None:
         """Let the provider's own count correct the budget of the calls to come."""
