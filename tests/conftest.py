@@ -47,6 +47,14 @@ async def postgres_url(postgres_database):
 
 
 @pytest.fixture
+def own_server():
+    """A PostgreSQL server that the test may stop."""
+    binaries = postgres.find_binaries() or unavailable("no PostgreSQL binaries: install them")
+    with postgres.Server(binaries) as server:
+        yield server
+
+
+@pytest.fixture
 def sqlite_path(tmp_path):
     return str(tmp_path / "store.db")
 

@@ -23,7 +23,7 @@ async def test_a_path_may_be_a_url_and_hold_any_character(tmp_path, scheme):
     [
         "postgresql://me:secret@host/db",
         "postgres://me:x@secret@host/db",
-        "postgresql+asyncpg://me:secret?secret@host/db",
+        "postgresql+asyncpg://me:secret?secret=secret@host/db",
         "postgresql://host/db?password=secret",
         "postgresql://host/db?password=x@secret",
     ],

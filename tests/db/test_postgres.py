@@ -1,12 +1,14 @@
 import asyncio
 import socket
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from urllib.parse import urlsplit
 
 import pytest
+from sqlalchemy import Connection, text
 
 from tests.support import postgres
 from tests.support.messages import exchange, user
+from tests.support.relay import Relay, stored_turns
 from tests.support.stores import fill, run_sql, stored, until
 from transcript import Busy, Store, StoreError, Unavailable
 from transcript.db import postgres_batch
@@ -29,45 +31,6 @@ async def holding(url, session_key):
             yield
     finally:
         await connection.close()
-
-
-class Relay:
-    """Stands between a store and the test's server, and can hang up on both."""
-
-    def __init__(self, url):
-        self.server, self.writers, self.tasks = urlsplit(url), [], []
-        self.lose_the_next_answer = False
-
-    async def __aenter__(self):
-        self.listener = await asyncio.start_server(self.connect, "127.0.0.1", 0)
-        login = self.server.netloc.rpartition("@")[0]
-        port = self.listener.sockets[0].getsockname()[1]
-        self.url = self.server._replace(netloc=f"{login}@127.0.0.1:{port}").geturl()
-        return self
-
-    async def __aexit__(self, *_):
-        self.listener.close()
-        self.hang_up()
-        await asyncio.gather(*self.tasks, return_exceptions=True)
-
-    async def connect(self, reader, writer):
-        self.tasks.append(asyncio.current_task())
-        back, out = await asyncio.open_connection(self.server.hostname, self.server.port or 5432)
-        self.writers += [writer, out]
-        pumps = self.pump(reader, out, answers=False), self.pump(back, writer, answers=True)
-        await asyncio.gather(*pumps, return_exceptions=True)
-
-    async def pump(self, reader, writer, *, answers):
-        while data := await reader.read(65_536):
-            if answers and self.lose_the_next_answer:
-                self.lose_the_next_answer = False
-                return self.hang_up()
-            writer.write(data)
-        return writer.close()
-
-    def hang_up(self):
-        while self.writers:
-            self.writers.pop().close()
 
 
 async def test_a_locked_conversation_gives_a_retryable_busy(store, location):
@@ -112,18 +75,18 @@ async def test_a_draft_admitted_beside_the_commit_of_its_key_blocks_no_later_tur
 ):
     await store.add_note("chat", {})
     # Widen the gap between the statement's snapshot and its row lock.
-    slow = "after_key, n) WHERE pg_sleep(0.5) IS NOT NULL\n"
-    statement = postgres_batch._APPEND.replace("after_key, n)\n", slow)
-    monkeypatch.setattr(postgres_batch, "_APPEND", statement)
+    slow = postgres_batch._APPEND.replace("({terms})", "({terms}, pg_sleep(0.5))")
+    monkeypatch.setattr(postgres_batch, "_APPEND", slow)
     sleeping = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
 
     async def under_way():
         return whole.done() or await postgres.execute(location, sleeping)
 
-    whole = asyncio.create_task(fill(store, 1))
-    await until(under_way)
-    await store.drafts.admit("chat", exchange(0)[:1], advancement_key="turn-0")
-    await whole
+    async with Store.open(location) as slowed:
+        whole = asyncio.create_task(fill(slowed, 1))
+        await until(under_way)
+        await store.drafts.admit("chat", exchange(0)[:1], advancement_key="turn-0")
+        await whole
 
     attempt = await store.drafts.admit("chat", [user("next")], advancement_key="k", interrupt=True)
     await attempt.commit()
@@ -152,18 +115,79 @@ async def test_a_commit_that_the_server_refuses_does_not_fail_its_batch(store):
     assert told == ["committed", StoreError, "committed"]
 
 
-async def test_a_commit_whose_answer_is_lost_is_stored_once_by_its_retry(other, location):
-    async with Relay(location) as relay, Store.open(relay.url) as store:
-        await fill(store, 1)
-        relay.lose_the_next_answer = True
-        with pytest.raises(Unavailable) as lost:
-            await fill(store, 1, start=1)
-        await until(lambda: other.turn("chat", "turn-1"))
+async def test_a_conversation_that_another_is_creating_holds_up_no_other(store, location):
+    connection = await asyncpg.connect(location)
+    try:
+        await connection.execute(
+            "BEGIN; INSERT INTO transcript_conversations (session_key, nonce, head_seq, head_nonce,"
+            " session_id, reset_seq, last_key, messages, turns, updated_at, changed, created_at)"
+            " VALUES ('new', 1, 0, 1, '0-1', 0, '', 0, 0, 0, false, 0)"
+        )
+        waiting, free = (asyncio.create_task(fill(store, 1, key=key)) for key in ("new", "chat"))
+        await asyncio.wait_for(free, 20)
+    finally:
+        await connection.close()
+    await waiting
+    assert await stored(store, "new") == await stored(store) == exchange(0)
 
-        retry = await store.commit_turn("chat", exchange(1), advancement_key="turn-1")
+
+@pytest.mark.parametrize("way", ["statement", "transaction"])
+async def test_a_commit_whose_answer_is_lost_is_stored_once_by_its_retry(other, location, way):
+    async with Relay(location) as relay, Store.open(relay.url) as store:
+        if way == "transaction":
+            await other.drafts.admit("chat", exchange(0)[:1], advancement_key="turn-0")
+        relay.lose = lambda *ended: stored_turns(*ended) == way
+        with pytest.raises(Unavailable) as lost:
+            await fill(store, 1)
+
+        retry = await store.commit_turn("chat", exchange(0), advancement_key="turn-0")
 
         assert (lost.value.retryable, retry.status) == (True, "duplicate")
-        assert await stored(store) == exchange(0) + exchange(1)
+        assert await stored(store) == exchange(0)
+
+
+async def test_a_transaction_that_the_server_undid_is_not_acknowledged(store):
+    def careless(connection):
+        with suppress(Exception):
+            connection.exec_driver_sql("SELECT 1 / 0")
+
+    with pytest.raises(StoreError, match="undid"):
+        await store.backend.write(careless)
+
+
+async def test_a_server_that_would_not_sync_commits_syncs_ours(location):
+    async with Store.open(f"{location}&synchronous_commit=off") as store:
+        synced = "CHECK (current_setting('synchronous_commit') = 'on')"
+        await run_sql(store, f"ALTER TABLE transcript_entries ADD {synced}")
+        await store.add_note("chat", {})
+    async with Relay(location) as relay, Store.open(f"{relay.url}&synchronous_commit=off") as store:
+        ways = []
+        relay.lose = lambda *ended: ways.append(stored_turns(*ended))
+        await fill(store, 1)
+    assert "statement" in ways
+
+
+async def test_a_stricter_level_of_sync_is_kept(location):
+    async with Store.open(f"{location}&synchronous_commit=remote_apply") as store:
+        level = await store.backend.write(Connection.scalar, text("SHOW synchronous_commit"))
+    assert level == "remote_apply"
+
+
+async def test_the_default_isolation_of_the_server_does_not_apply(location):
+    async with Store.open(f"{location}&default_transaction_isolation=serializable") as store:
+        show = text("SHOW transaction_isolation")
+        assert await store.backend.read(Connection.scalar, show, snapshot=False) == "read committed"
+
+
+async def test_a_statement_is_prepared_once(store, location):
+    await fill(store, 1)
+    async with Relay(location) as relay, Store.open(relay.url) as near:
+        await near.conversations()
+        before = relay.round_trips
+        await near.backend.read(Connection.scalar, text("SELECT 1"), snapshot=False)
+        first = relay.round_trips
+        await near.backend.read(Connection.scalar, text("SELECT 1"), snapshot=False)
+        assert (first - before, relay.round_trips - first) == (2, 1)
 
 
 async def test_idle_connections_that_the_server_dropped_are_replaced(location):

@@ -12,7 +12,7 @@ from tests.support.agents import run
 from tests.support.messages import user
 from tests.support.stores import dump, fill, run_sql, stored
 from transcript import Conflict, NotFound, Replacement, Store, StoreError
-from transcript.db.backup import _for_libpq
+from transcript.db.postgres_url import Url
 from transcript.db.schema import metadata
 
 
@@ -137,7 +137,7 @@ async def test_a_backup_taken_during_commits_is_a_whole_store(store, location, t
         namespace, restored = location.rpartition("=")[2], location
         await postgres.execute(location, f"DROP SCHEMA {namespace} CASCADE")
         await postgres.execute(location, f"CREATE SCHEMA {namespace}")
-        subprocess.run(["pg_restore", "-1", "-d", _for_libpq(location)[0], copy], check=True)
+        subprocess.run(["pg_restore", "-1", "-d", Url(location).dsn(), copy], check=True)
     async with Store.open(restored) as again:
         assert await stored(again) == expected
         await fill(again, 1, key="new")
@@ -150,4 +150,5 @@ async def test_a_backup_taken_during_commits_is_a_whole_store(store, location, t
     ["u:p%40ss@h:1/d?sslmode=require", "u@h:1/d?password=p%40ss&search_path=s&sslmode=require"],
 )
 def test_a_password_stays_off_the_command_line_of_pg_dump(url):
-    assert _for_libpq(f"postgresql://{url}") == ("postgresql://u@h:1/d?sslmode=require", "p@ss")
+    parsed = Url(f"postgresql://{url}")
+    assert (parsed.dsn(), parsed.password) == ("postgresql://u@h:1/d?sslmode=require", "p@ss")

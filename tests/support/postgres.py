@@ -29,23 +29,36 @@ def free_port():
         return probe.getsockname()[1]
 
 
-class Server:
-    """With `durable=False` it never syncs, which only a crash of the machine could tell."""
+def own_folder():
+    """A new folder, and the arguments that run a program as its owner. Servers refuse root."""
+    folder = Path(tempfile.mkdtemp(prefix="transcript-postgres-"))
+    if os.geteuid() != 0:
+        return folder, {}
+    nobody = pwd.getpwnam("nobody")
+    os.chown(folder, nobody.pw_uid, nobody.pw_gid)
+    return folder, {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
 
-    def __init__(self, binaries, *, durable=False):
-        self.binaries = binaries
-        self.folder = Path(tempfile.mkdtemp(prefix="transcript-postgres-"))
-        self.port = free_port()
+
+class Server:
+    """With `durable=False` it never syncs, which only a crash of the machine could tell.
+
+    Given a `primary`, it starts as a standby of that server. Other arguments are its settings.
+    """
+
+    def __init__(self, binaries, *, durable=False, primary=None, port=None, **settings):
+        self.binaries, self.primary = binaries, primary
+        self.folder, self.owner = own_folder()
+        self.port = port or free_port()
         self.url = f"postgresql://postgres@127.0.0.1:{self.port}/postgres"
-        self.settings = (
-            f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories='' "
-            f"-c max_connections=200 -c fsync={'on' if durable else 'off'}"
-        )
-        self.owner = {}
-        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
-            nobody = pwd.getpwnam("nobody")
-            self.owner = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-            os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
+        self.settings = {
+            "port": self.port,
+            "listen_addresses": "127.0.0.1",
+            "unix_socket_directories": "",
+            "max_connections": 200,
+            "fsync": "on" if durable else "off",
+            **settings,
+        }
+        self.running = False
 
     def run(self, program, *arguments):
         done = subprocess.run(
@@ -59,21 +72,43 @@ class Server:
             raise RuntimeError(f"{program} failed:\n{done.stdout}{done.stderr}")
 
     def start(self):
-        self.run("pg_ctl", "start", "-w", "-l", self.folder / "log", "-o", self.settings)
+        settings = " ".join(f"-c {name}='{value}'" for name, value in self.settings.items())
+        self.run("pg_ctl", "start", "-w", "-l", self.folder / "log", "-o", settings)
+        self.running = True
 
     def stop(self):
+        """As in a crash: what it had not written to its WAL is lost."""
         self.run("pg_ctl", "stop", "-w", "-m", "immediate")
+        self.running = False
+
+    def promote(self):
+        self.run("pg_ctl", "promote", "-w")
 
     def __enter__(self):
-        self.run("initdb", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "-N")
+        if self.primary:
+            self.run("pg_basebackup", "-d", self.primary.url, "-R", "-N", "-c", "fast")
+        else:
+            self.run("initdb", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "-N")
         self.start()
         return self
 
     def __exit__(self, *_):
         try:
-            self.stop()
+            if self.running:
+                self.stop()
         finally:
             shutil.rmtree(self.folder)
+
+
+def at_port(url, *ports):
+    """The same login and database, at other ports of loopback."""
+    parts = urlsplit(url)
+    hosts = ",".join(f"127.0.0.1:{port}" for port in ports)
+    return parts._replace(netloc=f"{parts.netloc.rpartition('@')[0]}@{hosts}").geturl()
+
+
+def with_options(url, options):
+    return f"{url}{'&' if '?' in url else '?'}{options}"
 
 
 @contextmanager
@@ -102,7 +137,7 @@ async def new_schema(url):
     """The URL of an empty schema, which is much quicker to make than a database."""
     name = f"test_{uuid.uuid4().hex}"
     await execute(url, f"CREATE SCHEMA {name}")
-    return f"{url}{'&' if '?' in url else '?'}search_path={name}"
+    return with_options(url, f"search_path={name}")
 
 
 @contextmanager
@@ -113,3 +148,16 @@ def scratch_database(url):
         yield urlsplit(url)._replace(path=f"/{name}").geturl()
     finally:
         asyncio.run(execute(url, f"DROP DATABASE {name} WITH (FORCE)"))
+
+
+async def make_synchronous(primary):
+    """Returns once commits on `primary` wait for its standby."""
+    await execute(primary.url, "ALTER SYSTEM SET synchronous_standby_names = '*'")
+    await execute(primary.url, "SELECT pg_reload_conf()")
+    # Processes learn of it one by one. The checkpointer, which tells writers, does so first thing.
+    await execute(primary.url, "CHECKPOINT")
+    async with asyncio.timeout(30):
+        while not await execute(
+            primary.url, "SELECT FROM pg_stat_replication WHERE sync_state = 'sync'"
+        ):
+            await asyncio.sleep(0.01)

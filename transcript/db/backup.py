@@ -5,16 +5,12 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
-from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
-from sqlalchemy import Connection, text
+from sqlalchemy import Connection
 
 from transcript.db.backend import Backend
-from transcript.db.upkeep import TABLES
+from transcript.db.upkeep import TABLES, schema_name
 from transcript.errors import Conflict, StoreError
-
-# The options of a URL that are for the client. Our driver takes any other as a server's setting.
-_FOR_THE_CLIENT = ("host", "port", "user", "dbname", "passfile", "service", "target_session_attrs")
 
 
 async def back_up(backend: Backend, destination: Path) -> int:
@@ -59,8 +55,14 @@ async def _dump(backend: Backend, destination: Path) -> None:
     program = shutil.which("pg_dump")
     if program is None:
         raise StoreError("A backup of PostgreSQL needs pg_dump. Install its client programs.")
-    url, password = _for_libpq(backend.url)
-    namespace = await backend.read(_namespace)
+    if not backend.direct:
+        raise StoreError(
+            f"{backend.location} is a pooler, where pg_dump would leave its settings to other "
+            "clients. Back up through the server's own URL."
+        )
+    # Any user can read a command line.
+    url, password = backend.url.dsn(without=("sslpassword",)), backend.url.password
+    namespace = await backend.read(schema_name)
     process = await asyncio.create_subprocess_exec(
         program,
         *("--format=custom", "--no-password", "--strict-names", f"--file={destination}"),
@@ -77,26 +79,6 @@ async def _dump(backend: Backend, destination: Path) -> None:
             await process.wait()
     if process.returncode:
         raise StoreError(f"No backup was made. {' '.join(said.decode(errors='replace').split())}")
-
-
-def _namespace(connection: Connection) -> str:
-    query = "SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = to_regclass(:name)"
-    return str(connection.scalar(text(query), {"name": TABLES[0]}))
-
-
-def _for_libpq(url: str) -> tuple[str, str]:
-    """The URL and, apart, its password: any user can read a command line."""
-    parts = urlsplit(url)
-    options = dict(parse_qsl(parts.query))
-    password = unquote(parts.password or "") or options.get("password", "")
-    kept = {
-        name: value
-        for name, value in options.items()
-        if name in _FOR_THE_CLIENT or (name.startswith("ssl") and name != "sslpassword")
-    }
-    user = f"{parts.username}@" if parts.username else ""
-    query = f"?{urlencode(kept, quote_via=quote)}" if kept else ""
-    return f"postgresql://{user}{parts.netloc.rpartition('@')[2]}{parts.path}{query}", password
 
 
 def _sync(path: Path) -> None:

@@ -1,120 +1,111 @@
-"""PostgreSQL: operations run on the event loop, each on a connection of its own.
-
-Nothing relies on the state of a connection, so a transaction pooler may stand in between.
-"""
+"""PostgreSQL: operations run on the event loop, each on a connection of its own."""
 
 import asyncio
-import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from math import ceil
 from typing import Any
 
-import asyncpg
 from sqlalchemy import Connection, NullPool
-from sqlalchemy.exc import DBAPIError
-from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
+from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 
 from transcript.db.backend import Appended, Args, Backend, NewTurn, T
 from transcript.db.postgres_batch import Batcher
-from transcript.errors import Busy, InvalidInput, ReadOnly, StoreError, TranscriptError, Unavailable
+from transcript.db.postgres_driver import Dialler, Driver
+from transcript.db.postgres_errors import is_outage, translate
+from transcript.db.postgres_stalls import END_FROZEN_WRITERS, Watch, writer_mark
+from transcript.db.postgres_url import Url, without_secrets
+from transcript.errors import Busy, StoreError, TranscriptError
 
 _CONNECTIONS = 10
-_LONGEST_STATEMENT = 600  # seconds; past this the server is taken to be gone
-_LEAST_PATIENCE = 10  # seconds for an answer, however briefly the caller would wait for a lock
 _CHANNEL = "transcript"
-_ANNOUNCE_AFTER = 0.025  # seconds, so that one notification stands for many commits
-_LONGEST_WAIT = 0.25  # seconds on a lock, before a write lets others use its connection
+# Seconds:
+_LEAST_PATIENCE = 10  # for an answer, however briefly the caller would wait for a lock
+_MOST_PATIENCE = 2_000_000  # about the most that the server's limits can be set to
+_FROZEN_AFTER = 60  # of a writer's silence in mid-transaction, at the least
+_ANNOUNCE_AFTER = 0.025  # so that one notification stands for many commits
+_LONGEST_WAIT = 0.25  # on a lock, before a write lets others use its connection
 
-# Statistics describe the average conversation, and would have a long one read whole and sorted.
-# Every query here has an index that gives its order.
-_BY_INDEX = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off"
-_BEGIN_READ = f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {_BY_INDEX}"
+_SETTINGS = {
+    # Statistics describe the average conversation, and would have a long one read whole and
+    # sorted. Every query here has an index that gives its order.
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "jit_above_cost": "-1",  # not `jit`, whose local value the driver would make the session's
+    "default_transaction_isolation": "read committed",
+    "client_min_messages": "warning",
+    "tcp_keepalives_idle": "60",  # or a firewall forgets an idle connection, and tells neither end
+}
+_BEGIN_SNAPSHOT = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
 
-_Driver = Any  # asyncpg.Connection, which is generic only in its stubs
+_Use = Callable[[AsyncConnection, Driver], Awaitable[T]]
 
 
 class Postgres(Backend):
     name = "postgresql"
 
     def __init__(self, url: str, *, read_only: bool, timeout: float) -> None:
-        # A password is before an @ or after a ?. Where a ? comes first, it could be anywhere.
-        public = re.sub(r"(?<=://)(.*\?.*@.*|.*@)|\?.*", "", url, flags=re.DOTALL)
-        super().__init__(public, read_only=read_only, timeout=timeout)
-        self.url = url  # with its password
-        self._patience = max(timeout, _LEAST_PATIENCE)
-        self._engine: AsyncEngine
-        self._idle: list[tuple[AsyncConnection, _Driver]] = []
-        self._direct = self._announcing = False
-        self._listener: _Driver | None = None
-        self._slots = asyncio.Semaphore(_CONNECTIONS)
-        self._batcher = Batcher(self._fetch, self.spawn)
-        # The second limit frees the rows of a writer that froze in mid-transaction.
-        self._begin_write = (
-            f"BEGIN ISOLATION LEVEL READ COMMITTED; {_BY_INDEX};"
-            f"SET LOCAL lock_timeout = {max(1, round(min(timeout, _LONGEST_WAIT) * 1000))};"
-            f"SET LOCAL idle_in_transaction_session_timeout = {round(max(timeout, 60) * 1000)}"
-        )
-
-    async def connect(self) -> None:
-        try:
-            probe = await asyncpg.connect(self.url, statement_cache_size=0, timeout=self._patience)
-            try:
-                # A pooler hands out a process id of its own making.
-                direct = await probe.fetchval("SELECT pg_backend_pid()") == probe.get_server_pid()
-                encoding = await probe.fetchval("SHOW server_encoding")
-                version = probe.get_server_version().major
-            finally:
-                await probe.close()
-        except ValueError:
-            raise InvalidInput(
-                "The PostgreSQL URL cannot be read. Write it as postgresql://user:password@host:"
-                "port/database, with special characters in the password percent-encoded."
-            ) from None  # the parser's message may quote the password
-        except Exception as error:
-            raise self._translate(error)  # noqa: B904
-        self._direct = direct
-        if version < 14 or encoding != "UTF8":
-            raise StoreError(
-                f"{self.location} is PostgreSQL {version} with encoding {encoding}. "
-                "Use version 14 or later, and a database created with ENCODING 'UTF8'."
-            )
+        super().__init__(without_secrets(url), read_only=read_only, timeout=timeout)
+        self.url = Url(url, writing=not read_only)
+        self.direct = False  # as opposed to through a pooler
+        self._patience = min(max(timeout, _LEAST_PATIENCE), _MOST_PATIENCE)
+        settings = {**_SETTINGS, "lock_timeout": f"{ceil(self._patience)}s"}
+        self._dial = Dialler(self.url, settings, self._patience)
         self._engine = create_async_engine(
             "postgresql+asyncpg://",
+            async_creator=self._dial,
             poolclass=NullPool,
             isolation_level="AUTOCOMMIT",
             hide_parameters=True,
-            connect_args={
-                "dsn": self.url,
-                "timeout": self._patience,
-                "command_timeout": max(self.timeout, _LONGEST_STATEMENT),
-                "statement_cache_size": 256 if direct else 0,
-                "prepared_statement_cache_size": 0,
-            },
         )
+        self._idle: list[tuple[AsyncConnection, Driver]] = []
+        self._slots = asyncio.Semaphore(_CONNECTIONS)
+        self._was_writable = self._announcing = False
+        self._listener: Driver | None = None
+        self._next_thaw = 0.0
+        self._terms = _terms_of_a_write(min(timeout, _MOST_PATIENCE))
+        self._batcher = Batcher(self._terms, self._fetch, self.spawn)
+
+    async def connect(self) -> None:
+        async def check(_: AsyncConnection, driver: Driver) -> None:
+            self.direct, self._was_writable = driver.direct, driver.writable
+            version = driver.get_server_version().major
+            encoding = driver.get_settings().server_encoding
+            if version < 14 or encoding != "UTF8":
+                raise StoreError(
+                    f"{self.location} is PostgreSQL {version} with encoding {encoding}. "
+                    "Use version 14 or later, and a database created with ENCODING 'UTF8'."
+                )
+
+        await self._borrow(check)
 
     async def read(
         self, operation: Callable[[Connection, *Args], T], *args: *Args, snapshot: bool = True
     ) -> T:
         self.check(writing=False)
-        return await self._run(_BEGIN_READ if snapshot else None, operation, args)
+        return await self._transact(_BEGIN_SNAPSHOT if snapshot else None, _call(operation, args))
 
     async def write(self, operation: Callable[[Connection, *Args], T], *args: *Args) -> T:
         deadline = self._loop.time() + self.timeout
         while True:
             self.check(writing=True)
             try:
-                return await self._run(self._begin_write, operation, args)
+                return await self._transact(_BEGIN, _call(operation, args), self._terms)
             except Busy:
+                await self._end_frozen_writers()
                 if self._loop.time() >= deadline:
                     raise
 
     async def maintain(self, operation: Callable[[Connection, *Args], T], *args: *Args) -> T:
+        """Behind a pooler no setting applies here, so a table must be named with its schema."""
         self.check(writing=True)
-        return await self._run(None, operation, args)
+        return await self._borrow(_call(operation, args))
 
     async def commit(
         self, turn: NewTurn, operation: Callable[[Connection, NewTurn], T]
     ) -> T | Appended:
+        """A `duplicate` waits for a synchronous standby too, since its row lock is a write."""
         self.check(writing=True)
         outcome: T | Appended = await self._batcher.commit(
             turn, lambda: self.write(operation, turn)
@@ -128,103 +119,129 @@ class Postgres(Backend):
         """Apart from the commit, since transactions that notify all queue behind one lock."""
         await asyncio.sleep(_ANNOUNCE_AFTER)
         self._announcing = False
-        with suppress(TranscriptError):
-            await self._fetch(f"NOTIFY {_CHANNEL}")
+        await self._try(f"NOTIFY {_CHANNEL}")
 
     async def listen(self, wake: Callable[[], object]) -> None:
-        if not self._direct or (self._listener is not None and not self._listener.is_closed()):
+        if not self.direct or (self._listener is not None and not self._listener.is_closed()):
             return
+
+        def hear(*_: object) -> None:
+            wake()
+
         try:
-            listener: _Driver = await asyncpg.connect(self.url, timeout=max(self.timeout, 10))
-            self._listener = listener
-            await listener.add_listener(_CHANNEL, lambda *_: wake())
+            self._listener = listener = await self._dial()
+            try:
+                with Watch(listener, self._dial, self._patience):
+                    await listener.add_listener(_CHANNEL, hear)
+            except BaseException:
+                listener.terminate()
+                raise
         except Exception as error:
             raise self._translate(error)  # noqa: B904
 
-    async def _run(self, begin: str | None, operation: Callable[..., T], args: Any) -> T:
-        async def transact(connection: AsyncConnection, driver: _Driver) -> T:
-            if begin is None:
-                return await connection.run_sync(operation, *args)
-            await driver.execute(begin)
+    async def _end_frozen_writers(self) -> None:
+        if self._loop.time() >= self._next_thaw:
+            self._next_thaw = self._loop.time() + 1
+            await self._try(END_FROZEN_WRITERS)
+
+    async def _try(self, sql: str) -> None:
+        with suppress(TranscriptError):
+            await self._borrow(lambda _, driver: driver.execute(sql))
+
+    async def _fetch(self, sql: str, *args: Any) -> Any:
+        return await self._transact(None, lambda _, driver: driver.fetch(sql, *args))
+
+    async def _transact(self, begin: str | None, use: _Use[T], terms: str = "") -> T:
+        """Without `begin`, there is a transaction only where a pooler needs one."""
+
+        async def transact(connection: AsyncConnection, driver: Driver) -> T:
+            if begin is None and driver.direct:
+                return await use(connection, driver)
+            await driver.execute(f"{begin or _BEGIN}; {driver.settings}; {terms}")
             try:
-                result = await connection.run_sync(operation, *args)
+                result = await use(connection, driver)
             except Exception as error:
                 failure = self._translate(error)
                 if not isinstance(error, TranscriptError) and not isinstance(failure, Busy):
                     raise
                 await driver.execute("ROLLBACK")
                 raise failure  # noqa: B904
-            await driver.execute("COMMIT")
+            if await driver.execute("COMMIT") != "COMMIT":
+                raise StoreError(f"{self.location} undid a transaction in which a step had failed.")
             return result
 
         return await self._borrow(transact)
 
-    async def _fetch(self, sql: str, *args: Any) -> Any:
-        return await self._borrow(
-            lambda _, driver: driver.fetch(sql, *args, timeout=self._patience)
-        )
-
-    async def _borrow(self, use: Callable[[AsyncConnection, _Driver], Awaitable[T]]) -> T:
+    async def _borrow(self, use: _Use[T]) -> T:
         """Lend a connection. After anything but a refusal of our own, it is not trusted again."""
         async with self._slots:
             try:
                 connection, driver = await self._take()
                 try:
-                    result = await use(connection, driver)
+                    with Watch(driver, self._dial, self._patience):
+                        result = await use(connection, driver)
+                    if driver.unconfirmed:
+                        raise ConnectionError("the standby did not confirm a commit")
                 except TranscriptError:
                     self._idle.append((connection, driver))
                     raise
                 except BaseException:
-                    driver.terminate()
-                    self.spawn(_discard(connection))
+                    self._drop(connection, driver)
                     raise
             except Exception as error:
-                raise self._translate(error)  # noqa: B904
+                failure = self._translate(error)
+                if is_outage(failure):  # the others lead to the same server
+                    while self._idle:
+                        self._drop(*self._idle.pop())
+                raise failure  # noqa: B904
             self._idle.append((connection, driver))
             return result
 
-    async def _take(self) -> tuple[AsyncConnection, _Driver]:
+    async def _take(self) -> tuple[AsyncConnection, Driver]:
         while self._idle:
             connection, driver = self._idle.pop()
             if not driver.is_closed():
                 return connection, driver
-            self.spawn(_discard(connection))
-        connection = await self._engine.connect()
-        return connection, (await connection.get_raw_connection()).driver_connection
+            self._drop(connection, driver)
+        async with asyncio.timeout(self._dial.longest + self._patience):
+            connection = await self._engine.connect()
+        opened = (await connection.get_raw_connection()).driver_connection
+        assert isinstance(opened, Driver)
+        return connection, opened
+
+    def _drop(self, connection: AsyncConnection, driver: Driver) -> None:
+        async def forget() -> None:
+            with suppress(Exception):
+                await connection.invalidate()
+                await connection.close()
+
+        driver.terminate()
+        self.spawn(forget())
 
     async def _disconnect(self) -> None:
         for _ in range(_CONNECTIONS):
             await self._slots.acquire()
-        await asyncio.gather(*self._tasks, *(_discard(each) for each, _ in self._idle))
-        self._idle.clear()
+        while self._idle:
+            self._drop(*self._idle.pop())
+        await asyncio.gather(*self._tasks)
         if self._listener is not None:
             self._listener.terminate()
 
     def _translate(self, error: Exception) -> BaseException:
-        cause: BaseException = error
-        if isinstance(error, DBAPIError) and error.orig:
-            cause = error.orig.__cause__ or error.orig
-        state = getattr(cause, "sqlstate", None) or ""
-        kind: type[StoreError]
-        if state in ("55P03", "40001", "40P01"):
-            kind, advice = Busy, "Another writer holds the conversation; try again."
-        elif state == "25006":
-            kind, advice = ReadOnly, "Connect to the primary, as a role that may write."
-        elif state.startswith(("08", "25P03", "53", "57", "58")) or isinstance(
-            cause, OSError | asyncpg.InterfaceError | asyncpg.InternalClientError
-        ):
-            kind, advice = Unavailable, "Check that the server is up, then retry."
-        elif state:
-            kind, advice = StoreError, "Check the URL, and the role's rights in that database."
-        else:
-            return error
-        reason = getattr(cause, "message", None) or str(cause) or "no answer in time"
-        failure = kind(f"Cannot use {self.location}: {reason}. {advice}")
-        failure.__cause__ = cause
-        return failure
+        return translate(error, self.location, was_writable=self._was_writable)
 
 
-async def _discard(connection: AsyncConnection) -> None:
-    with suppress(Exception):
-        await connection.invalidate()
-        await connection.close()
+def _terms_of_a_write(timeout: float) -> str:
+    """A query to run in each write, before it takes a row. Any other level of sync is durable."""
+    lock_wait = max(1, round(min(timeout, _LONGEST_WAIT) * 1000))
+    frozen = ceil(max(timeout, _FROZEN_AFTER))
+    return (
+        f"SELECT set_config('lock_timeout', '{lock_wait}', true),"
+        f" set_config('idle_in_transaction_session_timeout', '{frozen}s', true),"
+        " CASE current_setting('synchronous_commit') WHEN 'off'"
+        f" THEN set_config('synchronous_commit', 'on', true) END, {writer_mark(frozen)}"
+    )
+
+
+def _call(operation: Callable[..., T], args: Any) -> _Use[T]:
+    return lambda connection, _: connection.run_sync(operation, *args)

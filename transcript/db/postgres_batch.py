@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from transcript import limits
 from transcript.db.backend import Appended, NewTurn
-from transcript.errors import Busy, StoreError, Unavailable
+from transcript.db.postgres_errors import is_outage
+from transcript.errors import StoreError
 
 _TURNS = 32  # small enough that the server works on one batch while we prepare the next
 _BYTES = 4 * limits.MIB
@@ -22,11 +23,12 @@ _IN_FLIGHT = 3
 # Arrays come through sub-selects, which hide their lengths: the server then keeps one plan.
 # The lateral lookups keep that plan on the indexes, however small the tables were when it was made.
 _APPEND = """
-WITH asked AS (
+WITH terms AS MATERIALIZED ({terms}), asked AS (
     SELECT * FROM unnest(
         (SELECT $1::text[]), (SELECT $2::text[]), (SELECT $3::bigint[]), (SELECT $4::bigint[]),
         (SELECT $5::bigint[]), (SELECT $6::text[]), (SELECT $7::text[]), (SELECT $8::text[])
     ) WITH ORDINALITY AS a(session_key, key, nonce, length, at, metadata, session_id, after_key, n)
+    WHERE EXISTS (SELECT FROM terms)
 ), free AS (
     SELECT a.*, c.id FROM asked a, LATERAL (
         SELECT id FROM transcript_conversations c
@@ -95,9 +97,11 @@ class Batcher:
 
     def __init__(
         self,
+        terms: str,
         fetch: Callable[..., Awaitable[list[Any]]],
         spawn: Callable[[Coroutine[Any, Any, None]], object],
     ) -> None:
+        self._append = _APPEND.format(terms=terms)
         self._fetch, self._spawn = fetch, spawn
         self._lines: dict[str, deque[_Waiting]] = {}  # only the first of a line is under way
         self._ready: deque[_Waiting] = deque()
@@ -158,10 +162,10 @@ class Batcher:
         ]
         try:
             rows = await self._fetch(
-                _APPEND, *zip(*asked, strict=True), *zip(*messages, strict=True)
+                self._append, *zip(*asked, strict=True), *zip(*messages, strict=True)
             )
         except Exception as error:
-            if isinstance(error, Unavailable) and not isinstance(error, Busy):
+            if is_outage(error):
                 # The statement may have landed. Only the caller's retry can say `duplicate`.
                 for waiting in batch:
                     self._finish(waiting, None, error)

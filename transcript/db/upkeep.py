@@ -13,14 +13,24 @@ _MOST_FAULTS = 20
 
 async def vacuum(backend: Backend, *, full: bool = False) -> bool:
     """Free the space of removed rows. False means that a reader kept SQLite's old pages alive."""
-    return await backend.maintain(_vacuum, full)
+    if backend.name == "sqlite":
+        return await backend.maintain(_vacuum)
+    namespace = await backend.read(schema_name)
+    tables = ", ".join(f"{namespace}.{name}" for name in schema.metadata.tables)
+    await backend.maintain(
+        Connection.exec_driver_sql, f"VACUUM ({'FULL, ' * full}ANALYZE) {tables}"
+    )
+    return True
 
 
-def _vacuum(connection: Connection, full: bool) -> bool:
+def schema_name(connection: Connection) -> str:
+    """The PostgreSQL schema that holds the tables, quoted for SQL."""
+    query = "SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = to_regclass(:name)"
+    return str(connection.scalar(text(query), {"name": TABLES[0]}))
+
+
+def _vacuum(connection: Connection) -> bool:
     run = connection.exec_driver_sql
-    if connection.dialect.name == "postgresql":
-        run(f"VACUUM ({'FULL, ' * full}ANALYZE) {', '.join(schema.metadata.tables)}")
-        return True
     # `secure_delete` would not do: pages keep copies of what moved before it was deleted.
     search_index.scrub(connection)
     run("VACUUM")

@@ -1,0 +1,121 @@
+"""One connection to PostgreSQL, which finds out for itself whether a pooler stands in between.
+
+A direct one keeps its settings and prepared statements on the server. A pooled one keeps nothing
+there: it repeats its settings in each transaction, and sends each statement's text with its values.
+"""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from itertools import count
+from typing import Any
+
+import asyncpg
+
+from transcript.db.postgres_url import UNREADABLE, Url
+from transcript.errors import InvalidInput
+
+_STATEMENTS = 256
+_PER_HOST = 10  # seconds for one of several hosts to answer
+_numbers = count()
+
+
+class Driver(asyncpg.Connection):
+    direct = False
+    settings = ""  # SQL that a transaction must begin with
+    unconfirmed = False  # a commit was reported without the standby's word
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.statements: OrderedDict[str, Any] = OrderedDict()
+
+    async def settle(self, settings: Mapping[str, str]) -> None:
+        # A pooler hands out a process id of its own making.
+        if_direct = f"WHERE pg_backend_pid() = {self.get_server_pid()}"
+        status = await self.execute(f"{_setting(settings, local=False)} {if_direct}")
+        self.direct = status == "SELECT 1"
+        self.settings = "" if self.direct else _setting(settings, local=True)
+        self.add_log_listener(self._hear)
+
+    @property
+    def writable(self) -> bool:
+        told = self.get_settings()
+        flags = ("in_hot_standby", "default_transaction_read_only")
+        return all(getattr(told, name, "off") == "off" for name in flags)
+
+    async def prepare(self, query: str, **_: Any) -> Any:
+        """With its own cache off, the driver parses an unnamed statement anew on each use."""
+        if (statement := self.statements.get(query)) is not None:
+            self.statements.move_to_end(query)
+            return statement
+        name = f"transcript_{next(_numbers)}" if self.direct else ""
+        self.statements[query] = statement = await super().prepare(query, name=name)
+        if len(self.statements) > _STATEMENTS:
+            self.statements.popitem(last=False)
+        return statement
+
+    async def fetch(self, query: str, *args: Any, **_: Any) -> Any:
+        return await (await self.prepare(query)).fetch(*args)
+
+    async def executemany(self, command: str, args: Iterable[Any], **_: Any) -> None:
+        await (await self.prepare(command)).executemany(args)
+
+    def _hear(self, _: object, message: Any) -> None:
+        """A wait for the standby that someone cancels ends in success, with only a warning."""
+        if message.server_source_function == "SyncRepWaitForLSN":
+            self.unconfirmed = True
+
+
+class Dialler:
+    """Opens connections, beginning with the host that answered last."""
+
+    def __init__(self, url: Url, settings: Mapping[str, str], patience: float) -> None:
+        self._url, self._settings = url, {**url.settings, **settings}
+        self._timeout = url.connect_timeout or (_PER_HOST if len(url.hosts) > 1 else patience)
+        self.longest = self._timeout * len(url.hosts)
+        self._first = 0
+
+    async def __call__(self) -> Driver:
+        # The driver passes over a host that refuses, but spends all its time on a silent one.
+        hosts, start = len(self._url.hosts), self._first
+        for passed in range(hosts):
+            first = (start + passed) % hosts
+            try:
+                async with asyncio.timeout(self._timeout):
+                    driver = await self._dial(first)
+            except TimeoutError:
+                continue
+            self._first = first
+            return driver
+        raise TimeoutError
+
+    async def _dial(self, first_host: int) -> Driver:
+        try:
+            driver: Driver = await asyncpg.connect(
+                self._url.dsn(first_host),
+                password=self._url.password,
+                connection_class=Driver,
+                statement_cache_size=0,
+                timeout=self.longest + 1,
+            )
+        except OSError:
+            raise  # a refused certificate is a ValueError too
+        except asyncpg.ClientConfigurationError as error:
+            raise InvalidInput(f"The PostgreSQL URL cannot be used: {error}") from None
+        except (ValueError, OverflowError, IndexError):
+            raise InvalidInput(UNREADABLE) from None  # the message may quote the password
+        try:
+            await driver.settle(self._settings)
+        except BaseException:
+            driver.terminate()
+            raise
+        return driver
+
+
+def _setting(settings: Mapping[str, str], *, local: bool) -> str:
+    calls = (f"set_config({_literal(k)}, {_literal(v)}, {local})" for k, v in settings.items())
+    return f"SELECT {', '.join(calls)}"
+
+
+def _literal(text: str) -> str:
+    return "E'" + text.replace("\\", "\\\\").replace("'", "''") + "'"

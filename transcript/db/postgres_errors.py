@@ -1,0 +1,53 @@
+"""From what PostgreSQL and its driver raise to our errors, which say whether a retry can help."""
+
+import ssl
+
+import asyncpg
+from sqlalchemy.exc import DBAPIError
+
+from transcript.errors import Busy, LimitExceeded, ReadOnly, StoreError, Unavailable
+
+_LOCKED = ("55P03", "40001", "40P01")
+# A lost connection, a transaction that the server ended or may have committed, a want of
+# resources, a shutdown, an I/O error.
+_OUTAGES = ("08", "25P03", "25P04", "40003", "53", "57", "58")
+_DRIVERS_OUTAGES = (
+    OSError,
+    asyncpg.InterfaceError,
+    asyncpg.InternalClientError,
+    asyncpg.InvalidCachedStatementError,
+)
+
+
+def translate(error: Exception, location: str, *, was_writable: bool) -> BaseException:
+    """An error that is not the database's comes back as it is."""
+    cause: BaseException = error
+    if isinstance(error, DBAPIError) and error.orig:
+        cause = error.orig.__cause__ or error.orig
+    state = getattr(cause, "sqlstate", None) or ""
+    kind: type[StoreError | LimitExceeded]
+    if state in _LOCKED:
+        kind, advice = Busy, "Another transaction is in the way; try again."
+    elif state == "25006" and was_writable:
+        kind, advice = Unavailable, "It took writes earlier, so retry once a failover has ended."
+    elif state == "25006":
+        kind, advice = ReadOnly, "Connect to the primary, as a role that may write."
+    elif state.startswith("54"):
+        kind, advice = LimitExceeded, "Nothing was written. Use a smaller value."
+    elif isinstance(cause, ssl.SSLCertVerificationError):
+        kind, advice = StoreError, "Check the URL's host and sslrootcert."
+    elif state.startswith(_OUTAGES) or isinstance(cause, _DRIVERS_OUTAGES):
+        kind, advice = Unavailable, "Check that the server is up, then retry."
+    elif state:
+        kind, advice = StoreError, "Check the URL, and the role's rights in that database."
+    else:
+        return error
+    reason = getattr(cause, "message", None) or str(cause) or "no answer in time"
+    failure = kind(f"Cannot use {location}: {reason}. {advice}")
+    failure.__cause__ = cause
+    return failure
+
+
+def is_outage(error: BaseException) -> bool:
+    """After one, a write may or may not have landed."""
+    return isinstance(error, Unavailable) and not isinstance(error, Busy)
