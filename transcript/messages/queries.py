@@ -2,6 +2,9 @@
 
 import re
 from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from transcript.messages import terms
@@ -11,6 +14,8 @@ Match = Literal["all", "any"]
 Span = tuple[int, int]
 
 TERMS = 256  # that rank a search; of a longer query, the first and last halves
+LONGEST = 1 << 16  # characters that are read; of a longer query, the first and last halves
+PHRASE = 64  # words matched in a row; a longer phrase is matched in stretches
 SNIPPET = 240  # characters
 _ENOUGH = 200  # matches among which to choose a snippet
 _QUOTED = re.compile(r'["“]([^"“”]*)["”]')
@@ -36,6 +41,14 @@ class Clause(NamedTuple):
         return [*self.words, *filter(None, self.pairs)]
 
 
+@dataclass(slots=True)
+class _Ending:
+    """The clauses that end in certain words, as a tree from the last word backwards."""
+
+    clauses: list[tuple[int, Clause]] = field(default_factory=list)  # that have no more words
+    before: dict[str, "_Ending"] = field(default_factory=dict)
+
+
 class Question:
     """A parsed query: a text matches if it has all of the clauses or, with "any", one."""
 
@@ -43,12 +56,12 @@ class Question:
         self.needs_all = match == "all"
         clauses: list[Clause] = []
         fillers: list[Clause] = []
-        for number, text in enumerate(_QUOTED.split(query)):
+        for number, text in enumerate(_pieces(query)):
             found = [(at, word) for at, words in terms.words(text) for word in words]
             if number % 2:
-                clauses += [_clause([word for _, word in found])] if found else []
+                clauses += _stretches([word for _, word in found])
             elif self.needs_all:
-                clauses += map(_clause, _touching([word for _, word in found]))
+                clauses += chain(*map(_stretches, _touching([word for _, word in found])))
             else:
                 for index, (at, word) in enumerate(found):
                     filler = text[at + word.start : at + word.end].lower() in _FILLERS
@@ -59,9 +72,12 @@ class Question:
         self.terms = list(dict.fromkeys(term for each in self.clauses for term in each.terms))
         del self.terms[TERMS // 2 : -TERMS // 2]
         self._longest = max((len(clause.words) for clause in self.clauses), default=0)
-        self._ending: dict[str, list[tuple[int, Clause]]] = {}
+        self._endings = _Ending()
         for number, clause in enumerate(self.clauses):
-            self._ending.setdefault(clause.words[-1], []).append((number, clause))
+            ending = self._endings
+            for term in reversed(clause.words):
+                ending = ending.before.setdefault(term, _Ending())
+            ending.clauses.append((number, clause))
 
     def snippet(self, text: str) -> tuple[str, list[Span]] | None:
         """The stretch with the most of the query, and the matches in it. None if none is due."""
@@ -91,24 +107,48 @@ class Question:
         """The start, end and clause of matches, in order, or nothing if too few clauses match."""
         found: list[tuple[int, int, int]] = []
         seen: set[int] = set()
-        ending, needed = self._ending, len(self.clauses) if self.needs_all else 1
+        last, needed = self._endings.before, len(self.clauses) if self.needs_all else 1
         recent: deque[tuple[int, Word]] = deque(maxlen=self._longest)
         for at, words in terms.words(text):
             for word in words:
                 recent.append((at, word))
-                if word.term not in ending and not word.parts:
+                if word.term not in last and not word.parts:
                     continue
-                for term in (word.term, *word.parts):
-                    for number, clause in ending.get(term, ()):
-                        if len(clause.words) > 1 and not _ends_with(recent, clause):
-                            continue
-                        if len(found) < _ENOUGH or number not in seen:
-                            base, opening = recent[-len(clause.words)]
-                            found.append((base + opening.start, at + word.end, number))
-                            seen.add(number)
+                for start, number in self._ending_at(recent):
+                    if len(found) < _ENOUGH or number not in seen:
+                        found.append((start, at + word.end, number))
+                        seen.add(number)
                 if len(found) >= _ENOUGH and len(seen) >= needed:
                     return sorted(found)
         return sorted(found) if len(seen) >= needed else []
+
+    def _ending_at(self, recent: deque[tuple[int, Word]]) -> Iterator[tuple[int, int]]:
+        """The start and number of each clause that the newest word completes."""
+        ending: _Ending | None = self._endings
+        others = recent[-1][1].parts  # what a clause may begin with, in place of the whole word
+        for at, word in reversed(recent):
+            if ending is None or not ending.before:
+                return
+            for term in (word.term, *others):
+                for number, clause in ending.before[term].clauses if term in ending.before else ():
+                    if _touch(recent, clause):
+                        yield at + word.start, number
+            ending, others = ending.before.get(word.term), (word.tail,) if word.tail else ()
+
+
+def _pieces(query: str) -> list[str]:
+    """What is outside quotes and what is inside, by turns."""
+    if len(query) <= LONGEST:
+        return _QUOTED.split(query)
+    # Each half loses the word that the cut may have split.
+    head, tail = query[: LONGEST // 2].rsplit(None, 1), query[-LONGEST // 2 :].split(None, 1)
+    return [*_QUOTED.split("".join(head[:1])), "", *_QUOTED.split("".join(tail[-1:]))]
+
+
+def _stretches(words: list[Word]) -> list[Clause]:
+    """The last is of full length too, or a word or two would pass for the phrase."""
+    starts = (max(0, min(at, len(words) - PHRASE)) for at in range(0, len(words), PHRASE))
+    return [_clause(words[at : at + PHRASE]) for at in starts]
 
 
 def _clause(words: list[Word]) -> Clause:
@@ -124,11 +164,9 @@ def _touching(words: list[Word]) -> list[list[Word]]:
     return groups
 
 
-def _ends_with(recent: deque[tuple[int, Word]], clause: Clause) -> bool:
-    backwards = zip(reversed(recent), reversed(clause.words), reversed(clause.pairs), strict=False)
-    return len(recent) >= len(clause.words) and all(
-        word.term == term and pair in (None, word.pair) for (_, word), term, pair in backwards
-    )
+def _touch(recent: deque[tuple[int, Word]], clause: Clause) -> bool:
+    backwards = zip(reversed(recent), reversed(clause.pairs), strict=False)
+    return all(word.pair for (_, word), pair in backwards if pair)
 
 
 def _densest(found: list[tuple[int, int, int]]) -> Span:

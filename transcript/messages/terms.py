@@ -1,7 +1,8 @@
 """The one tokeniser: from a message to its text, and from text to words and search terms.
 
 A word's term is the word without case, accents or English endings. Two words that touch, as in
-`app.py` or in a script without spaces, also make a term as a pair.
+`app.py` or in a script without spaces, also make a term as a pair. A name in camel case has its
+humps as terms too, and its last hump pairs with a word that touches it, as in `v1.2`.
 """
 
 import re
@@ -44,6 +45,8 @@ _TO_SPACES = bytes(
     byte if byte > 127 or chr(byte).isalnum() or chr(byte) in _JOINERS else 32
     for byte in range(256)
 )
+_FOLDED = 256  # characters normalised in one call, which is quadratic in stacked marks
+_HUMPS_JOINED = 6  # a name of more humps has none joined, as their runs grow by the square
 _PIECE = 1 << 16  # characters split in one call, during which no other thread runs
 _local = threading.local()
 
@@ -53,7 +56,8 @@ class Word(NamedTuple):
     end: int
     term: str
     pair: str | None  # the term that it makes with the word before, if they touch
-    parts: tuple[str, ...]  # the terms of its humps, if it is in camel case
+    parts: tuple[str, ...]  # the terms of its humps and runs of them, if it is in camel case
+    tail: str | None  # the last hump of the word before, if that makes a pair with it too
 
 
 def searchable(message: Message) -> str:
@@ -83,11 +87,16 @@ def terms(run: str) -> Iterator[str]:
             yield from clause
             yield from map(" ".join, pairwise(clause))
             continue
+        before: tuple[str, ...] = ()
         for word in _words(clause):
             yield word.term
             if word.pair:
                 yield word.pair
-            yield from word.parts
+            if word.tail:
+                yield f"{word.tail} {word.term}"
+                if word.tail not in before:
+                    yield word.tail
+            yield from (before := word.parts)
 
 
 def words(text: str) -> Iterator[tuple[int, Iterable[Word]]]:
@@ -112,30 +121,40 @@ def _words(run: str) -> Iterator[Word]:
     for found in _ENCODED.finditer(run) if len(run) > SHORT else ():
         if _is_noise(found[0]):  # one term, however long
             yield from _plain_words(run, start, found.start())
-            yield Word(*found.span(), found[0].lower(), None, ())
+            yield Word(*found.span(), found[0].lower(), None, (), None)
             start = found.end()
     yield from _plain_words(run, start, len(run))
 
 
 def _plain_words(run: str, begin: int, stop: int) -> Iterator[Word]:
     last, last_end, last_kind = "", 0, None
+    last_parts: tuple[str, ...] = ()
+    last_hump: str | None = None
     for found in _WORD.finditer(run, begin, stop):
         (start, end), word, kind = found.span(), found[0], found.lastindex
-        term, parts = _analysed(word) if end - start <= SHORT else (_folded(word), ())
+        term, parts, hump = _analysed(word) if end - start <= SHORT else (_folded(word), (), None)
         if not term:
             continue
         gap = run[last_end:start]
-        touches = last and kind == last_kind and not (gap if kind else gap.strip(_JOINERS))
-        yield Word(start, end, term, f"{last} {term}" if touches else None, parts)
-        last, last_end, last_kind = term, end, kind
+        if last and kind == last_kind and not (gap if kind else gap.strip(_JOINERS)):
+            tail = last_hump if last_hump and (last_parts or word[0].isdigit()) else None
+            yield Word(start, end, term, f"{last} {term}", parts, tail)
+        else:
+            yield Word(start, end, term, None, parts, None)
+        last, last_end, last_kind, last_parts, last_hump = term, end, kind, parts, hump
 
 
 @lru_cache(1 << 15)
-def _analysed(word: str) -> tuple[str, tuple[str, ...]]:
+def _analysed(word: str) -> tuple[str, tuple[str, ...], str | None]:
+    """A word's term, its parts, and its last hump if it is a name or begins a version."""
     humps = _HUMPS.findall(word) if word.isascii() else []
+    count = len(humps)
     # Humps of a letter or two are those of a hash, not of a name.
-    named = len(humps) > 1 and len(word) >= 3 * len(humps)
-    return _term(word), tuple(map(_term, humps)) if named else ()
+    if count < 2 or len(word) < 3 * count:
+        return _term(word), (), humps[1] if count == 2 and humps[1].isdigit() else None
+    lengths = range(1, count if count <= _HUMPS_JOINED and word.isalpha() else 2)
+    parts = ("".join(humps[at : at + n]) for n in lengths for at in range(count - n + 1))
+    return _term(word), tuple(map(_term, parts)), _term(humps[-1])
 
 
 def _term(word: str) -> str:
@@ -151,6 +170,8 @@ def _term(word: str) -> str:
 def _folded(word: str) -> str:
     if word.isascii():
         return word.lower()
+    if len(word) > _FOLDED:
+        return "".join(_folded(word[at : at + _FOLDED]) for at in range(0, len(word), _FOLDED))
     bare = _ACCENT.sub("", unicodedata.normalize("NFKD", word).casefold())
     return unicodedata.normalize("NFC", bare).translate(_STROKES)
 
