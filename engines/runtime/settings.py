@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, TypedDict
 
 from engines.contract import CitationsMode
-from transcript import InvalidInput
-from transcript.log.inputs import number
+from transcript import InvalidInput, limits
+from transcript.log.inputs import listed, number
 from transcript.messages import DIALECTS, Dialect
 from transcript.messages.codec import plain
 from transcript.models import Json
@@ -54,7 +54,8 @@ class Settings:
             if name not in known:
                 raise InvalidInput(f"There is no setting {name!r}. There are: {', '.join(known)}.")
             if name == "tools":
-                values[name] = [plain(each, f"tools[{n}]") for n, each in enumerate(value or ())]
+                tools = listed(value or (), "tools", limits.TOOLS)
+                values[name] = [plain(each, f"tools[{n}]") for n, each in enumerate(tools)]
             elif value is None and name != "context_window":
                 continue
             elif name == "dialect":

@@ -1,7 +1,6 @@
 """Reading the log in pages. A cursor names the last entry read, and is checked against it."""
 
 import re
-import reprlib
 from hashlib import blake2b
 from typing import NamedTuple, get_args
 
@@ -15,6 +14,7 @@ from transcript.log import entries, heads, inputs
 from transcript.log.entries import END, SEQ, Kinds
 from transcript.log.ids import seq_of
 from transcript.log.packs import Ahead, Pack
+from transcript.messages.quoting import brief
 from transcript.models import Entry, Kind, Page
 
 _CURSOR = re.compile(r"c1\.([fb])\.([0-9a-f]{12})\.([0-9a-f-]*)")
@@ -43,12 +43,12 @@ def reading(
 ) -> Reading:
     inputs.number(limit, "limit", 1, limits.PAGE_ENTRIES)
     if kinds not in _KINDS:
-        raise InvalidInput(f"kinds is {reprlib.repr(kinds)}. Pass one of: {', '.join(_KINDS)}.")
+        raise InvalidInput(f"kinds is {brief(kinds)}. Pass one of: {', '.join(_KINDS)}.")
     if cursor is None:
         return Reading(session_key, "", kinds, bool(newest_first), limit)
     parsed = _CURSOR.fullmatch(cursor) if isinstance(cursor, str) else None
     if parsed is None or (parsed[3] and not seq_of(parsed[3])):
-        raise InvalidCursor(f"{reprlib.repr(cursor)} is not a cursor. Pass a page's, or None.")
+        raise InvalidCursor(f"{brief(cursor)} is not a cursor. Pass a page's, or None.")
     if parsed[2] != tag(session_key):
         raise InvalidCursor(
             f"The cursor belongs to another conversation. Use one from reading {session_key!r}."
@@ -106,5 +106,5 @@ def locate(connection: Connection, session_key: str, name: str | int) -> Row:
         return entries.get(connection, head.id, name)
     row = entries.at(connection, head.id, name) if 0 < name <= head.head_seq else None
     if row is None:
-        raise NotFound(f"{session_key!r} has entries 1 to {head.head_seq}, and no {name}.")
+        raise NotFound(f"{session_key!r} has entries 1 to {head.head_seq}, and no {brief(name)}.")
     return row

@@ -1,18 +1,19 @@
 """Checking and serialising what callers pass, before anything is queued."""
 
-import reprlib
 from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from transcript import limits
 from transcript.db.backend import Record
 from transcript.errors import InvalidInput, InvalidKey, InvalidMessage, LimitExceeded
 from transcript.log.ids import now, seq_of
 from transcript.messages import codec, role_of
+from transcript.messages.quoting import brief
 from transcript.models import Json, SessionTarget, to_micros
 
+T = TypeVar("T")
 Place = str | SessionTarget  # how callers name a conversation
 
 
@@ -31,7 +32,7 @@ def key(value: object, name: str = "advancement key", *, may_be_empty: bool = Fa
         except UnicodeEncodeError:
             fault = "holds a lone surrogate"
     raise InvalidKey(
-        f"The {name} {reprlib.repr(value)} {fault}. "
+        f"The {name} {brief(value)} {fault}. "
         f"Use 1 to {limits.KEY_BYTES} bytes of valid Unicode without NUL."
     )
 
@@ -50,7 +51,7 @@ def target(conversation: Place) -> SessionTarget:
     for name in (conversation.session_id, conversation.head):
         if name is not None and seq_of(name) is None:
             raise InvalidInput(
-                f"{reprlib.repr(name)} is not an id that a store gave. "
+                f"{brief(name)} is not an id that a store gave. "
                 "Use the target of a window or a commit, or the session key alone."
             )
     session_key = key(conversation.session_key, "session key")
@@ -65,24 +66,33 @@ def session_key(conversation: Place) -> str:
 def number(value: object, name: str, least: int, most: int = 1 << 62) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
         bounds = f"of at least {least}" if most == 1 << 62 else f"from {least} to {most:,}"
-        raise InvalidInput(f"{name} is {reprlib.repr(value)}. Pass a whole number {bounds}.")
+        raise InvalidInput(f"{name} is {brief(value)}. Pass a whole number {bounds}.")
     return value
 
 
 def seconds(value: object, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1e6:
-        raise InvalidInput(f"{name} is {reprlib.repr(value)}. Pass seconds, above 0 and up to 1e6.")
+        raise InvalidInput(f"{name} is {brief(value)}. Pass seconds, above 0 and up to 1e6.")
     return value
 
 
 def moment(value: object, name: str) -> int:
     if not isinstance(value, datetime) or value.utcoffset() is None:
-        raise InvalidInput(f"{name} is {reprlib.repr(value)}. Pass a datetime with a time zone.")
+        raise InvalidInput(f"{name} is {brief(value)}. Pass a datetime with a time zone.")
     return to_micros(value)
 
 
 def optional_moment(value: object, name: str) -> int | None:
     return None if value is None else moment(value, name)
+
+
+def listed(items: Iterable[T], name: str, most: int) -> list[T]:
+    """The members of an iterable, which may be endless."""
+    if not isinstance(items, Iterable):
+        raise InvalidInput(f"{name} is {type(items).__name__}. Pass a list.")
+    if len(members := list(islice(items, most + 1))) > most:
+        raise LimitExceeded(f"There are over {most:,} {name}, which is the limit. Pass fewer.")
+    return members
 
 
 def body(value: Json, name: str, most: int = limits.MESSAGE_BYTES) -> tuple[str, int]:

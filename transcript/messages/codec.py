@@ -10,6 +10,7 @@ import msgspec
 
 from transcript import limits
 from transcript.errors import InvalidMessage, LimitExceeded
+from transcript.messages.quoting import brief
 from transcript.models import Json
 
 # Several times as fast as `json`, and as exact for everything but a lone surrogate.
@@ -19,14 +20,14 @@ _LARGEST_INTEGER = 10**limits.INTEGER_DIGITS
 
 
 def is_plain(value: Any) -> TypeGuard[Json]:
-    return type(value) is dict and _is_plain(value, limits.NESTING)
+    return type(value) is dict and _left(value, limits.NESTING, limits.MESSAGE_BYTES) >= 0
 
 
 def plain(value: Any, name: str = "message") -> Json:
     """`value` as a JSON object, itself if it is one already. Errors call it `name`."""
     if is_plain(value):
         return value
-    converted = _convert(value, [name])
+    converted = _Conversion().of(value, [name])
     if not isinstance(converted, dict):
         raise InvalidMessage(
             f"{name} is {type(value).__name__}, not a JSON object. "
@@ -72,66 +73,110 @@ def copier(value: Any) -> Callable[[], Any]:
     return deep
 
 
-def _is_plain(container: Any, room: int) -> bool:
-    """The quick test for the usual case. Whatever it doubts goes to `_convert`."""
-    if not room:
-        return False
+def _left(container: Any, levels: int, room: int) -> int:
+    """The quick test for the usual case: what is left of `room`, or less than 0 for a doubt.
+
+    A list that holds one list twice, 100 levels deep, is small in memory and endless as JSON. So
+    containers and members are charged well above their size, which bounds the work done here.
+    """
+    room -= 256 + 24 * len(container)
+    if not levels or room < 0:
+        return -1
     if type(container) is dict:
         for key in container:
             if type(key) is not str:
-                return False
+                return -1
+            room -= len(key)
         container = container.values()
     for item in container:
         kind = type(item)
-        if kind is str or item is None or kind is bool:
+        if kind is str:
+            room -= len(item)
+        elif kind is dict or kind is list:
+            if (room := _left(item, levels - 1, room)) < 0:
+                return -1
+        elif item is None or kind is bool:
             continue
-        if kind is dict or kind is list:
-            if not _is_plain(item, room - 1):
-                return False
-        elif (kind is not int and kind is not float) or not -1e300 < item < 1e300:
-            return False
-    return True
+        elif (kind is not int and kind is not float) or not -1e20 < item < 1e20:
+            return -1
+    return room
 
 
-def _convert(value: Any, path: list[Any]) -> Any:
-    if hasattr(value, "model_dump") and not isinstance(value, type):
-        try:
-            value = value.model_dump(mode="json", by_alias=True, exclude_unset=True)
-        except ValueError as error:
-            raise InvalidMessage(f"{_spell(path)} cannot be dumped as JSON: {error}") from error
-    if isinstance(value, Enum):
-        value = value.value
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, str):
-        return str.__str__(value)
-    if isinstance(value, int):
-        if abs(value) >= _LARGEST_INTEGER:
+class _Conversion:
+    """The careful way. A container that recurs is converted once, and counted each time."""
+
+    def __init__(self) -> None:
+        self._size = 0  # the least that the JSON so far can take
+        # By id and depth. The original is kept, so that no other object is given its id.
+        self._done: dict[tuple[int, int], tuple[Any, Any, int]] = {}
+
+    def of(self, value: Any, path: list[Any]) -> Any:
+        if value is None or type(value) in (str, int, float, bool):
+            return self._scalar(value, path)
+        place, before = (id(value), len(path)), self._size
+        if place in self._done:
+            self._count(self._done[place][2], path)
+        else:
+            self._done[place] = value, self._object(value, path), self._size - before
+        return self._done[place][1]
+
+    def _object(self, value: Any, path: list[Any]) -> Any:
+        if hasattr(value, "model_dump") and not isinstance(value, type):
+            try:
+                value = value.model_dump(mode="json", by_alias=True, exclude_unset=True)
+            except ValueError as error:
+                raise InvalidMessage(f"{_spell(path)} cannot be dumped as JSON: {error}") from error
+        if isinstance(value, Enum):
+            value = value.value
+        if not isinstance(value, Mapping | list | tuple):
+            return self._scalar(value, path)
+        if len(path) > limits.NESTING:
             raise LimitExceeded(
-                f"{_spell(path)} has over {limits.INTEGER_DIGITS:,} digits. Store it as a string."
+                f"{_spell(path[:6])}... is nested over {limits.NESTING} levels deep, or holds "
+                "itself. Store the deep part as a string."
             )
-        return int(value)
-    if isinstance(value, float) and math.isfinite(value):
-        return float(value)
-    if not isinstance(value, Mapping | list | tuple):
+        self._count(1 + 2 * len(value), path)  # a member takes a byte, and a comma or a bracket
+        if not isinstance(value, Mapping):
+            return [self.of(item, [*path, index]) for index, item in enumerate(value)]
+        for key in value:
+            if not isinstance(key, str):
+                raise InvalidMessage(
+                    f"{_spell(path)} has the key {brief(key)}, and JSON keys are strings. "
+                    "Convert it first."
+                )
+            self._count(len(key), path)
+        return {str.__str__(key): self.of(item, [*path, key]) for key, item in value.items()}
+
+    def _scalar(self, value: Any, path: list[Any]) -> Any:
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, str):
+            self._count(len(value), path)
+            return str.__str__(value)
+        if isinstance(value, int):
+            if abs(value) >= _LARGEST_INTEGER:
+                raise LimitExceeded(
+                    f"{_spell(path)} has over {limits.INTEGER_DIGITS:,} digits. "
+                    "Store it as a string."
+                )
+            self._count(value.bit_length() // 5, path)
+            return int(value)
+        if isinstance(value, float) and math.isfinite(value):
+            self._count(len(float.__repr__(value)) // 2, path)
+            return float(value)
         what = value if isinstance(value, float) else type(value).__name__
         raise InvalidMessage(
             f"{_spell(path)} is {what}, which JSON cannot hold. "
             "Turn it into text first (bytes as base64)."
         )
-    if len(path) > limits.NESTING:
-        raise LimitExceeded(
-            f"{_spell(path[:6])}... is nested over {limits.NESTING} levels deep, or holds itself. "
-            "Store the deep part as a string."
-        )
-    if not isinstance(value, Mapping):
-        return [_convert(item, [*path, index]) for index, item in enumerate(value)]
-    for key in value:
-        if not isinstance(key, str):
-            raise InvalidMessage(
-                f"{_spell(path)} has the key {key!r}, and JSON keys are strings. Convert it first."
+
+    def _count(self, size: int, path: list[Any]) -> None:
+        self._size += size
+        if self._size > limits.MESSAGE_BYTES:
+            raise LimitExceeded(
+                f"{path[0]} is over {limits.MESSAGE_BYTES:,} bytes of JSON, which is the limit. "
+                "Keep the bulk elsewhere, and store a reference to it."
             )
-    return {str.__str__(key): _convert(item, [*path, key]) for key, item in value.items()}
 
 
 def _spell(path: list[Any]) -> str:

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from transcript.messages.codec import decode, plain
 from transcript.models import Json, Model
 
 
@@ -147,12 +148,10 @@ def inline_file(file_data: Any) -> Media:
 
 
 def _object_or_text(written: str) -> Json | str:
+    """An object only if a message could hold it, as deep down as any family keeps arguments."""
     try:
-        value = json.loads(written, parse_constant=_refuse)
+        value = decode(written) if written.lstrip().startswith("{") else None
+        plain({"content": [{"input": value}]})
     except (ValueError, RecursionError):
         return written
-    return value if isinstance(value, dict) else written
-
-
-def _refuse(constant: str) -> None:
-    raise ValueError(f"{constant} is not JSON")
+    return written if value is None else value

@@ -9,6 +9,7 @@ from transcript.messages.dialects import dialect_of, role_of
 from transcript.messages.parts import first, mapping, objects, string
 from transcript.models import Json, Message, Model
 
+_MOST_TOKENS = 1 << 40  # a count past this is nonsense, and might not fit a column
 _STOP_REASONS = {
     **dict.fromkeys(("end_turn", "stop_sequence", "completed"), "stop"),
     **dict.fromkeys(("max_tokens", "max_output_tokens", "model_context_window_exceeded"), "length"),
@@ -98,7 +99,7 @@ def _usage(usage: Json) -> Usage | None:
 
     def count(*keys: str) -> int:
         value = first(details | usage, *keys)
-        return value if isinstance(value, int) else 0
+        return value if type(value) is int and 0 <= value < _MOST_TOKENS else 0
 
     # Anthropic and pi count cached tokens apart from the input. The others count them within it.
     read = count("cache_read_input_tokens", "cacheRead")

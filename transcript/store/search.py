@@ -1,12 +1,12 @@
 """A search: rank from the index and the backlog, then confirm the best against their text."""
 
 import asyncio
-import reprlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from typing import get_args
 
+from transcript import limits
 from transcript.db.backend import Backend
 from transcript.db.query import Row
 from transcript.db.search_index import CONVERSATION_SHIFT, place
@@ -16,6 +16,7 @@ from transcript.log.entries import to_entries
 from transcript.log.inputs import Place
 from transcript.log.search import Filters, Indexed, Scope
 from transcript.messages.queries import Match, Question
+from transcript.messages.quoting import brief
 from transcript.messages.terms import searchable
 from transcript.models import Entry, Hit, Role
 from transcript.store.backlogs import Backlog, Backlogs
@@ -110,7 +111,10 @@ class Search:
 
         What is no message, was retracted or precedes the last reset is left out.
         """
-        wanted = [(inputs.session_key(key), seq) for key, seq in places]
+        wanted = [
+            (inputs.session_key(key), inputs.number(seq, "seq", 0))
+            for key, seq in inputs.listed(places, "places", limits.PAGE_ENTRIES)
+        ]
         found = await self._backend.read(search.current, wanted) if wanted else []
         decoded = await asyncio.to_thread(to_entries, [row for _, row in found])
         return [(key, entry) for (key, _), entry in zip(found, decoded, strict=True)]
@@ -183,4 +187,4 @@ def _confirm(question: Question, scored: list[tuple[str, Row, float]], wanted: i
 
 def _check_choice(value: object, name: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
-        raise InvalidInput(f"{name} is {reprlib.repr(value)}. Pass one of {', '.join(choices)}.")
+        raise InvalidInput(f"{name} is {brief(value)}. Pass one of {', '.join(choices)}.")
