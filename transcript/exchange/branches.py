@@ -6,10 +6,12 @@ Leaving a branch retracts its messages. Coming back to one stores them again, as
 from array import array
 from collections.abc import Callable, Iterator
 
+from transcript.errors import LimitExceeded
 from transcript.exchange.steps import Problem, Step
 from transcript.models import Json
 
 ROOT = -1
+REREAD, REREAD_TIMES = 50_000, 20  # records stored again: so many, and so many times the file's
 _NEAR = 256  # records searched before an index of them all is worth its memory
 
 Translate = Callable[[Json, str, int], list[Step | Problem]]  # given a record, its id and its line
@@ -25,11 +27,14 @@ class Branches:
         self._translate, self._again = translate, again
         self._names, self._lines, self._places = array("q"), array("q"), array("q")
         self._starts = array("q")  # the message steps before a node's own
-        self._active, self._spoke = bytearray(), bytearray()
+        self._active, self._spoke, self._open = bytearray(), bytearray(), bytearray()
+        self._fence = ROOT
+        self._reread = 0
         self._index: dict[int, int] = {}
         self._indexed = 0
 
     def add(self, name: str, parent: int, line: int, place: int) -> int:
+        self._open.append(self.is_open(parent))
         self.parents.append(parent)
         self._names.append(hash(name))
         self._lines.append(line)
@@ -52,11 +57,12 @@ class Branches:
         """The `start` of a step that keeps from this node, if that is on the active branch."""
         return self._starts[node] if node is not None and self._active[node] else None
 
-    def descends(self, node: int, ancestor: int) -> bool:
-        """Whether a node is at or below one of the active branch."""
-        while node != ROOT and not self._active[node]:
-            node = self.parents[node]
-        return node >= ancestor
+    def fence(self) -> None:
+        """From now on only the newest node, and what descends from it, is `open`."""
+        self._fence = len(self.parents) - 1
+
+    def is_open(self, node: int) -> bool:
+        return node == self._fence or (node > self._fence and bool(self._open[node]))
 
     def enter(self, node: int, record: Json, name: str) -> list[Step | Problem]:
         """Make a child of the leaf the leaf."""
@@ -94,8 +100,19 @@ class Branches:
                     yield step
 
     def record(self, node: int) -> Json:
+        """Read again. Going to and fro between two branches would store a file's square."""
+        self._reread += 1
+        if self._reread > REREAD + REREAD_TIMES * len(self.parents):
+            raise LimitExceeded(
+                f"By line {self._lines[-1]} the file has gone back to earlier branches so often "
+                f"that over {REREAD_TIMES} times its records would be stored again. "
+                "Remove the branches that it no longer needs."
+            )
         return self._again(self._places[node])
 
     def between(self, first: int, last: int) -> list[int]:
         """The active nodes from `first` up to, and without, `last`."""
-        return [node for node in range(first, last) if self._active[node]]
+        nodes = []
+        while (last := self.parents[last]) >= first:
+            nodes.append(last)
+        return nodes[::-1]

@@ -103,7 +103,8 @@ class File:
         if not self.is_database:
             return set()
         with self.database() as database:
-            return {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
+            query = "SELECT name FROM sqlite_master WHERE type = 'table'"  # a view may be endless
+            return {name for (name,) in database.execute(query)}
 
     @contextmanager
     def database(self) -> Iterator[sqlite3.Connection]:

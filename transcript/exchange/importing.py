@@ -35,7 +35,7 @@ _FORMATS: dict[str, ModuleType] = {
     "messages": message_lists,
 }
 _SUFFIXES = {".jsonl", ".ndjson", ".json", ".traj", ".sqlite", ".sqlite3", ".db"}
-_UNREADABLE = (InvalidInput, OSError, sqlite3.Error)
+_UNREADABLE = (InvalidInput, OSError, sqlite3.Error, RecursionError, UnicodeError)
 
 
 async def import_paths(

@@ -7,6 +7,7 @@ from transcript.errors import Conflict
 from transcript.models import Json, Model
 
 _LISTED = 1000
+_TOO_DEEP = "A record is nested hundreds of levels deep. Remove it, and import the file again."
 
 
 @dataclass(slots=True)
@@ -39,7 +40,7 @@ class Imported(Model):
 
     def fail(self, error: Exception) -> None:
         self.status = "conflict" if isinstance(error, Conflict) else "refused"
-        self.reason = str(error)
+        self.reason = _TOO_DEEP if isinstance(error, RecursionError) else str(error)
 
     def report(self, line: int, reason: str) -> None:
         self.problem_count += 1

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from functools import cache
 from typing import Any, get_args
 
-from sqlalchemy import Connection, Table, insert, select, update
+from sqlalchemy import BigInteger, Connection, Table, bindparam, insert, select, update
 
 from transcript import limits
 from transcript.db import schema
@@ -16,7 +16,7 @@ from transcript.exchange.dump import FORMAT, JSON_COLUMNS, LOCAL_COLUMNS, TABLES
 from transcript.exchange.files import File, Line
 from transcript.exchange.report import Imported
 from transcript.exchange.steps import LATEST
-from transcript.log import deletion, drafts, heads, inputs, turns
+from transcript.log import deletion, drafts, events, heads, inputs, turns, verify
 from transcript.log.heads import Head
 from transcript.log.ids import entry_id
 from transcript.messages import codec
@@ -29,14 +29,14 @@ _KEYS = ("session_key", "forked_from", "parent_key")
 _COUNTED = {"message": "messages", "compaction": "compactions", "reset": "resets", "note": "notes"}
 # Readers rely on these, and print them as they stand.
 _CHOICES = {"kind": get_args(Kind), "role": get_args(Role)}
-_FIELDS: dict[str, dict[str, type]] = {
-    "compaction": {"summary": str, "first_kept_seq": int},
-    "retraction": {"from_seq": int, "messages": int},
-    "erasure": {"from_seq": int, "seqs": list},
-}
 _AGAIN = "Export it again."
 
 _c = schema.conversations.c
+_ADOPT = Query(
+    update(schema.conversations)
+    .values(parent_id=bindparam("parent"))
+    .where(_c.id == bindparam("fork"))
+)
 
 
 def claims(file: File) -> bool:
@@ -98,9 +98,7 @@ def _restore(
     if old.head_seq or draft:  # it may be an earlier state of the same log, which rows will show
         deletion.remove(connection, SessionTarget(key), False, False)
         head = heads.lock(connection, key, create_at=values["created_at"])
-        connection.execute(
-            update(schema.conversations).where(_c.id.in_(forks)).values(parent_id=head.id)
-        )
+        _ADOPT.many(connection, [(head.id, fork) for fork in forks])
     ours = update(schema.conversations).where(_c.id == head.id)
     connection.execute(ours.values(values | {"changed": True, "id": head.id}))
     head = heads.get(connection, key)
@@ -117,6 +115,8 @@ def _restore(
     )
     if not kept or (old.head_seq and not heads.holds(connection, head, old.target.head or "")):
         raise Conflict(f"{key!r} holds what the export does not. Import it under another key.")
+    if problems := verify.problems(connection, key):
+        raise InvalidInput(f"The export of {key!r} is damaged. {problems[0].text} {_AGAIN}")
     return added
 
 
@@ -131,7 +131,7 @@ def _insert(
     added = Counter(turns=head.turns - old.turns)
     rows: list[Row] = []
     table, seq, count, size = schema.entries, 0, 0, 0
-    previous: tuple[Any, ...] = ()
+    seen: set[int] = set()
     for number, _, record in lines:
         kind = str(record.get("type")) if isinstance(record, dict) else ""
         if TABLES.get(kind) is not table or size > _BATCH_BYTES:
@@ -145,21 +145,29 @@ def _insert(
         table, count = TABLES[kind], count + 1
         values = _values(table, record, file, number)
         values["conversation_id"] = head.id
-        place = (table.name, *(values[column.name] for column in table.primary_key))
-        if place == previous:
-            raise _damaged(number)
-        previous = place
+        if unique := _unique(table, values):
+            if hash(unique) in seen:
+                raise _damaged(number)
+            seen.add(hash(unique))
         rows.append(tuple(values.values()))
         size += len(values.get("body", "")) + 1000
         if kind == "draft":
             added["drafts"] += 1
         elif kind == "entry":
             seq += 1
-            if values["seq"] != seq or not _shaped(values["kind"], record["body"]):
+            if values["seq"] != seq or not events.is_sound(values["kind"], record["body"]):
                 raise _damaged(number)
             if seq > old.head_seq and values["kind"] in _COUNTED:
                 added[_COUNTED[values["kind"]]] += 1
     raise InvalidInput(f"The export ends in the middle of this conversation. {_AGAIN}")
+
+
+def _unique(table: Table, values: Json) -> tuple[Any, ...] | None:
+    """What no other row may have. An entry's `seq` is checked by counting."""
+    if table is not schema.entries:
+        return table.name, *(values[column.name] for column in table.primary_key)
+    kind, key = values["kind"], values["advancement_key"]
+    return None if kind == "message" or key is None else (kind, key)
 
 
 def _values(table: Table, record: Json, file: File, number: int) -> Json:
@@ -172,7 +180,7 @@ def _values(table: Table, record: Json, file: File, number: int) -> Json:
             value = None if nullable else kind()
         elif name in JSON_COLUMNS and type(value) is dict:
             value, size = inputs.body(codec.plain(value, f"Line {number}"), f"Line {number}")
-        elif name in JSON_COLUMNS or type(value) is not kind or not _fits(name, value):
+        elif name in JSON_COLUMNS or type(value) is not kind or not _fits(table, name, value):
             raise _damaged(number)
         elif name in _KEYS:
             value = inputs.session_key(file.key_for(str(value)))
@@ -180,18 +188,16 @@ def _values(table: Table, record: Json, file: File, number: int) -> Json:
     return values | {"size": size} if "size" in values else values
 
 
-def _fits(name: str, value: object) -> bool:
+def _fits(table: Table, name: str, value: object) -> bool:
     if name in _CHOICES:
         return value in _CHOICES[name]
     if name.endswith("_at"):
         return isinstance(value, int) and 0 <= value < LATEST
     if isinstance(value, str):
-        return inputs.label(value, len(value)) == value
-    return isinstance(value, int) and value.bit_length() < 64
-
-
-def _shaped(kind: str, body: Json) -> bool:
-    return all(type(body.get(name)) is wanted for name, wanted in _FIELDS.get(kind, {}).items())
+        indexed = name in ("advancement_key", "digest")
+        return inputs.label(value, limits.KEY_BYTES if indexed else len(value)) == value
+    bits = 62 if isinstance(table.c[name].type, BigInteger) else 30  # with room to count on
+    return isinstance(value, int) and 0 <= value < 1 << bits
 
 
 def _link(connection: Connection, key: str, parent_key: str, nonce: object) -> None:

@@ -4,6 +4,7 @@ Its parent links also fork for progress records and parallel results, so records
 order. Only a prompt that goes back to before another prompt leaves a branch.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator
 
 from transcript.exchange.branches import Branches
@@ -41,7 +42,7 @@ def read(file: File) -> Iterator[Source]:
 
 def _steps(file: File, is_subagent: bool) -> Iterator[Step | Problem]:
     tree = Branches(_translate, file.again)
-    prompts: set[int] = set()
+    prompts: list[int] = []
     seen: set[int] = set()
     for position, (line, place, record) in enumerate(file.lines()):
         if type(record) is not dict:
@@ -63,7 +64,7 @@ def _steps(file: File, is_subagent: bool) -> Iterator[Step | Problem]:
             yield from tree.move(_end_of_turn(tree, node, prompts), name, line, at)
         node = tree.add(name, tree.leaf, line, place)
         if is_prompt:
-            prompts.add(node)
+            prompts.append(node)
         yield from tree.enter(node, record, name)
 
 
@@ -74,10 +75,9 @@ def _is_prompt(record: Json) -> bool:
     return role_of(message) == "user" and not links_of(message).results
 
 
-def _end_of_turn(tree: Branches, node: int, prompts: set[int]) -> int:
-    while node + 1 < len(tree.parents) and node + 1 not in prompts:
-        node += 1
-    return node
+def _end_of_turn(tree: Branches, node: int, prompts: list[int]) -> int:
+    following = bisect_right(prompts, node)
+    return (prompts[following] if following < len(prompts) else len(tree.parents)) - 1
 
 
 def _translate(record: Json, name: str, line: int) -> list[Step | Problem]:

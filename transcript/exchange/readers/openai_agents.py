@@ -21,8 +21,8 @@ def read(file: File) -> Iterator[Source]:
 
 def _steps(database: sqlite3.Connection, session: str) -> Iterator[Step | Problem]:
     query = (
-        "SELECT id, CAST(message_data AS BLOB), created_at FROM agent_messages"
-        " WHERE session_id = ? ORDER BY id"
+        "SELECT coalesce(CAST(id AS INTEGER), 0), CAST(message_data AS BLOB), created_at"
+        " FROM agent_messages WHERE session_id IS ? ORDER BY id"
     )
     for number, data, at in database.execute(query, (session,)):
         if type(message := parse_line(number, data or b"")) is dict:

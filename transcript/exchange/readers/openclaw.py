@@ -7,28 +7,37 @@ import io
 import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import zstandard
 
-from transcript.errors import InvalidInput
+from transcript import limits
+from transcript.errors import InvalidInput, LimitExceeded
 from transcript.exchange.files import LINE_BYTES, File, Line, parse, parse_line
 from transcript.exchange.readers.pi import Session
 from transcript.exchange.steps import LeftOut, Problem, Source, Step, time_of
+from transcript.messages.parts import as_text
 from transcript.models import Json
 
-_EVENTS = (
-    "SELECT seq, CAST(event_json AS BLOB), event_zstd FROM transcript_events WHERE session_id = ?"
-)
-_SESSIONS = """
-    SELECT session_key, session_id, w.created_at, n.spawned_by, n.parent_session_key
+ARCHIVE_BYTES, ARCHIVE_LINES = 1024 * limits.MIB, 2_000_000  # unpacked
+
+# A column of SQLite holds a value of any type, whatever it declares.
+_EVENTS = """
+    SELECT coalesce(CAST(seq AS INTEGER), 0), CAST(event_json AS BLOB), CAST(event_zstd AS BLOB)
+    FROM transcript_events WHERE session_id = ?
+"""
+_KEY = "coalesce(CAST(session_key AS TEXT), '')"
+_SESSIONS = f"""
+    SELECT {_KEY}, session_id, w.created_at,
+        CAST(n.spawned_by AS TEXT), CAST(n.parent_session_key AS TEXT)
     FROM session_windows w LEFT JOIN session_nodes n USING (session_key)
     ORDER BY session_id IS current_session_id, w.created_at, w.rowid
 """
 _COLD, _ARCHIVES = "session_transcript_cold_archives", "session_transcript_archives"
 _ARCHIVED = f"""
-    SELECT session_key, session_id, reason,
+    SELECT {_KEY}, session_id, reason,
         EXISTS (SELECT 1 FROM transcript_events e WHERE e.session_id = a.session_id)
         OR EXISTS (
             SELECT 1 FROM {_ARCHIVES} b
@@ -92,7 +101,10 @@ def _records(
     file: File, database: sqlite3.Connection, session: str
 ) -> tuple[Iterator[Line], Callable[[int], Json]]:
     def again(seq: int) -> Any:
-        return _event(*database.execute(f"{_EVENTS} AND seq = ?", (session, seq)).fetchone())
+        rows = database.execute(f"{_EVENTS} AND seq = ?", (session, seq)).fetchall()
+        if len(rows) != 1:
+            raise InvalidInput(f"The events of session {session} are misnumbered. Repair `seq`.")
+        return _event(*rows[0])
 
     if database.execute(f"{_EVENTS} LIMIT 1", (session,)).fetchone():
         rows = database.execute(f"{_EVENTS} ORDER BY seq", (session,))
@@ -107,7 +119,7 @@ def _records(
 
 def _event(seq: int, text: bytes | None, packed: bytes | None) -> Any:
     try:
-        return parse_line(seq + 1, text or _unpacked(packed or b"").read(LINE_BYTES))
+        return parse_line(seq + 1, text or _unpacked(packed or b"", LINE_BYTES))
     except zstandard.ZstdError:
         return Problem(seq + 1, "not valid zstd data; skipped")
 
@@ -124,15 +136,29 @@ def _archived(file: File, database: sqlite3.Connection, session: str) -> list[An
 
     if cold := row(_COLD, "archive_name"):
         folder = file.path.resolve().parent.parent / "sessions/cold"
-        records = map(parse, _unpacked(cold[0] or (folder / Path(cold[1]).name).read_bytes()))
+        packed = cold[0] or (folder / Path(cold[1]).name).read_bytes()
+        records = map(parse, io.BytesIO(_unpacked(packed, ARCHIVE_BYTES)))
         events = [record["row"] for record in records if record["kind"] == "event"]
-        return [event["event_json"] for event in sorted(events, key=lambda event: event["seq"])]
+        return [as_text(each["event_json"]) for each in sorted(events, key=itemgetter("seq"))]
     if archive := row(_ARCHIVES, "encoding", "reason <> 'deleted'"):
-        lines = _unpacked(archive[0]) if archive[1] == "zstd" else io.BytesIO(archive[0])
-        return [line for line in lines if line.strip()]
+        data = _unpacked(archive[0], ARCHIVE_BYTES) if archive[1] == "zstd" else archive[0]
+        return [line for line in io.BytesIO(data) if line.strip()]
     return []
 
 
-def _unpacked(data: bytes) -> io.BufferedReader:
-    reader: Any = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True)
-    return io.BufferedReader(reader)
+def _unpacked(data: bytes, most: int) -> bytes:
+    """A few kilobytes can unpack to gigabytes, so it is measured before any is kept."""
+
+    def pieces() -> Iterator[bytes]:
+        reader = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True)
+        return iter(lambda: reader.read(1 << 16), b"")
+
+    size = lines = 0
+    for piece in pieces():
+        size, lines = size + len(piece), lines + piece.count(b"\n")
+        if size > most or lines > ARCHIVE_LINES:
+            raise LimitExceeded(
+                f"A compressed record or archive holds over {most // limits.MIB} MiB or "
+                f"{ARCHIVE_LINES:,} lines. Unpack it with zstd, and import it as JSONL."
+            )
+    return b"".join(pieces())

@@ -36,7 +36,6 @@ class Session:
     def __init__(self, again: Callable[[int], Json], messages: int = 0) -> None:
         self.tree = Branches(self._translate, again, messages)
         self._targets: dict[int, int] = {}  # what each `leaf` record selects
-        self._reset = ROOT  # the leaf never leaves the descendants of this
 
     def steps(self, lines: Iterable[Line]) -> Iterator[Step | Problem]:
         tree = self.tree
@@ -53,7 +52,7 @@ class Session:
                 parent = self._node(record["parentId"], parent)
             node, newest = tree.add(name, parent, line, place), object()
             selects = kind in _ENTRIES and record.get("appendMode") != "side"
-            if selects and (parent == tree.leaf or tree.descends(parent, self._reset)):
+            if selects and tree.is_open(parent):
                 if parent != tree.leaf:
                     yield from tree.move(parent, name, line, time_of(record.get("timestamp")))
                 yield from tree.enter(node, record, name)
@@ -65,7 +64,7 @@ class Session:
             yield Step("note", name, line, at, record)
             if kind == "leaf":
                 target = self._targets[node] = self._node(record.get("targetId"), tree.leaf)
-                if tree.descends(target, self._reset):
+                if tree.is_open(target):
                     yield from tree.move(target, name, line, at)
             elif kind not in _ENTRIES and kind != "session":
                 yield unknown(line, kind)
@@ -109,7 +108,7 @@ class Session:
         self, reset: int, record: Json, name: str, line: int
     ) -> Iterator[Step | Problem]:
         """A reset in the log keeps nothing, so what this one keeps is stored again after it."""
-        self._reset = reset
+        self.tree.fence()  # the leaf never leaves the descendants of a reset
         first, problems = self._first_kept(record, line)
         yield from problems
         calls: set[str] = set()
