@@ -1,5 +1,6 @@
 """Reading TOML that people write into models, and telling them where a mistake is."""
 
+import re
 import tomllib
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
@@ -14,6 +15,11 @@ from pydantic_core import ErrorDetails
 from engines.errors import ConfigError
 
 LARGEST = 256 * 1024  # characters
+DEEPEST = 128  # parts of a dotted key, in which `tomllib` takes quadratic time and memory
+
+_SEARCHED = 8 * LARGEST  # characters parsed to find a mistake's line, after which it goes without
+_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+_DEEP_KEY = re.compile(rf"(?:^|[\[{{,])(?:[ \t]*+{_PART}[ \t]*+\.){{{DEEPEST}}}", re.MULTILINE)
 
 _EXPECTED = {
     "bool_type": "must be true or false",
@@ -47,6 +53,9 @@ def read(file: Path) -> str:
 
 
 def parse(model: type[T], text: str, file: Path) -> T:
+    if deep := _DEEP_KEY.search(text):
+        line = text.count("\n", 0, deep.end()) + 1
+        raise ConfigError(f"{file}, line {line}: a key has over {DEEPEST} parts. Shorten it.")
     try:
         data = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -94,16 +103,19 @@ def _line(text: str, place: Place) -> int | None:
 
     TOML parsers keep no positions, so this finds the shortest start of the file that has it.
     """
-    lines = text.split("\n")
+    lines, room = text.split("\n"), _SEARCHED
 
     def defined_by(index: int) -> bool:
+        nonlocal room
         for end in range(index + 1, len(lines) + 1):  # on to the end of a value of many lines
+            if (room := room - len(start := "\n".join(lines[:end]))) < 0:
+                break
             with suppress(tomllib.TOMLDecodeError):
-                return _has(tomllib.loads("\n".join(lines[:end])), place)
+                return _has(tomllib.loads(start), place)
         return False
 
     index = bisect_left(range(len(lines)), True, key=defined_by)
-    return index + 1 if text and place and index < len(lines) else None
+    return index + 1 if text and place and room >= 0 and index < len(lines) else None
 
 
 def _has(data: Any, place: Place) -> bool:
