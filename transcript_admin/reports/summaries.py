@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from engines.builtin.lossless.graph import Graph, Node, range_of
+from engines.builtin.lossless.graph import Graph, Node, published, range_of
 from transcript import Conversation, Entry, NotFound, ReadOnly, Store
 from transcript.log import events
 from transcript.log.ids import seq_of
@@ -65,8 +65,7 @@ async def _roots(nodes: Graph, session_id: str | None) -> list[Branch]:
     roots, following = [], 1
     if session_id and seq_of(session_id):
         began = await nodes.store.entry(nodes.key, session_id)
-        published = events.of_entry(began)["metadata"].get("lossless") or ()
-        roots = [Branch(Node.from_json(root)) for root in published]
+        roots = list(map(Branch, published(events.of_entry(began)["metadata"])))
         following = began.message.get("first_kept_seq", began.seq + 1)
     for _ in range(_AHEAD):
         leaves = [node for node in await nodes.starting_at(following) if not node.level]

@@ -13,7 +13,7 @@ from engines.base import (
     build_memory_system_prompt_addition,
     delegate_compaction_to_runtime,
 )
-from engines.builtin.lossless.graph import MOST_ROOTS, Graph, Node
+from engines.builtin.lossless.graph import MOST_ROOTS, Graph, Node, published
 from engines.builtin.lossless.tools import GUIDE, READING_HINT, TOOLS, answer
 from engines.context import recall
 from engines.context.fit import newest_that_fit, tokens
@@ -168,8 +168,8 @@ async def _published(graph: Graph, window: Window) -> tuple[list[Node], int]:
         return [], await recall.floor(graph.store, graph.key)
     began = (await graph.store.entry(graph.key, window.target.session_id)).message
     kept: int = began["first_kept_seq"]
-    if roots := began["metadata"].get("lossless"):
-        return [Node.from_json(root) for root in roots], kept
+    if roots := published(began["metadata"]):
+        return roots, kept
     first = await recall.floor(graph.store, graph.key)
     return [Node(first, max(first, kept - 1), 3, window.summary)], kept
 

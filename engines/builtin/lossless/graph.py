@@ -7,6 +7,8 @@ import re
 from dataclasses import asdict, dataclass, field, replace
 from typing import Self
 
+import msgspec
+
 from engines.context import recall
 from engines.contract import Extractive, Summarise
 from transcript import Entry, State, Store
@@ -45,6 +47,14 @@ class Node:
     @classmethod
     def from_json(cls, value: Json) -> Self:
         return cls(**value)
+
+
+def published(metadata: Json) -> list[Node]:
+    """The roots that a session began with. Anyone may write its metadata, so the rest is none."""
+    try:
+        return msgspec.convert(metadata.get("lossless"), list[Node])
+    except msgspec.ValidationError:
+        return []
 
 
 def range_of(name: object) -> tuple[int, int] | None:

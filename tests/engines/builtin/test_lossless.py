@@ -261,3 +261,12 @@ async def test_messages_that_the_summariser_always_refuses_are_not_sent_for_ever
         await converse(host, 45)
     assert summariser.refused == 4 * 3  # the first time and three more, of three attempts each
     assert sum(not text.startswith("From fact") for text in await nodes(local)) == 1
+
+
+@pytest.mark.parametrize("value", [True, "yes", [{"first": 1}]])
+async def test_a_callers_own_metadata_named_lossless_is_not_taken_for_summaries(store, value):
+    await fill(store, 2)
+    await store.create_successor("chat", summary="Earlier.", metadata={"lossless": value})
+    await fill(store, 8, make=talk, start=2)
+    async with lossless(store) as host:
+        assert (await host.compact("chat", force=True)).compacted
