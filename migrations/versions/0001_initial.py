@@ -104,6 +104,7 @@ def upgrade() -> None:
         required("advancement_key", KEY),
         required("token", sa.BigInteger),
         required("lease_until", sa.BigInteger),
+        required("duration", sa.BigInteger),
         required("length", sa.Integer),
         sa.Column("after_key", KEY),
         sa.Column("replaces", KEY),
@@ -133,6 +134,7 @@ def upgrade() -> None:
         required("parked", sa.Boolean),
         sa.Column("due_at", sa.BigInteger),
         sa.Column("error", sa.Text),
+        sa.Column("duration", sa.BigInteger, nullable=False, server_default="0"),
         sqlite_with_rowid=False,
     )
 

@@ -119,6 +119,7 @@ drafts = Table(
     _required("advancement_key", Key),
     _required("token", BigInteger),  # of the newest attempt
     _required("lease_until", BigInteger),
+    _required("duration", BigInteger),  # of the lease
     _required("length", Integer),
     Column("after_key", Key),
     Column("replaces", Key),
@@ -151,6 +152,7 @@ consumers = Table(
     _required("parked", Boolean),
     Column("due_at", BigInteger),  # when a worker should next look, or never
     Column("error", Text),
+    Column("duration", BigInteger, nullable=False, server_default="0"),  # of the lease or backoff
     sqlite_with_rowid=False,
 )
 

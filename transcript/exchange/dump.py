@@ -35,7 +35,7 @@ TABLES = {
 }
 JSON_COLUMNS = ("body", "metadata", "request")
 # These mean something only in one database, or follow from the rest.
-LOCAL_COLUMNS = ("id", "conversation_id", "parent_id", "changed", "size", "lease_until")
+LOCAL_COLUMNS = ("id", "conversation_id", "parent_id", "changed", "size", "lease_until", "duration")
 
 _PAGE = 100
 # JSON may leave these bare, but they steer a terminal, or end a line for some readers.

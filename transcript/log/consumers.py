@@ -7,13 +7,24 @@ of each turn lands once, however holders die or freeze.
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, Connection, bindparam, false, func, insert, select, update
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    bindparam,
+    false,
+    func,
+    insert,
+    select,
+    update,
+)
 
 from transcript import limits
 from transcript.db.query import Now, Query
 from transcript.db.schema import IS_FAILING, consumers, conversations
 from transcript.errors import LeaseLost, StaleTarget
 from transcript.log import entries, heads, rewrites, state, turns
+from transcript.log.deadlines import is_ahead, is_past
 from transcript.log.entries import KEY, KIND, RETRACTED, SEQ
 from transcript.log.heads import Head
 from transcript.log.prefixes import under
@@ -61,13 +72,15 @@ class _Row(NamedTuple):
 
 
 _c = consumers.c
+WAITING = func.coalesce(is_ahead(_c.due_at, _c.duration), false())
 _COLUMNS = (
     *_c[_Row._fields[:-2]],
-    _c.lease_until > Now(),
-    func.coalesce(_c.due_at > Now(), false()),
+    is_ahead(_c.lease_until, _c.duration),
+    WAITING,
 )
 _ours = (_c.conversation_id == bindparam("conversation")) & (_c.name == bindparam("consumer"))
-_until = Now() + bindparam("lease", type_=BigInteger)
+_lease = bindparam("lease", type_=BigInteger)
+_until = Now() + _lease
 _GET = Query(select(*_COLUMNS).where(_ours))
 _CREATE = Query(insert(consumers))
 
@@ -78,11 +91,15 @@ def _setting(*names: str, **values: Any) -> Query:
 
 
 # While held it falls due when its lease ends, so that a worker finds it if the holder dies.
-_HOLD = _setting("token", lease_until=_until, due_at=_until)
+_HOLD = _setting("token", lease_until=_until, due_at=_until, duration=_lease)
 _MOVE = _setting("position", "reached", failures=0, error=None)
-_FREE = _setting(token=0, lease_until=0, due_at=None)
-_FREE_UNTIL = _setting(token=0, lease_until=0, due_at=_until)
+_FREE = _setting(token=0, lease_until=0, due_at=None, duration=0)
+_FREE_UNTIL = _setting(token=0, lease_until=0, due_at=_until, duration=_lease)
 _FAIL = _setting("failures", "parked", "error")
+
+
+def is_due(waited: int = 0) -> ColumnElement[bool]:
+    return is_past(_c.due_at, _c.duration, waited)
 
 
 def status(connection: Connection, session_key: str, name: str) -> Consumer:
@@ -101,7 +118,7 @@ def claim(
     row = _get(connection, head, hold.name)
     if row is None:
         row = _Row()
-        _CREATE.many(connection, [(head.id, hold.name, 0, 0, 0, 0, 0, False, None, None)])
+        _CREATE.many(connection, [(head.id, hold.name, 0, 0, 0, 0, 0, False, None, None, 0)])
     before = _describe(head.session_key, hold.name, head.head_seq, row)
     if before.running or before.parked or (before.backing_off and not eager):
         return before, None

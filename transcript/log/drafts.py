@@ -13,6 +13,7 @@ from transcript.db.query import Now, Query
 from transcript.db.schema import conversations, draft_messages, drafts
 from transcript.errors import Conflict, DraftBusy, LeaseLost, NotFound
 from transcript.log import calls, heads, turns
+from transcript.log.deadlines import is_ahead
 from transcript.log.heads import Head
 from transcript.log.ids import new_nonce
 from transcript.log.prefixes import under
@@ -37,13 +38,15 @@ class _State(NamedTuple):
 
 
 _ours = drafts.c.conversation_id == bindparam("conversation")
-_until = Now() + bindparam("lease", type_=BigInteger)
-_STATE = Query(select(*drafts.c[_State._fields[:-1]], drafts.c.lease_until > Now()).where(_ours))
+_lease = bindparam("lease", type_=BigInteger)
+_leased = {"lease_until": Now() + _lease, "duration": _lease}
+RUNNING = is_ahead(drafts.c.lease_until, drafts.c.duration)
+_STATE = Query(select(*drafts.c[_State._fields[:-1]], RUNNING).where(_ours))
 _given = {column.name: bindparam(column.name, type_=column.type) for column in drafts.c}
-_OPEN = Query(insert(drafts).values({**_given, "lease_until": _until}))
+_OPEN = Query(insert(drafts).values(_given | _leased))
 _HOLD = Query(
     update(drafts)
-    .values(token=bindparam("token"), length=bindparam("length"), lease_until=_until)
+    .values(token=bindparam("token"), length=bindparam("length"), **_leased)
     .where(_ours)
 )
 _ADD = Query(insert(draft_messages))

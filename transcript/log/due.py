@@ -26,7 +26,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from transcript.db.query import Now, Query
 from transcript.db.schema import IS_CHANGED, consumers, conversations, state, subscriptions
 from transcript.errors import InvalidInput
-from transcript.log.consumers import failing, status
+from transcript.log.consumers import failing, is_due, status
 from transcript.log.prefixes import under
 from transcript.models import Consumer
 
@@ -35,7 +35,7 @@ _SWEEPING = 0x5452_5357  # an advisory lock
 
 _c, _v, _s = consumers.c, conversations.c, subscriptions.c
 _ANY_CHANGED = Query(select(exists().select_from(conversations).where(IS_CHANGED)))
-_ANY_DUE = Query(select(exists().where(_c.name == bindparam("consumer"), _c.due_at <= Now())))
+_ANY_DUE = Query(select(exists().where(_c.name == bindparam("consumer"), is_due())))
 _key_of = select(_v.session_key).where(_v.id == _c.conversation_id).scalar_subquery()
 _head_of = select(_v.head_seq).where(_v.id == _c.conversation_id).scalar_subquery()
 
@@ -90,7 +90,7 @@ def due(
     """The session keys and names of the consumers that have waited longest."""
     found: list[tuple[str, str]] = []
     for name in names:
-        query = select(_key_of).where(_c.name == name, _c.due_at <= Now() - waited)
+        query = select(_key_of).where(_c.name == name, is_due(waited))
         if prefix and name != INDEX:
             query = query.where(under(_key_of, prefix))
         if among is not None and name != INDEX:

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select, tuple_
 
-from transcript.db.query import Now
 from transcript.db.schema import conversations, draft_messages, drafts, removals
 from transcript.log import deletion, heads, sizes
+from transcript.log.drafts import RUNNING
 from transcript.log.prefixes import under
 from transcript.models import Pruned, to_datetime
 
@@ -31,7 +31,7 @@ _activity = select(
     select(func.max(draft_messages.c.created_at))
     .where(draft_messages.c.conversation_id == _c.id)
     .scalar_subquery(),
-    select(drafts.c.lease_until > Now()).where(drafts.c.conversation_id == _c.id).scalar_subquery(),
+    select(RUNNING).where(drafts.c.conversation_id == _c.id).scalar_subquery(),
 )
 
 
