@@ -1,6 +1,7 @@
 import asyncio
 import os
 import sqlite3
+import time
 import traceback
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from tests.support.children import child, open_and_commit, start_together
 from tests.support.messages import exchange, user
 from tests.support.stores import fill, run_sql, stored
 from transcript import Busy, Store, StoreClosed, Unavailable
+from transcript.db import sqlite_wal
 from transcript.db.write_lock import WriteLock
 
 forks = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
@@ -165,3 +167,59 @@ async def test_a_forked_child_keeps_no_descriptor_of_the_database_or_its_locks(s
     assert held()
     assert await exit_code(in_a_fork(work)) == 0
     assert await stored(store) == exchange(0)
+
+
+async def test_a_read_that_failed_midway_leaves_no_later_one_a_stale_view(store, other):
+    await fill(store, 3)
+
+    def fail_midway(connection):
+        rows = connection.exec_driver_sql("SELECT seq FROM transcript_entries")
+        raise LookupError(rows.fetchone())
+
+    failing = [store.backend.read(fail_midway) for _ in range(50)]
+    kept = await asyncio.gather(*failing, store.backend.write(fail_midway), return_exceptions=True)
+    await fill(other, 1, start=3)
+
+    assert {type(error) for error in kept} == {LookupError}
+    assert len(await stored(store)) == 8
+    await fill(store, 1, start=4)
+
+
+async def test_the_wal_stays_small_while_reads_overlap_without_a_gap(store, location, monkeypatch):
+    monkeypatch.setattr(sqlite_wal, "KEPT_BYTES", 1 << 20)
+    monkeypatch.setattr(sqlite_wal, "_LOOK_EVERY", 0)
+    monkeypatch.setattr(sqlite_wal, "_LEAST_WAIT", 2)
+
+    def linger(connection):
+        connection.exec_driver_sql("SELECT count(*) FROM transcript_entries").all()
+        time.sleep(0.05)
+
+    async def read():
+        while True:
+            await store.backend.read(linger)
+
+    readers, sizes = [asyncio.create_task(read()) for _ in range(8)], []
+    for n in range(80):
+        await store.commit_turn("chat", [user("x" * 250_000)], advancement_key=str(n))
+        sizes.append(Path(f"{location}-wal").stat().st_size)
+    for reader in readers:
+        reader.cancel()
+
+    assert max(sizes) < 10 << 20
+
+
+async def test_a_reader_that_never_ends_holds_writers_up_only_as_the_wal_doubles(
+    store, location, monkeypatch
+):
+    waits, empty = [], sqlite_wal._empty
+    monkeypatch.setattr(sqlite_wal, "KEPT_BYTES", 1 << 19)
+    monkeypatch.setattr(sqlite_wal, "_LOOK_EVERY", 0)
+    monkeypatch.setattr(sqlite_wal, "_empty", lambda driver, _: waits.append(empty(driver, 0)))
+    await fill(store, 1)
+
+    with closing(sqlite3.connect(location, isolation_level=None)) as theirs:
+        theirs.execute("BEGIN").execute("SELECT * FROM transcript_entries").fetchall()
+        for n in range(60):
+            await store.commit_turn("chat", [user("x" * 100_000)], advancement_key=str(n))
+
+    assert waits == [False] * 3  # at 1, 2 and 4 MiB

@@ -1,14 +1,17 @@
+import asyncio
+import resource
 import shutil
 import sqlite3
 import stat
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from tests.support.messages import exchange
 from tests.support.stores import fill, run_sql, stored
-from transcript import NotFound, SchemaMismatch, Store, StoreError
+from transcript import LimitExceeded, NotFound, SchemaMismatch, Store, StoreError, Unavailable
 from transcript.db import schema
 
 
@@ -101,3 +104,46 @@ async def test_a_damaged_file_is_named_as_such(sqlite_path):
 
     with pytest.raises(StoreError, match="damaged"):
         await Store.open(path)
+
+
+async def test_an_sqlite_that_is_too_old_is_refused_before_a_file_is_made(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 31, 1))
+
+    with pytest.raises(StoreError, match=r"3\.32 or later"):
+        await Store.open(tmp_path / "store.db")
+    assert contents(tmp_path) == {}
+
+
+@pytest.mark.parametrize(("module", "named"), [("fts5", "FTS5"), ("json_each", "JSON")])
+async def test_an_sqlite_that_lacks_a_module_is_refused(tmp_path, monkeypatch, module, named):
+    class Lacking(sqlite3.Connection):
+        def execute(self, statement):
+            return super().execute(statement.replace(module, "absent"))
+
+    monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=Lacking))
+
+    with pytest.raises(StoreError, match=f"lacks {named}"):
+        await Store.open(tmp_path / "store.db")
+
+
+async def test_a_value_too_long_for_sqlite_is_past_a_limit(sqlite_path):
+    async with Store.open(sqlite_path) as store:
+        with pytest.raises(LimitExceeded):
+            await run_sql(store, "SELECT zeroblob(3000000000)")
+
+
+async def test_running_out_of_descriptors_is_retryable(sqlite_path):
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    await (await Store.open(sqlite_path)).close()
+    async with Store.open(sqlite_path) as store:
+        for _ in range(2):  # first the lock's files are wanting, and then a reader's own
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, limit[1]))
+            try:
+                calls = [fill(store, 1), *(stored(store) for _ in range(20))]
+                outcomes = await asyncio.gather(*calls, return_exceptions=True)
+            finally:
+                resource.setrlimit(resource.RLIMIT_NOFILE, limit)
+            assert {type(each) for each in outcomes} <= {list, Unavailable}
+            await fill(store, 1)
+
+        assert await stored(store) == exchange(0)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar, TypeVarTuple
 
 from sqlalchemy import Connection
 
+from transcript.db.backlog import Backlog
 from transcript.errors import ReadOnly, StoreClosed
 from transcript.models import Role
 
@@ -41,6 +42,15 @@ class NewTurn:
     aborted: bool = False
     token: int | None = None  # of the attempt whose draft this is
 
+    @property
+    def weight(self) -> int:
+        return weight(self.records) + len(self.metadata or "")
+
+
+def weight(records: list[Record]) -> int:
+    """About the bytes of memory that they take."""
+    return sum([record.size for record in records]) + 200 * len(records)
+
 
 class Appended(NamedTuple):
     conversation_id: int
@@ -60,6 +70,7 @@ class Backend(ABC):
         self.location = location  # never holds a password
         self.read_only = read_only
         self.timeout = timeout
+        self.reading, self.writing = Backlog("reads"), Backlog("writes")
         self._loop = asyncio.get_running_loop()
         self._process = os.getpid()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -105,6 +116,14 @@ class Backend(ABC):
         self._tasks.add(task)
         task.add_done_callback(self._forget)
         return task
+
+    async def carry(self, size: int, write: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Run a write that holds `size` bytes. It outlives its caller, and counts until it ends."""
+        self.check(writing=True)
+        self.writing.enter(size)
+        task = self.spawn(write())
+        task.add_done_callback(lambda _: self.writing.leave(size))
+        return await asyncio.shield(task)
 
     async def close(self) -> None:
         self._check_owner()

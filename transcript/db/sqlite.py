@@ -15,6 +15,7 @@ from sqlalchemy import Connection
 
 from transcript.db import sqlite_file
 from transcript.db.backend import Appended, Args, Backend, NewTurn, T
+from transcript.db.backlog import Backlog
 from transcript.db.sqlite_thread import Job, Outcome, Thread, no_fork
 from transcript.db.write_lock import WriteLock
 from transcript.errors import Busy
@@ -41,6 +42,7 @@ class SQLite(Backend):
     def _start(self) -> None:
         try:
             with no_fork:
+                sqlite_file.check_library()
                 # Every process must arrive at the same side files, whatever name it used.
                 self.path = self.path.expanduser().resolve()
                 sqlite_file.claim(self.path, create=not self.read_only)
@@ -48,10 +50,11 @@ class SQLite(Backend):
             raise sqlite_file.translate(error, self.path)  # noqa: B904
         new = partial(Thread, self.path, self.read_only, self.timeout)
         soon: Callable[..., object] = self._loop.call_soon_threadsafe
-        self._threads = [new(self._reads, partial(soon, _settle), None) for _ in range(_READERS)]
+        answer = partial(soon, self._answer_reads)
+        self._threads = [new(self._reads, answer, None) for _ in range(_READERS)]
         if not self.read_only:
             lock = WriteLock(self.path)
-            self._threads.append(new(self._writes, partial(soon, self._answer), lock))
+            self._threads.append(new(self._writes, partial(soon, self._answer_writes), lock))
         for thread in self._threads:
             thread.start()
 
@@ -59,6 +62,7 @@ class SQLite(Backend):
         self, operation: Callable[[Connection, *Args], T], *args: *Args, snapshot: bool = True
     ) -> T:
         self.check(writing=False)
+        self.reading.enter()
         future: asyncio.Future[T] = self._loop.create_future()
         self._reads.put(Job(future, operation, args, "BEGIN" if snapshot else None))
         return await future
@@ -85,6 +89,7 @@ class SQLite(Backend):
         begin: str | None = "BEGIN IMMEDIATE",
     ) -> asyncio.Future[Any]:
         self.check(writing=True)
+        self.writing.enter(turn.weight if turn else 0)
         future = self._loop.create_future()
         self._writes.put(Job(future, operation, args, begin, turn))
         if not self._unanswered:
@@ -94,9 +99,12 @@ class SQLite(Backend):
             self._watch()
         return future
 
-    def _answer(self, outcomes: list[Outcome]) -> None:
+    def _answer_reads(self, outcomes: list[Outcome]) -> None:
+        _settle(outcomes, self.reading)
+
+    def _answer_writes(self, outcomes: list[Outcome]) -> None:
         self._unanswered -= len(outcomes)
-        _settle(outcomes)
+        _settle(outcomes, self.writing)
 
     def _watch(self) -> None:
         """The writer cannot stop waiting for the lock, so its jobs are taken from it and failed."""
@@ -107,7 +115,7 @@ class SQLite(Backend):
                 f"Another process has been writing to {self.path} for {self.timeout:g} s. "
                 "Try again, and look for a stopped process if it lasts."
             )
-            self._answer([(job.future, None, error) for job in writer.surrender()])
+            self._answer_writes([(job, None, error) for job in writer.surrender()])
         if self._unanswered:
             self._watching = self._loop.call_later(min(self.timeout / 4, 1), self._watch)
 
@@ -130,8 +138,9 @@ class SQLite(Backend):
                 thread.disconnect()
 
 
-def _settle(outcomes: list[Outcome]) -> None:
-    for future, result, error in outcomes:
+def _settle(outcomes: list[Outcome], backlog: Backlog) -> None:
+    for (future, _, _, _, turn), result, error in outcomes:
+        backlog.leave(turn.weight if turn else 0)
         if future.cancelled():
             continue
         if error is None:

@@ -1,15 +1,76 @@
 """The SQLite file: making it, recognising it, connecting to it, and naming its failures."""
 
+import errno
 import os
 import sqlite3
+import weakref
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
 from sqlalchemy.exc import DBAPIError
 
-from transcript.errors import Busy, NotFound, ReadOnly, SchemaMismatch, StoreError, Unavailable
+from transcript.db import disk, sqlite_wal
+from transcript.errors import (
+    Busy,
+    LimitExceeded,
+    NotFound,
+    ReadOnly,
+    SchemaMismatch,
+    StoreError,
+    Unavailable,
+)
 
 APPLICATION_ID = 0x5452_4E53  # "TRNS"
+
+_OLDEST = (3, 32)  # the first to allow 32,766 parameters
+_PROBES = {
+    "FTS5": "CREATE VIRTUAL TABLE probe USING fts5(text)",
+    "JSON functions": "SELECT json_group_array(value) FROM json_each('[]')",
+}
+_PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EMFILE, errno.ENFILE)
+
+
+class Driver(sqlite3.Connection):
+    """A cursor that was not read to its end keeps its snapshot, through COMMIT and ROLLBACK.
+
+    Every later read of the connection would then be stale, for as long as anything, such as an
+    error's traceback, refers to that cursor.
+    """
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._cursors: weakref.WeakSet[sqlite3.Cursor] = weakref.WeakSet()
+
+    def cursor(self, *args: Any, **options: Any) -> Any:
+        cursor = super().cursor(*args, **options)
+        self._cursors.add(cursor)
+        return cursor
+
+    def close_cursors(self) -> None:
+        while self._cursors:
+            with suppress(KeyError):  # collected meanwhile
+                self._cursors.pop().close()
+
+
+def check_library() -> None:
+    """Refuse an SQLite that would fail later, in the middle of some operation."""
+    lacks = []
+    if sqlite3.sqlite_version_info < _OLDEST:
+        lacks.append("features of later versions")
+    if not sqlite3.threadsafety:
+        lacks.append("threads")
+    with closing(sqlite3.connect(":memory:")) as probe:
+        for feature, statement in _PROBES.items():
+            try:
+                probe.execute(statement)
+            except sqlite3.OperationalError:
+                lacks.append(feature)
+    if lacks:
+        raise StoreError(
+            f"This Python's SQLite, {sqlite3.sqlite_version}, lacks {' and '.join(lacks)}. Use a "
+            f"Python with a full build of {_OLDEST[0]}.{_OLDEST[1]} or later, or use PostgreSQL."
+        )
 
 
 def claim(path: Path, *, create: bool) -> None:
@@ -19,7 +80,7 @@ def claim(path: Path, *, create: bool) -> None:
     lock that this process holds on it.
     """
     if create:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        disk.make_folder(path.parent)
         with suppress(FileExistsError):
             os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
     if not path.exists():
@@ -29,6 +90,19 @@ def claim(path: Path, *, create: bool) -> None:
             f"{path} is not a transcript store, and was left untouched. Name a new file; "
             "`transcript import` reads other programs' transcripts into it."
         )
+    if create:
+        _check_writable(path)
+
+
+def _check_writable(path: Path) -> None:
+    """SQLite would open it for reading alone, and stay so after its mode was mended."""
+    for each in (path, Path(f"{path}-wal"), Path(f"{path}-shm")):
+        # Side files come and go, so one that was missing may be there by now, or the reverse.
+        if not any(os.access(each, os.W_OK) or not each.exists() for _ in range(3)):
+            raise ReadOnly(
+                f"{each} cannot be written. Make it writable, or open the store with "
+                "read_only=True."
+            )
 
 
 def _is_foreign(path: Path) -> bool:
@@ -43,7 +117,7 @@ def _is_foreign(path: Path) -> bool:
             return True
 
 
-def connect(path: Path, *, read_only: bool, writer: bool, timeout: float) -> sqlite3.Connection:
+def connect(path: Path, *, read_only: bool, writer: bool, timeout: float) -> Driver:
     """A connection that begins no transaction by itself. A writer needs the write lock held."""
     driver = sqlite3.connect(
         f"{path.as_uri()}?mode={'ro' if read_only else 'rw'}",
@@ -51,6 +125,7 @@ def connect(path: Path, *, read_only: bool, writer: bool, timeout: float) -> sql
         timeout=timeout,
         isolation_level=None,
         check_same_thread=False,
+        factory=Driver,
     )
     try:
         if not writer:
@@ -65,7 +140,7 @@ def connect(path: Path, *, read_only: bool, writer: bool, timeout: float) -> sql
                 driver.execute(f"PRAGMA application_id={APPLICATION_ID}")  # before WAL hides it
             driver.execute("PRAGMA journal_mode=WAL")
             driver.execute("PRAGMA wal_autocheckpoint=2000")  # SQLite's usual 4 MB, in our pages
-            driver.execute(f"PRAGMA journal_size_limit={64 << 20}")
+            driver.execute(f"PRAGMA journal_size_limit={sqlite_wal.KEPT_BYTES}")
     except BaseException:
         driver.close()
         raise
@@ -77,14 +152,22 @@ def translate(error: BaseException, path: Path) -> BaseException:
     cause = error.orig if isinstance(error, DBAPIError) else error
     if not isinstance(cause, sqlite3.Error | OSError):
         return error
-    kind: type[StoreError]
-    match getattr(cause, "sqlite_errorcode", 0) & 0xFF:
+    kind: type[StoreError | LimitExceeded]
+    match _code(cause, path):
         case sqlite3.SQLITE_BUSY | sqlite3.SQLITE_LOCKED | sqlite3.SQLITE_PROTOCOL:
             kind, advice = Busy, "Another program holds it; try again."
         case sqlite3.SQLITE_FULL | sqlite3.SQLITE_IOERR:
             kind, advice = Unavailable, "Check the disk and its free space, then retry."
         case sqlite3.SQLITE_READONLY:
-            kind, advice = ReadOnly, "Make the file and its folder writable, or use a copy."
+            kind = ReadOnly
+            advice = (
+                "Make the file and its folder writable, or use a copy: even a reader makes side "
+                "files. Only a backup can be read where nothing can be written."
+            )
+        case sqlite3.SQLITE_TOOBIG:
+            kind, advice = LimitExceeded, "Nothing was written. Use a smaller value."
+        case sqlite3.SQLITE_ERROR | sqlite3.SQLITE_CONSTRAINT:
+            kind, advice = StoreError, "Run `transcript verify` to look for damage."
         case sqlite3.SQLITE_CORRUPT | sqlite3.SQLITE_NOTADB:
             kind, advice = StoreError, "The file is damaged; restore it from a backup."
         case _:
@@ -92,3 +175,20 @@ def translate(error: BaseException, path: Path) -> BaseException:
     failure = kind(f"Cannot use {path}: {cause}. {advice}")
     failure.__cause__ = cause
     return failure
+
+
+def _code(cause: sqlite3.Error | OSError, path: Path) -> int:
+    """SQLite's primary result code, or the one that best describes what went wrong."""
+    if isinstance(cause, OSError):
+        if cause.errno in _PASSING:
+            return sqlite3.SQLITE_IOERR
+        return sqlite3.SQLITE_READONLY if cause.errno == errno.EROFS else sqlite3.SQLITE_CANTOPEN
+    code: int = getattr(cause, "sqlite_errorcode", 0) & 0xFF
+    if code == sqlite3.SQLITE_CANTOPEN and os.access(path, os.R_OK):
+        # It does not say why. With every right in place, descriptors or inodes have run out.
+        sides = (Path(f"{path}{suffix}") for suffix in ("-wal", "-shm"))
+        if not os.access(path.parent, os.W_OK):
+            return sqlite3.SQLITE_READONLY
+        if all(os.access(each, os.R_OK) or not each.exists() for each in sides):
+            return sqlite3.SQLITE_IOERR
+    return code

@@ -18,6 +18,7 @@ from sqlalchemy import Connection, NullPool, create_engine
 from transcript.db import sqlite_file
 from transcript.db.backend import NewTurn
 from transcript.db.sqlite_batch import Appends
+from transcript.db.sqlite_wal import Wal
 from transcript.db.write_lock import WriteLock
 from transcript.errors import Busy
 
@@ -32,7 +33,7 @@ class Job(NamedTuple):
     turn: NewTurn | None = None  # if it is a commit
 
 
-Outcome = tuple[asyncio.Future[Any], Any, BaseException | None]
+Outcome = tuple[Job, Any, BaseException | None]
 
 
 class Thread(threading.Thread):
@@ -54,6 +55,7 @@ class Thread(threading.Thread):
         self.blocked_at: float | None = None  # since when it has waited for the lock
         self._waiting: list[list[Job]] = []  # its batch meanwhile, for whoever pops it first
         self._connection: Connection | None = None
+        self._wal = Wal(path)
         with no_fork:
             _threads.add(self)
 
@@ -62,7 +64,7 @@ class Thread(threading.Thread):
             outcomes = self._serve(batch)
             if self.lock and outcomes and isinstance(error := outcomes[-1][2], Busy):
                 # Those behind would meet the same lock, each batch after a wait of its own.
-                outcomes += [(job.future, None, error) for job in self.surrender()]
+                outcomes += [(job, None, error) for job in self.surrender()]
             with suppress(RuntimeError):  # the loop has closed, so nobody waits
                 self.answer(outcomes)
             del batch, outcomes  # an idle thread keeps no messages alive
@@ -97,13 +99,14 @@ class Thread(threading.Thread):
 
     def _serve(self, batch: list[Job]) -> list[Outcome]:
         if self.lock is None:
-            return self._attempt(batch)
+            [job] = batch
+            return [(job, None, None)] if job.future.cancelled() else self._attempt(batch)
         self._waiting.append(batch)
         self.blocked_at = time.monotonic()
         try:
             self.lock.acquire()
         except Exception as error:
-            return [(job.future, None, self._translate(error)) for job in self._reclaim()]
+            return [(job, None, self._translate(error)) for job in self._reclaim()]
         finally:
             self.blocked_at = None
         try:
@@ -126,24 +129,29 @@ class Thread(threading.Thread):
         except BaseException as error:
             failure = self._translate(error)
             if len(batch) == 1 or isinstance(failure, Busy):  # a lock is no one member's fault
-                return [(job.future, None, failure) for job in batch]
+                return [(job, None, failure) for job in batch]
         # Savepoints would not do: a full disk rolls back the whole transaction.
         return [outcome for job in batch for outcome in self._attempt([job])]
 
     def _transact(self, batch: list[Job]) -> list[Outcome]:
         connection = self._connection or self._connect()
         driver: Any = connection.connection.dbapi_connection
+        if self.lock:
+            self._wal.trim(driver)
         begin = batch[0].begin
         if begin:
             driver.execute(begin)
         try:
             outcomes: list[Outcome] = []
             appends = Appends(driver)
-            for future, operation, args, _, turn in batch:
-                if turn is None or (result := appends.accept(turn)) is None:
+            for job in batch:
+                if job.turn is None or (result := appends.accept(job.turn)) is None:
                     appends.flush()
-                    result = operation(connection, *args)
-                outcomes.append((future, result, None))
+                    try:
+                        result = job.operation(connection, *job.args)
+                    finally:
+                        driver.close_cursors()
+                outcomes.append((job, result, None))
             appends.flush()
             if begin:
                 driver.execute("COMMIT")
@@ -160,14 +168,21 @@ class Thread(threading.Thread):
             writer=self.lock is not None,
             timeout=self.timeout,
         )
-        self._connection = create_engine(
+        connection = create_engine(
             "sqlite://",
             creator=creator,
             poolclass=NullPool,
             isolation_level="AUTOCOMMIT",
             hide_parameters=True,
         ).connect()
-        return self._connection
+        try:
+            if self.lock:
+                self._wal.sync()
+        except BaseException:
+            connection.close()
+            raise
+        self._connection = connection
+        return connection
 
     def _translate(self, error: BaseException) -> BaseException:
         return sqlite_file.translate(error, self.path)

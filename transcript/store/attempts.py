@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from transcript import limits
-from transcript.db.backend import Backend, NewTurn, Record
+from transcript.db.backend import Backend, NewTurn, Record, weight
 from transcript.errors import LeaseLost
 from transcript.log import drafts, inputs
 from transcript.log.drafts import Claim
@@ -59,9 +59,8 @@ class Attempt:
     ) -> None:
         """Store a step durably, by default at the end. The same step there again is a no-op."""
         step = inputs.records(messages, pinned)
-        self._backend.check(writing=True)
         # Cancelling the caller must not leave a step stored that this attempt does not know of.
-        await asyncio.shield(self._backend.spawn(self._add(step, position)))
+        await self._backend.carry(weight(step), partial(self._add, step, position))
 
     async def _add(self, step: list[Record], position: int | None) -> None:
         async with self._order:
@@ -154,7 +153,9 @@ class Drafts:
             turn.session_key,
             lease,
             interrupt,
-            lambda claim: self._backend.write(drafts.admit, turn, claim),
+            lambda claim: self._backend.carry(
+                turn.weight, partial(self._backend.write, drafts.admit, turn, claim)
+            ),
         )
 
     async def resume(

@@ -1,14 +1,24 @@
 """`Store`, the one object that callers need."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection, Coroutine, Generator, Iterable, Mapping
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Collection,
+    Coroutine,
+    Generator,
+    Iterable,
+    Mapping,
+)
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Self
 
+from sqlalchemy import Connection
+
 from transcript import limits
 from transcript.db import backup, upkeep
-from transcript.db.backend import Backend
+from transcript.db.backend import Args, Backend, T
 from transcript.db.location import Location, backend_for
 from transcript.db.migrate import ensure_schema
 from transcript.errors import InvalidInput
@@ -152,13 +162,20 @@ class Store:
     ) -> Entry:
         """Append the host's own bookkeeping. With a key, a retry returns the first entry."""
         key = inputs.optional_key(advancement_key)
-        own = codec.decode(inputs.body(codec.plain(note, "note"), "The note")[0])
-        return await self.backend.write(notes.add, inputs.target(conversation), own, key)
+        body, size = inputs.body(codec.plain(note, "note"), "The note")
+        target = inputs.target(conversation)
+        return await self._write(size, notes.add, target, codec.decode(body), key)
 
     async def update_metadata(self, conversation: Place, changes: Mapping[str, Any]) -> Json:
         """Merge into the conversation's metadata, where None removes a name. Returns the whole."""
-        target = inputs.target(conversation)
-        return await self.backend.write(conversations.update_metadata, target, _own(changes))
+        target, (own, size) = inputs.target(conversation), _own(changes)
+        return await self._write(size, conversations.update_metadata, target, own)
+
+    async def _write(
+        self, size: int, operation: Callable[[Connection, *Args], T], *args: *Args
+    ) -> T:
+        """A write of `size` bytes of the caller's."""
+        return await self.backend.carry(size, lambda: self.backend.write(operation, *args))
 
     # Reading
 
@@ -277,7 +294,8 @@ class Store:
     ) -> RewriteResult:
         """Replace messages, all or none. Ids and positions stay, and old revisions are kept."""
         target, planned = inputs.target(conversation), rewrites.changes(replacements)
-        return await self.backend.write(rewrites.rewrite, target, planned)
+        size = sum([change.size for change in planned])
+        return await self._write(size, rewrites.rewrite, target, planned)
 
     async def revisions(self, conversation: Place, entry_id: str) -> list[Revision]:
         """Every revision of an entry, from the first to the current one."""
@@ -316,8 +334,9 @@ class Store:
         """
         if not isinstance(summary, str) or not summary.strip():
             raise InvalidInput("The summary is not text, or is blank. For none, use reset().")
-        new = sessions.Compaction(summary, first_kept_entry_id, _own(metadata))
-        return await self.backend.write(sessions.create_successor, inputs.target(conversation), new)
+        target, (own, size) = inputs.target(conversation), _own(metadata)
+        new = sessions.Compaction(summary, first_kept_entry_id, own)
+        return await self._write(size + len(summary), sessions.create_successor, target, new)
 
     async def reset(
         self,
@@ -328,7 +347,8 @@ class Store:
     ) -> Session:
         """Start an empty session, aborting any draft first. A key makes it safe to retry."""
         target, key = inputs.target(conversation), inputs.optional_key(advancement_key)
-        return await self.backend.write(sessions.reset, target, _own(metadata), key)
+        own, size = _own(metadata)
+        return await self._write(size, sessions.reset, target, own, key)
 
     async def retract(self, conversation: Place, *, from_entry_id: str) -> int:
         """Hide a message and those that follow it, deleting nothing. Returns how many."""
@@ -348,12 +368,14 @@ class Store:
         metadata: Mapping[str, Any] | None = None,
     ) -> Conversation:
         """Copy a conversation to a new key: all of it, or through the end of one turn."""
-        return await self.backend.write(
+        own = inputs.metadata(metadata)
+        return await self._write(
+            len(own or ""),
             forks.fork,
             inputs.target(conversation),
             inputs.key(child, "session key"),
             inputs.optional_key(through_key, "through_key"),
-            inputs.metadata(metadata),
+            own,
         )
 
     async def delete(
@@ -447,6 +469,7 @@ class Opening:
         await self._store.close()
 
 
-def _own(metadata: object) -> Json:
-    """A checked copy, which the caller cannot change while its write waits."""
-    return codec.decode(inputs.metadata(metadata) or "{}")
+def _own(metadata: object) -> tuple[Json, int]:
+    """A checked copy, which the caller cannot change while its write waits, and its size."""
+    text = inputs.metadata(metadata) or "{}"
+    return codec.decode(text), len(text)
