@@ -7,6 +7,7 @@ from benchmarks.lines import Line
 from benchmarks.scenarios import (
     background,
     commits,
+    disk,
     hosts,
     imports,
     inspector,
@@ -18,6 +19,7 @@ from benchmarks.scenarios import (
     search,
     sessions,
     stalls,
+    start_up,
 )
 
 SCENARIOS: dict[str, Callable[[Bench], Awaitable[list[Line]]]] = {
@@ -26,6 +28,8 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[list[Line]]]] = {
     "loop": reads.read_then_commit,
     "processes": processes.sharing_a_database,
     "cold": reads.nothing_cached,
+    "start": start_up.short_lived,
+    "disk": disk.space,
     "scale": scale.long_conversation,
     "assembly": hosts.warm_assembly,
     "turns": hosts.whole_turns,
