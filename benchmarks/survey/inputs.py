@@ -153,22 +153,24 @@ def _calls_at_once(count: int) -> list[Turn]:
     return [[turns[0][0], calls, *(turn[2] for turn in turns), turns[0][3]]]
 
 
+def _recent(_: int) -> list[Turn]:
+    return make_turns(_RECENT)
+
+
+def _plain(messages: int) -> list[Turn]:
+    return make_turns(messages // 4)
+
+
 def synthetic(*, quick: bool) -> list[Input]:
-    def recent(_: int) -> list[Turn]:
-        return make_turns(_RECENT)
-
-    def plain(messages: int) -> list[Turn]:
-        return make_turns(messages // 4)
-
     less = 10 if quick else 1
     return [
-        Input("long", 10_000 // less, "entries", recent, _long_past, history=True),
-        Input("many", 1_000 // less, "conversations", recent, _many_others, history=True),
-        Input("plain", 200 // less, "messages", plain),
+        Input("long", 10_000 // less, "entries", _recent, _long_past, history=True),
+        Input("many", 1_000 // less, "conversations", _recent, _many_others, history=True),
+        Input("plain", 200 // less, "messages", _plain),
         Input("chinese", 100 // less, "messages", _chinese, query="我们 问题"),
         Input("images", 1, "images", _images, bulky=True, query="noise"),
         Input("result", 50, "KB", _large_result, bulky=True),
-        Input("steps", 1 if quick else 5, "calls", _calls_in_a_row, bulky=True),
+        Input("steps", 5, "calls", _calls_in_a_row, bulky=True),
         Input("fanout", 5, "calls", _calls_at_once, bulky=True),
     ]
 

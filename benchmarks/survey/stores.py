@@ -39,7 +39,7 @@ def kept_server(folder: Path) -> Iterator[str | None]:
 
 async def build(bench: Bench, made: Input, size: int) -> str:
     """The name of a store of this input. Another schema, or another recipe, gives another name."""
-    recipe = b"".join(Path(module.__file__ or "").read_bytes() for module in (schema, inputs))
+    recipe = Path(inputs.__file__).read_bytes() + _layout().encode()
     name = f"survey_{made.name}_{size}_{hashlib.sha256(recipe).hexdigest()[:8]}"
     if bench.server:
         built = await postgres.execute(bench.server, "SELECT datname FROM pg_database")
@@ -74,3 +74,9 @@ async def copy_of(bench: Bench, name: str) -> AsyncIterator[str]:
 
 async def _clone(server: str, source: str, name: str) -> None:
     await postgres.execute(server, f"CREATE DATABASE {name} TEMPLATE {source}")
+
+
+def _layout() -> str:
+    tables = schema.metadata.sorted_tables
+    indexes = sorted(str(index.name) for table in tables for index in table.indexes)
+    return repr([*(str(column) for table in tables for column in table.c), *indexes])
