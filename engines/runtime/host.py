@@ -124,16 +124,22 @@ class Host:
         """Wait for background work, or cancel it and leave it due. Then dispose of the plugins."""
         self._closed = True
         try:
-            if self._duties is not None:
-                await self._duties.stop(self.runtime.maintenance_timeout if wait else 0)
             if wait:
+                if self._duties is not None:
+                    await self._duties.stop(self.runtime.maintenance_timeout)
                 await self._background.idle()
         finally:
-            if self._serving is not None:
-                self._serving.cancel()
-                await asyncio.wait([self._serving])
-            await self._background.cancel()
-            await self.runtime.slots.close()
+            # It goes on however often the caller is cancelled, and closing the store waits for it.
+            await asyncio.shield(self.store.backend.spawn(self._wind_up()))
+
+    async def _wind_up(self) -> None:
+        if self._duties is not None:
+            await self._duties.stop(0)
+        if self._serving is not None:
+            self._serving.cancel()
+            await asyncio.wait([self._serving])
+        await self._background.cancel()
+        await self.runtime.slots.close()
 
     async def idle(self) -> None:
         """Wait for this host's background work, doing now whatever it would come to."""

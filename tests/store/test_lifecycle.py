@@ -3,6 +3,7 @@ import threading
 
 import pytest
 
+from tests.support.cancelling import nothing_left
 from tests.support.messages import exchange, user
 from tests.support.stores import dump, fill, stored
 from transcript import ReadOnly, Replacement, Store, StoreClosed
@@ -84,3 +85,11 @@ async def test_a_read_only_store_sees_new_commits_and_refuses_every_write(store,
             with pytest.raises(ReadOnly):
                 await write
     assert await dump(store) == before
+
+
+async def test_an_attempt_released_after_its_store_closed_does_not_hang_or_reconnect(location):
+    async with nothing_left():
+        async with Store.open(location) as store:
+            attempt = await store.drafts.admit("chat", [user("go")], advancement_key="k")
+
+        await asyncio.wait_for(attempt.release(), 10)

@@ -75,6 +75,7 @@ class Backend(ABC):
         self._process = os.getpid()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._closing: asyncio.Task[None] | None = None
+        self._drained = False  # from then on, not even spawned work is served
 
     @abstractmethod
     async def connect(self) -> None:
@@ -133,7 +134,7 @@ class Backend(ABC):
 
     def check(self, *, writing: bool) -> None:
         self._check_owner()
-        if self._closing is not None and asyncio.current_task() not in self._tasks:
+        if self._closing and (self._drained or asyncio.current_task() not in self._tasks):
             raise StoreClosed("The store is closed. Open it again with Store.open().")
         if writing and self.read_only:
             raise ReadOnly("The store was opened with read_only=True. Open it without to write.")
@@ -153,4 +154,5 @@ class Backend(ABC):
     async def _close(self) -> None:
         while self._tasks:
             await asyncio.wait(self._tasks)
+        self._drained = True
         await self._disconnect()
