@@ -16,6 +16,7 @@ from engines.runtime.settings import Overrides
 from transcript import Attempt, CommitResult, InvalidInput, LeaseLost, Message
 from transcript.messages import Call, Reply, dialect_of, links_of, pair, read_reply, tool_name
 from transcript.messages.codec import decode, plain
+from transcript.messages.parts import Extra
 from transcript.store.calls import OpenCall
 from transcript.store.leases import let_go
 
@@ -235,7 +236,7 @@ class Turn:
     def _learn(self, reply: Reply) -> None:
         """Let the provider's own count correct the budget of the calls to come."""
         scope, sent = self._scope, self._last
-        if reply.usage is None or sent is None:
+        if reply.usage is None or sent is None or _ran_tools(reply):
             return
         scope.memo.overflowed = self._overflowed(reply)
         ratio = (reply.usage.input_tokens or 0) / max(1, sent.estimated_tokens)
@@ -310,6 +311,12 @@ class _Done:
 
     def __await__(self) -> Any:
         return iter(())
+
+
+def _ran_tools(reply: Reply) -> bool:
+    """A provider that runs tools itself reports the sum of all its passes over the prompt."""
+    parts = (part for each in reply.messages for part in dialect_of(each).parts(each))
+    return any(isinstance(part, Extra) for part in parts)
 
 
 def _failure(reply: Reply) -> Exception | None:

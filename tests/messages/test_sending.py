@@ -91,3 +91,21 @@ def test_input_tokens_include_the_cached_ones(response):
 def test_a_reply_without_a_message_is_refused(response):
     with pytest.raises(InvalidMessage):
         read_reply(response)
+
+
+HALF = {"type": "message", "role": "assistant", "content": [{"type": "text", "text": "Half"}]}
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        {"object": "response", "status": "failed", "output": [HALF]},
+        {"object": "response", "status": "cancelled", "output": [HALF]},
+        {"object": "response", "status": "in_progress", "output": [HALF]},
+        HALF | {"stop_reason": None},
+        HALF | {"stop_reason": "schema_enforcement_failed"},
+    ],
+)
+def test_a_response_that_failed_or_broke_off_is_no_reply(response):
+    with pytest.raises(InvalidMessage, match="Call the model again"):
+        read_reply(response)

@@ -14,8 +14,9 @@ _STOP_REASONS = {
     **dict.fromkeys(("end_turn", "stop_sequence", "completed"), "stop"),
     **dict.fromkeys(("max_tokens", "max_output_tokens", "model_context_window_exceeded"), "length"),
     **dict.fromkeys(("tool_calls", "tool_call", "function_call", "toolUse"), "tool_use"),
-    "failed": "error",
 }
+# What such a response holds is no answer, and its calls must not run.
+_VOID = ("failed", "cancelled", "in_progress", "schema_enforcement_failed", "cut off")
 
 
 @dataclass(slots=True)
@@ -47,10 +48,11 @@ def read_reply(response: Any) -> Reply:
     else:
         whole = _dumped(response, "reply")
         messages, stop = _opened(whole)
-    if not messages:
+    if not messages or stop in _VOID:
         cause = string(mapping(whole.get("error")).get("message")) or stop
         raise InvalidMessage(
-            f"The reply holds no message{f' ({cause})' if cause else ''}. Call the model again."
+            f"The reply holds no whole message{f' ({cause})' if cause else ''}. "
+            "Call the model again."
         )
     stop = _STOP_REASONS.get(stop, stop)
     if stop == "stop" and any(dialect_of(each).calls(each) for each in messages):
@@ -86,6 +88,8 @@ def _opened(whole: Json) -> tuple[list[Message], str]:
     ):
         reason = mapping(whole.get("incomplete_details")).get("reason")
         return objects(whole.get("output")), string(reason or whole.get("status"))
+    if whole.get("type") == "message" and whole.get("stop_reason", "") is None:
+        return [whole], "cut off"  # Anthropic's stream ended before its last events
     failed = whole.get("error") and whole.keys() <= {"error", "type", "request_id"}
     return [whole] if whole and not failed else [], _stop_of(whole)
 

@@ -330,3 +330,15 @@ async def test_a_hosts_summariser_gets_only_the_conversations_that_this_host_has
 
     assert prompts and "Private" not in str(prompts)
     assert (await store.consumers.get("theirs", "engine:lossless/maintain")).state == "due"
+
+
+async def test_usage_summed_over_a_providers_own_tool_loop_is_no_overflow(local):
+    search = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}
+    content = [search, {"type": "text", "text": "Found."}]
+    usage = {"input_tokens": 300_000, "output_tokens": 50}
+    answer = {"role": "assistant", "content": content, "stop_reason": "end_turn", "usage": usage}
+    await fill(local, 10, make=bulky(100))
+    async with Host(local) as host:
+        await run(host, "k", "Look it up.", ScriptedModel(answer))
+        await chat(host, 10)
+    assert len(await local.sessions("chat")) == 1
