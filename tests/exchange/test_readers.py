@@ -112,6 +112,27 @@ async def test_claude_code_branches_only_where_a_prompt_goes_back(store, tmp_pat
     assert await window(store) == ["u1", "a1", "a2", "u2", "a3", "u4"]
 
 
+async def test_no_record_is_lost_to_progress_siblings_or_a_parent_that_is_missing(store, tmp_path):
+    records = [claude("u1", None), claude("a1", "u1")]
+    records += [{"type": "progress", "uuid": "p", "parentUuid": "a1"}]
+    for name in ("r1", "r2"):
+        records.append(claude(name, "a1", [{"type": "tool_result", "content": name}]))
+    records += [claude("a2", "p"), claude("u9", "a1") | {"isSidechain": True}]
+    records += [claude("u2", "gone"), claude("a3", "gone too")]
+    await load(store, jsonl(tmp_path / "claude.jsonl", records))
+    assert await window(store) == ["u1", "a1", "r1", "r2", "a2", "u2", "a3"]
+    assert [note.message["uuid"] for note in await log(store, kinds="note")] == ["p", "u9"]
+
+    records = [HEADER, *chain("u1", "a1"), *chain("u2", "a2", after="gone")]
+    await load(store, jsonl(tmp_path / "pi.jsonl", records), "pi")
+    assert await window(store, "pi") == ["u1", "a1", "u2", "a2"]
+
+
+async def test_an_empty_file_is_named_and_stops_no_other(store, tmp_path):
+    results = await run(store, jsonl(tmp_path / "a.jsonl", []), jsonl(tmp_path / "b.jsonl", CHAT))
+    assert "empty" in results[0].reason and results[1].messages == 4
+
+
 async def test_codex_rolls_turns_back_and_keeps_chosen_messages_with_its_summary(store, tmp_path):
     def item(role, text):
         return {

@@ -24,6 +24,9 @@ async def test_pruning_by_age_takes_everything_of_the_idle_and_is_recorded(store
     await fill(store, 2, key="a/old")
     await store.create_successor("a/old", summary="hello")
     await store.index()
+    state = store.consumers.state((await store.window("a/old")).target, "engine:test")
+    state.put("summary", "hello")
+    await state.save()
     await fill(store, 1, key="b/old")
     clock.seconds += 31 * DAY
     await store.fork("a/old", "a/new")
@@ -36,7 +39,8 @@ async def test_pruning_by_age_takes_everything_of_the_idle_and_is_recorded(store
     assert await keys(store) == ["a/new", "b/old"]
     assert await store.pruned() == done.pruned
     assert (done.pruned[0].entries, done.pruned[0].rule) == (5, "idle for over 30 days")
-    assert (await dump(store))["transcript_documents"] == []
+    left = await dump(store)
+    assert left["transcript_documents"] == left["transcript_state"] == []
     assert (await store.verify()).problems == []
     await store.erase(text="a/old", everywhere=True)
     assert (await store.pruned())[0].session_key == "[erased]"

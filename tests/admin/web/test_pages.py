@@ -46,6 +46,18 @@ async def test_every_kind_of_link_in_the_demo_leads_to_a_page_and_writes_nothing
         assert f'id="{child}"' in (await web.get(link("/summaries", key=key, node=child))).text
 
 
+async def test_a_chat_compacted_five_times_is_one_whose_first_message_is_found(web, store):
+    for number in range(5):
+        await fill(store, 1, make=pair, start=number)
+        await store.create_successor("chat", summary="Small talk.")
+
+    assert [url for url in links(await web.get("/")) if url.startswith("/chat")] == [
+        "/chat?key=chat"
+    ]
+    [hit] = [url for url in links(await web.get("/", params={"q": "ask 0"})) if "at=" in url]
+    assert "ask 0" in words(await web.get(hit))
+
+
 async def test_any_key_can_be_linked_to(web, store):
     for number, key in enumerate(KEYS):
         await fill(store, 1, key=key, make=pair, start=number)

@@ -7,7 +7,7 @@ from engines.testing import ScriptedModel
 from tests.support.agents import bulky, chat, engine, run, shown, words
 from tests.support.messages import calls, exchange, reply, result, user
 from tests.support.providers import faults
-from tests.support.stores import dump, fill, stored
+from tests.support.stores import fill, stored
 from transcript import Store
 from transcript.messages import count_text, count_tokens
 
@@ -33,19 +33,42 @@ async def test_a_request_is_valid_wherever_an_engine_cuts(local, count):
         assert faults("openai-chat", (await chat(host, 2)).messages) == []
 
 
-async def test_calls_and_results_stay_or_go_together_at_every_budget(local):
+@pytest.mark.parametrize("choice", ["legacy", "lossless", "retrieval"])
+async def test_calls_and_results_stay_or_go_together_at_every_budget(local, choice):
     def turn(n):
         return [user(f"q{n}"), calls("a", "b"), result("a", words(30)), result("b"), reply("end")]
 
     await fill(local, 6, make=turn)
-    before = await dump(local)
-    async with Host(local) as host:
-        for budget in range(150, 900, 25):
-            context = await host.assemble("chat", prompt="next", token_budget=budget, compact=False)
+    async with (
+        Store.open(local.backend.path, read_only=True) as reader,
+        Host(reader, choice) as host,
+    ):
+        for budget in range(150, 1400, 25):
+            context = await host.assemble("chat", prompt="next", token_budget=budget)
             assert size(context) <= budget and faults("openai-chat", context.messages) == []
             assert "No result was recorded" not in shown(context)
-            assert context.messages[-1] == user("next")
-    assert await dump(local) == before
+            assert user("next") in context.messages[-2:]
+            assert context.messages.count(calls("a", "b")) == context.messages.count(result("b"))
+
+
+@pytest.mark.parametrize("choice", ["legacy", "lossless", "retrieval"])
+async def test_unanswered_calls_are_marked_alike_on_every_read_and_stay_as_stored(local, choice):
+    steps = [user("go"), calls("a", "b", "c"), result("b")]
+    async with Host(local, choice) as host:
+        async with host.turn("chat", steps[0], advancement_key="cut") as turn:
+            await turn.add(steps[1:])
+            await turn.abort()
+        sent = (await chat(host, 1)).messages
+    async with Host(local, choice) as host:
+        again = (await host.assemble("chat")).messages
+
+    assert faults("openai-chat", sent) == [] and again[:-1] == sent
+    assert ["No result was recorded" in each["content"] for each in sent[2:5]] == [
+        True,
+        False,
+        True,
+    ]
+    assert await stored(local) == steps + exchange(1)
 
 
 @pytest.mark.parametrize("choice", ["legacy", newest(2)])
@@ -268,7 +291,7 @@ async def test_an_addition_that_leaves_no_room_gives_way_to_legacy(local):
 async def test_a_look_without_compaction_changes_nothing_even_in_the_background(local, choice):
     await fill(local, 30, make=bulky(200))
     async with Host(local, choice) as host:
-        await host.assemble("chat", token_budget=2000, compact=False)
+        await host.assemble("chat", context_window=2700, compact=False)
     assert len(await local.sessions("chat")) == 1
 
 
