@@ -23,9 +23,12 @@ def record(name, line):
 def forward():
     for line in open(0, "rb", closefd=False):  # noqa: SIM115
         record("received", line)
+        if json.loads(line).get("method") == "useTool" and (folder / "die-in-a-tool").exists():
+            (folder / "die-in-a-tool").unlink()
+            return child.kill()
         child.stdin.write(line)
         child.stdin.flush()
-    child.stdin.close()
+    return child.stdin.close()
 
 
 threading.Thread(target=forward, daemon=True).start()

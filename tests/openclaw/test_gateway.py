@@ -68,6 +68,7 @@ def test_a_repeated_commit_is_stored_once(gateway):
 def test_a_failed_turn_is_stored_though_it_is_never_committed(gateway):
     key = "agent:main:gap"
     gateway.say(key, "This fails.", REFUSAL, state="error")
+    assert said(gateway.entries(key, 2))[0] == "This fails."
     (request,) = gateway.say(key, "This works.", "Good.")
 
     entries = gateway.entries(key, 4)
@@ -170,6 +171,16 @@ def test_a_subagent_has_a_conversation_of_its_own(gateway, mode):
     assert said(gateway.entries(key)).count(f"The {mode} child counted.") == 1
 
 
+def test_a_subagent_that_fails_keeps_its_last_turn(gateway):
+    key, task = "agent:main:parent-failing", "Count the sloes."
+    gateway.model.scripts[task].append(REFUSAL)
+    gateway.say(key, "Delegate in vain.", call("sessions_spawn", task=task, context="isolated"))
+
+    (child,) = until(lambda: gateway.ask_store(lambda s: s.subagents.children(key)), "a subagent")
+    entries = gateway.entries(child.session_key, 2)
+    assert task in said(entries)[0] and entries[-1].message["stopReason"] == "error"
+
+
 def test_an_incognito_session_never_reaches_the_child(gateway):
     key = gateway.create_session(incognito=True)
     gateway.say(key, "Between us: damsons.")
@@ -198,6 +209,17 @@ def test_a_child_that_dies_is_started_again(gateway):
         "Two.",
     ]
     assert int((gateway.home / "pid").read_text()) != pid
+
+
+def test_a_tool_call_is_not_repeated_after_the_child_dies(gateway):
+    key = "agent:main:tool-death"
+    (gateway.home / "die-in-a-tool").touch()
+    _, after = gateway.say(key, "Search and die.", call("history_search", query="medlars"), "Oh.")
+
+    used = [each.get("params", {}).get("arguments") for each in gateway.frames("received")]
+    assert used.count({"query": "medlars"}) == 1
+    (result,) = [text(each) for each in after["messages"] if each["role"] == "tool"]
+    assert "ended" in result and said(gateway.entries(key, 4))[-1] == "Oh."
 
 
 def test_while_no_child_can_start_the_gateway_replies_and_the_store_catches_up(gateway):
@@ -230,6 +252,20 @@ def test_a_restart_keeps_the_summary_and_repeats_nothing(gateway):
     until(lambda: said(gateway.entries(key))[-1] == "Yes.", "the turn")
     notes = [each[:6] for each in said(gateway.entries(key)) if each.startswith("Note ")]
     assert notes == ["Note 0", "Note 1", "Note 2", "Note 3"]
+
+
+def test_a_providers_error_stays_out_of_a_failed_reply(gateway):
+    key = "agent:main:quoted"
+    gateway.say(key, "Be refused.", (400, "The account of rowanberry may not."), state="error")
+
+    (failed,) = [each.message for each in gateway.entries(key, 2) if "stopReason" in each.message]
+    assert failed["stopReason"] == "error" and "errorMessage" not in failed
+    assert b"rowanberry" not in (gateway.home / "received").read_bytes()
+
+
+def test_the_installed_settings_are_private(gateway):
+    (settings,) = (gateway.home / "state/extensions").glob("*/settings.js")
+    assert settings.stat().st_mode & 0o077 == 0
 
 
 def test_no_key_reaches_the_child_or_the_store(gateway):

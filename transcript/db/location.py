@@ -13,18 +13,34 @@ _URL = re.compile(r"(?P<scheme>[a-zA-Z][\w.-]*)(\+\w+)?://(?P<rest>.*)", re.DOTA
 
 def backend_for(location: Location, *, read_only: bool = False, timeout: float = 30) -> Backend:
     """A backend that is not connected yet. A driver named in the URL is ignored."""
-    if not isinstance(location, str | os.PathLike):
-        raise InvalidInput(f"A store's location is a path or a URL, not {type(location).__name__}.")
-    path = os.fspath(location)
-    url = _URL.fullmatch(path)
-    if url and url["scheme"] in ("postgresql", "postgres"):
+    url, path = _parse(location)
+    if url:
         try:
             from transcript.db.postgres import Postgres
         except ModuleNotFoundError as error:
             raise StoreError(
                 'PostgreSQL needs the postgres extra. In a clone: pip install ".[postgres]"'
             ) from error
-        return Postgres(f"postgresql://{url['rest']}", read_only=read_only, timeout=timeout)
+        return Postgres(url, read_only=read_only, timeout=timeout)
+    from transcript.db.sqlite import SQLite
+
+    return SQLite(path, read_only=read_only, timeout=timeout)
+
+
+def absolute(location: Location) -> str:
+    """The same store, named so that a process in any folder finds it. A URL keeps its password."""
+    url, path = _parse(location)
+    return url or os.path.realpath(os.path.expanduser(path))  # noqa: PTH111
+
+
+def _parse(location: Location) -> tuple[str, str]:
+    """A server's URL and a file's path, one of them empty."""
+    if not isinstance(location, str | os.PathLike):
+        raise InvalidInput(f"A store's location is a path or a URL, not {type(location).__name__}.")
+    path = os.fspath(location)
+    url = _URL.fullmatch(path)
+    if url and url["scheme"] in ("postgresql", "postgres"):
+        return f"postgresql://{url['rest']}", ""
     if url and url["scheme"] != "sqlite":
         raise InvalidInput(
             f"{url['scheme']}:// is not supported. Give a file's path or a postgresql:// URL."
@@ -33,6 +49,4 @@ def backend_for(location: Location, *, read_only: bool = False, timeout: float =
         path = url["rest"].removeprefix("/")
     if path in ("", ":memory:") or "\0" in path:
         raise InvalidInput(f"{path!r} is not a file's path, and a store is durable. Name a file.")
-    from transcript.db.sqlite import SQLite
-
-    return SQLite(path, read_only=read_only, timeout=timeout)
+    return "", path

@@ -5,11 +5,10 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from transcript_admin.cli.hosting import config_options, given_config, running_plugins
+from transcript_admin.cli.hosting import config_options, given_config
 from transcript_admin.cli.plumbing import (
     Exit,
     Failure,
@@ -18,10 +17,6 @@ from transcript_admin.cli.plumbing import (
     safe_line,
     wants_json,
 )
-
-if TYPE_CHECKING:
-    from engines import EngineTool
-    from transcript import Store
 
 
 @click.group()
@@ -44,39 +39,30 @@ def install(
     engine: str | None, program: str, python: str, pass_env: tuple[str, ...], output: Path | None
 ) -> None:
     """Install the plugin, and select it as the gateway's context engine."""
-    from engines import Host
-    from engines.adapters.openclaw.package import write_plugin
+    from engines.adapters.openclaw.package import Child, write_plugin
     from engines.runtime.config import VARIABLE, file_in_use, load_config
-    from transcript.db.sqlite import SQLite
+    from transcript import TranscriptError
+    from transcript.db.location import absolute
 
     if output is None and shutil.which(program) is None:
         raise Failure(f"There is no command {program!r}. Name it with --openclaw.", Exit.NOT_FOUND)
     if (interpreter := shutil.which(python)) is None:
         raise Failure(f"There is no command {python!r}. Name it with --python.", Exit.NOT_FOUND)
 
-    async def examine(store: "Store") -> tuple[str, list["EngineTool"], Path | None, str]:
+    try:
+        engine = engine or load_config(given_config()).slot("engine") or "lossless"
         # The gateway runs from another folder, and perhaps as a service with no variables of ours.
-        db = str(store.backend.path) if isinstance(store.backend, SQLite) else given_location()
-        config = load_config(given_config())
-        chosen = engine or config.slot("engine") or "lossless"
-        async with Host(store, chosen, config=config, strict=True, background=False) as host:
-            status = await host.status()
-            if status.active != status.selected:
-                raise Failure(f"Engine {chosen!r} would not serve: {status.reason}")
-            return chosen, await host.tools(), file_in_use(given_config()), db
-
-    chosen, tools, file, location = running_plugins(examine, writes=True)
+        variables = {"TRANSCRIPT_DB": absolute(given_location())}
+        if file := file_in_use(given_config()):
+            variables[VARIABLE] = str(file)
+        child = Child(str(Path(interpreter).absolute()), engine, variables, pass_env)
+        tools = child.tools()
+    except (TranscriptError, OSError) as error:
+        raise Failure(str(error)) from error
     with tempfile.TemporaryDirectory() as scratch:
         folder = output or Path(scratch, "plugin")
         try:
-            write_plugin(
-                folder,
-                python=str(Path(interpreter).absolute()),
-                engine=chosen,
-                tools=tools,
-                variables={"TRANSCRIPT_DB": location} | ({VARIABLE: str(file)} if file else {}),
-                pass_variables=pass_env,
-            )
+            write_plugin(folder, child, tools)
         except OSError as error:
             raise Failure(str(error)) from error
         if output is None:
@@ -87,8 +73,8 @@ def install(
             if done.returncode:
                 raise Failure("OpenClaw did not install the plugin. Its own words are above.")
     if wants_json():
-        print_json({"engine": chosen, "tools": [tool.name for tool in tools]})
+        print_json({"engine": engine, "tools": [tool.name for tool in tools]})
     elif output is None:
-        click.echo(safe_line(f"Installed with engine {chosen}. Restart the gateway to use it."))
+        click.echo(safe_line(f"Installed with engine {engine}. Restart the gateway to use it."))
     else:
-        click.echo(safe_line(f"Wrote the plugin for engine {chosen} to {output}."))
+        click.echo(safe_line(f"Wrote the plugin for engine {engine} to {output}."))

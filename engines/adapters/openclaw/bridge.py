@@ -7,14 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import PositiveInt, ValidationError
+from pydantic import PositiveInt
 
 from engines.adapters.openclaw.mirror import Accepted, Mirror
 from engines.adapters.openclaw.source import Ask, NoTranscript, Resets, Source
-from engines.adapters.openclaw.wire import InvalidFrame
+from engines.adapters.openclaw.wire import GatewayError, InvalidFrame, checked
 from engines.context.summarise import Summariser, SummaryRequest
 from engines.contract import CitationsMode, ContextMode, EndReason, Wire
-from engines.runtime.guard import invalid
 from engines.runtime.host import Host
 from engines.runtime.settings import Overrides
 from transcript import Conflict, Message, NotFound
@@ -35,7 +34,11 @@ class SessionCall(Call):
     session_id: str
 
 
-class Assemble(SessionCall):
+class TurnCall(SessionCall):
+    turn: str | None = None  # the plugin's name for it
+
+
+class Assemble(TurnCall):
     token_budget: PositiveInt  # at the attempt's first assembly
     spent: int = 0  # by the attempt's steps since then
     resumed: int | None = None  # what the first assembly answered; None if this is the first
@@ -77,11 +80,12 @@ class End(Call):
 
 @dataclass(slots=True)
 class _Memo:
-    """Forgetting it costs only time."""
+    """Forgetting it loses nothing: the log says how far it has got."""
 
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     resets: dict[str, Resets] = field(default_factory=dict)  # of the newest session
     settings: Overrides | None = None
+    turn: str | None = None  # the one under way
 
 
 def gateway_summariser(ask: Ask) -> Summariser:
@@ -101,6 +105,7 @@ class Bridge:
         self._methods: dict[str, tuple[type[Call], Callable[[Any, _Memo], Awaitable[Any]]]] = {
             "assemble": (Assemble, self._assemble),
             "commitTurn": (Commit, self._commit_turn),
+            "endTurn": (TurnCall, self._end_turn),
             "maintain": (Call, self._maintain),
             "compact": (Compact, self._compact),
             "useTool": (UseTool, self._use_tool),
@@ -112,10 +117,7 @@ class Bridge:
         if method not in self._methods:
             raise InvalidFrame(f"There is no method {method[:80]!r}. Install the plugin again.")
         kind, run = self._methods[method]
-        try:
-            call = kind.model_validate(params)
-        except ValidationError as error:
-            raise InvalidFrame(f"{method} has wrong parameters: {invalid(error)}") from None
+        call = checked(kind, params, f"A call of {method}")
         memo = self._memos[call.conversation] = self._memos.pop(call.conversation, _Memo())
         if len(self._memos) > _REMEMBERED:
             self._memos.popitem(last=False)
@@ -125,13 +127,14 @@ class Bridge:
     async def _assemble(self, call: Assemble, memo: _Memo) -> Json | None:
         """From the store alone: the gateway's list is altered, and may be our own last answer."""
         mirror, first = self._mirror(call, memo, fenced=True), call.resumed is None
+        memo.turn = call.turn
         try:
             if first:
                 await mirror.follow()
             rest = await mirror.unstored() if call.resumed != 0 else []
         except NoTranscript:
             return None
-        steps = _steps([said.message for said in rest])[: call.resumed]
+        steps = _steps([said.message for said in rest[: call.resumed]])
         prompt = _DIALECT.user_message(call.prompt) | {"timestamp": _PROMPT_TIME}
         draft = steps or ([prompt] if call.prompt.strip() else [])
         room = call.token_budget - min(call.tool_count * _TOOL_TOKENS, call.token_budget // 2)
@@ -153,16 +156,16 @@ class Bridge:
             "messages": _without_prompt(context.messages),
             "estimatedTokens": context.estimated_tokens,
             "systemPromptAddition": context.system_prompt,
-            "resumed": len(steps),
+            "resumed": len(rest[: call.resumed]) if steps else 0,
         }
 
     async def _commit_turn(self, call: Commit, memo: _Memo) -> Json:
         store, mirror = self._host.store, self._mirror(call, memo)
+        if call.current:
+            memo.turn = None
         if await store.turn(call.conversation, call.advancement_key):
             return {"status": "duplicate"}
-        mark = await mirror.mark()
-        # A late commit must not bring back a session that has ended; `follow` took all of that.
-        if call.current or mark is None or mark.session_id == call.session_id:
+        if call.current or await mirror.is_newest():
             accepted = Accepted(
                 call.advancement_key, call.first_entry_id, call.last_position, call.is_heartbeat
             )
@@ -170,6 +173,16 @@ class Bridge:
                 await mirror.follow(accepted)
         stored = await store.turn(call.conversation, call.advancement_key)
         return {"status": "committed" if stored else "duplicate"}
+
+    async def _end_turn(self, call: TurnCall, memo: _Memo) -> None:
+        """One that OpenClaw does not commit. A later turn under way has stored it already."""
+        if memo.turn not in (None, call.turn):
+            return
+        current, memo.turn = memo.turn is not None, None
+        mirror = self._mirror(call, memo)
+        if current or await mirror.is_newest():
+            with suppress(NoTranscript):
+                await mirror.follow(settled=True)
 
     async def _maintain(self, call: Call, memo: _Memo) -> None:
         if memo.settings is not None:  # otherwise the next assembly does it, knowing the budget
@@ -207,8 +220,12 @@ class Bridge:
                 call.conversation, call.child, mode=call.mode if known else "isolated"
             )
 
-    async def _end(self, call: End, _: _Memo) -> None:
+    async def _end(self, call: End, memo: _Memo) -> None:
         """OpenClaw tidies its children away by itself, which is no request to delete ours."""
+        if memo.turn is None and (session_id := next(iter(memo.resets), None)):
+            last = SessionCall(conversation=call.conversation, session_id=session_id)
+            with suppress(GatewayError):  # it may be gone
+                await self._mirror(last, memo).follow()
         with suppress(NotFound):
             reason = "released" if call.reason == "deleted" else call.reason
             await self._host.end_subagent(call.conversation, reason)
@@ -221,10 +238,9 @@ class Bridge:
 
 
 def _steps(turn: list[Message]) -> list[Message]:
-    """What an earlier attempt did. A request with no answer yet comes back in the prompt."""
-    while turn and (role_of(turn[-1]) == "user" or turn[-1].get("stopReason") == "error"):
-        turn.pop()
-    return turn
+    """What an earlier attempt did and was told. With no step, the request is the prompt again."""
+    steps = [each for each in turn if each.get("stopReason") != "error"]
+    return steps[1:] if all(role_of(each) == "user" for each in steps) else steps
 
 
 def _without_prompt(messages: list[Message]) -> list[Message]:

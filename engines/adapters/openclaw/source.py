@@ -3,9 +3,12 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from engines.adapters.openclaw.wire import GatewayError
+from pydantic import Field
+
+from engines.adapters.openclaw.wire import GatewayError, checked
+from engines.contract import Wire
 from transcript import Message
 from transcript.models import Json
 
@@ -22,12 +25,35 @@ class Diverged(GatewayError):
     """What was read before is no longer the beginning of the session."""
 
 
+class _Entry(Wire):
+    entry_id: str
+    parent_id: str | None
+    seq: int = Field(gt=0, lt=2**53)
+    message: Message
+
+
+class _Event(Wire):
+    type: str
+    id: str | None
+    parent_id: str | None
+
+
+class _Page(Wire):
+    kind: Literal["page", "reset", "missing", "unavailable"]
+    cursor: str | None = None
+    has_more: bool = False
+    reason: str = ""
+    entries: tuple[_Entry, ...] = ()
+    events: tuple[_Event, ...] = ()
+
+
 class Said(NamedTuple):
     id: str
     parent_id: str | None
     position: int  # among the messages of the active branch, from 0
     message: Message
-    cursor: str | None  # reads on from this message, or from a little before it
+    cursor: str | None  # reads on from this message if it is `exact`, or else from a little before
+    exact: bool
 
 
 @dataclass(slots=True)
@@ -50,39 +76,42 @@ class Source:
     async def messages(self, cursor: str | None = None) -> AsyncIterator[Said]:
         while True:
             page = await self._page("messages", cursor)
-            if page["kind"] == "reset":
-                raise Diverged(f"The session changed while it was read: {page['reason']}.")
-            for entry in page["entries"]:
-                cursor = page["cursor"] if entry is page["entries"][-1] else cursor
-                position = entry["seq"] - 1
-                yield Said(entry["entryId"], entry["parentId"], position, entry["message"], cursor)
-            cursor = page["cursor"]
-            if not page["hasMore"]:
+            if page.kind == "reset":
+                raise Diverged(f"The session changed while it was read: {page.reason}.")
+            for entry in page.entries:
+                exact = entry is page.entries[-1]
+                cursor = page.cursor if exact else cursor
+                position = entry.seq - 1
+                yield Said(entry.entry_id, entry.parent_id, position, entry.message, cursor, exact)
+            cursor = page.cursor
+            if not page.has_more:
                 return
 
     async def scan(self, resets: Resets) -> None:
         while True:
             page = await self._page("events", resets.cursor)
-            resets.cursor = page["cursor"]
-            if page["kind"] == "reset":
+            resets.cursor = page.cursor
+            if page.kind == "reset":
                 resets.fresh, resets.last_id = set(), None
                 continue
-            for event in page["events"]:
-                kind, resets.last_id = event["type"], event["id"]
-                inherits = kind not in ("message", "leaf") and event["parentId"] in resets.fresh
-                if kind == "reset" or inherits:
-                    resets.fresh.add(event["id"])
-            if not page["hasMore"]:
+            for event in page.events:
+                resets.last_id = event.id
+                inherits = event.type not in ("message", "leaf") and event.parent_id in resets.fresh
+                if event.id and (event.type == "reset" or inherits):
+                    resets.fresh.add(event.id)
+            if not page.has_more:
                 return
 
-    async def _page(self, what: str, cursor: str | None) -> Any:
+    async def _page(self, what: str, cursor: str | None) -> _Page:
         fenced = self.fenced and what == "messages"
         params = {"sessionId": self.session_id, "cursor": cursor, "fenced": fenced}
         for pause in _PAUSES:
-            page = await self.ask(what, params)
-            if page["kind"] == "missing":
+            page = checked(_Page, await self.ask(what, params), f"A page of {what}")
+            if page.kind == "missing":
                 raise NoTranscript(f"OpenClaw has no transcript of session {self.session_id}.")
-            if page["kind"] != "unavailable":
+            if page.has_more and page.cursor in (None, cursor):
+                raise GatewayError(f"OpenClaw's {what} do not go on from their cursor.")
+            if page.kind != "unavailable":
                 return page
             await asyncio.sleep(pause)
         raise GatewayError("OpenClaw is rebuilding this session's index. Try again later.")

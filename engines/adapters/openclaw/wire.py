@@ -7,10 +7,13 @@ A call to the gateway names in `within` the call that it serves, whose rights it
 import asyncio
 import itertools
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
+from pydantic import BaseModel, ValidationError
+
+from engines.runtime.guard import invalid
 from transcript import InvalidInput, LimitExceeded, TranscriptError
 from transcript.messages import codec
 from transcript.models import Json
@@ -18,8 +21,11 @@ from transcript.models import Json
 log = logging.getLogger("engines")
 
 FRAME_BYTES = 128 * 2**20  # twice the largest page that OpenClaw reads
+_ERROR_LENGTH = 1000  # so that an error always fits in a frame
+_IDS = 2**53  # JavaScript counts no further
 
 Handler = Callable[[str, Json], Awaitable[Any]]
+Shape = TypeVar("Shape", bound=BaseModel)
 
 _serving: ContextVar[int | None] = ContextVar("serving", default=None)
 
@@ -30,6 +36,13 @@ class InvalidFrame(InvalidInput):
 
 class GatewayError(TranscriptError):
     """The gateway could not do what it was asked."""
+
+
+def checked(kind: type[Shape], value: Any, name: str) -> Shape:
+    try:
+        return kind.model_validate(value)
+    except ValidationError as error:
+        raise InvalidFrame(f"{name} is wrong: {invalid(error)}. Install again.") from None
 
 
 class Wire:
@@ -46,20 +59,12 @@ class Wire:
 
     async def serve(self, handler: Handler) -> None:
         """Answer calls, several at a time, until the gateway closes the pipe."""
-        line, size = bytearray(), 0
         try:
-            while chunk := await self._reader.read(2**20):
-                *ended, rest = chunk.split(b"\n")
-                for end in ended:
-                    try:
-                        self._check(size + len(end))
-                        self._take(_parsed(bytes(line + end)), handler)
-                    except InvalidInput as error:
-                        self._send({"id": None, "error": _described(error)})
-                    line, size = bytearray(), 0
-                size += len(rest)
-                if size <= self._limit:
-                    line += rest
+            async for line in self._lines():
+                try:
+                    self._take(_parsed(line), handler)
+                except InvalidFrame as error:
+                    self._refuse(error)
         finally:
             running = list(self._running.values())
             for task in running:
@@ -78,8 +83,35 @@ class Wire:
             raise GatewayError(f"The gateway failed in {method}: {answer['error']}")
         return answer["result"]
 
+    async def _lines(self) -> AsyncIterator[bytearray]:
+        """A line is refused as soon as it passes the limit, and none of it is kept."""
+        line, size = bytearray(), 0
+        while chunk := await self._reader.read(2**20):
+            for index, part in enumerate(chunk.split(b"\n")):
+                if index:
+                    if size <= self._limit:
+                        yield line
+                    line, size = bytearray(), 0
+                before, size = size, size + len(part)
+                if size <= self._limit:
+                    line += part
+                elif before <= self._limit:
+                    line.clear()
+                    self._refuse(self._too_long())
+
+    def _refuse(self, error: InvalidInput) -> None:
+        """A frame is lost, and any call to the gateway may have been waiting for it."""
+        self._send({"id": None, "error": _described(error)})
+        for waiting in self._asked.values():
+            if not waiting.done():
+                waiting.set_result({"error": str(error)})
+
     def _take(self, frame: Json, handler: Handler) -> None:
         match frame:
+            case {"id": int(id)} if isinstance(id, bool) or abs(id) >= _IDS:
+                raise InvalidFrame("A frame's id is not one that the plugin gives. Install again.")
+            case {"id": int(id), "method": _} if id in self._running:
+                raise InvalidFrame("A call has the id of one that is running. Give it its own.")
             case {"id": int(id), "method": str(method), "params": dict(params)}:
                 self._running[id] = asyncio.create_task(self._answer(id, handler, method, params))
                 self._running[id].add_done_callback(lambda _: self._running.pop(id, None))
@@ -103,15 +135,15 @@ class Wire:
 
     def _send(self, frame: Json) -> None:
         text, size = codec.encode(frame)
-        self._check(size)
+        if size > self._limit:
+            raise self._too_long()
         self._write(text.encode() + b"\n")
 
-    def _check(self, size: int) -> None:
-        if size > self._limit:
-            raise LimitExceeded(f"A frame has {size:,} bytes, and the limit is {self._limit:,}.")
+    def _too_long(self) -> LimitExceeded:
+        return LimitExceeded(f"A frame has over {self._limit:,} bytes, which is the limit.")
 
 
-def _parsed(line: bytes) -> Json:
+def _parsed(line: bytearray) -> Json:
     try:
         return codec.decode(line.decode())
     except (ValueError, TypeError, RecursionError):
@@ -119,4 +151,4 @@ def _parsed(line: bytes) -> Json:
 
 
 def _described(error: Exception) -> Json:
-    return {"type": type(error).__name__, "message": str(error)}
+    return {"type": type(error).__name__, "message": str(error)[:_ERROR_LENGTH]}

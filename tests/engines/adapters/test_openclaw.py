@@ -6,12 +6,13 @@ import pytest
 
 from engines import AssembleResult, ContextEngine, EngineInfo, Host
 from engines.adapters.openclaw.bridge import Bridge, gateway_summariser
-from engines.adapters.openclaw.wire import InvalidFrame
+from engines.adapters.openclaw.wire import GatewayError, InvalidFrame
 from transcript.messages import DIALECTS, Call, text_of
 
 KEY = "agent:main:chat"
 DIALECT = DIALECTS["openclaw"]
 LONG = "The beans grow along the south fence. " * 100
+FAILED = DIALECT.assistant_message("") | {"stopReason": "error"}
 
 
 class Gateway:
@@ -37,6 +38,11 @@ class Gateway:
         makers = itertools.cycle([DIALECT.user_message, DIALECT.assistant_message])
         return [self.add("message", next(makers)(text)) for text in texts]
 
+    def look(self):
+        asks = [{"type": "toolCall", "id": "c1", "name": "read", "arguments": {}}]
+        self.add("message", DIALECT.assistant_message("") | {"content": asks})
+        self.add("message", DIALECT.result_message(Call("c1", "read", {}), "Seen"))
+
     def move_to(self, session, branch):
         self.ended[self.session] = self.branch
         self.session, self.branch = session, branch
@@ -45,10 +51,10 @@ class Gateway:
         shared = {"conversation": KEY, "sessionId": self.session}
         return await self.bridge.handle(method, shared | params)
 
-    async def admit(self, prompt):
+    async def admit(self, prompt, **params):
         self.fence = len(self.branch)
         self.say(prompt)
-        return await self.shown(prompt)
+        return await self.shown(prompt, **params)
 
     async def shown(self, prompt, **params):
         answer = await self.call("assemble", tokenBudget=50_000, prompt=prompt, **params)
@@ -90,6 +96,10 @@ class Gateway:
 
     async def stored(self, key=KEY):
         return [text_of(each.message) for each in (await self.host.store.read(key)).entries]
+
+    async def retracted(self, key=KEY):
+        entries = (await self.host.store.read(key, kinds="all")).entries
+        return [text_of(each.message) for each in entries if each.role and each.retracted]
 
 
 @pytest.fixture
@@ -221,9 +231,7 @@ async def test_after_an_overflow_the_open_turn_is_sent_but_not_stored(gateway):
     for _ in range(4):
         await gateway.turn(LONG)
     await gateway.admit("Look")
-    asks = [{"type": "toolCall", "id": "c1", "name": "read", "arguments": {}}]
-    gateway.add("message", DIALECT.assistant_message("") | {"content": asks})
-    gateway.add("message", DIALECT.result_message(Call("c1", "read", {}), "Seen"))
+    gateway.look()
     answer = await gateway.call("compact", inTurn=True, force=True)
     first = await gateway.shown("Continue")
     gateway.add("message", DIALECT.assistant_message("A step that the gateway sends itself"))
@@ -286,3 +294,105 @@ async def test_another_writers_turn_does_not_repeat_the_history(gateway, store, 
     await gateway.turn("c", "d")
 
     assert await gateway.stored() == ["a", "b", "note", "c", "d"]
+
+
+async def test_a_turn_with_no_commit_is_stored_as_it_ends_and_outlasts_its_branch(gateway, store):
+    await gateway.turn("a", "b")
+    await gateway.admit("c", turn="failing")
+    gateway.add("message", FAILED)
+    gateway.say("queued")
+    await gateway.call("endTurn", turn="failing")
+    assert await gateway.stored() == ["a", "b", "c", ""]
+
+    gateway.branch = gateway.branch[:2]
+    assert await gateway.turn("e", "f") == ["a", "b"]
+    assert await gateway.retracted() == ["c", ""]
+
+
+async def test_a_late_end_leaves_the_next_turn_whole(gateway, store):
+    await gateway.admit("a", turn="first")
+    gateway.add("message", FAILED)
+    await gateway.admit("b", turn="second")
+    gateway.look()
+    await gateway.call("endTurn", turn="first")
+    await gateway.call("onSubagentEnded", reason="completed")
+
+    assert await gateway.stored() == ["a", ""]
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+async def test_a_subagents_last_request_is_stored_though_it_has_no_reply(gateway, restarts):
+    await gateway.call("prepareSubagentSpawn", conversation="parent", child=KEY)
+    await gateway.admit("task", turn="only")
+    if restarts:
+        gateway.restart()
+    await gateway.call("endTurn", turn="only")
+    await gateway.call("onSubagentEnded", reason="completed")
+
+    assert await gateway.stored() == ["task"]
+
+
+async def test_what_a_session_left_uncommitted_is_stored_once_when_another_takes_over(gateway):
+    await gateway.turn("a", "b")
+    gateway.say("c", "d")
+    gateway.move_to("two", gateway.branch[:2])
+
+    assert await gateway.turn("e", "f") == ["a", "b"]
+    assert (await gateway.stored(), await gateway.retracted()) == (list("abef"), ["c", "d"])
+
+
+async def test_a_fork_takes_nothing_that_its_parent_said_later(gateway):
+    await gateway.turn("a", "b")
+    await gateway.call("prepareSubagentSpawn", child="child", mode="fork")
+    await gateway.turn("c", "d")
+    gateway.move_to("two", gateway.branch[:2])
+
+    assert await gateway.admit("task", conversation="child") == ["a", "b"]
+    assert await gateway.retracted("child") == []
+
+
+@pytest.mark.parametrize("stepped", [True, False])
+async def test_a_retry_shows_a_message_that_steered_the_turn(gateway, stepped):
+    await gateway.admit("Look")
+    if stepped:
+        gateway.look()
+    gateway.say("Only the beans")
+    gateway.add("message", FAILED)
+    prompt = "Continue" if stepped else "Look"
+    answer = await gateway.call("assemble", tokenBudget=50_000, prompt=prompt)
+    gateway.add("message", DIALECT.assistant_message("A step that the gateway sends itself"))
+
+    shown = list(map(text_of, answer["messages"]))
+    assert shown[-1] == "Only the beans" and shown.count("Look") == stepped
+    assert await gateway.shown(prompt, resumed=answer["resumed"], spent=10) == shown
+
+
+@pytest.mark.parametrize("session", ["one", "two"])
+async def test_a_rewind_past_a_reset_that_no_turn_followed_brings_history_back(gateway, session):
+    await gateway.turn("a", "b")
+    gateway.add("reset")
+    assert await gateway.admit("c") == []
+    gateway.branch = gateway.branch[:2]
+    gateway.move_to(session, gateway.branch)
+
+    assert await gateway.turn("e", "f") == ["a", "b"]
+    assert await gateway.turn("g", "h") == list("abef")
+
+
+async def test_an_operators_reset_holds(gateway, store):
+    await gateway.turn("a", "b")
+    await store.reset(KEY)
+    assert await gateway.turn("c", "d") == []
+    assert await gateway.stored() == list("abcd")
+
+
+@pytest.mark.parametrize(
+    "page", [None, {"kind": "page", "entries": [{}]}, {"kind": "page", "hasMore": True}]
+)
+async def test_a_page_that_is_wrong_or_goes_nowhere_is_refused(gateway, page):
+    async def ask(*_):
+        return page
+
+    gateway.bridge = Bridge(gateway.host, ask)
+    with pytest.raises((InvalidFrame, GatewayError)):
+        await gateway.admit("a")

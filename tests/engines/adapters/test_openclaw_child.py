@@ -55,6 +55,13 @@ async def test_a_call_back_names_the_call_that_it_serves_and_ends_with_the_pipe(
     assert asked == {"id": 1, "within": 7, "method": "complete", "params": {}}
 
 
+@pytest.mark.parametrize("answer", [b'{"id": 1, "resu\n', b"x" * 500])
+async def test_a_call_back_whose_answer_is_lost_fails_without_waiting(answer):
+    call = b'{"id": 7, "method": "complete", "params": {}}\n'
+    *_, failed = await exchange(call, answer, answers=3)
+    assert (failed["id"], failed["error"]["type"]) == (7, "GatewayError")
+
+
 ENGINE = """
 from engines import ContextEngine, EngineInfo, EngineTool
 
@@ -72,13 +79,29 @@ def install(*options):
     return CliRunner().invoke(main, ["openclaw", "install", *map(str, options)])
 
 
-def test_the_plugin_runs_a_users_engine_from_any_folder(tmp_path, monkeypatch):
+@pytest.fixture
+def configured(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "main.py").write_text(ENGINE)
     (tmp_path / "plugin.toml").write_text('id = "noisy"\nengine = "main:Noisy"')
     (tmp_path / "c.toml").write_text(
         '[plugins.slots]\ncontextEngine = "noisy"\n[plugins.entries.noisy]\npath = "."'
     )
+
+
+def test_an_engine_is_checked_with_only_the_variables_that_it_will_have(
+    configured, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("ACME_KEY", "given")
+    (tmp_path / "main.py").write_text(f"import os\nos.environ['ACME_KEY']\n{ENGINE}")
+
+    refused = install("--config", "c.toml", "--output", "out")
+    assert refused.exit_code and "ACME_KEY" in refused.stderr and "--pass-env" in refused.stderr
+    assert not (tmp_path / "out").exists()
+    assert install("--config", "c.toml", "--output", "out", "--pass-env", "ACME_KEY").exit_code == 0
+
+
+def test_the_plugin_runs_a_users_engine_from_any_folder(configured, tmp_path):
     assert install("--config", "c.toml", "--output", "out").exit_code == 0
     manifest = json.loads((tmp_path / "out/openclaw.plugin.json").read_text())
     assert manifest["contracts"]["tools"] == ["shout"]
@@ -101,6 +124,7 @@ def test_the_plugin_runs_a_users_engine_from_any_folder(tmp_path, monkeypatch):
     [
         (["--openclaw", "true", "--engine", "nowhere"], "nowhere"),
         (["--openclaw", "no-such-command"], "--openclaw"),
+        (["--openclaw", "true", "--python", "true"], "gave no answer"),
         (["--openclaw", "false"], "did not install"),
     ],
 )

@@ -2,10 +2,17 @@
 import { spawn } from "node:child_process";
 
 const DEADLINE_MS = 15 * 60_000; // longer than any of the host's own
-// The gateway's environment holds its keys, so the child gets only what it needs to run.
-const HARMLESS = /^(PATH|HOME|LANG|LC_\w+|TZ|TMPDIR|XDG_\w+|PYTHONPATH|SSL_CERT_(FILE|DIR)|HF_HOME)$/;
+const ERROR_LENGTH = 1000; // so that an error always fits in a frame
 
 const failure = (name, message) => Object.assign(new Error(message), { name });
+
+function parsed(line) {
+  try {
+    return JSON.parse(line);
+  } catch {
+    return {};
+  }
+}
 
 export class Child {
   #settings;
@@ -18,12 +25,12 @@ export class Child {
     this.#log = log;
   }
 
-  /** `services` are what Python may call meanwhile. Only an engine's tool is unsafe to repeat. */
-  async call(method, params, services = {}, signal = undefined) {
+  /** `services` are what Python may call meanwhile. A `repeatable` call outlives one child's death. */
+  async call(method, params, { services = {}, signal, repeatable = false } = {}) {
     try {
       return await this.#call(method, params, services, signal);
     } catch (error) {
-      if (error.name !== "ChildExited" || method === "useTool") throw error;
+      if (error.name !== "ChildExited" || !repeatable) throw error;
       return await this.#call(method, params, services, signal);
     }
   }
@@ -67,10 +74,8 @@ export class Child {
   }
 
   #start() {
-    const { command, variables, passVariables } = this.#settings;
-    const passed = Object.entries(process.env).filter(
-      ([name]) => HARMLESS.test(name) || passVariables.includes(name),
-    );
+    const { command, variables, passedVariables } = this.#settings;
+    const passed = Object.entries(process.env).filter(([name]) => name.match(passedVariables));
     const env = { ...Object.fromEntries(passed), ...variables };
     const child = spawn(command[0], command.slice(1), { env });
     const { promise: ended, resolve } = Promise.withResolvers();
@@ -86,40 +91,60 @@ export class Child {
     child.on("error", (error) => end(error.code));
     child.on("exit", (code, signal) => end(signal ?? code));
     child.stdin.on("error", () => {}); // the exit says why
-    this.#eachLine(child.stdout, (line) => this.#receive(running, line));
-    this.#eachLine(child.stderr, this.#log);
+    const tooLong = `Python wrote over ${this.#settings.frameBytes} bytes in a line.`;
+    const lost = () => this.#failAll(running, "LimitExceeded", tooLong);
+    this.#eachLine(child.stdout, (line) => this.#receive(running, line), lost);
+    this.#eachLine(child.stderr, this.#log, () => this.#log(tooLong));
     for (const handle of [child, child.stdin, child.stdout, child.stderr]) handle.unref();
     return running;
   }
 
-  // Not `readline`, which also splits at U+2028.
-  #eachLine(stream, take) {
-    const limit = this.#settings.frameBytes;
-    let parts = [];
+  // Not `readline`, which also splits at U+2028, and keeps a line of any length.
+  #eachLine(stream, take, refuse) {
+    let parts = []; // null while the rest of a refused line goes by
     let size = 0;
+    const add = (part) => {
+      size += part.length;
+      if (size <= this.#settings.frameBytes) return void parts.push(part);
+      if (parts) refuse();
+      parts = null;
+    };
     stream.on("data", (chunk) => {
       for (let end; (end = chunk.indexOf(10)) >= 0; chunk = chunk.subarray(end + 1)) {
-        if (size + end > limit) this.#log(`LimitExceeded: Python wrote over ${limit} bytes in a line.`);
-        else take(Buffer.concat([...parts, chunk.subarray(0, end)]).toString());
+        add(chunk.subarray(0, end));
+        if (parts) take(Buffer.concat(parts).toString());
         [parts, size] = [[], 0];
       }
-      size += chunk.length;
-      if (size <= limit) parts.push(chunk);
+      add(chunk);
     });
   }
 
+  // Nothing here may throw: it would end the gateway.
   #receive(running, line) {
-    let id, within, method, params, result, error;
-    try {
-      ({ id, within, method, params, result, error } = JSON.parse(line));
-    } catch {
-      return this.#log("InvalidFrame: Python wrote a line that is not a JSON object.");
+    // A wrapper or a site hook may print before Python has the pipe to itself.
+    if (!line.startsWith("{")) return this.#log("InvalidFrame: Python wrote a line that is not a JSON object.");
+    const { id, within, method, params, result, error } = parsed(line);
+    const named = Number.isSafeInteger(id);
+    if (named && typeof method === "string") {
+      this.#serve(running, id, running.calls.get(within), method, params);
+    } else if (typeof error?.type === "string" && typeof error.message === "string") {
+      if (!named) return this.#failAll(running, error.type, error.message);
+      this.#log(`${error.type}: ${error.message}`);
+      running.calls.get(id)?.reject(failure(error.type, error.message));
+    } else if (named && result !== undefined) {
+      running.calls.get(id)?.resolve(result);
+    } else {
+      this.#failAll(running, "InvalidFrame", "Python wrote neither a call nor an answer. Install again.");
     }
-    if (method) return void this.#serve(running, id, running.calls.get(within), method, params);
-    const call = running.calls.get(id);
-    if (!error) return call?.resolve(result);
-    this.#log(`${error.type}: ${error.message}`);
-    call?.reject(failure(error.type, error.message));
+  }
+
+  /** A frame is lost, and any call may have been waiting for it. */
+  #failAll(running, name, message) {
+    this.#log(`${name}: ${message}`);
+    for (const [id, call] of running.calls) {
+      this.#send(running, { cancel: id });
+      call.reject(failure(name, message));
+    }
   }
 
   async #serve(running, id, call, method, params) {
@@ -127,7 +152,7 @@ export class Child {
       if (!call || !Object.hasOwn(call.services, method)) throw new Error("it is not offered now");
       this.#send(running, { id, result: (await call.services[method](params)) ?? null });
     } catch (error) {
-      this.#send(running, { id, error: String(error?.message) });
+      this.#send(running, { id, error: String(error?.message).slice(0, ERROR_LENGTH) });
     }
   }
 

@@ -1,6 +1,7 @@
 // OpenClaw's context-engine interface. It makes one instance for each turn or operation.
 // Every field that goes to Python is named here: `runtimeContext` holds the gateway's keys.
 import { AsyncLocalStorage } from "node:async_hooks";
+import { randomUUID } from "node:crypto";
 // OpenClaw keeps such sessions off the disk, and so do we.
 import { isIncognitoSessionKey as isIncognito } from "openclaw/plugin-sdk/routing";
 
@@ -29,6 +30,8 @@ export function createEngine(id, child, api) {
   let llm = null; // bound to the session's agent
   let attempt = null; // from its first `assemble` on
   let assembledSession = null;
+  let uncommitted = null; // the session of the turn under way
+  const turn = randomUUID();
 
   function note(params) {
     if (params.sessionTarget) targets.set(params.sessionId, params.sessionTarget);
@@ -70,7 +73,7 @@ export function createEngine(id, child, api) {
       },
     };
     const named = { conversation: conversationOf(target), sessionId: params.sessionId, ...fields };
-    return child.call(method, named, services, params.abortSignal);
+    return child.call(method, named, { services, signal: params.abortSignal, repeatable: true });
   }
 
   async function assemble(params) {
@@ -78,7 +81,9 @@ export function createEngine(id, child, api) {
     if (isIncognito(params.sessionKey)) return asGiven;
     if (!attempt) {
       assembledSession = params.sessionId;
+      uncommitted = { sessionKey: params.sessionKey, sessionId: params.sessionId };
       const fields = {
+        turn,
         tokenBudget: params.tokenBudget ?? 100_000,
         reserve: params.runtimeSettings?.limits?.maxOutputTokens ?? 0,
         toolCount: params.availableTools?.size,
@@ -110,7 +115,7 @@ export function createEngine(id, child, api) {
     return { ...answer, reason: answer.reason ?? undefined };
   }
 
-  const end = (conversation, reason) => child.call("onSubagentEnded", { conversation, reason });
+  const end = (sessionKey, reason) => call("onSubagentEnded", { sessionKey }, { reason });
 
   return {
     info: {
@@ -141,13 +146,22 @@ export function createEngine(id, child, api) {
 
     async commitTurn(params) {
       if (isIncognito(params.sessionKey)) return { status: "committed" };
+      const current = assembledSession === params.sessionId;
+      if (current) uncommitted = null;
       return await call("commitTurn", params, {
         advancementKey: params.advancementKey,
         firstEntryId: params.admission.entryId,
         lastPosition: params.terminal.activeMessagePosition,
         isHeartbeat: params.isHeartbeat,
-        current: assembledSession === params.sessionId,
+        current,
       });
+    },
+
+    /** A turn that failed, or that a subagent's result began, ends with no commit. */
+    async dispose() {
+      const session = uncommitted;
+      uncommitted = null;
+      if (session) await call("endTurn", session, { turn });
     },
 
     async maintain(params) {
@@ -157,13 +171,13 @@ export function createEngine(id, child, api) {
 
     async prepareSubagentSpawn({ parentSessionKey, childSessionKey, contextMode }) {
       if (isIncognito(parentSessionKey) || isIncognito(childSessionKey)) return undefined;
-      const conversation = conversationOf({ sessionKey: parentSessionKey });
-      await child.call("prepareSubagentSpawn", { conversation, child: childSessionKey, mode: contextMode });
+      const spawned = { child: childSessionKey, mode: contextMode };
+      await call("prepareSubagentSpawn", { sessionKey: parentSessionKey }, spawned);
       return { rollback: () => end(childSessionKey, "released") };
     },
 
     async onSubagentEnded({ childSessionKey, reason }) {
-      await end(childSessionKey, reason);
+      if (!isIncognito(childSessionKey)) await end(childSessionKey, reason);
     },
   };
 }

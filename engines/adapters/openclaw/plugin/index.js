@@ -23,7 +23,7 @@ export default {
         parameters,
         async execute(_callId, given, signal) {
           const params = { conversation: conversationOf(session), name, arguments: given };
-          return { content: [{ type: "text", text: await child.call("useTool", params, {}, signal) }] };
+          return { content: [{ type: "text", text: await child.call("useTool", params, { signal }) }] };
         },
       });
       api.registerTool((session) => (isIncognitoSessionKey(session.sessionKey) ? null : tool(session)), { name });
