@@ -13,7 +13,7 @@ from engines.base import (
     build_memory_system_prompt_addition,
     delegate_compaction_to_runtime,
 )
-from engines.builtin.lossless.graph import MOST_ROOTS, Graph, Node, published
+from engines.builtin.lossless.graph import MOST_ROOTS, PAGE, RETRIES, Graph, Node, published
 from engines.builtin.lossless.tools import GUIDE, READING_HINT, TOOLS, answer
 from engines.context import recall
 from engines.context.fit import newest_that_fit, tokens
@@ -171,7 +171,9 @@ async def _published(graph: Graph, window: Window) -> tuple[list[Node], int]:
     if roots := published(began["metadata"]):
         return roots, kept
     first = await recall.floor(graph.store, graph.key)
-    return [Node(first, max(first, kept - 1), 3, window.summary)], kept
+    # A longer one stands for a backlog, which got one summary so as to bound the cost.
+    redo = began["metadata"].get("method") == "extractive" and kept - first <= PAGE
+    return [Node(first, max(first, kept - 1), 3, window.summary, retries=RETRIES * redo)], kept
 
 
 async def _mend(work: _Work) -> None:

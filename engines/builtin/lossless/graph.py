@@ -16,8 +16,8 @@ from transcript.models import Json
 
 MOST_ROOTS = 6
 _FAN = 4  # the most nodes that one merge takes
-_PAGE = 2_000  # messages summarised at a time, when a node is rebuilt
-_RETRIES = 3  # of one node, since a model may refuse the same messages every time
+PAGE = 2_000  # messages summarised at a time, when a node is rebuilt
+RETRIES = 3  # of one node, since a model may refuse the same messages every time
 _REDONE = 8  # nodes at a time
 
 _ID = re.compile(r"s(\d{1,18})-(\d{1,18})|m(\d{1,18})")
@@ -132,7 +132,7 @@ class Graph:
         """A summary, and the retries that it needs."""
         text = await self.summarise(messages, max_tokens=size, earlier=earlier)
         self.model_works = not isinstance(text, Extractive)
-        return str(text), 0 if self.model_works else _RETRIES
+        return str(text), 0 if self.model_works else RETRIES
 
     async def _from_originals(self, first: int, last: int) -> list[Node]:
         """One leaf, or none if the range holds no message."""
@@ -141,7 +141,7 @@ class Graph:
         cursor = await recall.cursor_before(self.store, self.key, first)
         made: list[Node] = []
         while True:
-            page = await self.store.read(self.key, cursor, limit=min(_PAGE, last - first + 1))
+            page = await self.store.read(self.key, cursor, limit=min(PAGE, last - first + 1))
             entries, cursor = [entry for entry in page.entries if entry.seq <= last], page.cursor
             if not entries:
                 return [await self.keep(node) for node in made]
@@ -162,7 +162,7 @@ class Graph:
 
 
 def _inherited(nodes: list[Node]) -> int:
-    return _RETRIES if any(node.retries for node in nodes) else 0
+    return RETRIES if any(node.retries for node in nodes) else 0
 
 
 def _to_merge(roots: list[Node]) -> tuple[int, int]:

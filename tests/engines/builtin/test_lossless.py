@@ -255,6 +255,16 @@ async def test_summaries_made_without_the_model_are_made_again_once_it_answers(l
         assert entry.seq in covered(context) or entry.message in context.messages
 
 
+async def test_the_runtimes_extractive_summary_is_made_again_too(local):
+    await fill(local, 20, make=talk)
+    async with Host(local) as host:
+        await host.compact("chat", force=True)
+    async with lossless(local, summariser=facts()) as host:
+        await converse(host, 8, start=20)
+    summary = (await local.window("chat")).summary
+    assert "From fact0x" in summary and "extractive" not in summary.lower()
+
+
 async def test_messages_that_the_summariser_always_refuses_are_not_sent_for_ever(local):
     summariser = unreliable(lambda prompt: "<user>Remember fact1x" in prompt)
     async with lossless(local, summariser=summariser) as host:
