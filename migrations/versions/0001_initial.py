@@ -250,6 +250,20 @@ def upgrade() -> None:
         )
 
     if op.get_bind().dialect.name == "postgresql":
-        # Compressing a 3 KB body costs more than the rest of its commit: keep what fits a page.
-        for table in ("transcript_entries", "transcript_draft_messages"):
-            op.execute(f"ALTER TABLE {table} SET (toast_tuple_target = 8160)")
+        _store_bodies_in_line()
+
+
+def _store_bodies_in_line() -> None:
+    """Keep what fits a page. LZ4, where the server has it, shrinks a body for next to nothing.
+
+    The default method would cost more than the rest of the commit, and a draft is soon gone.
+    """
+    for table in ("transcript_entries", "transcript_draft_messages"):
+        op.execute(f"ALTER TABLE {table} SET (toast_tuple_target = 8160)")
+    methods = "SELECT enumvals FROM pg_settings WHERE name = 'default_toast_compression'"
+    if "lz4" in op.get_bind().scalar(sa.text(methods)):
+        op.execute(
+            "ALTER TABLE transcript_entries RESET (toast_tuple_target),"
+            " ALTER body SET COMPRESSION lz4, ALTER body SET STORAGE MAIN,"
+            " ALTER advancement_key SET STORAGE MAIN"
+        )
