@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection
 
+from transcript.db import disk
 from transcript.db.backend import Backend
 from transcript.db.upkeep import TABLES, schema_name
 from transcript.errors import Conflict, StoreError
@@ -26,11 +27,11 @@ async def back_up(backend: Backend, destination: Path) -> int:
                 await backend.read(_copy, partial, snapshot=False)
             else:
                 await _dump(backend, partial)
-            await asyncio.to_thread(_sync, partial)
+            await asyncio.to_thread(disk.sync, partial)
             size = partial.stat().st_size
             destination.touch(0o600, exist_ok=False)
             partial.replace(destination)
-        await asyncio.to_thread(_sync, destination.parent)
+        await asyncio.to_thread(disk.sync_folder, destination.parent)
     except FileExistsError:
         raise taken from None
     except OSError as error:
@@ -79,11 +80,3 @@ async def _dump(backend: Backend, destination: Path) -> None:
             await process.wait()
     if process.returncode:
         raise StoreError(f"No backup was made. {' '.join(said.decode(errors='replace').split())}")
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -65,7 +65,7 @@ class Postgres(Backend):
         self._listener: Driver | None = None
         self._next_thaw = 0.0
         self._terms = _terms_of_a_write(min(timeout, _MOST_PATIENCE))
-        self._batcher = Batcher(self._terms, self._fetch, self.spawn)
+        self._batcher = Batcher(self._terms, self.writing, self._fetch, self.spawn)
 
     async def connect(self) -> None:
         async def check(_: AsyncConnection, driver: Driver) -> None:
@@ -84,9 +84,21 @@ class Postgres(Backend):
         self, operation: Callable[[Connection, *Args], T], *args: *Args, snapshot: bool = True
     ) -> T:
         self.check(writing=False)
-        return await self._transact(_BEGIN_SNAPSHOT if snapshot else None, _call(operation, args))
+        begin = _BEGIN_SNAPSHOT if snapshot else None
+        self.reading.enter()
+        try:
+            return await self._transact(begin, _call(operation, args))
+        finally:
+            self.reading.leave()
 
     async def write(self, operation: Callable[[Connection, *Args], T], *args: *Args) -> T:
+        self.writing.enter()
+        try:
+            return await self._write(operation, *args)
+        finally:
+            self.writing.leave()
+
+    async def _write(self, operation: Callable[[Connection, *Args], T], *args: *Args) -> T:
         deadline = self._loop.time() + self.timeout
         while True:
             self.check(writing=True)
@@ -108,7 +120,7 @@ class Postgres(Backend):
         """A `duplicate` waits for a synchronous standby too, since its row lock is a write."""
         self.check(writing=True)
         outcome: T | Appended = await self._batcher.commit(
-            turn, lambda: self.write(operation, turn)
+            turn, lambda: self._write(operation, turn)
         )
         if not self._announcing and self._closing is None:
             self._announcing = True

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from transcript import limits
 from transcript.db.backend import Appended, NewTurn
+from transcript.db.backlog import Backlog
 from transcript.db.postgres_errors import is_outage
 from transcript.errors import StoreError
 
@@ -98,11 +99,12 @@ class Batcher:
     def __init__(
         self,
         terms: str,
+        backlog: Backlog,
         fetch: Callable[..., Awaitable[list[Any]]],
         spawn: Callable[[Coroutine[Any, Any, None]], object],
     ) -> None:
         self._append = _APPEND.format(terms=terms)
-        self._fetch, self._spawn = fetch, spawn
+        self._backlog, self._fetch, self._spawn = backlog, fetch, spawn
         self._lines: dict[str, deque[_Waiting]] = {}  # only the first of a line is under way
         self._ready: deque[_Waiting] = deque()
         self._senders = 0
@@ -110,6 +112,7 @@ class Batcher:
     def commit(
         self, turn: NewTurn, the_long_way: Callable[[], Awaitable[Any]]
     ) -> asyncio.Future[Any]:
+        self._backlog.enter(turn.weight)
         waiting = _Waiting(turn, the_long_way, asyncio.get_running_loop().create_future())
         if line := self._lines.get(turn.session_key):
             line.append(waiting)
@@ -190,7 +193,8 @@ class Batcher:
         line = self._lines[waiting.turn.session_key]
         # Those behind it would meet the same lock or outage, each after a wait of its own.
         for _ in range(len(line) if isinstance(error, StoreError) else 1):
-            future = line.popleft().future
+            turn, _, future = line.popleft()
+            self._backlog.leave(turn.weight)
             if future.cancelled():
                 continue
             if error is None:
