@@ -129,7 +129,7 @@ async def test_a_later_export_leaves_no_row_of_what_it_replaces(store, tmp_path)
         await run(store, await saved(source, tmp_path / "1.jsonl"))
         await source.erase(text=SECRET, everywhere=True)
         await run(store, await saved(source, tmp_path / "2.jsonl"))
-    assert [name for name in await holders(store) if name.startswith("transcript_")] == []
+    assert await holders(store) == []
 
 
 async def test_an_export_has_no_bare_control_and_its_drafts_are_counted(store, tmp_path):

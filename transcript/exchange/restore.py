@@ -9,7 +9,7 @@ from typing import Any, get_args
 from sqlalchemy import BigInteger, Connection, Table, bindparam, insert, select, update
 
 from transcript import limits
-from transcript.db import schema
+from transcript.db import schema, upkeep
 from transcript.db.query import Query, Row
 from transcript.errors import Conflict, InvalidInput
 from transcript.exchange.dump import FORMAT, JSON_COLUMNS, LOCAL_COLUMNS, TABLES, VERSION
@@ -51,12 +51,14 @@ async def restore(store: Store, file: File, tick: Callable[[], None]) -> AsyncIt
     if header.get("conversations") == 1 and file.key is not None:
         given, file.key = file.key_or(""), None  # it renames no parent
     parents: list[tuple[str, Json]] = []
-    starts = _starts(file)
+    starts, erasures = _starts(file), 0
     while start := await asyncio.to_thread(next, starts, None):
         key = given or file.key_for(str(start[2].get("session_key")))
         result = Imported(str(file.path), "export", key)
         try:
-            result.add(await store.backend.write(_restore, file, start, key, tick))
+            added = await store.backend.write(_restore, file, start, key, tick)
+            erasures += added.pop("erasures", 0)
+            result.add(added)
             if isinstance(parent := start[2].get("parent"), dict):
                 parents.append((key, parent))
         except (Conflict, InvalidInput) as error:
@@ -67,6 +69,8 @@ async def restore(store: Store, file: File, tick: Callable[[], None]) -> AsyncIt
         await store.backend.write(
             _link, key, file.key_for(str(parent.get("session_key"))), parent.get("nonce")
         )
+    if erasures and store.backend.name == "sqlite":
+        await upkeep.vacuum(store.backend)  # as `erase` does, or the free pages keep the text
 
 
 def _starts(file: File) -> Iterator[Line]:
@@ -159,6 +163,8 @@ def _insert(
                 raise _damaged(number)
             if seq > old.head_seq and values["kind"] in _COUNTED:
                 added[_COUNTED[values["kind"]]] += 1
+            elif 0 < old.head_seq < seq and values["kind"] == "erasure":
+                added["erasures"] += 1
     raise InvalidInput(f"The export ends in the middle of this conversation. {_AGAIN}")
 
 
