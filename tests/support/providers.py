@@ -35,6 +35,7 @@ class Say:
     calls: Sequence = ()
     thinking: str = ""
     cut_short: bool = False
+    breaks: bool = False  # its stream ends without the last two events
 
 
 @dataclass
@@ -113,6 +114,7 @@ class Provider:
         say = Say(say) if isinstance(say, str) else say
         written = self.count([say.text, say.thinking, say.calls])
         whole, events = reply(say, len(self.requests), body["model"], used, written)
+        events = events[:-2] if say.breaks else events
         return 200, events if body.get("stream") else whole
 
 

@@ -16,7 +16,7 @@ _STOP_REASONS = {
     **dict.fromkeys(("tool_calls", "tool_call", "function_call", "toolUse"), "tool_use"),
 }
 # What such a response holds is no answer, and its calls must not run.
-_VOID = ("failed", "cancelled", "in_progress", "schema_enforcement_failed", "cut off")
+_VOID = ("failed", "cancelled", "in_progress", "schema_enforcement_failed")
 
 
 @dataclass(slots=True)
@@ -82,6 +82,9 @@ def _opened(whole: Json) -> tuple[list[Message], str]:
         choice = (objects(whole["choices"]) or [{}])[0]
         if "delta" in choice:
             raise InvalidMessage("The reply is one chunk of a stream. Pass the final completion.")
+        # Only the SDK's helpers add `parsed`. Some servers never give a reason in a whole reply.
+        if "parsed" in mapping(choice.get("message")) and not choice.get("finish_reason"):
+            return [], "cut off"
         return objects([choice.get("message")]), string(choice.get("finish_reason"))
     if whole.get("object") == "response" or (
         "output" in whole and whole.keys().isdisjoint(("role", "type"))
@@ -89,7 +92,7 @@ def _opened(whole: Json) -> tuple[list[Message], str]:
         reason = mapping(whole.get("incomplete_details")).get("reason")
         return objects(whole.get("output")), string(reason or whole.get("status"))
     if whole.get("type") == "message" and whole.get("stop_reason", "") is None:
-        return [whole], "cut off"  # Anthropic's stream ended before its last events
+        return [], "cut off"  # Anthropic's stream ended before its last events
     failed = whole.get("error") and whole.keys() <= {"error", "type", "request_id"}
     return [whole] if whole and not failed else [], _stop_of(whole)
 

@@ -5,7 +5,8 @@ import pytest
 from engines import ContextOverflow, Host
 from tests.support.agents import run, words
 from tests.support.providers import SERVED, Provider, Say
-from transcript.messages import DIALECTS, dialect_of
+from transcript import InvalidMessage
+from transcript.messages import DIALECTS, dialect_of, text_of
 
 each_provider = pytest.mark.parametrize("dialect", SERVED)
 streamed_or_not = pytest.mark.parametrize("stream", [False, True])
@@ -118,3 +119,13 @@ async def test_a_host_that_streams_by_itself_uses_assemble_add_and_recover(local
 
     assert any(request.refusal for request in provider.requests)
     assert (await local.conversation("chat")).turns == 4
+
+
+@each_provider
+async def test_a_stream_that_ends_early_leaves_the_turn_for_its_retry(local, dialect):
+    script = Say("Half", breaks=True), "Whole."
+    async with Provider(*script) as provider, host_for(local, dialect) as host:
+        with pytest.raises((InvalidMessage, RuntimeError), match=r"cut off|response\.completed"):
+            await run(host, "k", "go", provider.model(stream=True))
+        turn = await run(host, "k", "go", provider.model(stream=True))
+    assert list(map(text_of, turn.messages)) == ["go", "Whole."]
