@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import random
 import time
 import traceback
@@ -34,6 +35,7 @@ class Part:
 
 async def play(pipe, part):
     history.record_to(pipe.fileno())
+    asyncio.get_running_loop().add_reader(pipe, os._exit, 1)  # the test is gone
     logging.getLogger().addHandler(_Complaints(logging.ERROR))
     if part.setup:
         part.setup(part.name)
@@ -83,7 +85,7 @@ class Actor:
         return f"{self.part.name}/{self.rng.getrandbits(32):x}"
 
 
-async def use_tool():
+async def use_tool(chat, key):
     """Where a host spends its time, holding its draft's lease."""
     await asyncio.sleep(0.002)
 
@@ -104,7 +106,8 @@ class Hosting(Actor):
                 number = max(0, number - self.rng.randint(1, 30))
             key = script.key_of(lane, number)
             async with self.surviving():
-                drafted = self.rng.random() < 0.5
+                # Rivals mostly agree on the way, or `commit_turn` would win before any draft grew.
+                drafted = (number % 2 == 0) != (self.rng.random() < 0.1)
                 result = await (self.converse(host, key) if drafted else self.commit(key))
                 record("turn", script.chat_of(key), key, result.status, sights(result.entries))
                 # Unlocked, since a holder could be killed. A lost update only brings more retries.
@@ -128,7 +131,7 @@ class Hosting(Actor):
             while not turn.done:
                 position = len(turn.messages)
                 if pending := turn.pending_calls:
-                    await use_tool()
+                    await use_tool(chat, key)
                     await turn.add_result(pending[0], await model(None))
                 else:
                     await turn.call_model(model)
@@ -167,16 +170,16 @@ class Reading(Actor):
 
 class Operating(Actor):
     races = (StaleTarget, StaleRewrite)
+    CHORES = ("compact", "summarise", "rewrite", "rewrite") * 2 + ("reset", "fork", "verify")
 
     async def work(self):
-        chores = [self.compact, self.summarise, self.rewrite, self.reset, self.fork, self.verify]
         async with self.host(background=False) as self.own_host:
             while True:
                 began = time.monotonic()
                 async with self.surviving():
                     window = await self.store.window(self.rng.choice(CHATS), last=20)
                     if window.entries:
-                        await self.rng.choices(chores, [2, 2, 4, 1, 1, 1])[0](window)
+                        await getattr(self, self.rng.choice(self.CHORES))(window)
                         record("chore")
                 # Verifying takes longer as the log grows, and must not crowd out the rest.
                 await asyncio.sleep(min(1, time.monotonic() - began) + 0.02 + self.part.pause)

@@ -21,7 +21,9 @@ async def violations(location, history):
     found = defaultdict(list)
     async with Store.open(location) as store:
         found["verify"] += map(str, (await store.verify()).problems)
-        await _finish_due_work(store)
+        if not found["verify"]:  # on a damaged log, they might never finish
+            with suppress(TimeoutError):
+                await asyncio.wait_for(_finish_due_work(store), PATIENCE)
         for chat in CHATS:
             log = await Log.read(store, chat, history)
             for check in _CHECKS:
@@ -45,11 +47,9 @@ async def _finish_due_work(store):
         return [each for name in names if (each := await store.consumers.get(*name)).lag]
 
     async with Worker(store, script.Ledger, jobs=[script.tally], prefix=script.PREFIX) as worker:
-        waited = 0
-        while (late := await behind()) and waited < PATIENCE and not any(c.parked for c in late):
+        while any(not each.parked for each in await behind()):
             await worker.run_once()
             await asyncio.sleep(0.05)
-            waited += 0.05
 
 
 async def _entries(store, chat, cursor=None):

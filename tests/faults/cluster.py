@@ -21,6 +21,10 @@ children.preload("tests.faults.warm")
 _WORK = {"host": "turn", "worker": "applied", "reader": "page", "operator": "chore"}
 
 
+def _work_of(name):
+    return _WORK[name.partition("-")[0]]
+
+
 class Cluster:
     """Inject faults inside its `async with` block, then `await check()`.
 
@@ -49,7 +53,7 @@ class Cluster:
         self.names = [f"{role}-{n}" for role, count in crew.items() for n in range(count)]
         self.history = History()
         self.pids = {}  # by name
-        self.working = set()  # the names whose present process has opened the store
+        self.working = set()  # the names whose present process has done some of its work
         self._lanes = RawArray("q", hosts)
         self._lives = Counter()
         self._keepers = []
@@ -57,6 +61,7 @@ class Cluster:
 
     async def __aenter__(self):
         self.start()
+        await asyncio.sleep(0)  # the first child waits for the imports, which is no standstill
         return self
 
     async def __aexit__(self, *_):
@@ -95,19 +100,19 @@ class Cluster:
                     keeper.result()
             late = asyncio.get_running_loop().time() > deadline
             assert not late, f"No {what}. {self.history}\n{self.history.records['error'][:1]}"
-            await asyncio.sleep(0.005)
+            await asyncio.sleep(0.01)
 
     async def progress(self, turns=20, *, patience=PATIENCE):
-        """Wait until that many more turns are acknowledged, and every role has done some work."""
-        history, before = self.history, self.history.counts.copy()
-        goal = len(history.acknowledged) + turns
-        kinds = {_WORK[name.partition("-")[0]] for name in self.names}
+        """Wait until that many more turns are acknowledged, and every role has done some work.
 
-        def made():
-            everyone = all(history.counts[kind] > before[kind] for kind in kinds)
-            return everyone and len(history.acknowledged) >= goal
-
-        await self.until(made, "progress", patience)
+        `patience` is for each turn, so that only a standstill fails, and not a slow machine.
+        """
+        acknowledged, counts = self.history.acknowledged, self.history.counts
+        start, before = len(acknowledged), counts.copy()
+        for count in range(start, start + turns):
+            await self.until(lambda count=count: len(acknowledged) > count, "progress", patience)
+        for kind in set(map(_work_of, self.names)):
+            await self.until(lambda kind=kind: counts[kind] > before[kind], kind, patience)
 
     def snapshot(self):
         """What has been told so far. A backup that begins now must bear it all out."""
@@ -157,5 +162,5 @@ class Cluster:
                 *lines, rest = (rest + data).split(b"\n")
                 for kind, *facts in map(json.loads, lines):
                     self.history.add(name, kind, *facts)
-                    if kind == "opened" and name in self.pids:
+                    if kind == _work_of(name) and name in self.pids:
                         self.working.add(name)

@@ -58,13 +58,13 @@ def tallied(tally, key):
     return [count + 1, digest([chain, key])]
 
 
-async def think():
+async def think(chat, consumer, seq):
     """Where a consumer spends its time, holding its lease."""
     await asyncio.sleep(0)
 
 
 async def tally(turn, lease):
-    await think()
+    await think(lease.target.session_key, JOB, turn.entries[-1].seq)
     lease.state.put("tally", tallied(await lease.state.get("tally"), turn.advancement_key))
     record("applied")
 
@@ -76,7 +76,7 @@ class Ledger(ContextEngine):
 
     async def commit_turn(self, params):
         state, key = params.state, params.advancement_key
-        await think()
+        await think(params.session_key, ENGINE, params.terminal.raw_seq)
         state.put("tally", tallied(await state.get("tally"), key))
         source = (params.admission.raw_seq, params.terminal.raw_seq)
         state.put(f"turn/{key}", digest(params.messages), source=source)

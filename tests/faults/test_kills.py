@@ -1,0 +1,33 @@
+import asyncio
+import random
+from collections import Counter
+from functools import partial
+
+import pytest
+
+from tests.faults.cluster import Cluster
+from tests.faults.effort import SEED, effort
+
+
+@pytest.mark.parametrize("run", range(effort(short=1, long=5)))
+async def test_processes_killed_at_random_moments_lose_and_double_nothing(run, location):
+    """A kill counts only if its victim had begun its work. Others land on a process starting up."""
+    rng, goal = random.Random(f"{SEED}/{run}"), effort(short=30, long=500)
+    killed, starting = Counter(), 0
+    async with Cluster(location, lease=0.3) as cluster:
+        history = cluster.history
+
+        def ready(victim):  # a slow machine too gets turns done between kills
+            return victim in cluster.working and 3 * len(history.acknowledged) >= killed.total()
+
+        for victim in rng.choices(cluster.names, k=goal):
+            await cluster.until(partial(ready, victim), f"work by {victim}")
+            await asyncio.sleep(rng.uniform(0, 0.05))
+            cluster.kill(victim)
+            killed[victim.partition("-")[0]] += 1
+            if rng.random() < 0.05 and (young := sorted(cluster.pids.keys() - cluster.working)):
+                cluster.kill(rng.choice(young))
+                starting += 1
+        await cluster.progress(5)
+        await cluster.check()
+    print(f"{goal} killed at work {dict(killed)}, and {starting} while starting; {history}")
