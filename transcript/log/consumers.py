@@ -14,8 +14,8 @@ from sqlalchemy import (
     bindparam,
     false,
     func,
-    insert,
     select,
+    text,
     update,
 )
 
@@ -82,7 +82,15 @@ _ours = (_c.conversation_id == bindparam("conversation")) & (_c.name == bindpara
 _lease = bindparam("lease", type_=BigInteger)
 _until = Now() + _lease
 _GET = Query(select(*_COLUMNS).where(_ours))
-_CREATE = Query(insert(consumers))
+# Subscribing and forgetting add and remove these rows without their conversations' locks.
+_LOCK = Query(select(*_COLUMNS).where(_ours).with_for_update())
+_CREATE = Query(
+    text(
+        "INSERT INTO transcript_consumers (conversation_id, name, position, reached, token,"
+        " lease_until, failures, parked) VALUES (:conversation, :consumer, 0, 0, 0, 0, 0, false)"
+        " ON CONFLICT DO NOTHING"
+    )
+)
 
 
 def _setting(*names: str, **values: Any) -> Query:
@@ -118,7 +126,7 @@ def claim(
     row = _get(connection, head, hold.name)
     if row is None:
         row = _Row()
-        _CREATE.many(connection, [(head.id, hold.name, 0, 0, 0, 0, 0, False, None, None, 0)])
+        _CREATE.run(connection, conversation=head.id, consumer=hold.name)
     before = _describe(head.session_key, hold.name, head.head_seq, row)
     if before.running or before.parked or (before.backing_off and not eager):
         return before, None
@@ -209,8 +217,8 @@ def failing(connection: Connection, prefix: str, limit: int) -> list[Consumer]:
     return [_describe(key, name, head_seq, _Row(*row)) for key, name, head_seq, *row in rows]
 
 
-def _get(connection: Connection, head: Head, name: str) -> _Row | None:
-    row = _GET.first(connection, conversation=head.id, consumer=name)
+def _get(connection: Connection, head: Head, name: str, *, locked: bool = False) -> _Row | None:
+    row = (_LOCK if locked else _GET).first(connection, conversation=head.id, consumer=name)
     return _Row(*row) if row else None
 
 
@@ -232,7 +240,7 @@ def _describe(session_key: str, name: str, head_seq: int, row: _Row) -> Consumer
 
 def _held(connection: Connection, hold: Hold) -> tuple[Head, _Row]:
     head = heads.find(connection, hold.session_key, locked=True)
-    row = _get(connection, head, hold.name) if head else None
+    row = _get(connection, head, hold.name, locked=True) if head else None
     if head is None or row is None or row.token != hold.token:
         raise LeaseLost(hold.session_key, f"consumer {hold.name!r}")
     return head, row

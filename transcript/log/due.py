@@ -71,8 +71,10 @@ def forget(connection: Connection, name: str) -> int:
         raise InvalidInput("The search index is part of the store, and cannot be removed.")
     _take_turns(connection)
     connection.execute(delete(subscriptions).where(_s.name == name))
+    # First, since it waits for a holder who is storing state, and fences off any that comes later.
+    removed = connection.execute(delete(consumers).where(_c.name == name)).rowcount
     connection.execute(delete(state).where(state.c.owner == name))
-    return connection.execute(delete(consumers).where(_c.name == name)).rowcount
+    return removed
 
 
 def any_due(connection: Connection, names: Collection[str]) -> bool:
