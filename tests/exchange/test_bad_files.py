@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 import zstandard
 
-from tests.exchange.files import HEADER, chain, jsonl, load, run, said, window
+from tests.exchange.files import HEADER, chain, jsonl, load, problem_lines, run, said, window
 from tests.exchange.test_export import fill, saved
 from tests.support.stores import dump
 from transcript import Store
@@ -113,3 +113,14 @@ async def test_a_record_too_deep_to_read_stops_only_its_own_file(store, tmp_path
     )
     results = await run(store, deep, jsonl(tmp_path / "b.jsonl", [HEADER, said("u1", None)]))
     assert [each.status for each in results] == ["refused", "imported"]
+
+
+async def test_a_rollback_that_cannot_be_read_is_reported(store, tmp_path):
+    event = {"type": "event_msg", "payload": {"type": "thread_rolled_back", "num_turns": "1"}}
+    assert problem_lines(await load(store, jsonl(tmp_path / "r.jsonl", [event]))) == [1]
+
+
+async def test_a_session_log_saved_as_one_list_is_not_read_without_its_branches(store, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([*chain("u1", "a1"), said("a2", "u1")], indent=1))
+    result = await load(store, tmp_path / "a.json")
+    assert result.status == "refused" and "one record on each line" in result.reason

@@ -47,7 +47,9 @@ def _steps(file: File) -> Iterator[Step | Problem]:
                 yield unknown(line, event if kind == "response_item" else kind)
         elif event == "user_message":
             prompts.append(asked)
-        elif event == "thread_rolled_back" and prompts and type(count) is int and count > 0:
+        elif event == "thread_rolled_back" and (type(count) is not int or count < 0):
+            yield Problem(line, f"num_turns is {count!r:.60}, so nothing was rolled back")
+        elif event == "thread_rolled_back" and prompts and count:
             yield Step("retraction", name, line, at, {}, start=prompts[-count:][0])
             del prompts[-count:]
 

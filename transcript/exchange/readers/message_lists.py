@@ -10,6 +10,7 @@ from transcript.errors import InvalidInput
 from transcript.exchange.files import File, not_a_record, parse
 from transcript.exchange.steps import Problem, Source, Step, is_message, time_of
 from transcript.messages import role_of
+from transcript.messages.parts import mapping
 from transcript.models import Json
 
 DOCUMENT_BYTES = 256 * limits.MIB
@@ -38,6 +39,11 @@ def read(file: File) -> Iterator[Source]:
             yield from _several(file, ((line, value) for line, _, value in file.lines()))
         return
     document = _document(file)
+    if isinstance(document, list) and any(map(_is_linked, document)):
+        raise InvalidInput(
+            "It is a session log saved as one JSON list, which would lose its branches. "
+            "Put one record on each line, as `jq -c '.[]'` does, and import that."
+        )
     if _split(document):
         yield Source(file.key_or(file.name), _ORIGIN, _conversation(document, None))
     elif isinstance(document, dict) and _message_in(document):
@@ -47,6 +53,11 @@ def read(file: File) -> Iterator[Source]:
         lists = {n: each for n, each in fields if isinstance(each, list) and any(map(_split, each))}
         for name, members in lists.items():
             yield from _several(file, enumerate(members, 1), f"/{name}" * (len(lists) > 1))
+
+
+def _is_linked(record: object) -> bool:
+    fields = mapping(record).keys()
+    return fields >= {"type", "message"} and not fields.isdisjoint(("parentId", "parentUuid"))
 
 
 def _is_lines(file: File) -> bool:
