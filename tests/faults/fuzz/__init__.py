@@ -1,0 +1,1 @@
+"""Bad input: each parser gives a result or a typed error, and never writes in part."""
