@@ -16,19 +16,15 @@ from msgspec import structs
 from sqlalchemy import (
     BigInteger,
     Connection,
-    Executable,
-    Integer,
     bindparam,
     case,
-    false,
-    insert,
     literal,
     literal_column,
     select,
     update,
 )
 
-from transcript.db import schema
+from transcript.db import bulk, schema
 from transcript.db.query import Query, Row
 from transcript.errors import Conflict
 from transcript.exchange.batches import PREFIX, Ready, batches
@@ -56,23 +52,23 @@ from transcript.store import Store
 _ELSEWHERE = "Import the file under another key."
 
 _c, _t, _e = schema.conversations.c, schema.turns.c, schema.entries.c
-_KNOWN_TURNS = select(_t.advancement_key).where(
-    _t.conversation_id == bindparam("conversation"), _t.advancement_key.in_(bindparam("keys"))
+_KNOWN_TURNS = Query(
+    select(_t.advancement_key).where(
+        _t.conversation_id == bindparam("conversation"),
+        bulk.AmongKeys(_t.advancement_key, bindparam("keys")),
+    )
 )
-_KNOWN_EVENTS = select(schema.entries).where(
-    entries.OURS,
-    schema.IS_EVENT,
-    _e.kind.in_(("note", "compaction", "reset")),
-    _e.advancement_key.in_(bindparam("keys")),
+_KNOWN_EVENTS = Query(
+    select(schema.entries).where(
+        entries.OURS,
+        schema.IS_EVENT,
+        literal_column("(kind IN ('note', 'compaction', 'reset'))"),
+        bulk.AmongKeys(_e.advancement_key, bindparam("keys")),
+    )
 )
-_INSERT_TURNS = Query(insert(schema.turns))
-# Constants are spelled out, since `sqlite3` takes longer to bind a flag than a whole body.
-_CONSTANTS = {
-    "revision": literal_column("1", Integer),
-    **dict.fromkeys(("aborted", "retracted", "pinned"), false()),
-}
-_INSERT_ENTRIES = Query(
-    insert(schema.entries).values({name: bindparam(name) for name, _ in _e.items()} | _CONSTANTS)
+_INSERT_TURNS = bulk.Insert(schema.turns)
+_INSERT_ENTRIES = bulk.Insert(
+    schema.entries, {"revision": 1, "aborted": False, "retracted": False, "pinned": False}
 )
 
 
@@ -183,7 +179,7 @@ class _Transaction:
         self._messages: dict[str, tuple[int, str]] = {}  # the `seq` and first body, by key
         self._events: dict[str, tuple[int, str, Json]] = {}  # the `seq`, kind and value, by key
         self._ids: list[str] = []  # of the turn being gathered, whose key is `head.last_key`
-        self._entry_rows: list[Row] = []
+        self._entry_rows: list[tuple[object, ...]] = []
         self._turn_rows: list[tuple[int, str, int, int, str]] = []
         stored = entries.walk(connection, head.id, kinds="message", newest_first=True)
         self._newest = next((row[SEQ] for row in stored if row[KEY].startswith(PREFIX)), 0)
@@ -211,9 +207,9 @@ class _Transaction:
         self._flush()
 
     def _look_up(self, batch: list[Ready]) -> None:
-        def known(query: Executable, keys: list[str]) -> list[Row]:
-            values = {"conversation": self.head.id, "keys": keys}
-            return list(self.connection.execute(query, values)) if keys else []
+        def known(query: Query, keys: list[str]) -> list[Row]:
+            values = {"conversation": self.head.id, "keys": bulk.keys(self.connection, keys)}
+            return query.rows(self.connection, **values) if keys else []
 
         others = [ready.key for ready in batch if ready.step.kind != "message"]
         self._events = {row[KEY]: _event(row) for row in known(_KNOWN_EVENTS, others)}
@@ -331,8 +327,8 @@ class _Transaction:
     def _flush(self) -> None:
         self._end_turn()
         if self._entry_rows:
-            _INSERT_TURNS.many(self.connection, sorted(self._turn_rows))
-            _INSERT_ENTRIES.many(self.connection, self._entry_rows)
+            _INSERT_TURNS(self.connection, sorted(self._turn_rows))
+            _INSERT_ENTRIES(self.connection, self._entry_rows)
             heads.save(self.connection, self.head)
             self._entry_rows, self._turn_rows = [], []
 

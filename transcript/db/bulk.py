@@ -1,0 +1,60 @@
+"""Thousands of rows or keys at once, by the quickest way that each database has."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Table, bindparam, insert, literal_column
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.expression import FunctionElement
+
+from transcript.db.query import Query
+
+_WORTH_A_COPY = 100  # rows; it takes one more round trip
+
+
+class Insert:
+    """Each row has the table's columns in order, less those whose value is `fixed`."""
+
+    def __init__(self, table: Table, fixed: Mapping[str, int | bool] = {}) -> None:
+        given = [name for name, _ in table.c.items() if name not in fixed]
+        # Fixed values are spelled out, since `sqlite3` takes longer to bind a flag than a body.
+        spelled = {
+            name: literal_column(str(value), table.c[name].type) for name, value in fixed.items()
+        }
+        self._each = Query(
+            insert(table).values({name: bindparam(name) for name in given} | spelled)
+        )
+        self._table, self._columns, self._fixed = table.name, [*given, *fixed], (*fixed.values(),)
+
+    def __call__(self, connection: Connection, rows: Sequence[tuple[Any, ...]]) -> None:
+        if connection.dialect.name == "sqlite" or len(rows) < _WORTH_A_COPY:
+            self._each.many(connection, rows)
+            return
+        records = [row + self._fixed for row in rows]
+        driver: Any = connection.connection.dbapi_connection
+        driver.run_async(
+            lambda raw: raw.copy_records_to_table(
+                self._table, records=records, columns=self._columns
+            )
+        )
+
+
+class AmongKeys(FunctionElement[bool]):
+    """Whether a text column is one of a parameter made by `keys`, which may hold any number."""
+
+    inherit_cache = True
+
+
+@compiles(AmongKeys)
+def _among_keys(element: AmongKeys, compiler: SQLCompiler, **options: Any) -> str:
+    column, values = (compiler.process(each, **options) for each in element.clauses)
+    if compiler.dialect.name == "sqlite":
+        return f"{column} IN (SELECT value FROM json_each({values}))"
+    # The sub-select hides how many there are, or the planner would read every key instead.
+    return f"{column} = ANY (CAST((SELECT CAST({values} AS text[])) AS text[]))"
+
+
+def keys(connection: Connection, texts: list[str]) -> object:
+    return json.dumps(texts) if connection.dialect.name == "sqlite" else texts
