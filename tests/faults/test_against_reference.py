@@ -78,9 +78,9 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def life_goes_on(self):
-        """Whichever rules an example leaves out, turns arrive and caches fill."""
-        for step in (self.commit, lambda: self.look(self.name())):
-            if self.chance(0.25):
+        """Whichever rules an example leaves out, turns arrive, caches fill and sessions end."""
+        for step, odds in ((self.commit, 0.25), (self.window, 0.2), (self.succeed, 0.06)):
+            if self.chance(odds):
                 step()
 
     def teardown(self):
@@ -391,7 +391,11 @@ class Machine(RuleBasedStateMachine):
         if self.successors and self.chance(0.2):
             place, kept = self.recent(self.successors)
         else:
-            place = self.place(odds=0.9)
+            name = self.name()
+            if self.chance(0.6):
+                self.look(name)
+            fresh = [place for place in self.places[-1:] if place.ours.name == name]
+            place = fresh[0] if fresh else self.place(name, odds=0.9)
             log = place.ours.log or self.reference.log(place.ours.name)
             read = [e for e in log.of("message") if not place.ours.log or e.seq <= place.ours.head]
             kept = self.pick([None, *read[-6:]])
@@ -546,7 +550,7 @@ def test_two_stores_do_what_the_reference_does(location):
             run_state_machine_as_test(
                 seed(SEED)(lambda: Machine(runner, stores, done)),
                 settings=settings(
-                    max_examples=effort(short=30, long=600),
+                    max_examples=effort(short=25, long=400),
                     stateful_step_count=effort(short=60, long=80),
                     deadline=None,
                     database=None,

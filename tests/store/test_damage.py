@@ -49,3 +49,12 @@ async def test_a_damaged_event_raises_an_error_that_names_verify_which_finds_it(
                 await USES[kind](store if kind == "erasure" else uncached, target)
         problems = (await store.verify()).problems
         assert f"Entry {event.seq} cannot be read." in [problem.text for problem in problems]
+
+
+@pytest.mark.parametrize("body", ["[1]", '{"cut'])
+async def test_a_message_that_is_no_json_object_raises_the_same_error(store, body):
+    await fill(store, 1)
+    await run_sql(store, f"UPDATE transcript_entries SET body = '{body}' WHERE seq = 1")
+
+    with pytest.raises(Damaged, match="verify"):
+        await store.entry("chat", 1)

@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 import msgspec
 
 from transcript import limits
-from transcript.errors import InvalidMessage, LimitExceeded
+from transcript.errors import Damaged, InvalidMessage, LimitExceeded
 from transcript.messages.quoting import brief
 from transcript.models import Json
 
@@ -49,7 +49,12 @@ def decode(body: str) -> Json:
     try:
         value: Json = _decode(body)
     except msgspec.DecodeError:  # an escaped lone surrogate, which only `json` reads
-        value = dict(json.loads(body))
+        try:
+            value = json.loads(body)
+        except ValueError:  # which would carry the text
+            raise Damaged("A stored record") from None
+    if type(value) is not dict:
+        raise Damaged("A stored record")
     return value
 
 
