@@ -14,4 +14,6 @@ TOOLS = 10_000  # that a host offers its model
 PAGE_ENTRIES = 100_000
 PAGE_BYTES = 16 * MIB  # a page ends here, but always holds one entry
 
-WAITING_BYTES = 512 * MIB  # of turns queued in one store, past which it answers Busy
+# Queued in one store, past which it answers Busy.
+WAITING_BYTES = 512 * MIB
+WAITING_OPERATIONS = 100_000  # reads, and as many writes

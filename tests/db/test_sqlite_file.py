@@ -9,9 +9,19 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import modes
+from tests.support.children import child
 from tests.support.messages import exchange
 from tests.support.stores import fill, run_sql, stored
-from transcript import LimitExceeded, NotFound, SchemaMismatch, Store, StoreError, Unavailable
+from transcript import (
+    LimitExceeded,
+    NotFound,
+    ReadOnly,
+    SchemaMismatch,
+    Store,
+    StoreError,
+    Unavailable,
+)
 from transcript.db import schema
 
 
@@ -147,3 +157,36 @@ async def test_running_out_of_descriptors_is_retryable(sqlite_path):
             await fill(store, 1)
 
         assert await stored(store) == exchange(0)
+
+
+async def visit(path, *, read_only=False):
+    async with child(modes.visit, path, read_only) as visitor:
+        return await visitor.hear()
+
+
+async def test_a_file_that_cannot_be_written_is_refused_to_a_writer_and_open_to_a_reader():
+    with modes.folder_for_anyone() as folder:
+        path = folder / "store.db"
+        await visit(path)
+        path.chmod(0o400)
+        before = contents(folder)
+
+        assert isinstance(await visit(path), ReadOnly)
+        assert contents(folder) == before
+        assert await visit(path, read_only=True) == exchange(0)
+
+        path.chmod(0o600)  # the reader's side files took the old mode
+        assert "store.db-wal cannot be written" in str(await visit(path))
+
+
+async def test_where_nothing_can_be_written_a_backup_is_read_and_a_store_says_why_not():
+    with modes.folder_for_anyone() as folder:
+        path, copy = folder / "store.db", folder / "copy.db"
+        await visit(path)
+        async with Store.open(path) as store:
+            await store.backup(copy)
+        copy.chmod(0o444)
+        folder.chmod(0o500)
+
+        assert await visit(copy, read_only=True) == exchange(0)
+        assert "Only a backup" in str(await visit(path, read_only=True))

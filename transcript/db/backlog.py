@@ -3,8 +3,6 @@
 from transcript import limits
 from transcript.errors import Busy
 
-OPERATIONS = 100_000
-
 
 class Backlog:
     """Work counts until the database is done with it, even if its caller has stopped waiting."""
@@ -14,7 +12,8 @@ class Backlog:
         self.operations = self.bytes = 0
 
     def enter(self, size: int = 0) -> None:
-        if self.operations >= OPERATIONS or self.bytes + size > limits.WAITING_BYTES:
+        too_many = self.operations >= limits.WAITING_OPERATIONS
+        if too_many or self.bytes + size > limits.WAITING_BYTES:
             raise Busy(
                 f"{self.operations:,} {self._of} are waiting, with {self.bytes // limits.MIB} MiB. "
                 "Retry once some have been answered."

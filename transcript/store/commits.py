@@ -1,11 +1,10 @@
-"""The one way in for turns, which pushes back when more wait than memory should hold."""
+"""The one way in for turns."""
 
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from transcript import limits, telemetry
+from transcript import telemetry
 from transcript.db.backend import Backend, NewTurn
-from transcript.errors import Busy
 from transcript.log import inputs, turns
 from transcript.log.ids import new_nonce
 from transcript.log.inputs import Place
@@ -37,20 +36,10 @@ def new_turn(
 class Commits:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._waiting = 0
 
     async def commit(self, turn: NewTurn) -> CommitResult:
         size = sum([record.size for record in turn.records])
-        if self._waiting + size > limits.WAITING_BYTES:
-            raise Busy(
-                f"{limits.WAITING_BYTES // limits.MIB} MiB of turns are waiting to be written. "
-                "Retry once some have been answered."
-            )
-        self._waiting += size
-        try:
-            with telemetry.span("commit", turn.session_key) as about:
-                result = turns.receipt(turn, await self._backend.commit(turn, turns.commit))
-                about.update(outcome=result.status, messages=len(turn.records), bytes=size)
-                return result
-        finally:
-            self._waiting -= size
+        with telemetry.span("commit", turn.session_key) as about:
+            result = turns.receipt(turn, await self._backend.commit(turn, turns.commit))
+            about.update(outcome=result.status, messages=len(turn.records), bytes=size)
+            return result

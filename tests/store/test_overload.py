@@ -1,0 +1,141 @@
+"""Offered more than it can do, the store refuses with a retryable error, and memory is bounded."""
+
+import asyncio
+import gc
+import threading
+import tracemalloc
+from contextlib import asynccontextmanager, closing
+from pathlib import Path
+
+import pytest
+
+from tests.support.messages import reply, user
+from tests.support.stores import fill, stored, until
+from transcript import Busy, Replacement, Store, limits
+from transcript.db.write_lock import WriteLock
+
+ROOM, LARGE = 2 * limits.MIB, 250_000
+
+
+@asynccontextmanager
+async def stalled(location):
+    """Another process has stopped in the middle of a write to each conversation."""
+    if "://" not in location:
+        with closing(WriteLock(Path(location))) as lock:
+            lock.acquire()
+            yield
+        return
+    import asyncpg
+
+    theirs = await asyncpg.connect(location)
+    try:
+        await theirs.execute("BEGIN; SELECT FROM transcript_conversations FOR UPDATE")
+        yield
+    finally:
+        await theirs.close()
+
+
+async def offer(call, count):
+    """Each caller gives up at once, as under a timeout. Returns how many were refused."""
+    refused = 0
+    for number in range(count):
+        task = asyncio.ensure_future(call(number))
+        for _ in range(8):  # turns of the loop, in which a refusal arrives
+            await asyncio.sleep(0)
+        task.cancel()
+        [outcome] = await asyncio.gather(task, return_exceptions=True)
+        assert isinstance(outcome, Busy | asyncio.CancelledError)
+        refused += isinstance(outcome, Busy)
+    return refused
+
+
+async def drained(store):
+    async def idle():
+        return not store.backend.writing.operations and not store.backend.reading.operations
+
+    await until(idle)
+    assert store.backend.writing.bytes == 0
+
+
+@pytest.mark.parametrize(
+    "kind", ["turn", "metadata", "admission", "step", "note", "rewrite", "summary"]
+)
+async def test_large_writes_whose_callers_gave_up_still_count(store, location, monkeypatch, kind):
+    monkeypatch.setattr(limits, "WAITING_BYTES", ROOM)
+    entry = (await fill(store, 1))[1]
+    attempt = await store.drafts.admit("chat", [user("go")], advancement_key="k")
+
+    def write(number):
+        text, key = str(number).ljust(LARGE, "x"), str(number)
+        return {
+            "turn": lambda: store.commit_turn("chat", [user(text)], advancement_key=key),
+            "metadata": lambda: store.commit_turn(
+                "chat", [user("hi")], advancement_key=key, metadata={"text": text}
+            ),
+            "admission": lambda: store.drafts.admit("chat", [user(text)], advancement_key=key),
+            "step": lambda: attempt.add([reply(text)]),
+            "note": lambda: store.add_note("chat", {"text": text}),
+            "rewrite": lambda: store.rewrite_transcript_entries(
+                "chat", [Replacement(entry.id, reply(text))]
+            ),
+            "summary": lambda: store.create_successor("chat", summary=text),
+        }[kind]()
+
+    async with stalled(location):
+        tracemalloc.start()
+        try:
+            refused = await offer(write, 100)
+            gc.collect()
+            held = tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+        assert refused == 100 - ROOM // LARGE
+        assert held < 5 * ROOM
+        assert len(await stored(store)) == 2
+    await drained(store)
+
+    await store.commit_turn("next", [user("x" * LARGE)], advancement_key="k")
+    assert (await store.verify()).problems == []
+
+
+async def test_small_commits_past_the_count_are_refused_and_the_rest_are_written(
+    store, monkeypatch
+):
+    monkeypatch.setattr(limits, "WAITING_OPERATIONS", 50)
+
+    outcomes = await asyncio.gather(
+        *(store.commit_turn("chat", [user(str(n))], advancement_key=str(n)) for n in range(200)),
+        return_exceptions=True,
+    )
+
+    assert [isinstance(each, Busy) for each in outcomes] == [False] * 50 + [True] * 150
+    assert await stored(store) == [user(str(n)) for n in range(50)]
+    await drained(store)
+
+
+async def test_reads_past_the_count_are_refused_and_hold_up_no_write(store, monkeypatch):
+    monkeypatch.setattr(limits, "WAITING_OPERATIONS", 50)
+
+    *reads, written = await asyncio.gather(
+        *(store.conversation("chat") for _ in range(200)),
+        store.commit_turn("other", [user("hi")], advancement_key="k"),
+        return_exceptions=True,
+    )
+
+    assert sum(isinstance(each, Busy) for each in reads) == 150
+    assert written.status == "committed"
+    await drained(store)
+
+
+async def test_sqlite_does_not_run_a_read_whose_caller_has_gone(sqlite_path):
+    go, ran = threading.Event(), []
+    async with Store.open(sqlite_path) as store:
+        slow = asyncio.gather(*(store.backend.read(lambda _: go.wait()) for _ in range(8)))
+        try:
+            await offer(lambda _: store.backend.read(ran.append), 20)
+        finally:
+            go.set()
+        await slow
+        await drained(store)
+
+    assert ran == []
