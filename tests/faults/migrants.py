@@ -1,0 +1,21 @@
+"""Processes that open a database which holds no store yet."""
+
+import itertools
+import os
+import signal
+
+from sqlalchemy import Engine, event
+
+from transcript import Store
+
+
+async def die_at_statement(pipe, location, fatal):
+    numbers = itertools.count()
+
+    @event.listens_for(Engine, "after_cursor_execute")
+    def count(*_):
+        if next(numbers) == fatal:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    async with Store.open(location):
+        pipe.send(next(numbers))
