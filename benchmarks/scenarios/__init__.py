@@ -20,6 +20,7 @@ from benchmarks.scenarios import (
     sessions,
     stalls,
     start_up,
+    sustained,
 )
 
 SCENARIOS: dict[str, Callable[[Bench], Awaitable[list[Line]]]] = {
@@ -33,6 +34,7 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[list[Line]]]] = {
     "scale": scale.long_conversation,
     "assembly": hosts.warm_assembly,
     "turns": hosts.whole_turns,
+    "sustained": sustained.whole_turns,
     "lossless": background.summaries_in_time,
     "workers": background.tormented_workers,
     "session": sessions.through_the_sdk,

@@ -1,8 +1,10 @@
+import asyncio
 import sqlite3
 from contextlib import closing
 
 import pytest
 
+from benchmarks.bare import bare_writes
 from benchmarks.bench import Bench
 from benchmarks.contenders import Ours
 from benchmarks.contenders.base import WrongAnswer
@@ -59,3 +61,14 @@ async def test_a_scenario_runs_with_our_store_alone(tmp_path):
         "read 400 cold, in pages",
     ]
     assert not list(tmp_path.iterdir())
+
+
+async def test_the_floor_stores_every_write_of_those_that_share_a_sync(tmp_path):
+    async def writer(number):
+        for step in range(3):
+            await write(f"{number}.{step}")
+
+    async with bare_writes(Bench(tmp_path), str(tmp_path / "bare.db")) as write:
+        await asyncio.gather(*map(writer, range(10)))
+        with closing(sqlite3.connect(tmp_path / "bare.db")) as connection:
+            assert connection.execute("SELECT count(DISTINCT body) FROM t").fetchall() == [(30,)]
