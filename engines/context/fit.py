@@ -14,7 +14,7 @@ _SHORTEST = 200  # characters
 
 
 def tokens(items: Sequence[Item]) -> int:
-    return sum([item.tokens for item in items])
+    return sum([item.counted or item.tokens for item in items])
 
 
 def newest_that_fit(items: Sequence[Item], budget: int, *, at_least: int = 1) -> int:

@@ -21,55 +21,48 @@ class Item:
 
     __slots__ = (
         "_cache",
-        "_copy",
         "_forms",
         "_parent",
-        "_tokens",
         "body",
+        "counted",
         "facts",
         "links",
+        "message",
+        "root",
         "value",
     )
 
     def __init__(self, body: str, cache: "Items", parent: "Item | None" = None) -> None:
         message = decode(body)
         self.body = body
-        self.value = message  # only to compare with; `message` gives a copy
+        self.value = message  # only to read
         self.links: Links = links_of(message)
         self.facts: dict[Hashable, Any] = {}  # written by `learn`; a hot loop may read it directly
-        self._copy: Callable[[], Message] = copier(message)
+        self.message: Callable[[], Message] = copier(message)  # gives the caller its own copy
         self._cache, self._parent = cache, parent
         self._forms: dict[Hashable, list[Item]] = {}
-        self._tokens: int | None = None
+        self.counted = 0  # written by `tokens`; a hot loop may read it directly
+        self.root: Item = parent.root if parent else self  # the first that it was derived through
 
     def __repr__(self) -> str:
         return f"<Item {self.body[:80]}>"
 
     @property
     def tokens(self) -> int:
-        if self._tokens is None:
-            self._tokens = self._cache.counter(self._copy())
-        return self._tokens
+        if not self.counted:
+            self.counted = self._cache.counter(self.message())
+        return self.counted
 
     @property
     def origin(self) -> "Item":
         """The item that this one was derived from, or itself."""
         return self._parent or self
 
-    @property
-    def root(self) -> "Item":
-        """The first of the items that it was derived through."""
-        return self._parent.root if self._parent else self
-
-    def message(self) -> Message:
-        """A copy that is the caller's own."""
-        return self._copy()
-
     def derive(self, key: Hashable, make: Callable[[Message], list[Message]]) -> list["Item"]:
         """What `make` turns this message into, once for each key. If unchanged, it is this item."""
         forms = self._forms.get(key)
         if forms is None:
-            bodies = [encode(plain(each))[0] for each in make(self._copy())]
+            bodies = [encode(plain(each))[0] for each in make(self.message())]
             made = [self if body == self.body else Item(body, self._cache, self) for body in bodies]
             if len(self._forms) >= _MOST_FORMS:
                 self._forms, self.facts = {}, {}

@@ -1,7 +1,8 @@
 """The messages of a request while it is being finished."""
 
 from enum import IntEnum
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from engines.context.items import Item
 
@@ -14,10 +15,11 @@ class Standing(IntEnum):
     VERBATIM = 2
 
 
-class Piece(NamedTuple):
+class Piece(Struct, frozen=True, gc=False):
     """`place` counts the window's messages and then the draft's, from 1.
 
     A message that an engine made is not `stored`, and takes the place of the one before it.
+    Every call makes one for each message, and a struct costs a fraction of a named tuple.
     """
 
     item: Item
@@ -28,6 +30,9 @@ class Piece(NamedTuple):
 
     def holding(self, item: Item) -> "Piece":
         return Piece(item, self.place, self.stored, self.turn, self.standing)
+
+    def ranked(self, standing: Standing) -> "Piece":
+        return Piece(self.item, self.place, self.stored, self.turn, standing)
 
 
 def is_request(item: Item) -> bool:

@@ -55,10 +55,14 @@ class Scene:
     @cached_property
     def opening(self) -> int:
         """How many of the draft's messages are its input."""
-        roles = [item.links.role for item in self.draft]
-        return next(
-            (i for i, role in enumerate(roles) if role in ("assistant", "tool")), len(roles)
-        )
+        steps = (i for i, item in enumerate(self.draft) if item.links.role in ("assistant", "tool"))
+        return next(steps, len(self.draft))
+
+    @cached_property
+    def asked(self) -> int | None:
+        """Where the draft has its newest request."""
+        said = [index for index, item in enumerate(self.draft) if item.links.role == "user"]
+        return next((index for index in reversed(said) if is_request(self.draft[index])), None)
 
     def history(self, chosen: Sequence[Message] | None) -> list[Piece]:
         """An engine's messages or, for None, the whole window, within the turn limit."""
@@ -100,16 +104,16 @@ class Scene:
 
     def pieces(self, history: list[Piece], fold: Fold) -> list[Piece]:
         """Standing messages, the history, then the draft, with the newest request word for word."""
-        rows = self.window.rows
+        rows, opening, records = self.window.rows, self.opening, self.records
+        verbatim, first = Standing.VERBATIM, len(rows) + 1
         draft = [
-            Piece(item, len(rows) + index + 1, True, self.turn, Standing.VERBATIM)
-            if index < self.opening or self.records[index].pinned
-            else Piece(item, len(rows) + index + 1, True, self.turn)
+            Piece(item, first + index, True, self.turn, verbatim)
+            if index < opening or records[index].pinned
+            else Piece(item, first + index, True, self.turn)
             for index, item in enumerate(self.draft)
         ]
-        asked = [index for index, piece in enumerate(draft) if is_request(piece.item)]
-        if asked:
-            draft[asked[-1]] = draft[asked[-1]]._replace(standing=Standing.VERBATIM)
+        if self.asked is not None:
+            draft[self.asked] = draft[self.asked].ranked(verbatim)
         else:
             history = self._with_request(history)
         if fold.through:
@@ -126,7 +130,7 @@ class Scene:
         place = next((n for n in range(len(rows), 0, -1) if rows[n - 1][ROLE] == "user"), 0)
         for index, piece in enumerate(history):
             if piece.stored and piece.place == place:
-                protected = piece._replace(standing=Standing.VERBATIM)
+                protected = piece.ranked(Standing.VERBATIM)
                 return [*history[:index], protected, *history[index + 1 :]]
         entry = self.window.entries[place - 1] if place else self.request
         if entry is None:
@@ -162,7 +166,7 @@ class Scene:
             rank = Standing.VERBATIM if lasting else Standing.DROPPABLE
             if place in shown:
                 repeated = item in seen and entry.role == "system"
-                piece = history[shown[place]]._replace(standing=rank)
+                piece = history[shown[place]].ranked(rank)
                 result[shown[place]] = None if repeated else piece
             elif item not in seen:
                 if item.links.calls or item.links.results:  # its group is gone, so it goes as text
@@ -221,19 +225,14 @@ class Plan:
     def sent(self, items: Sequence[Item], pieces: Sequence[Piece]) -> list[Sent]:
         """Each message with the stored one that it stands for, which keeps call records small."""
         rows, records = self.scene.window.rows, self.scene.records
-        places: dict[Item, list[int]] = defaultdict(list)
-        for piece in reversed(pieces):
-            if piece.stored:
-                places[piece.item.root].append(piece.place - 1)
-        sent = []
-        for item in items:
+        sent, logged = [], len(rows)
+        for item, place in zip(items, _places(items, pieces), strict=True):
             source = None
-            if waiting := places.get(item.root):
-                index = waiting.pop()
-                if index < len(rows):
-                    source = Source(rows[index][SEQ], rows[index][REVISION], rows[index][BODY])
-                else:
-                    source = Source(index - len(rows), None, records[index - len(rows)].body)
+            if place > logged:
+                source = Source(place - logged - 1, None, records[place - logged - 1].body)
+            elif place:
+                row = rows[place - 1]
+                source = Source(row[SEQ], row[REVISION], row[BODY])
             sent.append(Sent(item.body, source))
         return sent
 
@@ -253,6 +252,19 @@ class Plan:
             return []
         dialect = self.scene.dialect
         return list(map(self.scene.items.of, dialect.sendable(dialect.user_message(fenced(text)))))
+
+
+def _places(items: Sequence[Item], pieces: Sequence[Piece]) -> list[int]:
+    """The place of the stored piece that each item came from, or 0."""
+    roots = [item.root for item in items]
+    if roots[: len(pieces)] == [piece.item.root for piece in pieces]:  # nothing was repaired
+        added = [0] * (len(items) - len(pieces))
+        return [piece.place if piece.stored else 0 for piece in pieces] + added
+    places: dict[Item, list[int]] = defaultdict(list)
+    for piece in reversed(pieces):
+        if piece.stored:
+            places[piece.item.root].append(piece.place)
+    return [waiting.pop() if (waiting := places.get(root)) else 0 for root in roots]
 
 
 def fenced(recalled: str) -> str:

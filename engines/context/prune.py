@@ -6,6 +6,7 @@ between them two marks say how far it has got, and give the same text on every r
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from engines.context.items import Item
@@ -88,25 +89,27 @@ class Pruner:
         self, piece: Piece, limit: int, *, above: int | None = None, keep_files: bool = False
     ) -> Piece:
         """With each result cut to `limit` characters, and a reference to where it is whole."""
+        item, key = piece.item, ("prune", limit, above, keep_files, piece.turn, self.hint)
+        if (shorter := item.facts.get(key)) is None:
+            make = partial(self._shortened, piece.turn, limit, above, keep_files)
+            shorter = item.learn(key, lambda: item.derive(key, make)[0])
+        return piece.holding(shorter)
 
-        def make(message: Message) -> list[Message]:
-            dialect = dialect_of(message)
-            images = "[image left out]\n" if dialect.images(message) else ""
+    def _shortened(
+        self, turn: str | None, limit: int, above: int | None, keep_files: bool, message: Message
+    ) -> list[Message]:
+        dialect = dialect_of(message)
+        images = "[image left out]\n" if dialect.images(message) else ""
 
-            def shorter(result: Result) -> str | None:
-                note = f"The whole result is stored as call {result.call_id!r}"
-                note += f" of turn {piece.turn!r}." if piece.turn else "."
-                note += f" {self.hint}" if self.hint else ""
-                if len(result.text) <= (above or limit or len(note) + 40):
-                    return images + result.text if images and not keep_files else None
-                return (
-                    images + clip(result.text, limit, note=note) if limit else f"[Cleared. {note}]"
-                )
+        def shorter(result: Result) -> str | None:
+            note = f"The whole result is stored as call {result.call_id!r}"
+            note += f" of turn {turn!r}." if turn else "."
+            note += f" {self.hint}" if self.hint else ""
+            if len(result.text) <= (above or limit or len(note) + 40):
+                return images + result.text if images and not keep_files else None
+            return images + clip(result.text, limit, note=note) if limit else f"[Cleared. {note}]"
 
-            return [dialect.shorten_results(message, shorter)]
-
-        key = ("prune", limit, above, keep_files, piece.turn, self.hint)
-        return piece.holding(piece.item.derive(key, make)[0])
+        return [dialect.shorten_results(message, shorter)]
 
     def _eligible(self, pieces: Sequence[Piece]) -> list[int]:
         """The results after the first request and before the recent replies."""

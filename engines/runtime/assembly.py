@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 from engines.base import Recalled
@@ -182,8 +183,7 @@ class Assembly:
             settings.turn_limit,
             budget,
         )
-        asked = next((item for item in reversed(draft) if is_request(item)), None)
-        prompt = None if asked is None else text_of(asked.message())
+        prompt = None if scene.asked is None else text_of(draft[scene.asked].value)
         await self._prepare_memory(prompt)
         marks, fold = progress.restore(stored, scene)
         engine, tools = scope.engine, self._tools(scene)
@@ -265,7 +265,7 @@ class Assembly:
             system_prompt = "\n\n".join(filter(None, [system_prompt, *said])) or None
             items = [item for item in items if item.links.role != "system"]
         stated, rows = proposal.result.estimated_tokens, len(scene.window.rows)
-        chosen = [piece.item for piece in pieces if piece.place <= rows]
+        chosen = [piece for piece in pieces if piece.place <= rows]
         context = Context(
             messages=[item.message() for item in items],
             system_prompt=system_prompt,
@@ -274,10 +274,10 @@ class Assembly:
             token_budget=budget,
             dialect=scene.dialect.name,
             engine=scope.engine.id,
-            engine_tokens=tokens(chosen) if stated is None else stated,
+            engine_tokens=tokens([piece.item for piece in chosen]) if stated is None else stated,
             fallback_reason=scope.reason,
             context_projection=proposal.result.context_projection,
-            left_out=rows - sum(piece.stored and piece.place <= rows for piece in pieces),
+            left_out=rows - sum([piece.stored for piece in chosen]),
             target=scene.window.target,
         )
         return Assembled(context, lambda: plan.sent(items, pieces))
@@ -297,9 +297,9 @@ class Assembly:
 
     def _cache_lapsed(self, plan: Plan) -> bool:
         scene = plan.scene
-        times = [record.created_at for record in scene.records if record.role == "assistant"]
+        steps = (each.created_at for each in reversed(scene.records) if each.role == "assistant")
         replies = (row[TIME] for row in reversed(scene.window.rows) if row[ROLE] == "assistant")
-        last = times[-1] if times else next(replies, None)
+        last = next(chain(steps, replies), None)
         return last is not None and now() - last > self._scope.runtime.pruning.ttl * 1e6
 
     async def _older_request(self, window: Window, draft: Sequence[Item]) -> Entry | None:

@@ -218,20 +218,41 @@ class Turn:
             return await self._attempt.add(reply.messages)
         self._learn(reply)
         self._overflows = 0
-        await asyncio.gather(self._attempt.add(reply.messages), self._end_call(reply))
+        call, self._call = self._call, None
+        started = call and call.done() and not call.cancelled() and not call.exception()
+        ending = self._ending(call.result(), reply) if call and started else None
+        try:
+            await self._attempt.add(reply.messages, also=ending)
+            call = None if ending else call
+        finally:  # a call that did not end with its reply ends alone
+            await self._end(call, reply)
         return await self._answer_engine_calls()
 
     async def _end_call(
         self, reply: Reply | None = None, error: BaseException | None = None
     ) -> None:
-        async def end(call: Awaitable[OpenCall]) -> None:
-            model, usage = (reply.model, reply.usage) if reply else (None, None)
-            failure = _failure(reply) if reply else error
-            await store.calls.end(await call, model=model, usage=usage, error=failure)
+        call, self._call = self._call, None
+        await self._end(call, reply, error)
 
-        store, call, self._call = self._scope.store, self._call, None
+    async def _end(
+        self,
+        call: Awaitable[OpenCall] | None,
+        reply: Reply | None,
+        error: BaseException | None = None,
+    ) -> None:
+        async def end(call: Awaitable[OpenCall]) -> None:
+            await backend.write(self._ending(await call, reply, error))
+
+        backend = self._scope.store.backend
         if call is not None:  # if the store fails, the record shows no end; the reply matters more
-            await let_go(store.backend, end(call))
+            await let_go(backend, end(call))
+
+    def _ending(
+        self, call: OpenCall, reply: Reply | None, error: BaseException | None = None
+    ) -> Callable[[Any], None]:
+        model, usage = (reply.model, reply.usage) if reply else (None, None)
+        failure = _failure(reply) if reply else error
+        return self._scope.store.calls.ending(call, model=model, usage=usage, error=failure)
 
     def _learn(self, reply: Reply) -> None:
         """Let the provider's own count correct the budget of the calls to come."""

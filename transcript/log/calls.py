@@ -12,7 +12,18 @@ from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, bindparam, case, func, insert, select, text, update
+from msgspec import Struct
+from sqlalchemy import (
+    Connection,
+    bindparam,
+    case,
+    func,
+    insert,
+    literal_column,
+    select,
+    text,
+    update,
+)
 
 from transcript.db import schema
 from transcript.db.query import Query, Row
@@ -25,7 +36,7 @@ from transcript.messages.codec import decode, encode
 from transcript.models import Json, Message, ModelCall, ModelRequest, SessionTarget, to_datetime
 
 
-class Source(NamedTuple):
+class Source(Struct, frozen=True, gc=False):
     """A stored message: at a `seq` and a revision or, with no revision, at a draft's position."""
 
     position: int
@@ -33,7 +44,9 @@ class Source(NamedTuple):
     body: str
 
 
-class Sent(NamedTuple):
+class Sent(Struct, frozen=True, gc=False):
+    """Every call makes one for each message, and a struct costs a fraction of a named tuple."""
+
     body: str
     source: Source | None
 
@@ -70,7 +83,9 @@ _c, _t = schema.calls.c, schema.texts.c
 _ours = _c.conversation_id == bindparam("conversation")
 _one = _ours & (_c.number == bindparam("call"))
 _DESCRIBED = _c[tuple(ModelCall.__dataclass_fields__)]
-_LAST = Query(select(func.coalesce(func.max(_c.number), 0)).where(_ours))
+_LAST = Query(
+    select(_c.number, _c.nonce).where(_ours).order_by(_c.number.desc()).limit(literal_column("1"))
+)
 _NONCE = Query(select(_c.nonce).where(_one))
 _REQUEST = Query(select(_c.request).where(_one))
 _INSERT = Query(insert(schema.calls))
@@ -103,12 +118,15 @@ _TEXT = Query(
 def start(connection: Connection, call: Start, base: Base | None) -> tuple[int, bool]:
     """Returns the call's number, and whether it could build on `base`."""
     head = heads.lock(connection, call.read.session_key, call.read.session_id)
-    if call.read.head is not None and not heads.holds(connection, head, call.read.head):
-        raise StaleTarget(head.session_key, "the entry that it was read at is gone")
-    heads.check_not_erased(connection, head, call.read)
-    found = _NONCE.first(connection, conversation=head.id, call=base.number) if base else None
+    if call.read.head is not None and call.read.head != head.target.head:
+        if not heads.holds(connection, head, call.read.head):
+            raise StaleTarget(head.session_key, "the entry that it was read at is gone")
+        heads.check_not_erased(connection, head, call.read)
+    last = found = _LAST.first(connection, conversation=head.id)
+    if base and last and last[0] != base.number:  # another process has called since
+        found = _NONCE.first(connection, conversation=head.id, call=base.number)
     request: Json = {}
-    if base and found and found[0] == base.nonce:
+    if base and found and found[-1] == base.nonce:
         request = {"base": base.number, "shared": base.shared}
     texts: dict[str, str] = {}
     for name, body in (("system_prompt", call.system_prompt), ("tools", call.tools)):
@@ -118,7 +136,7 @@ def start(connection: Connection, call: Start, base: Base | None) -> tuple[int, 
         call.messages[request.get("shared", 0) :], call.advancement_key, texts
     )
     _store_texts(connection, head, texts)
-    number: int = _LAST.rows(connection, conversation=head.id)[0][0] + 1
+    number: int = last[0] + 1 if last else 1
     session_id = call.read.session_id or head.session_id
     known = (head.id, number, call.nonce, call.advancement_key, session_id, call.engine)
     counted = (call.tokens, call.budget, now(), None, call.model, None, None, None, None, None)
@@ -192,7 +210,8 @@ def keep_text(connection: Connection, head: Head, body: str) -> str:
 
 def _parts(messages: Sequence[Sent], key: str, texts: dict[str, str]) -> list[Json]:
     parts: list[Json] = []
-    for body, source in messages:
+    for message in messages:
+        body, source = message.body, message.source
         if source is None:
             parts.append({"text": _keep(texts, body)})
             continue

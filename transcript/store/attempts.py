@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from sqlalchemy import Connection
+
 from transcript import limits
 from transcript.db.backend import Backend, NewTurn, Record, weight
 from transcript.errors import LeaseLost
@@ -55,21 +57,36 @@ class Attempt:
         return [decode(record.body) for record in self._turn.records]
 
     async def add(
-        self, messages: Iterable[Any], *, position: int | None = None, pinned: Collection[int] = ()
+        self,
+        messages: Iterable[Any],
+        *,
+        position: int | None = None,
+        pinned: Collection[int] = (),
+        also: Callable[[Connection], None] | None = None,
     ) -> None:
-        """Store a step durably, by default at the end. The same step there again is a no-op."""
+        """Store a step durably, by default at the end. The same step there again is a no-op.
+
+        `also` is an operation that shares its transaction.
+        """
         step = inputs.records(messages, pinned)
         # Cancelling the caller must not leave a step stored that this attempt does not know of.
-        await self._backend.carry(weight(step), partial(self._add, step, position))
+        await self._backend.carry(weight(step), partial(self._add, step, position, also))
 
-    async def _add(self, step: list[Record], position: int | None) -> None:
+    async def _add(
+        self, step: list[Record], position: int | None, also: Callable[[Connection], None] | None
+    ) -> None:
+        def add(connection: Connection, start: int) -> None:
+            drafts.add(connection, self._turn, self._claim, start, step)
+            if also:
+                also(connection)
+
         async with self._order:
             records = self._open().records
             start = len(records) if position is None else position
             inputs.number(start, "position", 0, len(records))
             new = step[len(records) - start :]
             _check_size(records + new)
-            await self._backend.write(drafts.add, self._turn, self._claim, start, step)
+            await self._backend.write(add, start)
             records += new
 
     async def renew(self) -> None:

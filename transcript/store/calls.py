@@ -1,9 +1,11 @@
 """Recording model calls, and reading back exactly what each one sent."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from sqlalchemy import Connection
 
 from transcript import limits
 from transcript.db.backend import Backend
@@ -68,9 +70,7 @@ class Calls:
         hashes = [hash(message.body) for message in messages]
         previous, base = self._previous.pop(key, None), None
         if previous and previous.depth < _CHAIN:
-            pairs = enumerate(zip(previous.hashes, hashes, strict=False))
-            shortest = min(len(previous.hashes), len(hashes))
-            shared = next((index for index, (old, new) in pairs if old != new), shortest)
+            shared = _shared(previous.hashes, hashes)
             base = Base(previous.call.number, previous.call.nonce, shared) if shared else None
         start = Start(
             read,
@@ -100,6 +100,17 @@ class Calls:
         usage: "Usage | None" = None,
         error: BaseException | None = None,
     ) -> None:
+        await self._backend.write(self.ending(call, model=model, usage=usage, error=error))
+
+    def ending(
+        self,
+        call: OpenCall,
+        *,
+        model: str | None = None,
+        usage: "Usage | None" = None,
+        error: BaseException | None = None,
+    ) -> Callable[[Connection], None]:
+        """`end` as an operation, which the transaction that stores the reply can run."""
         how = End(
             inputs.label(model) if model else call.model,
             usage.input_tokens if usage else None,
@@ -108,7 +119,9 @@ class Calls:
             usage.cache_write_tokens if usage else None,
             None if error is None else inputs.error_text(error),
         )
-        await self._backend.write(calls.end, call.session_key, call.number, call.nonce, how)
+        return lambda connection: calls.end(
+            connection, call.session_key, call.number, call.nonce, how
+        )
 
     async def list(
         self, conversation: Place, *, before: int | None = None, limit: int = 100
@@ -120,6 +133,14 @@ class Calls:
             END if before is None else inputs.number(before, "before", 1),
             inputs.number(limit, "limit", 1, limits.PAGE_ENTRIES),
         )
+
+
+def _shared(old: list[int], new: list[int]) -> int:
+    """The length of their common beginning, which is usually all of `old`."""
+    shortest = min(len(old), len(new))
+    if old[:shortest] == new[:shortest]:
+        return shortest
+    return next(index for index in range(shortest) if old[index] != new[index])
 
 
 def _wrapped(value: Any) -> str | None:

@@ -6,7 +6,7 @@ from engines.testing import ScriptedModel
 from tests.support.agents import chat, engine, run, words
 from tests.support.messages import calls, reply, user
 from tests.support.stores import fill
-from transcript import NotFound, Replacement
+from transcript import LeaseLost, NotFound, Replacement
 from transcript.db import schema
 
 TOOLS = [{"type": "function", "function": {"name": "read", "parameters": {}}}]
@@ -95,3 +95,41 @@ async def test_records_take_a_few_hundred_bytes_however_long_the_context_is(loca
 
     requests, texts = await local.backend.read(size)
     assert requests < 70 * 300 and texts < len(words(2000)) + 100
+
+
+async def test_a_turn_of_two_calls_and_a_tool_takes_seven_transactions(store, monkeypatch):
+    writes = []
+    write = store.backend.write
+    async with Host(store, background=False) as host:
+        await host.status()
+        monkeypatch.setattr(store.backend, "write", lambda *a: writes.append(a) or write(*a))
+        async with host.turn("chat", "question", advancement_key="turn") as turn:
+            await turn.call_model(ScriptedModel(calls("a")))
+            await turn.add_result(turn.pending_calls[0], "result")
+            await turn.call_model(ScriptedModel("answer"))
+            before_the_commit = len(writes)
+
+    assert before_the_commit == 6
+    assert [bool(each.ended_at) for each in await store.calls.list("chat")] == [True, True]
+
+
+async def test_a_call_ends_with_its_usage_though_its_reply_is_refused(host, store):
+    usage = {"prompt_tokens": 12, "completion_tokens": 3}
+    response = {"object": "chat.completion", "choices": [{"message": reply("hi")}], "usage": usage}
+    async with host.turn("chat", "question", advancement_key="turn") as turn:
+        await turn.assemble()
+        await store.drafts.resume("chat", interrupt=True)
+        with pytest.raises(LeaseLost):
+            await turn.add(response)
+
+    (record,) = await store.calls.list("chat")
+    assert record.ended_at and record.output_tokens == 3
+
+
+async def test_hosts_that_take_turns_each_build_on_their_own_records(host, store, other):
+    model = ScriptedModel(*["answer"] * 4)
+    async with Host(other) as second:
+        for n, each in enumerate([host, second] * 2):
+            await run(each, f"turn-{n}", f"question {n}", model)
+
+    await assert_recorded(store, model.contexts)
