@@ -9,20 +9,24 @@ from tests.support.cancelling import ALWAYS, at_every_await
 from transcript import Store
 
 
-@pytest.mark.parametrize("step", ["start", "end"])
+@pytest.mark.parametrize("step", ["start", "ending"])
 async def test_a_turn_cancelled_while_it_records_a_call_ends_that_record(
     location, monkeypatch, step
 ):
     async with Store.open(location) as store, Host(store) as host:
         record = getattr(store.calls, step)
 
-        async def cancelling(*arguments, **options):
-            outcome = await record(*arguments, **options) if step == "start" else None
+        async def start(*arguments, **options):
+            call = await record(*arguments, **options)
             turn.cancel()
             await asyncio.sleep(0.01)
-            return outcome or await record(*arguments, **options)
+            return call
 
-        monkeypatch.setattr(store.calls, step, cancelling)
+        def ending(*arguments, **options):
+            turn.cancel()
+            return record(*arguments, **options)
+
+        monkeypatch.setattr(store.calls, step, {"start": start, "ending": ending}[step])
         turn = asyncio.create_task(run(host, "turn", "hello", ScriptedModel("hi")))
         await asyncio.wait([turn])
 
