@@ -4,6 +4,8 @@ import asyncio
 import gc
 import multiprocessing
 import random
+import resource
+import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from statistics import median
@@ -62,3 +64,9 @@ async def in_fresh_process(work: Callable[..., Coroutine[Any, Any, T]], *args: A
 
 def _run(work: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
     return asyncio.run(work(*args))
+
+
+def peak() -> float:
+    """The most memory that this process has held, in MB. macOS counts bytes, and Linux KiB."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6

@@ -8,6 +8,7 @@ from benchmarks.scenarios import (
     background,
     commits,
     disk,
+    growth,
     hosts,
     imports,
     inspector,
@@ -43,5 +44,6 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[list[Line]]]] = {
     "inspector": inspector.operating,
     "stalls": stalls.longest_stalls,
     "search": search.searching,
+    "growth": growth.tenfold,
     "recall": recall.recalling,
 }

@@ -1,13 +1,11 @@
 """How far a fresh process grows as it serves many conversations."""
 
 import asyncio
-import resource
-import sys
 
 from benchmarks.bench import Bench
 from benchmarks.contenders import Ours
 from benchmarks.lines import Line
-from benchmarks.measure import in_fresh_process
+from benchmarks.measure import in_fresh_process, peak
 from benchmarks.workload import BUDGET, WINDOW, Turn, flatten, make_turns
 
 _AT_ONCE = 20
@@ -32,19 +30,13 @@ def _history(number: int, turns: list[Turn]) -> list[Turn]:
 
 async def _touch(location: str, count: int, turns: list[Turn]) -> tuple[float, float]:
     async with Ours(location) as ours:
-        before = _peak()
+        before = peak()
         await ours.load_budget("chat-1", BUDGET)
-        vocabulary = _peak() - before
+        vocabulary = peak() - before
         for number in range(count):
             key, expected = f"chat-{number}", flatten(_history(number, turns))
             ours.check(await ours.load(key, WINDOW), expected)
             await ours.commit(key, turns[0])
             # A second read, since the cache keeps more of what is read again.
             await (ours.load(key, WINDOW) if number % 25 else ours.load_budget(key, BUDGET))
-        return _peak() - before, vocabulary
-
-
-def _peak() -> float:
-    """Megabytes. macOS counts in bytes, and Linux in KiB."""
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+        return peak() - before, vocabulary
