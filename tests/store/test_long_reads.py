@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.messages import user
 from tests.support.stores import messages_of, run_sql
-from transcript import TranscriptError, limits
+from transcript import Damaged, limits
 
 ODD = ["\t\r", "null", '"}\n{"', "\0", "半个", "x" * 70_000]
 
@@ -53,11 +53,13 @@ async def test_a_long_window_is_the_same_cold_and_warm_and_shares_nothing(store,
             message.clear()
 
 
-@pytest.mark.parametrize("body", ['{"a":1} {"b":2}', '{"a":1}\t\r{"b":2}', "", '{"a":'])
+@pytest.mark.parametrize(
+    "body", ['{"a":1} {"b":2}', '{"a":1}\t\r{"b":2}', "", '{"a":', "[1]", "null"]
+)
 async def test_a_damaged_body_never_shifts_its_neighbours(store, body):
     await store.commit_turn("chat", [user(str(n)) for n in range(300)], advancement_key="k")
     escaped = body.replace(":", r"\:")
     await run_sql(store, f"UPDATE transcript_entries SET body = '{escaped}' WHERE seq = 100")
 
-    with pytest.raises((TranscriptError, ValueError)):
+    with pytest.raises(Damaged):
         await store.read("chat")

@@ -15,7 +15,7 @@ from sqlalchemy import LargeBinary, Select, cast, func, select
 
 from transcript import limits
 from transcript.db.query import Row
-from transcript.errors import StoreError
+from transcript.errors import Damaged
 from transcript.messages.codec import decode
 from transcript.models import Message
 
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 _SEAM = "\t\r"  # between bodies: blank to a JSON parser, and in nothing that an encoder writes
 _INLINE_BYTES = 4 * limits.MIB
-_json = msgspec.json.Decoder()
+_json, _objects = msgspec.json.Decoder(), msgspec.json.Decoder(Message)
 
 
 class Pack:
@@ -73,7 +73,7 @@ class Folded(Pack):
     def messages(self) -> list[Message]:
         messages: list[Message] = []
         with suppress(ValueError):
-            messages = _json.decode_lines(self._bodies)
+            messages = _objects.decode_lines(self._bodies)
         if len(messages) != self._count:  # a lone surrogate or damage, which `decode` can tell
             return super().messages()
         for index, body in self.large.items():
@@ -84,7 +84,7 @@ class Folded(Pack):
         with suppress(UnicodeDecodeError):
             if len(bodies := self._bodies.decode().split(_SEAM)) == self._count:
                 return list(self._beside(bodies))
-        raise StoreError("A stored message is damaged. Restore the store from a backup.")
+        raise Damaged("A stored message")
 
     def _beside(self, bodies: Sequence[Any]) -> Iterable[Row]:
         return zip(*map(_json.decode, self._columns), self.sizes, bodies, strict=False)

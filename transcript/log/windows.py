@@ -13,6 +13,7 @@ from transcript.errors import InvalidInput
 from transcript.log import tails
 from transcript.log.cuts import nearest_cuts
 from transcript.log.entries import END, SEQ, to_entries
+from transcript.log.ids import seq_of
 from transcript.log.packs import Ahead
 from transcript.log.tails import Held, Tail
 from transcript.messages import DIALECTS, Links, TokenCounter
@@ -174,7 +175,7 @@ class Windows:
     def _keep(self, session_key: str, tail: Tail) -> None:
         self.forget(session_key)
         weight = 2_000 + tail.weight + tails.weigh(tail.standing) + 4 * len(tail.summary or "")
-        if tail.target.head is not None and weight <= CACHE_BYTES:
+        if seq_of(tail.target.head) and weight <= CACHE_BYTES:  # no entry, nothing to check by
             self._cache[session_key] = tail, weight
             self._weight += weight
             while self._weight > CACHE_BYTES:
