@@ -99,7 +99,7 @@ async def test_a_turn_committed_during_a_slow_summary_stays_and_a_rewrite_voids_
     async with Host(local, summariser=summariser) as host:
         void = await host.compact("chat", force=True)
         assert not void.ok and "changed" in void.reason
-        assert (await host.compact("chat", force=True)).compacted
+        assert (await host.compact("chat", force=True)).summary.startswith("The gist.")
     assert (await local.window("chat")).messages[-2:] == exchange(10)
 
 

@@ -217,6 +217,7 @@ async def test_old_results_are_pruned_in_one_round_that_any_host_repeats(store, 
     before = await stored(store)
     async with Host(store, choice, context_window=50_000) as host:
         first = await chat(host, 14)
+    await fill(store, 2, make=bulky(10), start=20)  # after which a new round would reach further
     async with Host(store, choice, context_window=50_000) as host:
         second = await chat(host, 15)
 
