@@ -5,6 +5,7 @@ import itertools
 import traceback
 
 from engines import Host
+from engines.context.items import Items
 from engines.runtime import scope
 from engines.testing import ScriptedModel
 from tests.faults import script
@@ -19,7 +20,8 @@ _running = set()
 
 def arrive(location, pause, name):
     """A cluster's `setup`. Caches are made small, so that they are full early in the run."""
-    windows.CACHE_BYTES = backlogs._KEPT_BYTES = 1 << 20
+    windows.CACHE_BYTES = backlogs._KEPT_BYTES = 1 << 19
+    Items.__init__.__defaults__ = (1 << 19,)
     scope._REMEMBERED = calls._REMEMBERED = 20
     if name == "host-0":
         _running.add(asyncio.create_task(_visit(location, pause)))
