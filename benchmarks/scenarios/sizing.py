@@ -24,6 +24,7 @@ from transcript import Store
 
 _CREWS = (1, 2, 4)  # processes
 _CONVERSATIONS = 32  # at once, in each process
+_LENGTH = 12  # turns in each
 _DELAY = 0.001
 _PATIENCE = 300  # seconds, for a process to be ready
 
@@ -114,7 +115,7 @@ class _Crew:
 
     async def run(self, task: Task, size: int, location: str) -> _Run:
         """Workers are given the backlog that as many processes left with their bare commits."""
-        each = self.bench.size(12, quick=2) * (1 if task == "whole turns" else 8)
+        each = self.bench.size(_LENGTH, quick=2) * (1 if task == "whole turns" else 8)
         turns, ready = size * _CONVERSATIONS * each, self.manager.Barrier(size + 1)
         async with Store.open(location) as store:
             futures = [
@@ -127,7 +128,7 @@ class _Crew:
             start = perf_counter()
             client = sum(await asyncio.gather(*futures))
             took, after = perf_counter() - start, await self._spent()
-            listing = await store.conversations(prefix="chat/", limit=size * _CONVERSATIONS)
+            listing = await store.conversations(prefix="chat/", limit=turns)
             if sum(item.turns for item in listing.items) != turns:
                 raise WrongAnswer(f"{task} did not store {turns} turns.")
             if task != "bare commits" and await store.index():
@@ -151,8 +152,8 @@ def _work(task: Task, location: str, number: int, each: int, ready: Barrier) -> 
         turns = make_turns(_CONVERSATIONS * each, number)
 
         async def converse(n: int) -> None:
-            for turn in turns[n::_CONVERSATIONS]:
-                await take(f"chat/{number}/{n}", turn)
+            for count, turn in enumerate(turns[n::_CONVERSATIONS]):
+                await take(f"chat/{number}/{n}/{count // _LENGTH}", turn)
 
         async with AsyncExitStack() as stack:
             store = await stack.enter_async_context(Store.open(location))

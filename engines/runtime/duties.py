@@ -110,10 +110,11 @@ class Duties:
                 names, prefix=self._prefix or "", among=served, waited=waited
             )
             random.shuffle(due)  # every worker sees the same list
-            unindexed = [key for key, name in due if name == INDEX]
             work: dict[tuple[str, str], Callable[[], Awaitable[object]]] = {}
-            if unindexed:
-                work["", INDEX] = partial(store.index, unindexed)
+            if any(name == INDEX for _, name in due):
+                work["", INDEX] = partial(
+                    store.index.share, waited=waited, lease=self._runtime.lease
+                )
             work |= {each: partial(self._consume, *each) for each in due if each[1] != INDEX}
             await subagents.sweep(self._runtime, blame=False)
             for name in [name for name in work if name not in self._running]:

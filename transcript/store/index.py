@@ -8,11 +8,12 @@ from sqlalchemy.util import await_
 from transcript.db import search_index
 from transcript.db.backend import Backend
 from transcript.errors import InvalidInput
-from transcript.log import due, index_check, indexing, inputs
+from transcript.log import due, index_check, indexing, inputs, shares
 from transcript.log.indexing import Step
 from transcript.log.inputs import Place
 
 _CONVERSATIONS = 256  # to a batch
+_SHARE = 128  # conversations
 _WORTH_HALVING = 16
 
 
@@ -37,6 +38,13 @@ class Index:
         for start in range(0, len(keys), _CONVERSATIONS):
             indexed += await self._catch_up(keys[start : start + _CONVERSATIONS])
         return indexed
+
+    async def share(self, *, waited: float, lease: float) -> int:
+        """Index some of what has been due for `waited` seconds, which others then leave alone."""
+        duration = min(round(lease * 1e6), shares.LONGEST)
+        return await self(
+            await self._backend.write(shares.take, _SHARE, round(waited * 1e6), duration)
+        )
 
     async def drop(self, conversation: Place) -> None:
         """Remove a conversation's index, which is then due to be built again."""
@@ -65,7 +73,10 @@ class Index:
                 break
         indexed, seen = 0, set[str]()  # each once, or steady commits would never let it return
         while True:
-            found = await self._backend.read(due.due, [due.INDEX], "", _CONVERSATIONS)
+            # Looking ahead takes in the shares of others, who may be slow or gone.
+            found = await self._backend.read(
+                due.due, [due.INDEX], "", _CONVERSATIONS, -shares.LONGEST
+            )
             if not (keys := [key for key, _ in found if key not in seen]):
                 return indexed
             seen.update(keys)
