@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager, suppress
 from urllib.parse import urlsplit
 
 import pytest
-from sqlalchemy import Connection, text
+from sqlalchemy import Connection, literal, select, text
 
 from tests.support import postgres
 from tests.support.messages import exchange, user
@@ -188,6 +188,17 @@ async def test_a_statement_is_prepared_once(store, location):
         first = relay.round_trips
         await near.backend.read(Connection.scalar, text("SELECT 1"), snapshot=False)
         assert (first - before, relay.round_trips - first) == (2, 1)
+
+
+async def test_statements_with_long_lists_are_not_kept_on_the_server(store):
+    def kept(connection):
+        for length in range(100, 150):
+            connection.execute(select(literal(0).in_(range(length)))).all()
+        return connection.scalar(
+            text("SELECT count(*) FROM pg_prepared_statements WHERE statement ~ '\\$100'")
+        )
+
+    assert await store.backend.read(kept) < 3
 
 
 async def test_idle_connections_that_the_server_dropped_are_replaced(location):

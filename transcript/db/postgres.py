@@ -54,7 +54,8 @@ class Postgres(Backend):
         self._dial = Dialler(self.url, settings, self._patience)
         self._engine = create_async_engine(
             "postgresql+asyncpg://",
-            async_creator=self._dial,
+            # The driver has the one cache of statements.
+            connect_args={"async_creator_fn": self._dial, "prepared_statement_cache_size": 0},
             poolclass=NullPool,
             isolation_level="AUTOCOMMIT",
             hide_parameters=True,

@@ -16,6 +16,7 @@ from transcript.db.postgres_url import UNREADABLE, Url
 from transcript.errors import InvalidInput
 
 _STATEMENTS = 256
+_PARAMETERS = 64  # more are a list, whose length will not recur and whose plan is large
 _PER_HOST = 10  # seconds for one of several hosts to answer
 _numbers = count()
 
@@ -49,7 +50,9 @@ class Driver(asyncpg.Connection):
             self.statements.move_to_end(query)
             return statement
         name = f"transcript_{next(_numbers)}" if self.direct else ""
-        self.statements[query] = statement = await super().prepare(query, name=name)
+        statement = await super().prepare(query, name=name)
+        if len(statement.get_parameters()) <= _PARAMETERS:
+            self.statements[query] = statement
         if len(self.statements) > _STATEMENTS:
             self.statements.popitem(last=False)
         return statement
