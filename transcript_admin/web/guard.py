@@ -1,7 +1,8 @@
 """Who may ask, and what a browser may do with the answer."""
 
-from hashlib import blake2b
+from base64 import b64encode
 from secrets import compare_digest
+from urllib.parse import quote
 
 from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
 from starlette.requests import Request
@@ -10,6 +11,7 @@ from starlette.types import ASGIApp
 
 from transcript_admin.web.rendering import problem
 
+USER = "inspector"
 HOSTS = ["127.0.0.1", "localhost"]  # on any port, for a tunnel; other names may have been rebound
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
@@ -22,33 +24,48 @@ HEADERS = {
     "Cross-Origin-Opener-Policy": "same-origin",
     "Cache-Control": "no-store",  # or erased text would live on in the browser's cache
 }
+_SIGN_IN = "Open the link that `transcript serve` printed, token and all."
 
 
 class Guard(BaseHTTPMiddleware):
-    """The token comes once in a link and then in a cookie, so that no later link holds it."""
+    """The token comes once in a link and then as a password, so that no later link holds it.
+
+    A browser keeps a password for one port. A cookie would go to every server on this host.
+    """
 
     def __init__(self, app: ASGIApp, token: str) -> None:
         super().__init__(app)
         self._token = token
+        self._proofs = f"Bearer {token}", f"Basic {b64encode(f'{USER}:{token}'.encode()).decode()}"
 
     async def dispatch(self, request: Request, call_next: RequestResponseEndpoint) -> Response:
-        # Cookies ignore ports, so each inspector names its own.
-        cookie = "inspector-" + blake2b(request.url.netloc.encode(), digest_size=4).hexdigest()
-        bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
+        url, asked = request.url.remove_query_params(["token", "enter"]), request.query_params
         response: Response
-        if self._is_token(request.query_params.get("token", "")):
-            response = RedirectResponse(request.url.remove_query_params("token"), 303)
-            response.set_cookie(cookie, self._token, httponly=True, samesite="lax")
-        elif (
-            self._is_token(request.cookies.get(cookie, ""))
-            or self._is_token(bearer)
-            or request.scope["path"].startswith("/static/")
-        ):
+        linked = _same(asked.get("token", ""), self._token)
+        if linked and "text/html" not in request.headers.get("accept", ""):  # no browser
             response = await call_next(request)
+        elif linked:
+            signed = url.replace(username=USER, password=quote(self._token, safe=""))
+            response = RedirectResponse(signed.include_query_params(enter=1), 303)
+        elif self._may_read(request):
+            response = RedirectResponse(url, 303) if "enter" in asked else await call_next(request)
+        elif "enter" in asked:  # a browser offers the password in a link only when challenged
+            response = problem(401, _SIGN_IN)
+            response.headers["WWW-Authenticate"] = 'Basic realm="inspector"'
         else:
-            response = problem(403, "Open the link that `transcript serve` printed, token and all.")
+            response = problem(403, _SIGN_IN)
         response.headers.update(HEADERS)
         return response
 
-    def _is_token(self, given: str) -> bool:
-        return compare_digest(given.encode(), self._token.encode())
+    def _may_read(self, request: Request) -> bool:
+        header = request.headers.get
+        # Another site may link here, but not probe with requests that carry the password.
+        foreign = header("sec-fetch-site", "none") not in ("none", "same-origin")
+        if foreign and header("sec-fetch-dest") != "document":
+            return False
+        proven = any(_same(header("authorization", ""), proof) for proof in self._proofs)
+        return proven or request.scope["path"].startswith("/static/")
+
+
+def _same(given: str, secret: str) -> bool:
+    return compare_digest(given.encode(), secret.encode())

@@ -63,10 +63,11 @@ async def site(browser, sqlite_path):
         await browser.new_context(base_url=origin) as context,
     ):
         page, errors, requests = await context.new_page(), [], []
+        await page.goto(f"/?token={TOKEN}")
         page.on("pageerror", lambda error: errors.append(error))
         page.on("console", lambda message: errors.append(message.text))
         page.on("request", lambda request: requests.append(request.url))
-        await page.goto(f"/?token={TOKEN}")
+        await page.goto("/")
         yield SimpleNamespace(store=store, page=page, origin=origin, errors=errors)
         assert errors == []
         assert [url for url in requests if not url.startswith((f"{origin}/", "data:"))] == []

@@ -36,14 +36,10 @@ async def test_no_page_answers_without_the_token(web, store):
         inspector(store, "")
 
 
-async def test_the_token_leaves_the_address_for_a_cookie_that_scripts_cannot_read(web):
-    del web.headers["Authorization"]
-
-    response = await web.get("/health", params={"prefix": "a b", "token": TOKEN})
-
-    assert response.status_code == 200 and dict(response.url.params) == {"prefix": "a b"}
-    assert "HttpOnly" in response.history[0].headers["set-cookie"]
-    assert (await web.get("/")).status_code == 200
+async def test_another_site_may_link_here_but_not_probe(web):
+    for destination, status in [("document", 200), ("image", 403), ("empty", 403)]:
+        headers = {"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": destination}
+        assert (await web.get("/health", headers=headers)).status_code == status
 
 
 async def test_only_loopback_names_are_served(web):
