@@ -155,3 +155,11 @@ def test_text_is_found_as_a_url_a_repr_or_a_page_spells_it(secret, spell):
     written, eraser = f"key={spell(secret)};", Eraser(secret)
     assert eraser.may_be_in(json.dumps({"content": written}))
     assert eraser.text(written) == f"key={MARKER};"
+
+
+@pytest.mark.parametrize("before", [1, 41, 83, 125])
+def test_the_longest_spelling_is_found_across_the_pieces_of_a_long_text(before):
+    spelled = json.dumps("🔑🔑🔑")[1:-1].replace("\\", "\\" * 16)
+    padding = "x" * (2**18 - before)
+    assert Eraser("🔑🔑🔑").may_be_in(f"{padding}{spelled}{padding}")
+    assert not Eraser("🔑🔑🔑").may_be_in(f"{padding}{spelled[:-1]}{padding}")

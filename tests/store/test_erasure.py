@@ -303,3 +303,38 @@ async def test_a_deleted_parents_key_is_reported_while_its_subagent_names_it(sto
     await store.delete("child")
     await store.erase(text=SECRET, everywhere=True)
     assert await holders(store) == []
+
+
+async def test_a_wide_scope_passes_over_only_the_conversations_that_may_hold_the_text(
+    store, monkeypatch
+):
+    filler, visited, find = [user("hello")] * 1500, set(), erasure.find
+    turns = {
+        "a/clean": filler,
+        "a/cut by a page": [*filler, user(SECRET)],
+        "a/longer than a page": [*filler, *filler, user(SECRET)],
+        "a/large": [user("filler " * 3000 + SECRET)],
+        "a/parent": [user("hello")],
+        "a/short": [user("hello")],
+    }
+    for key, messages in turns.items():
+        await store.commit_turn(key, messages, advancement_key="k")
+    await store.commit_turn("a/keyed", [user("hello")], advancement_key=SECRET)
+    await store.fork("a/parent", "outside")
+    await store.update_metadata("outside", {"key": SECRET})
+
+    def finding(connection, conversation, *rest):
+        visited.add(conversation)
+        return find(connection, conversation, *rest)
+
+    monkeypatch.setattr(erasure, "find", finding)
+    outcome = await store.erase(text=SECRET, prefix="a/")
+
+    assert outcome.conversations == [
+        "a/cut by a page",
+        "a/large",
+        "a/longer than a page",
+        "outside",
+    ]
+    assert "keys" in [each.reason for each in outcome.unreached]
+    assert len(visited) == 6  # all but the clean one and the short one

@@ -16,6 +16,8 @@ MARKER = "[erased]"
 LONGEST = 16_384  # characters
 
 _SLASHES = 16  # what one backslash has become, four strings deep
+_LONGEST_WAY = 2 * (_SLASHES + 5)  # to spell a character: as two escaped surrogates
+_PIECE = 1 << 18  # characters searched in one call, during which no other thread runs
 _SHORT_ESCAPES = dict(zip("\"'/\b\f\n\r\t", "\"'/bfnrt", strict=True))
 _ARGUMENTS = ("arguments", "args", "input")
 # Replacing any part of these would leave messages and summaries that nothing can read.
@@ -47,10 +49,13 @@ class Eraser:
 
     def may_be_in(self, written: str) -> bool:
         """A quick test of text or of undecoded JSON, which never misses."""
-        return self._text in written or (
-            any(sign in written for sign in self._signs)
-            and self._spellings.search(written) is not None
-        )
+        if self._text in written:
+            return True
+        for start in range(0, len(written), _PIECE):
+            piece = written[start : start + _PIECE + _LONGEST_WAY * len(self._text)]
+            if any(sign in piece for sign in self._signs) and self._spellings.search(piece):
+                return True
+        return False
 
     def survives_in(self, written: str) -> bool:
         return any(self._text in piece for piece in written.split(MARKER))

@@ -28,6 +28,7 @@ from sqlalchemy import (
 from transcript import limits
 from transcript.db import schema
 from transcript.db.query import Bytes, Query
+from transcript.db.search_index import Among, listed
 from transcript.log import calls, derived, drafts, entries, heads
 from transcript.log.append import append_event
 from transcript.log.entries import KIND, REVISION
@@ -39,10 +40,14 @@ from transcript.models import Json
 
 BATCH_ROWS, BATCH_BYTES = 250, 2 * limits.MIB
 _PAGE = 500  # rows
+_SCREENED = 2_000  # rows, of many conversations
 _SMALL = 8_192  # bytes; a larger value is fetched alone
 _DIGEST = re.compile(r'(?<=")[0-9a-f]{24}(?=")')
 _s = schema.subagents.c
 _SPAWNER = Query(select(_s.parent_key).where(_s.conversation_id == bindparam("conversation")))
+_SPAWNERS = Query(
+    select(_s.conversation_id, _s.parent_key).where(Among(_s.conversation_id, bindparam("ids")))
+)
 
 Key = tuple[Any, ...]
 
@@ -61,7 +66,10 @@ class Column:
             Bytes(value),
             case((Bytes(value) <= _SMALL, value)),
             *self._keys,
-        ).where(owner == bindparam("conversation"))
+        )
+        several = rows.add_columns(owner).where(Among(owner, bindparam("ids"))).order_by(owner)
+        self.of_several = Query(several.limit(_SCREENED))
+        rows = rows.where(owner == bindparam("conversation"))
         if self._keys:
             after = [bindparam(f"k{n}", type_=key.type) for n, key in enumerate(self._keys)]
             rows = rows.where(tuple_(*self._keys) > tuple_(*after)).order_by(*self._keys)
@@ -118,6 +126,29 @@ class Found:
 class Erased(NamedTuple):
     counts: Counter[str]
     interrupted: bool
+
+
+def clear(connection: Connection, eraser: Eraser, conversations: list[int]) -> set[int]:
+    """Those in which `find` would surely find nothing, told by one query for each column.
+
+    It gives up on one with a large value or many rows, for which `find` costs little more.
+    """
+    spawners = _SPAWNERS.rows(connection, ids=listed(connection, conversations))
+    cleared = {*conversations} - {child for child, key in spawners if eraser.survives_in(key)}
+    for column in COLUMNS:
+        waiting = sorted(cleared)
+        while waiting:
+            rows = column.of_several.rows(connection, ids=listed(connection, waiting))
+            for _, label, size, value, *_, owner in rows:
+                doubtful = size and (value is None or eraser.may_be_in(value))
+                if doubtful or (label and eraser.survives_in(label)):
+                    cleared.discard(owner)
+            if len(rows) < _SCREENED:
+                break
+            if rows[0][-1] == (cut := rows[-1][-1]):
+                cleared.discard(cut)
+            waiting = [each for each in waiting if each >= cut and each in cleared]
+    return cleared
 
 
 def find(connection: Connection, conversation: int, eraser: Eraser, after: Place) -> Found:

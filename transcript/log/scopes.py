@@ -29,6 +29,11 @@ def forks(connection: Connection, parent: Member) -> list[Member]:
     return _where(connection, _c.parent_id == parent.id)
 
 
+def forked(connection: Connection, ids: list[int]) -> set[int]:
+    """Those of these conversations that have a fork."""
+    return set(connection.scalars(select(_c.parent_id).where(_c.parent_id.in_(ids)).distinct()))
+
+
 def relatives(connection: Connection, member: Member) -> list[Member]:
     """The conversation that it was forked from, and the subagents that it spawned empty."""
     s = subagents.c

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Callable
 
+from sqlalchemy import Connection
+
 from transcript.db import upkeep
 from transcript.db.backend import Backend
 from transcript.errors import InvalidInput, NotFound, StoreError
@@ -12,7 +14,7 @@ from transcript.log.erasure import Place
 from transcript.log.scopes import Member
 from transcript.models import EraseResult, Unreached
 from transcript.store.retention import purge
-from transcript.store.scopes import members, shed
+from transcript.store.scopes import pages, shed
 
 _PASSES = 5  # over one conversation; if each finds more, someone is still writing the text
 
@@ -57,11 +59,12 @@ class Erasure:
         if key is not None and not await backend.read(scopes.page, key, "", ""):
             shown = self._eraser.text(key)
             raise NotFound(f"There is no conversation {shown!r}. Check the session key.")
-        async for member in members(backend, key, prefix):
-            await self._with_forks(member)
-            for relative in await backend.read(scopes.relatives, member) if key else ():
-                if await self._holds(relative):
-                    self._note("relative", relative)
+        async for page in pages(backend, key, prefix):
+            for member in page if key else await backend.read(_suspects, self._eraser, page):
+                await self._with_forks(member)
+                for relative in await backend.read(scopes.relatives, member) if key else ():
+                    if await self._holds(relative):
+                        self._note("relative", relative)
         if shared := await backend.read(erasure.erase_shared, self._eraser, True):
             self._counts["notices and records of pruning"] = shared
         if not result.dry_run:
@@ -145,3 +148,10 @@ class Erasure:
 
     def _note(self, reason: str, member: Member) -> None:
         self._unreached[reason, repr(self._eraser.text(member.session_key))] = None
+
+
+def _suspects(connection: Connection, eraser: Eraser, page: list[Member]) -> list[Member]:
+    """Those that need a pass of their own. A later fork of any other copies nothing to erase."""
+    ids = [member.id for member in page]
+    spared = erasure.clear(connection, eraser, ids) - scopes.forked(connection, ids)
+    return [each for each in page if each.id not in spared or eraser.survives_in(each.session_key)]

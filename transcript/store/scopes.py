@@ -7,12 +7,19 @@ from transcript.log import derived, scopes
 from transcript.log.scopes import Member
 
 
-async def members(backend: Backend, session_key: str | None, prefix: str) -> AsyncIterator[Member]:
+async def pages(
+    backend: Backend, session_key: str | None, prefix: str
+) -> AsyncIterator[list[Member]]:
     after = ""
     while page := await backend.read(scopes.page, session_key, prefix, after):
+        yield page
+        after = page[-1].session_key
+
+
+async def members(backend: Backend, session_key: str | None, prefix: str) -> AsyncIterator[Member]:
+    async for page in pages(backend, session_key, prefix):
         for member in page:
             yield member
-        after = page[-1].session_key
 
 
 async def shed(backend: Backend, member: Member, *, with_state: bool) -> None:
