@@ -4,13 +4,21 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, bindparam, select
 
 from transcript.db import search_index
-from transcript.db.schema import totals
+from transcript.db.query import Query
+from transcript.db.schema import conversations, totals
 from transcript.db.search_index import LAST_SEQ
 from transcript.errors import StoreError
 from transcript.log import indexing
+
+_STANDING = Query(indexing.STANDINGS.where(conversations.c.session_key == bindparam("key")))
+_TOTALS = Query(
+    select(totals.c.messages, totals.c.length).where(
+        totals.c.conversation_id == bindparam("conversation")
+    )
+)
 
 
 class _Sum(NamedTuple):
@@ -22,10 +30,9 @@ def problems(
     connection: Connection, session_key: str, compute: Callable[[Callable[[], None]], None]
 ) -> list[str]:
     """One sentence for each kind of damage. `compute` chooses where the tokenising runs."""
-    standings = indexing.standings(connection, [session_key])
-    if not standings:
+    if (row := _STANDING.first(connection, key=session_key)) is None:
         return []
-    standing = standings[0]
+    standing = indexing.Standing._make(row)
     conversation, position = standing.conversation, standing.position
     if position > standing.head_seq:
         return [f"The index is at entry {position}, past the head of the log."]
@@ -65,9 +72,7 @@ def problems(
     found = []
     if wrong := wrong - pending:
         found.append(f"The index differs from the log at {len(wrong)} entries, from {min(wrong)}.")
-    kept = select(totals.c.messages, totals.c.length)
-    row = connection.execute(kept.where(totals.c.conversation_id == conversation)).first()
-    if _Sum(*row or ()) != counted:
+    if _Sum(*_TOTALS.first(connection, conversation=conversation) or ()) != counted:
         found.append("The index's totals are not those of its documents.")
     codes = sorted(expected)
     for offset in range(0, len(codes), 256):

@@ -4,9 +4,21 @@ from collections.abc import Callable, Iterator
 from itertools import groupby, islice
 from typing import Any, get_args
 
-from sqlalchemy import Connection, Select, Table, exists, func, select
+from sqlalchemy import (
+    Column,
+    ColumnElement,
+    Connection,
+    Select,
+    Table,
+    bindparam,
+    exists,
+    func,
+    select,
+)
 
 from transcript.db import schema
+from transcript.db.paging import Paged
+from transcript.db.query import Query
 from transcript.db.schema import IS_PENDING
 from transcript.log import deletion, entries, events, heads, lineage, turns
 from transcript.log.entries import BODY, KEY, KIND, ROLE, SEQ, SIZE
@@ -20,6 +32,40 @@ _PAGE = 1_000
 _UNREADABLE = (ValueError, LookupError, TypeError)
 
 _e, _t, _r = schema.entries.c, schema.turns.c, schema.revisions.c
+_c, _d, _m = schema.calls.c, schema.drafts.c, schema.draft_messages.c
+
+
+def _ours(*columns: Column[Any]) -> Select[*tuple[Any, ...]]:
+    return select(*columns).where(columns[0].table.c.conversation_id == bindparam("conversation"))
+
+
+def _counting(table: Table, *where: ColumnElement[bool]) -> Query:
+    return Query(_ours(table.c.conversation_id).with_only_columns(func.count()).where(*where))
+
+
+# Compiled once: in a short conversation, building statements would be most of the work.
+_MESSAGE_COUNT = _counting(schema.entries, _e.kind == "message")
+_TURN_COUNT, _REVISION_COUNT = _counting(schema.turns), _counting(schema.revisions)
+_STATE_AHEAD = _counting(schema.state, schema.state.c.through_seq > bindparam("head"))
+_CONSUMERS_AHEAD = Query(
+    _ours(schema.consumers.c.name).where(schema.consumers.c.position > bindparam("head"))
+)
+_KEYED = Paged(
+    _ours(_e.seq, _e.advancement_key, _t.first_seq, _t.last_seq)
+    .outerjoin_from(
+        schema.entries,
+        schema.turns,
+        (_t.conversation_id == _e.conversation_id) & (_t.advancement_key == _e.advancement_key),
+    )
+    .where(_e.kind == "message"),
+    _PAGE,
+)
+_REVISED = Paged(_ours(_e.seq, _e.revision).where(_e.revision != 1), _PAGE)
+_OLD = Paged(_ours(_r.revision, _r.body).where(_r.seq == bindparam("seq")), 8)
+_DRAFT = Query(_ours(_d.advancement_key, _d.length))
+_STEPS = Paged(_ours(_m.position, _m.body), 8)
+_TEXTS = Paged(_ours(schema.texts.c.digest, schema.texts.c.body), 32)
+_REQUESTS = Paged(_ours(_c.number, _c.request), _PAGE)
 
 
 def problems(connection: Connection, session_key: str) -> list[Problem]:
@@ -72,11 +118,8 @@ def _head(connection: Connection, head: Head) -> Iterator[str]:
         "last entry's nonce": (head.head_nonce, newest("all", entries.NONCE, head.nonce)),
         "last reset": (head.reset_seq, newest("reset", SEQ, 0)),
         "last turn": (head.last_key, newest("messages", KEY, "")),
-        "count of messages": (
-            head.messages,
-            _count(connection, head, schema.entries, _e.kind == "message"),
-        ),
-        "count of turns": (head.turns, _count(connection, head, schema.turns)),
+        "count of messages": (head.messages, _count(connection, head, _MESSAGE_COUNT)),
+        "count of turns": (head.turns, _count(connection, head, _TURN_COUNT)),
     }
     for name, (stated, actual) in facts.items():
         if stated != actual:
@@ -84,12 +127,7 @@ def _head(connection: Connection, head: Head) -> Iterator[str]:
 
 
 def _turns(connection: Connection, head: Head) -> Iterator[str]:
-    keyed = select(_e.seq, _e.advancement_key, _t.first_seq, _t.last_seq).outerjoin_from(
-        schema.entries,
-        schema.turns,
-        (_t.conversation_id == _e.conversation_id) & (_t.advancement_key == _e.advancement_key),
-    )
-    rows = _paged(connection, keyed.where(_e.conversation_id == head.id, _e.kind == "message"))
+    rows = _KEYED.rows(connection, conversation=head.id)
     whole = 0
     for (key, first, last), members in groupby(rows, lambda row: tuple(row[1:])):
         seqs = [row[0] for row in members]
@@ -101,23 +139,21 @@ def _turns(connection: Connection, head: Head) -> Iterator[str]:
                 f"Turn {key!r} is recorded as entries {first} to {last}, and has "
                 f"{len(seqs)} from {seqs[0]} to {seqs[-1]}."
             )
-    if (empty := _count(connection, head, schema.turns) - whole) > 0:
+    if (empty := _count(connection, head, _TURN_COUNT) - whole) > 0:
         yield f"Turns that are recorded and have no messages: {empty:,}."
 
 
 def _revisions(connection: Connection, head: Head) -> Iterator[str]:
-    revised = select(_e.seq, _e.revision).where(_e.conversation_id == head.id, _e.revision != 1)
-    old = select(_r.revision, _r.body).where(_r.conversation_id == head.id)
     seen = 0
-    for seq, current in _paged(connection, revised):
+    for seq, current in _REVISED.rows(connection, conversation=head.id):
         kept = [
             number if _object(body) is not None else None
-            for number, body in _paged(connection, old.where(_r.seq == seq), 8)
+            for number, body in _OLD.rows(connection, conversation=head.id, seq=seq)
         ]
         seen += len(kept)
         if len(kept) != current - 1 or kept != list(range(1, current)):
             yield f"Entry {seq} is at revision {current}, and an earlier one is missing or damaged."
-    if stray := _count(connection, head, schema.revisions) - seen:
+    if stray := _count(connection, head, _REVISION_COUNT) - seen:
         yield f"Old revisions of entries that were never rewritten: {stray:,}."
 
 
@@ -140,21 +176,17 @@ def _sessions(connection: Connection, head: Head) -> Iterator[str]:
 
 
 def _draft(connection: Connection, head: Head) -> Iterator[str]:
-    steps, drafts = schema.draft_messages.c, schema.drafts.c
-    length = connection.scalar(select(drafts.length).where(drafts.conversation_id == head.id)) or 0
-    ours = select(steps.position, steps.body).where(steps.conversation_id == head.id)
-    held = [n for n, body in _paged(connection, ours, 8) if _object(body) is not None]
+    _, length = _DRAFT.first(connection, conversation=head.id) or ("", 0)
+    steps = _STEPS.rows(connection, conversation=head.id)
+    held = [n for n, body in steps if _object(body) is not None]
     if len(held) != length or held != list(range(length)):
         yield f"The draft should hold {length} messages in order, and {len(held)} can be read."
 
 
 def _calls(connection: Connection, head: Head) -> Iterator[str]:
-    c, texts = schema.calls.c, schema.texts.c
-    stored = select(texts.digest, texts.body).where(texts.conversation_id == head.id)
-    digests = {name for name, body in _paged(connection, stored, 32) if _object(body) is not None}
-    drafts = schema.drafts.c
-    drafted = select(drafts.advancement_key, drafts.length).where(drafts.conversation_id == head.id)
-    draft = {key: length for key, length in connection.execute(drafted)}  # noqa: C416
+    texts = _TEXTS.rows(connection, conversation=head.id)
+    digests = {name for name, body in texts if _object(body) is not None}
+    draft = {row[0]: row[1] for row in _DRAFT.rows(connection, conversation=head.id)}
 
     def reaches(part: Json) -> bool:
         if "text" in part:
@@ -166,9 +198,7 @@ def _calls(connection: Connection, head: Head) -> Iterator[str]:
         return bool(0 <= part["from"] <= part["to"] < length)
 
     previous = 0
-    for number, body in _paged(
-        connection, select(c.number, c.request).where(c.conversation_id == head.id)
-    ):
+    for number, body in _REQUESTS.rows(connection, conversation=head.id):
         if number != previous + 1:
             yield f"Call {number} follows call {previous}."
         previous, request = number, _object(body)
@@ -181,11 +211,9 @@ def _calls(connection: Connection, head: Head) -> Iterator[str]:
 
 
 def _state(connection: Connection, head: Head) -> Iterator[str]:
-    c, s = schema.consumers.c, schema.state.c
-    ahead = select(c.name).where(c.conversation_id == head.id, c.position > head.head_seq)
-    for name in connection.scalars(ahead).all():
+    for (name,) in _CONSUMERS_AHEAD.rows(connection, conversation=head.id, head=head.head_seq):
         yield f"Consumer {name!r} is past the head of the log."
-    if count := _count(connection, head, schema.state, s.through_seq > head.head_seq):
+    if count := _count(connection, head, _STATE_AHEAD):
         yield f"Derived values made from entries that the log does not have: {count:,}."
 
 
@@ -201,20 +229,8 @@ _CHECKS: dict[str, Callable[[Connection, Head], Iterator[str]]] = {
 }
 
 
-def _paged(connection: Connection, rows: Select[Any], size: int = _PAGE) -> Iterator[Any]:
-    """The rows in the order of their first column, which is unique."""
-    order = rows.selected_columns[0]
-    query = first = rows.order_by(order).limit(size)
-    while page := connection.execute(query).all():
-        yield from page
-        if len(page) < size:
-            return
-        query = first.where(order > page[-1][0])
-
-
-def _count(connection: Connection, head: Head, table: Table, *where: Any) -> int:
-    counted = select(func.count()).where(table.c.conversation_id == head.id, *where)
-    return connection.execute(counted).scalar_one()
+def _count(connection: Connection, head: Head, counting: Query) -> int:
+    return int(counting.rows(connection, conversation=head.id, head=head.head_seq)[0][0])
 
 
 def _object(body: str) -> Json | None:
