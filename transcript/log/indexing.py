@@ -61,7 +61,7 @@ POSITION = func.coalesce(_c.position, 0)
 STANDINGS = select(
     *_v["id", "session_key", "head_seq", "head_nonce"],
     POSITION,
-    func.coalesce(_c.parked | ((_c.failures > 0) & (_c.due_at > Now())), false()),
+    func.coalesce(_c.parked | ((_c.failures > 0) & consuming.WAITING), false()),
 ).outerjoin_from(conversations, consumers, (_c.conversation_id == _v.id) & (_c.name == INDEX))
 
 _MOVE = Query(
