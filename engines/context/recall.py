@@ -52,7 +52,8 @@ async def expand(
     store: Store, key: str, start: Place, last: int, budget: int
 ) -> tuple[str, Place | None]:
     """The original messages from a place through an entry, and where the next page starts."""
-    page = await store.read(key, await cursor_before(store, key, start.seq), limit=200)
+    limit = max(1, min(200, last - start.seq + 1))
+    page = await store.read(key, await cursor_before(store, key, start.seq), limit=limit)
     entries = [entry for entry in page.entries if entry.seq <= last]
 
     def fill() -> tuple[str, Place | None]:

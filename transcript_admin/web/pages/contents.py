@@ -3,6 +3,7 @@
 A message is named by `at` in the log, by `draft` (a position), or by `call` and `i` in a request.
 """
 
+import asyncio
 import binascii
 from base64 import b64decode
 from collections.abc import Sequence
@@ -23,7 +24,7 @@ T = TypeVar("T")
 
 async def text(store: Store, query: Query) -> Response:
     _, whole = _pick(cards.texts(await _message(store, query)), query, "n")
-    return PlainTextResponse(safe(whole))
+    return PlainTextResponse(await asyncio.to_thread(safe, whole))
 
 
 async def json(store: Store, query: Query) -> Response:
@@ -32,8 +33,9 @@ async def json(store: Store, query: Query) -> Response:
         value = (await store.calls.request(query.key, number)).to_json()
     else:
         value = (await _message(store, query)).message
+    written = await asyncio.to_thread(pretty, value)
     # Python's escape for a lone surrogate is also JSON's.
-    return Response(pretty(value).encode(errors="backslashreplace"), media_type="application/json")
+    return Response(written.encode(errors="backslashreplace"), media_type="application/json")
 
 
 async def image(store: Store, query: Query) -> Response:
