@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import logging
 import re
 import sys
 import tempfile
@@ -58,6 +59,7 @@ def main() -> None:
         for each in chosen:
             print(f"{each.name}: {each.inputs}; against {each.floor.name}")
         return
+    logging.disable(logging.INFO)  # which the MCP library turns on for the whole process
     survey = Survey(chosen, process_time if arguments.cpu else perf_counter)
     with ExitStack() as stack:
         tempfile.tempdir = "/var/tmp"  # a real disk, which /tmp often is not

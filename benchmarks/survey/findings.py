@@ -30,13 +30,18 @@ class Finding:
         return self.large.best / self.floor.best
 
     @property
+    def stall(self) -> float:
+        """A command has its process to itself, so it holds nobody up."""
+        return 0 if self.operation.name.startswith("transcript ") else self.large.stall
+
+    @property
     def flags(self) -> list[str]:
         """Growth counts only if it shows both cold and warm, which noise seldom does."""
         constant = self.input.history and not self.operation.whole
         allowed = _SLACK * (1 if constant else FACTOR)
         pairs = (self.small.cold, self.large.cold), (self.small.best, self.large.best)
         grew = all(large > small * allowed + _NOISE for small, large in pairs)
-        raised = {"grows" if constant else "superlinear": grew, "stalls": self.large.stall > LIMIT}
+        raised = {"grows" if constant else "superlinear": grew, "stalls": self.stall > LIMIT}
         return [flag for flag, up in raised.items() if up]
 
     def cells(self) -> dict[str, str]:
@@ -54,7 +59,7 @@ class Finding:
             "floor_ms": _figure(self.floor.best),
             "gap": _figure(self.gap),
             "growth": _figure(self.large.best / self.small.best),
-            "stall_ms": f"{self.large.stall:.0f}",
+            "stall_ms": f"{self.stall:.0f}",
             "peak_mb": "" if self.large.memory is None else f"{max(0, self.large.memory):.0f}",
             "flags": " ".join(self.flags),
         }

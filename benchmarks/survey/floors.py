@@ -7,6 +7,7 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing
 from importlib import import_module
+from subprocess import DEVNULL
 from typing import Any
 
 from benchmarks.contenders import Contender, openai_agents
@@ -98,7 +99,7 @@ async def _full_text(site: Site) -> None:
 
 async def python(*arguments: str) -> None:
     process = await asyncio.create_subprocess_exec(
-        sys.executable, *arguments, stdout=asyncio.subprocess.DEVNULL
+        sys.executable, *arguments, stdout=DEVNULL, stderr=DEVNULL
     )
     if await process.wait():
         raise RuntimeError(f"python {' '.join(arguments)} failed.")

@@ -89,6 +89,10 @@ async def _long_past(store: Store, entries: int) -> None:
         )
         await record_call(store, results[-1].target, [])
         await store.create_successor(KEY, summary=f"Stretch {stretch} was small talk.")
+    await show_to_engines(store)
+
+
+async def show_to_engines(store: Store) -> None:
     for engine in ENGINES:
         async with Host(store, engine, background=False) as host:
             await host.catch_up(KEY)
@@ -119,7 +123,7 @@ def _chinese(messages: int) -> list[Turn]:
 
 
 def _images(count: int) -> list[Turn]:
-    """Each is a PNG of noise, of 200 KB."""
+    """Each turn has a PNG of noise, of 200 KB."""
     rng, side = random.Random(0), 256
 
     def chunk(body: bytes) -> bytes:
@@ -132,8 +136,10 @@ def _images(count: int) -> list[Turn]:
         data = base64.b64encode(b"\x89PNG\r\n\x1a\n" + b"".join(chunks)).decode()
         return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
 
-    parts = [{"type": "text", "text": "What is here?"}, *(image() for _ in range(count))]
-    return [[_said("user", parts), _said("assistant", "Noise.")]]
+    question = {"type": "text", "text": "What is here?"}
+    return [
+        [_said("user", [question, image()]), _said("assistant", "Noise.")] for _ in range(count)
+    ]
 
 
 def _large_result(kilobytes: int) -> list[Turn]:
@@ -168,7 +174,7 @@ def synthetic(*, quick: bool) -> list[Input]:
         Input("many", 1_000 // less, "conversations", _recent, _many_others, history=True),
         Input("plain", 200 // less, "messages", _plain),
         Input("chinese", 100 // less, "messages", _chinese, query="我们 问题"),
-        Input("images", 1, "images", _images, bulky=True, query="noise"),
+        Input("images", 1, "images", _images, query="noise"),
         Input("result", 50, "KB", _large_result, bulky=True),
         Input("steps", 5, "calls", _calls_in_a_row, bulky=True),
         Input("fanout", 5, "calls", _calls_at_once, bulky=True),

@@ -17,8 +17,8 @@ from transcript import Store
 Clock = Callable[[], float]
 
 _WARM_RUNS, _WARM_SECONDS = 5, 0.1
-_TICK = 0.001
-_ONCE = 1000  # milliseconds; what takes longer is not repeated
+_TICK = 0.005
+_ONCE = 300  # milliseconds; what takes longer is not repeated
 _PATIENCE = 120  # seconds
 
 

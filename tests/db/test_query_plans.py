@@ -1,13 +1,43 @@
-"""Commits, pages and windows must not read more of a log because it is long."""
+"""No operation may read more because the store is large, unless its answer is."""
 
 import asyncio
 import json
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from datetime import timedelta
 
+import pytest
+from sqlalchemy import Engine, event
+
+from benchmarks.bench import Bench
+from benchmarks.survey import inputs
+from benchmarks.survey.operations import OPERATIONS
+from benchmarks.survey.site import Site, Stage
+from benchmarks.workload import make_turns
 from tests.support.messages import exchange, user
 from tests.support.stores import fill, run_sql
 from transcript import Store
-from transcript.db import sqlite_file
+from transcript.db import schema, sqlite_file
 from transcript.db.query import Query
+
+# Each reads in proportion to its scope. The survey reports by how much.
+GROWING = {
+    "store.conversations (until)": "No index has the time at which a conversation began.",
+    "store.search (rare word, prefix)": "Ranking needs the size of each conversation in scope.",
+    "store.search (rare word, everywhere)": "The same.",
+    "store.search (common words, everywhere)": "The same.",
+    "transcript search": "The same.",
+    "transcript search (--any)": "The same.",
+    "page / (search)": "The same.",
+    "mcp search": "The same.",
+}
+READS = [
+    each
+    for each in OPERATIONS
+    if each.stage == Stage.READS
+    and {"long", "many"} & set(each.inputs.split())
+    and not (each.whole or each.name in GROWING or "as a process" in each.name)
+]
 
 
 async def hot_operations(store, key):
@@ -25,6 +55,7 @@ async def hot_operations(store, key):
     await store.read(key, kinds="note")
     await (await store.drafts.admit(key, [user("go")], advancement_key="draft")).commit()
     await store.conversations(limit=2)
+    await store.prune(older_than=timedelta(days=1), dry_run=True)
 
 
 async def grow(store):
@@ -35,9 +66,41 @@ async def grow(store):
     )
 
 
-async def test_sqlite_takes_as_many_steps_in_a_large_store_as_in_a_small_one(
-    sqlite_path, monkeypatch
-):
+@asynccontextmanager
+async def site_at(location, folder, *, entries, conversations):
+    """A store as the survey's operations expect it, with that much else in it."""
+
+    async def past(store, _):
+        turns = entries // 50
+        await fill(store, turns, make=lambda n: exchange(n) * 25, start=1000)
+        await store.create_successor("chat", summary="so far")
+        await asyncio.gather(*(fill(store, 1, key=f"user-{n}/") for n in range(conversations)))
+        await store.create_successor("chat", summary="and then")
+        await inputs.show_to_engines(store)
+
+    made = replace(inputs.synthetic(quick=True)[0], turns=lambda _: make_turns(15), past=past)
+    site = Site(Bench(folder), made, 0, str(location), folder)
+    async with Store.open(location) as store:
+        await inputs.fill(store, made, 0)
+        site.entry = (await store.turn("chat", site.turn_key)).entries[2]
+        yield site, store
+
+
+async def costs_of_reads(site, meter):
+    """What each adds to a list, on a store that it finds newly opened."""
+    costs = {}
+    for each in READS:
+        async with Store.open(site.location) as site.store, each.through(site) as site.via:
+            site.ready = each.before and await each.before(site)
+            meter.clear()
+            await each.run(site)
+            costs[each.name] = [*meter]
+    return costs
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """A list that gains an item for each step of SQLite's machine."""
     steps, connect = [], sqlite_file.connect
 
     def counting(*arguments, **options):
@@ -46,15 +109,18 @@ async def test_sqlite_takes_as_many_steps_in_a_large_store_as_in_a_small_one(
         driver.set_progress_handler(lambda: steps.append(1), 1)
         return driver
 
+    return lambda: monkeypatch.setattr(sqlite_file, "connect", counting) or steps
+
+
+async def test_sqlite_takes_as_many_steps_in_a_large_store_as_in_a_small_one(sqlite_path, steps):
     async def steps_for(key):
-        with monkeypatch.context() as patch:
-            patch.setattr(sqlite_file, "connect", counting)
-            async with Store.open(sqlite_path) as counted:
-                steps.clear()
-                await hot_operations(counted, key)
-        return len(steps)
+        async with Store.open(sqlite_path) as counted:
+            meter.clear()
+            await hot_operations(counted, key)
+        return len(meter)
 
     async with Store.open(sqlite_path) as store:
+        meter = steps()
         await fill(store, 2, key="short", make=lambda n: exchange(n) * 25)
         small = await steps_for("short")
         await grow(store)
@@ -63,21 +129,36 @@ async def test_sqlite_takes_as_many_steps_in_a_large_store_as_in_a_small_one(
     assert 1000 < large < small * 1.3
 
 
+async def test_no_read_of_any_interface_takes_more_steps_in_a_large_sqlite_store(tmp_path, steps):
+    async with (
+        site_at(tmp_path / "small", tmp_path, entries=400, conversations=150) as (small, _),
+        site_at(tmp_path / "large", tmp_path, entries=4000, conversations=1500) as (large, _),
+    ):
+        meter = steps()
+        before, after = [await costs_of_reads(site, meter) for site in (small, large)]
+
+    assert len(after) > 60 and [name for name in after if not after[name]] == []
+    counts = {name: (len(before[name]), len(after[name])) for name in after}
+    assert {name: pair for name, pair in counts.items() if pair[1] > pair[0] * 1.3 + 2000} == {}
+
+
 def rows_visited(plan):
     own = (plan["Actual Rows"] + plan.get("Rows Removed by Filter", 0)) * plan["Actual Loops"]
     return max([own, *map(rows_visited, plan.get("Plans", []))])
 
 
-async def test_postgresql_reads_few_rows_in_a_large_store(postgres_url, monkeypatch):
-    visited, rows = {}, Query.rows
+@pytest.fixture
+def plans(monkeypatch):
+    """A list that gains each query, with the most rows that a node of its plan went through."""
+    plans, rows = [], Query.rows
 
     def explain(connection, sql, arguments):
-        if sql.startswith(("SELECT", "(SELECT")):
+        if sql.startswith(("SELECT", "(SELECT")) and "transcript_" in sql:
             [(plan,)] = connection.connection.dbapi_connection.run_async(
                 lambda raw: raw.fetch(f"EXPLAIN (ANALYZE, FORMAT JSON) {sql}", *arguments)
             )
             plan = json.loads(plan) if isinstance(plan, str) else plan
-            visited[sql] = max(visited.get(sql, 0), rows_visited(plan[0]["Plan"]))
+            plans.append((sql, rows_visited(plan[0]["Plan"])))
 
     def explained(query, connection, **values):
         compiled = query.statement.compile(dialect=connection.dialect)
@@ -85,12 +166,35 @@ async def test_postgresql_reads_few_rows_in_a_large_store(postgres_url, monkeypa
         explain(connection, compiled.string, [given[name] for name in compiled.positiontup])
         return rows(query, connection, **values)
 
+    def executed(connection, _cursor, sql, arguments, *_):
+        explain(connection, sql, arguments)
+
+    async def start(store):
+        await run_sql(store, *(f"ANALYZE {name}" for name in schema.metadata.tables))
+        monkeypatch.setattr(Query, "rows", explained)
+        event.listen(Engine, "after_cursor_execute", executed)
+        return plans
+
+    yield start
+    if event.contains(Engine, "after_cursor_execute", executed):
+        event.remove(Engine, "after_cursor_execute", executed)
+
+
+async def test_postgresql_reads_few_rows_in_a_large_store(postgres_url, plans):
     async with Store.open(postgres_url) as store:
         await grow(store)
-        tables = ("conversations", "entries", "turns")
-        await run_sql(store, *(f"ANALYZE transcript_{name}" for name in tables))
-        monkeypatch.setattr(Query, "rows", explained)
+        visited = await plans(store)
         await hot_operations(store, "long")
 
-    assert len(visited) > 10
-    assert {sql: count for sql, count in visited.items() if count > 100} == {}
+    assert len(dict(visited)) > 10
+    assert [(sql, count) for sql, count in visited if count > 100] == []
+
+
+async def test_no_read_of_any_interface_goes_through_a_large_postgresql_store(
+    postgres_url, tmp_path, plans
+):
+    async with site_at(postgres_url, tmp_path, entries=4000, conversations=1500) as (site, store):
+        costs = await costs_of_reads(site, await plans(store))
+
+    assert len(costs) > 60 and [name for name in costs if not costs[name]] == []
+    assert {name: sql for name in costs for sql, count in costs[name] if count > 1000} == {}

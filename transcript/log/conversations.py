@@ -3,6 +3,7 @@
 import re
 import reprlib
 from itertools import accumulate, pairwise
+from math import isqrt
 
 from sqlalchemy import Connection, func, select, update
 
@@ -60,7 +61,8 @@ def listing(
     else:
         below, listed = _parse(cursor, prefix)
     by_time = len(listed) < RECENT
-    ours = _described.where(under(_c.session_key, prefix))
+    wide = bool(prefix) and _has_over(connection, prefix, isqrt(below * (len(listed) + limit)))
+    ours = _described.where(under(_c.session_key + "" if wide else _c.session_key, prefix))
     ours = ours if since is None else ours.where(_c.updated_at >= since)
     ours = ours if until is None else ours.where(_c.created_at < until)
     if by_time:  # the sum keeps the planner on the index of times
@@ -85,6 +87,15 @@ def update_metadata(connection: Connection, target: SessionTarget, changes: Json
     merged = {name: value for name, value in merged.items() if value is not None}
     connection.execute(update(conversations).where(ours).values(metadata=inputs.metadata(merged)))
     return merged
+
+
+def _has_over(connection: Connection, prefix: str, count: int) -> bool:
+    """Few keys are best found by their index and sorted, and many by going through all in order.
+
+    The planner cannot know which it faces. The costs meet at the root of the page times the store.
+    """
+    keys = select(_c.session_key).where(under(_c.session_key, prefix)).order_by(_c.session_key)
+    return connection.scalar(keys.offset(count).limit(1)) is not None
 
 
 def _cursor(prefix: str, below: int, listed: set[int]) -> str:

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, bindparam, case, func, select
+from sqlalchemy import ColumnElement, Connection, bindparam, case, func, select, union_all
 
 from transcript import limits
 from transcript.db import search_index
 from transcript.db.query import Query, Row
-from transcript.db.schema import conversations, totals
+from transcript.db.schema import IS_CHANGED, IS_FAILING, consumers, conversations, totals
 from transcript.db.schema import entries as entries_table
 from transcript.db.search_index import CONVERSATION_SHIFT
 from transcript.log import entries
+from transcript.log.due import INDEX
 from transcript.log.entries import BODY, SEQ, SIZE
 from transcript.log.indexing import POSITION, STANDINGS, Standing
 from transcript.log.prefixes import under
@@ -47,11 +48,17 @@ class Indexed(NamedTuple):
     lagging: list[Standing]
 
 
-_v, _e, _t = conversations.c, entries_table.c, totals.c
+_v, _e, _t, _c = conversations.c, entries_table.c, totals.c, consumers.c
 _ONE = Query(
     STANDINGS.add_columns(func.coalesce(_t.messages, 0), func.coalesce(_t.length, 0))
     .outerjoin(totals, _t.conversation_id == _v.id)
     .where(_v.session_key == bindparam("key"))
+)
+# Whichever conversation the index trails is among these: see `due`.
+_UNSETTLED = union_all(
+    select(_v.id).where(IS_CHANGED).correlate(None),
+    select(_c.conversation_id).where(_c.name == INDEX, _c.due_at.is_not(None)).correlate(None),
+    select(_c.conversation_id).where(IS_FAILING).correlate(None),
 )
 
 
@@ -78,7 +85,8 @@ def _look_under(connection: Connection, prefix: str, codes: list[int]) -> Indexe
         found = search_index.postings(connection, codes, conversation)
         for kept, more in zip(postings, found, strict=True):
             kept += more if ids is None else [p for p in more if p >> CONVERSATION_SHIFT in ids]
-    lagging = connection.execute(STANDINGS.where(inside, _v.head_seq > POSITION))
+    where = inside if prefix else _v.id.in_(_UNSETTLED)
+    lagging = connection.execute(STANDINGS.where(where, _v.head_seq > POSITION))
     return Indexed(
         postings, int(messages or 0), int(length or 0), [Standing._make(r) for r in lagging]
     )
@@ -144,8 +152,9 @@ def _fetching(*used: bool) -> Query:
         _e.role == bindparam("role"),
         _e.created_at >= bindparam("since"),
         _e.created_at < bindparam("until"),
-        _e.seq < bindparam("before_seq"),
-        _e.seq > _v.reset_seq,
+        # The sums keep the planner on the listed places, and off the range between the bounds.
+        _e.seq + 0 < bindparam("before_seq", type_=_e.seq.type),
+        _e.seq + 0 > _v.reset_seq,
     ]
     return Query(
         select(*_e[:BODY], case((_e.size <= _SMALL, _e.body)), _v.session_key)

@@ -5,6 +5,7 @@ from datetime import timedelta
 from transcript.db.backend import Backend
 from transcript.errors import InvalidInput
 from transcript.log import deletion, inputs, retention
+from transcript.log.entries import END
 from transcript.log.ids import now
 from transcript.models import Pruned, PruneResult, to_datetime
 
@@ -38,7 +39,8 @@ async def prune(
         await purge(backend)
 
     result, chosen = PruneResult([], [], dry_run), None
-    while page := await backend.read(retention.oldest, prefix, began, chosen):
+    before = began if excess > 0 else max(cutoff, -END)  # since each one read has its size summed
+    while page := await backend.read(retention.oldest, prefix, before, chosen):
         for chosen, size in page:
             if excess <= 0 and chosen.updated_at >= cutoff:
                 return result

@@ -126,7 +126,9 @@ class Search:
         backlog = sum([each.head_seq - each.position for each in due])
         if backlog > _BACKLOG and not self._backend.read_only:
             with suppress(StoreError):  # a full disk or a replica: the backlog serves instead
-                await self._index([each.session_key for each in due])
+                # Indexing all that is due also clears the flags that a search of all must read.
+                everywhere = scope == Scope(None, "")
+                await self._index(None if everywhere else [each.session_key for each in due])
             indexed = await read(search.look_up, scope, codes)
         backlogs = await self._backlogs.of(indexed.lagging)
         return await asyncio.to_thread(_rank, question, codes, indexed, backlogs)

@@ -23,6 +23,6 @@ UNTIMED = {
     "transcript openclaw install": "It runs OpenClaw's own installer.",
     **{
         f"transcript plugins {verb}": _PLUGINS
-        for verb in ("install", "enable", "disable", "select", "uninstall")
+        for verb in ("list", "install", "enable", "disable", "select", "uninstall")
     },
 }

@@ -33,18 +33,31 @@ def command(
     """In this process, so without the interpreter's start. Each run opens the store."""
 
     async def run(s: Site) -> None:
-        arguments = [*shlex.split(_filled(line, s)), "--db", s.location]
+        arguments = _arguments(line, s)
         result = await asyncio.to_thread(
             CliRunner().invoke, main, arguments, catch_exceptions=False
         )
         if result.exit_code:
             raise RuntimeError(result.output[-300:])
 
-    words = line.split()
-    length = 2 if words[0] == "plugins" else 1
-    options = " ".join(word for word in words[length:] if "{" not in word)
-    name = f"transcript {' '.join(words[:length])}{options and f' ({options})'}"
-    return Operation(name, inputs, floor, run, before, **rest)
+    return Operation(_name(line), inputs, floor, run, before, **rest)
+
+
+def process(line: str, inputs: str) -> Operation:
+    async def run(s: Site) -> None:
+        await f.python("-m", "transcript_admin", *_arguments(line, s))
+
+    return Operation(f"{_name(line)[:-1]}, as a process)", inputs, f.INTERPRETER, run)
+
+
+def _arguments(line: str, s: Site) -> list[str]:
+    return [*shlex.split(_filled(line, s)), "--db", s.location]
+
+
+def _name(line: str) -> str:
+    name, *words = line.split()
+    options = " ".join(word for word in words if "{" not in word)
+    return f"transcript {name}{options and f' ({options})'}"
 
 
 @asynccontextmanager
@@ -87,7 +100,7 @@ _AT = "key={key}&at={s.entry.seq}"
 
 # fmt: off
 TABLE = [
-    Operation("transcript list (as a process)", "many", f.INTERPRETER, lambda s: f.python("-m", "transcript_admin", "list", "--db", s.location)),
+    process("list --json", "many"),
     command("list", HISTORY, f.CONNECT),
     command("show {key}", ALL, f.newest(40)),
     command("show {key} --all", "chinese samples steps", f.EVERYTHING, whole=True),
@@ -100,7 +113,6 @@ TABLE = [
     command("drafts", "many", f.CONNECT),
     command("context {key}", "long chinese samples result", f.COUNTED),
     command("doctor", HISTORY, f.CONNECT),
-    command("plugins list", "many", f.CONNECT),
     command("jobs", "many", f.CONNECT),
     command("migrate", HISTORY, f.CONNECT),
     command("stats", HISTORY, f.SCAN, whole=True),
@@ -111,7 +123,7 @@ TABLE = [
     *staged(
         Stage.ADDS,
         command("restore {key} {s.entry.seq}", "long", f.CONNECT, rewrite),
-        command("worker --once --prefix {key}", HISTORY, f.CONNECT),
+        process("worker --once --prefix {key}", HISTORY),
     ),
     command("compact {key}", "long", f.COUNTED, refill, stage=Stage.HIDES),
     *staged(

@@ -8,8 +8,8 @@ from benchmarks.survey.site import Operation, Site, Stage, fresh
 
 # Sets of inputs.
 HISTORY = "long many"
-BULKY = "images result steps fanout"
-CONTENT = f"chinese samples {BULKY}"
+BULKY = "result steps fanout"
+CONTENT = f"chinese samples images {BULKY}"
 ALL = f"{HISTORY} {CONTENT}"
 BULK = "plain chinese images result"  # for work on every message
 

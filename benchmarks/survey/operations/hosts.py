@@ -79,6 +79,8 @@ async def _recall(name: str, s: Site) -> None:
 
 
 async def refill(s: Site) -> None:
+    """A fresh session of the input's last turns, so that there is as much to compact each time."""
+    await s.store.reset(KEY)
     for turn in s.turns[-100:]:
         await s.store.commit_turn(KEY, turn, advancement_key=fresh())
 

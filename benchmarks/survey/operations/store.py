@@ -206,6 +206,7 @@ TABLE = [
     Op("store.subagents.get", "many", f.ROW, lambda s: s.store.subagents.get(KEY)),
     Op("store.subagents.children", "many", f.ROW, lambda s: s.store.subagents.children(KEY)),
     Op("store.index (nothing due)", HISTORY, f.ROW, lambda s: s.store.index()),
+    Op("store.index.share (nothing due)", "many", f.ROW, lambda s: s.store.index.share(waited=0, lease=1)),
     Op("store.prune (dry run, by age)", "many", f.ROW, lambda s: s.store.prune(older_than=_YEAR, dry_run=True)),
     Whole("store.prune (dry run, by size)", HISTORY, f.SCAN, lambda s: s.store.prune(max_bytes=10**12, dry_run=True)),
     Whole("store.erase (dry run)", f"{HISTORY} {BULK}", f.SCAN, lambda s: s.store.erase(text=NEEDLE, everywhere=True, dry_run=True)),
