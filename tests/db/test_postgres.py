@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import socket
 from contextlib import asynccontextmanager, suppress
 from urllib.parse import urlsplit
@@ -225,3 +226,23 @@ async def test_a_database_that_does_not_exist_is_named_and_not_retryable(locatio
     with pytest.raises(StoreError, match="no_such_database") as missing:
         await Store.open(urlsplit(location)._replace(path="/no_such_database").geturl())
     assert not missing.value.retryable
+
+
+async def test_cancelling_a_new_connection_at_any_point_leaves_no_error_behind(location):
+    await (await Store.open(location)).close()
+    errors = []
+    asyncio.get_running_loop().set_exception_handler(lambda _, told: errors.append(told))
+
+    async def visit():
+        async with Store.open(location):
+            await asyncio.Event().wait()
+
+    for turns_of_the_loop in range(20):
+        opening = asyncio.create_task(visit())
+        for _ in range(turns_of_the_loop):
+            await asyncio.sleep(0)
+        opening.cancel()
+        await asyncio.wait([opening])
+    del opening
+    gc.collect()
+    assert errors == []

@@ -1,9 +1,11 @@
+import shutil
 import socket
 import subprocess
 
 import pytest
 from sqlalchemy import Connection, text
 
+from tests.conftest import unavailable
 from tests.support import postgres
 from tests.support.stores import fill
 from transcript import InvalidInput, Store, StoreError
@@ -59,6 +61,9 @@ async def test_a_host_that_is_silent_is_passed_over(postgres_url):
 
 
 async def test_a_certificate_is_checked_and_its_refusal_is_named(own_server):
+    if not shutil.which("openssl"):
+        unavailable("no openssl: install it")
+
     def certificate(name):
         key, public = own_server.folder / f"{name}.key", own_server.folder / f"{name}.crt"
         subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]

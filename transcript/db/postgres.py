@@ -51,7 +51,7 @@ class Postgres(Backend):
         self.direct = False  # as opposed to through a pooler
         self._patience = min(max(timeout, _LEAST_PATIENCE), _MOST_PATIENCE)
         settings = {**_SETTINGS, "lock_timeout": f"{ceil(self._patience)}s"}
-        self._dial = Dialler(self.url, settings, self._patience)
+        self._dial = Dialler(self.url, settings, self._patience, self.spawn)
         self._engine = create_async_engine(
             "postgresql+asyncpg://",
             # The driver has the one cache of statements.
@@ -236,7 +236,7 @@ class Postgres(Backend):
             await self._slots.acquire()
         while self._idle:
             self._drop(*self._idle.pop())
-        await asyncio.gather(*self._tasks)
+        await asyncio.gather(*self._tasks, return_exceptions=True)
         if self._listener is not None:
             self._listener.terminate()
 

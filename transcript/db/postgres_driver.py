@@ -6,7 +6,7 @@ there: it repeats its settings in each transaction, and sends each statement's t
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from itertools import count
 from typing import Any
 
@@ -18,6 +18,7 @@ from transcript.errors import InvalidInput
 _STATEMENTS = 256
 _PARAMETERS = 64  # more are a list, whose length will not recur and whose plan is large
 _PER_HOST = 10  # seconds for one of several hosts to answer
+_GRACE = 1  # second, for a connection that nobody waits for any more
 _numbers = count()
 
 
@@ -72,13 +73,29 @@ class Driver(asyncpg.Connection):
 class Dialler:
     """Opens connections, beginning with the host that answered last."""
 
-    def __init__(self, url: Url, settings: Mapping[str, str], patience: float) -> None:
-        self._url, self._settings = url, {**url.settings, **settings}
+    def __init__(
+        self,
+        url: Url,
+        settings: Mapping[str, str],
+        patience: float,
+        spawn: Callable[[Coroutine[Any, Any, Driver]], asyncio.Task[Driver]],
+    ) -> None:
+        self._url, self._settings, self._spawn = url, {**url.settings, **settings}, spawn
         self._timeout = url.connect_timeout or (_PER_HOST if len(url.hosts) > 1 else patience)
         self.longest = self._timeout * len(url.hosts)
         self._first = 0
 
     async def __call__(self) -> Driver:
+        """Cancelled just as its socket opens, the driver logs an error. So it may finish first."""
+        dialling = self._spawn(self._find())
+        try:
+            return await asyncio.shield(dialling)
+        except asyncio.CancelledError:
+            dialling.add_done_callback(_hang_up)
+            asyncio.get_running_loop().call_later(_GRACE, dialling.cancel)
+            raise
+
+    async def _find(self) -> Driver:
         # The driver passes over a host that refuses, but spends all its time on a silent one.
         hosts, start = len(self._url.hosts), self._first
         for passed in range(hosts):
@@ -113,6 +130,11 @@ class Dialler:
             driver.terminate()
             raise
         return driver
+
+
+def _hang_up(dialling: asyncio.Task[Driver]) -> None:
+    if not dialling.cancelled() and dialling.exception() is None:
+        dialling.result().terminate()
 
 
 def _setting(settings: Mapping[str, str], *, local: bool) -> str:
