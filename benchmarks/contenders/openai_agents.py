@@ -101,7 +101,7 @@ def _item(message: Message) -> Message:
     if "tool_calls" in message:
         call = message["tool_calls"][0]
         return {"type": "function_call", "call_id": call["id"], **call["function"]}
-    if message["role"] == "tool":
+    if message.get("role") == "tool":
         call_id, output = message["tool_call_id"], message["content"]
         return {"type": "function_call_output", "call_id": call_id, "output": output}
     return message
