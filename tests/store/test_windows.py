@@ -257,3 +257,14 @@ async def test_a_tail_does_not_grow_with_its_conversation(sqlite_path, kept):
             await store.commit_turn("chat", [user("x" * 10_000)] * 40, advancement_key=str(n))
             await store.window("chat", last=10)
         assert kept() - before < 3_000_000
+
+
+async def test_going_before_a_turn_that_is_already_retracted_keeps_a_later_summary(store):
+    entries = await fill(store, 2)
+    await store.retract("chat", from_entry_id=entries[2].id)
+    await store.create_successor("chat", summary="so far")
+
+    before = await store.window("chat", before_key="turn-1")
+    await store.commit_turn("chat", exchange(2), advancement_key="again", replaces="turn-1")
+
+    assert (before.summary, before.messages) == ((await store.window("chat")).summary, [])

@@ -170,6 +170,8 @@ def load(
     if head is None:
         return Tail(SessionTarget(session_key))
     before = END if before_key is None else turns.require(connection, head, before_key).first_seq
+    if before != END and not entries.exist(connection, head.id, before - 1, END, "messages"):
+        before = END  # nothing is left to retract, so no later summary would go either
     tail = catch_up(connection, known) if known and before_key is None else None
     if tail is None:
         tail = _start(connection, head, before)
