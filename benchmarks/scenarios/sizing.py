@@ -24,7 +24,7 @@ from transcript import Store
 
 _CREWS = (1, 2, 4)  # processes
 _CONVERSATIONS = 32  # at once, in each process
-_LENGTH = 12  # turns in each
+_LENGTH = 8  # turns in each
 _DELAY = 0.001
 _PATIENCE = 300  # seconds, for a process to be ready
 

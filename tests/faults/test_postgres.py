@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import shutil
 from collections import Counter
 from contextlib import ExitStack
 
@@ -117,6 +118,7 @@ async def test_failover_to_a_synchronous_standby_loses_no_acknowledged_turn(own_
                     for _ in range(30):
                         await until(cancel_waits)
                 await asyncio.to_thread(primary.stop)
+                await asyncio.to_thread(shutil.rmtree, primary.folder / "data")
                 if not standby.running:
                     await asyncio.to_thread(standby.start)
                 await postgres.execute(standby.url, "ALTER SYSTEM RESET synchronous_standby_names")
