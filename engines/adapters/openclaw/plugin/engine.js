@@ -25,7 +25,7 @@ async function readPage(reader, target, { sessionId, cursor }) {
 }
 
 export function createEngine(id, child, api) {
-  const unfenced = AsyncLocalStorage.snapshot();
+  let unfenced = AsyncLocalStorage.snapshot();
   const targets = new Map(); // by session id; `assemble` is given none
   let llm = null; // bound to the session's agent
   let attempt = null; // from its first `assemble` on
@@ -161,6 +161,7 @@ export function createEngine(id, child, api) {
     async dispose() {
       const session = uncommitted;
       uncommitted = null;
+      unfenced = AsyncLocalStorage.snapshot(); // OpenClaw has revoked the factory's
       if (session) await call("endTurn", session, { turn });
     },
 
