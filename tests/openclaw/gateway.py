@@ -42,6 +42,7 @@ class Gateway:
         self.environment = {
             "HOME": str(home),
             "TMPDIR": str(home),
+            "PYTHONPATH": str(Path(__file__).parents[2]),  # this checkout, whatever is installed
             "PATH": f"{node.parent}:{os.defpath}",
             "OPENCLAW_STATE_DIR": str(home / "state"),
             "ACME_API_KEY": VARIABLE_KEY,
