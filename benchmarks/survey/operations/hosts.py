@@ -43,8 +43,9 @@ async def _play(s: Site) -> None:
         for message in s.turn[1:]:
             if role_of(message) == "assistant":
                 await turn.call_model(ScriptedModel(message))
+                pending = iter(turn.pending_calls)
             else:
-                await turn.add_result(turn.pending_calls[0], message)
+                await turn.add_result(next(pending), message)
         turn.finish()
 
 
