@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Callable
+from functools import cache
 from typing import Any, Unpack
 
 from engines.context.items import Item
@@ -146,7 +147,8 @@ class Turn:
             content = plain({"result": content}, "the tool's")["result"]
         async with self._answering:
             self._check_open()
-            asked = next((item for each, item in self._unanswered() if each.id == call.id), None)
+            ours = (item for item, at in self._open_places() if item.links.calls[at] == call.id)
+            asked = next(ours, None)
             if asked is None:
                 raise InvalidInput(f"Call {call.id!r} is not pending. Answer each call once.")
             await self._attempt.add([_answer(asked, call, content, is_error)])
@@ -278,7 +280,12 @@ class Turn:
         return self._items.copy()
 
     def _unanswered(self) -> list[tuple[Call, Item]]:
-        """The last reply's open calls, each with its message. A reply may span several."""
+        """The last reply's open calls, each with its message."""
+        calls = cache(_calls)
+        return [(calls(item)[position], item) for item, position in self._open_places()]
+
+    def _open_places(self) -> list[tuple[Item, int]]:
+        """Where those calls are, told without parsing them. A reply may span several messages."""
         draft = self._draft()
         start = len(draft)
         for replying in (False, True):
@@ -287,10 +294,9 @@ class Turn:
         tail = draft[start:]
         answers = pair([item.links for item in tail]).answers
         return [
-            (call, item)
+            (item, position)
             for index, item in enumerate(tail)
-            if item.links.calls
-            for position, call in enumerate(_calls(item))
+            for position in range(len(item.links.calls))
             if (index, position) not in answers
         ]
 
