@@ -51,7 +51,7 @@ export function createEngine(id, child, api) {
         const read = asked.fenced ? here : unfenced;
         const { entries = [], ...page } = await read(readPage, "readSessionTranscriptVisibleMessageDelta", target, asked);
         // A provider's error may quote the key.
-        const safe = ({ errorMessage, ...message }) => message;
+        const safe = ({ errorMessage, errorBody, diagnostics, ...message }) => message;
         return { ...page, entries: entries.map((entry) => ({ ...entry, message: safe(entry.message) })) };
       },
       async events(asked) {
