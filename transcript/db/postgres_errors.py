@@ -11,6 +11,10 @@ _LOCKED = ("55P03", "40001", "40P01")
 # A lost connection, a transaction that the server ended or may have committed, a want of
 # resources, a shutdown, an I/O error.
 _OUTAGES = ("08", "25P03", "25P04", "40003", "53", "57", "58")
+# A login, a database or a schema that is not there, a right, a setting or its value.
+_MISCONFIGURED = ("28", "3D", "3F", "42501", "42602", "42704", "22023", "55P02")
+_ASTRAY = ("23", "42P01", "42703")  # a constraint, a table, a column
+_CORRUPT = ("XX001", "XX002")
 _DRIVERS_OUTAGES = (
     OSError,
     asyncpg.InterfaceError,
@@ -38,8 +42,14 @@ def translate(error: Exception, location: str, *, was_writable: bool) -> BaseExc
         kind, advice = StoreError, "Check the URL's host and sslrootcert."
     elif state.startswith(_OUTAGES) or isinstance(cause, _DRIVERS_OUTAGES):
         kind, advice = Unavailable, "Check that the server is up, then retry."
-    elif state:
+    elif state.startswith(_MISCONFIGURED):
         kind, advice = StoreError, "Check the URL, and the role's rights in that database."
+    elif state.startswith(_ASTRAY):
+        kind, advice = StoreError, "Run `transcript verify` to look for damage."
+    elif state in _CORRUPT:
+        kind, advice = StoreError, "Its files are damaged; run pg_amcheck, or restore a backup."
+    elif state:
+        kind, advice = StoreError, f"The server's log has more, under SQLSTATE {state}."
     else:
         return error
     reason = getattr(cause, "message", None) or str(cause) or "no answer in time"
