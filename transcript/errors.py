@@ -189,6 +189,22 @@ class Damaged(StoreError, ValueError):
         )
 
 
+class DamagedExport(StoreError):
+    """An export was written to its end, and some of its conversations are damaged."""
+
+    def __init__(self, session_keys: list[str], reason: str) -> None:
+        super().__init__(session_keys, reason)
+        self.session_keys, self.reason = session_keys, reason
+
+    def __str__(self) -> str:
+        first, *more = self.session_keys
+        others = f" So are {len(more):,} more." if more else ""
+        return (
+            f"The export is written, but {first!r} is damaged. {self.reason}{others} An import "
+            "takes every sound conversation. Run `transcript verify` to find all the damage."
+        )
+
+
 class ReadOnly(StoreError):
     """A write was asked of a store that cannot be written."""
 

@@ -283,14 +283,16 @@ async def test_an_unset_shell_variable_does_not_widen_a_removal(store, location,
     assert await stored(store) == exchange(0)
 
 
-async def test_a_damaged_entry_gets_one_line_and_no_export(store, call, tmp_path):
+async def test_a_damaged_entry_gets_one_line_and_the_export_is_kept(store, call, tmp_path):
     await fill(store, 1)
     await run_sql(store, "UPDATE transcript_entries SET body = '{oops' WHERE seq = 2")
-    for line in ("show chat", "stats chat", f"export chat -o {tmp_path}/a.jsonl"):
+    await fill(store, 1, key="sound")
+    codes = {"show chat": 1, "stats chat": 1, f"export --all -o {tmp_path}/a.jsonl": 6}
+    for line, code in codes.items():
         failed = await call(line)
-        assert (failed.exit_code, failed.stderr.count("\n")) == (1, 1), line
+        assert (failed.exit_code, failed.stderr.count("\n")) == (code, 1), line
         assert "transcript verify" in failed.stderr
-    assert not (tmp_path / "a.jsonl").exists()
+    assert '"session_key":"sound"' in (tmp_path / "a.jsonl").read_text()
 
 
 async def test_a_conversation_with_only_a_draft_is_pointed_to_and_can_be_exported(store, call):

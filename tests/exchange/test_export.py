@@ -6,7 +6,8 @@ from sqlalchemy import select
 from tests.exchange.files import jsonl, log, run
 from tests.support.messages import exchange, user
 from tests.support.secrets import SECRET, holders
-from transcript import Replacement, Store
+from tests.support.stores import run_sql
+from transcript import Replacement, Store, StoreError
 from transcript.db import schema
 from transcript.exchange import dump, export, session_keys
 from transcript.log.calls import Sent
@@ -157,3 +158,37 @@ async def test_a_value_that_would_break_reading_is_refused(store, source, tmp_pa
     [result] = await run(store, jsonl(path, records))
     assert (result.status, "is damaged" in result.reason) == ("refused", True)
     assert await session_keys(store) == []
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE transcript_entries SET body = '{oops' WHERE seq = 2 AND conversation_id = 1",
+        "DELETE FROM transcript_entries WHERE seq = 2 AND conversation_id = 1",
+        "DELETE FROM transcript_turns WHERE conversation_id = 1",
+        "UPDATE transcript_conversations SET metadata = '{oops' WHERE id = 1",
+        "UPDATE transcript_entries SET body = CAST(x'ff' AS TEXT)"
+        " WHERE seq = 2 AND conversation_id = 1",
+    ],
+    ids=["body", "entry", "turns", "metadata", "unreadable"],
+)
+async def test_a_damaged_conversation_is_named_and_costs_no_other(source, store, tmp_path, damage):
+    await run_sql(source, damage)
+
+    with pytest.raises(StoreError, match="'chat'") as raised:
+        await saved(source, tmp_path / "a.jsonl")
+
+    results = await run(store, tmp_path / "a.jsonl")
+    assert [each.status for each in results] == ["refused"] + ["imported"] * 3
+    assert raised.value.session_keys == ["chat"]
+    assert await log(store, "chat/fork") == await log(source, "chat/fork")
+    records = [json.loads(line) for line in (tmp_path / "a.jsonl").read_bytes().splitlines()]
+    kept = [each.get("body") or each.get("metadata") for each in records]
+    assert ("{oops" in kept) == ("{oops" in damage)
+
+
+async def test_damage_to_what_stays_behind_does_not_trouble_an_export(source, tmp_path):
+    await source.index()
+    await run_sql(source, "UPDATE transcript_consumers SET position = 999")
+    assert (await source.verify("chat")).problems
+    await saved(source, tmp_path / "a.jsonl")

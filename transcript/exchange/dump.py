@@ -16,10 +16,10 @@ from transcript import limits
 from transcript.db import schema
 from transcript.db.paging import Paged
 from transcript.db.query import Query
-from transcript.errors import StoreError
+from transcript.errors import DamagedExport, StoreError
 from transcript.exchange.files import parse_line
 from transcript.exchange.steps import Problem
-from transcript.log import inputs
+from transcript.log import inputs, verify
 from transcript.log.prefixes import under
 from transcript.messages.codec import encode
 from transcript.models import Json
@@ -78,48 +78,67 @@ async def export(store: Store, keys: Iterable[str], out: IO[bytes]) -> int:
     """Write conversations as JSONL that `import_paths` restores, and return how many.
 
     Each is read on one snapshot, and spooled so that a slow reader of `out` never holds that.
+    Damage stops nothing: all that can be read is written, and then `DamagedExport` is raised.
     """
     wanted, written = [inputs.session_key(key) for key in keys], 0
+    damage: dict[str, str] = {}
     out.write(_line({"type": FORMAT, "version": VERSION, "conversations": len(wanted)}))
     with TemporaryFile() as spool:
         for key in wanted:
-            written += await store.backend.read(_dump, key, spool)
+            spool.seek(0)
+            spool.truncate()
+            try:
+                reason = await store.backend.read(_dump, key, spool)
+            except StoreError as error:
+                if type(error) is not StoreError:  # an outage says nothing about what is stored
+                    raise
+                reason = str(error)
+            if reason:
+                damage[key] = reason
+            written += spool.tell() > 0
             spool.seek(0)
             while chunk := spool.read(limits.MIB):
                 out.write(chunk)
                 await asyncio.sleep(0)
     out.write(_line({"type": "end-of-export"}))
+    if damage:
+        raise DamagedExport([*damage], next(iter(damage.values())))
     return written
 
 
-def _dump(connection: Connection, key: str, spool: IO[bytes]) -> bool:
-    spool.seek(0)
-    spool.truncate()
+def _dump(connection: Connection, key: str, spool: IO[bytes]) -> str | None:
+    """Returns what is damaged, which an import would otherwise be the first to tell."""
     if (found := _CONVERSATION.first(connection, key=key)) is None:
-        return False
-    row = dict(zip(_c.keys(), found, strict=True))
+        return None
+    damage, count = None, 0
+    for record in _records(connection, dict(zip(_c.keys(), found, strict=True))):
+        line = _line(record)
+        if isinstance(parse_line(0, line), Problem):
+            damage = damage or f"A record of type {record['type']!r} cannot be read."
+            line = _line(record, as_text=True)
+        spool.write(line)
+        count += record["type"] in TABLES
+    spool.write(_line({"type": "end", "rows": count}))
+    exported = (each.text for each in verify.problems(connection, key) if each.check != "state")
+    return damage or next(exported, None)
+
+
+def _records(connection: Connection, row: Json) -> Iterator[Json]:
     parent = _PARENT.first(connection, id=row["parent_id"])
     named = parent and {"session_key": parent[0], "nonce": parent[1]}
-    spool.write(_line({"type": "conversation", **row, "parent": named}))
-    count = 0
+    yield {"type": "conversation", **row, "parent": named}
     for name, records in _RECORDS.items():
         for each in records.of(connection, row["id"]):
-            line = _line({"type": name, **each})
-            if isinstance(parse_line(0, line), Problem):  # or it would fail only when it is needed
-                raise StoreError(
-                    f"{key!r} has a damaged {name}, so its export could not be imported. "
-                    "Run `transcript verify`."
-                )
-            spool.write(line)
-            count += 1
-    spool.write(_line({"type": "end", "rows": count}))
-    return True
+            yield {"type": name, **each}
 
 
-def _line(row: Json) -> bytes:
-    """Stored JSON is copied in as it stands."""
+def _line(row: Json, *, as_text: bool = False) -> bytes:
+    """Stored JSON is copied in as it stands or, so that damage spoils no other line, as text."""
     plain = {name: row[name] for name in row if name not in _NOT_PLAIN}
-    stored = [f',"{name}":{row[name] or "null"}' for name in JSON_COLUMNS if name in row]
+    bodies = {name: row[name] for name in JSON_COLUMNS if name in row}
+    if as_text:
+        plain, bodies = plain | bodies, {}
+    stored = [f',"{name}":{body or "null"}' for name, body in bodies.items()]
     line = f"{encode(plain)[0][:-1]}{''.join(stored)}}}\n"
     if line.isascii() and "\x7f" not in line:  # told many times sooner than by the pattern
         return line.encode()

@@ -29,7 +29,7 @@ _KEYS = ("session_key", "forked_from", "parent_key")
 _COUNTED = {"message": "messages", "compaction": "compactions", "reset": "resets", "note": "notes"}
 # Readers rely on these, and print them as they stand.
 _CHOICES = {"kind": get_args(Kind), "role": get_args(Role)}
-_AGAIN = "Export it again."
+_AGAIN = "Export it again, from a store that passes `transcript verify`."
 
 _c = schema.conversations.c
 _ADOPT = Query(

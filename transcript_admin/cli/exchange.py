@@ -137,7 +137,7 @@ def export(
         raise click.UsageError("A message list holds one conversation. Give its key alone.")
 
     async def job(store: "Store") -> int:
-        from transcript import exchange
+        from transcript import DamagedExport, exchange
         from transcript_admin.cli.documents import FORMATS
         from transcript_admin.reports.entries import require
 
@@ -148,11 +148,15 @@ def export(
         if not wanted:
             raise Failure("No conversation matches. See `transcript list`.", Exit.NOT_FOUND)
         with _opened(output) as out:
-            if form == "jsonl":
+            if form != "jsonl":
+                async for text in FORMATS[form](store, wanted):
+                    out.write(text.encode())
+                return len(wanted)
+            try:
                 return await exchange.export(store, wanted, out)
-            async for text in FORMATS[form](store, wanted):
-                out.write(text.encode())
-        return len(wanted)
+            except DamagedExport as error:  # the file stays, since it holds all the rest
+                damage = str(error)
+        raise Failure(damage, Exit.PROBLEMS)
 
     count = with_store(job)
     if output and wants_json():
