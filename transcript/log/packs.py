@@ -71,14 +71,11 @@ class Folded(Pack):
         return self._beside(self.sizes)
 
     def messages(self) -> list[Message]:
-        messages: list[Message] = []
-        with suppress(ValueError):
-            messages = _objects.decode_lines(self._bodies)
-        if len(messages) != self._count:  # a lone surrogate or damage, which `decode` can tell
-            return super().messages()
-        for index, body in self.large.items():
-            messages[index] = decode(body)
-        return messages[: len(self.sizes)]
+        if not self.large:
+            with suppress(ValueError):  # a lone surrogate or damage, which `decode` can tell
+                if len(messages := _objects.decode_lines(self._bodies)) == self._count:
+                    return messages[: len(self.sizes)]
+        return super().messages()
 
     def _rows(self) -> list[Row]:
         with suppress(UnicodeDecodeError):
