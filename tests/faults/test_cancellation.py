@@ -4,7 +4,6 @@ Leases here last an hour, so a retry that had to wait one out would fail.
 """
 
 import asyncio
-from contextlib import suppress
 from itertools import count
 
 import pytest
@@ -17,7 +16,7 @@ from tests.support.agents import Spy, bulky, remembered, run
 from tests.support.cancelling import ALWAYS, PATIENCE, at_every_await, nothing_left
 from tests.support.messages import calls, exchange, reply, result, tool_turn, user
 from tests.support.stores import fill, messages_of, stored, until
-from transcript import DraftBusy, Store
+from transcript import Store
 
 HOUR = 3600
 WAYS = {
@@ -87,17 +86,12 @@ async def test_a_commit_is_whole_or_absent_and_its_retry_stores_it_once(
     whole = ([] if commit is replacing else exchange(0)) + tool_turn(1)
 
     async def trial(plan, key):
-        async def retried():
-            with suppress(DraftBusy):  # a cancelled admission is still giving its lease back
-                await commit(store, key)
-                return True
-
         await fill(store, 1, key=key)
 
         await plan.run(commit(store, key))
 
         assert await stored(other, key) in (exchange(0), whole)
-        await until(retried)
+        await commit(store, key)
         assert await stored(other, key) == whole
         assert await other.drafts.get(key) is None
 

@@ -257,6 +257,20 @@ async def test_a_cancelled_admission_gives_its_lease_back(store):
     assert (await admit(store)).messages == INPUT
 
 
+@pytest.mark.parametrize("cancelled", ["admission", "release"])
+async def test_a_retry_just_after_a_cancellation_does_not_meet_its_own_lease(store, cancelled):
+    for conversation in "abcde":
+        first = admit(store, conversation=conversation)
+        task = asyncio.create_task(first if cancelled == "admission" else (await first).release())
+        await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+
+        attempt = await admit(store, conversation=conversation)
+
+        assert (await attempt.commit()).messages == INPUT
+
+
 async def test_a_cancelled_step_is_stored_once_by_its_retry(store):
     attempt = await admit(store)
     steps = [reply(str(n)) for n in range(6)]

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import threading
 import tracemalloc
 from contextlib import asynccontextmanager, closing
@@ -13,6 +14,7 @@ from tests.support.messages import reply, user
 from tests.support.stores import fill, stored, until
 from transcript import Busy, Replacement, Store, limits
 from transcript.db.write_lock import WriteLock
+from transcript.log.calls import Sent
 
 ROOM, LARGE = 2 * limits.MIB, 250_000
 
@@ -57,13 +59,22 @@ async def drained(store):
     assert store.backend.writing.bytes == 0
 
 
-@pytest.mark.parametrize(
-    "kind", ["turn", "metadata", "admission", "step", "note", "rewrite", "summary"]
-)
-async def test_large_writes_whose_callers_gave_up_still_count(store, location, monkeypatch, kind):
+OUTLIVING = ["turn", "metadata", "admission", "step"]  # PostgreSQL drops others with their callers
+
+
+@pytest.mark.parametrize("kind", [*OUTLIVING, "note", "rewrite", "summary", "state", "call"])
+async def test_large_writes_count_for_as_long_as_they_wait(store, location, monkeypatch, kind):
     monkeypatch.setattr(limits, "WAITING_BYTES", ROOM)
     entry = (await fill(store, 1))[1]
     attempt = await store.drafts.admit("chat", [user("go")], advancement_key="k")
+    target = (await store.window("chat")).target
+    chats = [f"chat-{number}" for number in range(100 if kind == "admission" else 0)]
+    await asyncio.gather(*(fill(store, 1, key=chat) for chat in chats))
+
+    async def save(text):
+        state = store.consumers.state(target, "owner")
+        state.put("text", text)
+        await state.save()
 
     def write(number):
         text, key = str(number).ljust(LARGE, "x"), str(number)
@@ -72,13 +83,27 @@ async def test_large_writes_whose_callers_gave_up_still_count(store, location, m
             "metadata": lambda: store.commit_turn(
                 "chat", [user("hi")], advancement_key=key, metadata={"text": text}
             ),
-            "admission": lambda: store.drafts.admit("chat", [user(text)], advancement_key=key),
+            "admission": lambda: store.drafts.admit(
+                chats[number], [user(text)], advancement_key=key
+            ),
             "step": lambda: attempt.add([reply(text)]),
             "note": lambda: store.add_note("chat", {"text": text}),
             "rewrite": lambda: store.rewrite_transcript_entries(
                 "chat", [Replacement(entry.id, reply(text))]
             ),
             "summary": lambda: store.create_successor("chat", summary=text),
+            "state": lambda: save(text),
+            "call": lambda: store.calls.start(
+                target,
+                [Sent(json.dumps(user(text)), None)],
+                advancement_key=key,
+                engine="e",
+                model=None,
+                tokens=1,
+                budget=1,
+                system_prompt=None,
+                tools=[],
+            ),
         }[kind]()
 
     async with stalled(location):
@@ -89,8 +114,16 @@ async def test_large_writes_whose_callers_gave_up_still_count(store, location, m
             held = tracemalloc.get_traced_memory()[0]
         finally:
             tracemalloc.stop()
-        assert refused == 100 - ROOM // LARGE
         assert held < 5 * ROOM
+        if kind in OUTLIVING or store.backend.name == "sqlite":
+            assert refused == 100 - ROOM // LARGE
+        else:
+            waiting = [asyncio.ensure_future(write(number)) for number in range(20)]
+            await asyncio.sleep(0)
+            assert sum(each.done() for each in waiting) == 20 - ROOM // LARGE
+            for each in waiting:
+                each.cancel()
+            await asyncio.gather(*waiting, return_exceptions=True)
         assert len(await stored(store)) == 2
     await drained(store)
 
@@ -139,3 +172,30 @@ async def test_sqlite_does_not_run_a_read_whose_caller_has_gone(sqlite_path):
         await drained(store)
 
     assert ran == []
+
+
+async def test_a_write_larger_than_the_backlog_is_taken_when_it_is_alone(store, monkeypatch):
+    monkeypatch.setattr(limits, "WAITING_BYTES", 100)
+    await store.commit_turn("chat", [user("x" * 200)], advancement_key="k")
+    assert len(await stored(store)) == 1
+
+
+async def test_a_reset_that_was_given_up_never_lands_after_a_later_turn(store, location):
+    await fill(store, 1)
+    async with stalled(location):
+        await offer(lambda _: store.reset("chat"), 1)
+        # It is either first in SQLite's one queue, or gone.
+        assert store.backend.writing.operations == (store.backend.name == "sqlite")
+        later = asyncio.create_task(store.commit_turn("chat", [user("new")], advancement_key="k"))
+    await later
+    await drained(store)
+    assert (await store.window("chat")).messages[-1:] == [user("new")]
+
+
+async def test_sqlite_writes_in_the_order_asked(sqlite_path):
+    async with Store.open(sqlite_path) as store:
+        await fill(store, 1)
+        await asyncio.gather(
+            store.reset("chat"), store.commit_turn("chat", [user("new")], advancement_key="k")
+        )
+        assert (await store.window("chat")).messages == [user("new")]

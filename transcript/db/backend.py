@@ -88,8 +88,10 @@ class Backend(ABC):
         """Run on one snapshot or, with `snapshot=False`, on one for each statement."""
 
     @abstractmethod
-    async def write(self, operation: Callable[[Connection, *Args], T], *args: *Args) -> T:
-        """Run in a transaction, and return once it is on disk."""
+    async def write(
+        self, operation: Callable[[Connection, *Args], T], *args: *Args, size: int = 0
+    ) -> T:
+        """Run in a transaction, and return once it is on disk. Meanwhile it holds `size` bytes."""
 
     @abstractmethod
     async def maintain(self, operation: Callable[[Connection, *Args], T], *args: *Args) -> T:

@@ -13,7 +13,9 @@ class Backlog:
 
     def enter(self, size: int = 0) -> None:
         too_many = self.operations >= limits.WAITING_OPERATIONS
-        if too_many or self.bytes + size > limits.WAITING_BYTES:
+        # One that is too large by itself is let in alone, or no retry would ever help it.
+        too_large = size and self.bytes and self.bytes + size > limits.WAITING_BYTES
+        if too_many or too_large:
             raise Busy(
                 f"{self.operations:,} {self._of} are waiting, with {self.bytes // limits.MIB} MiB. "
                 "Retry once some have been answered."

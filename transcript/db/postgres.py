@@ -92,12 +92,14 @@ class Postgres(Backend):
         finally:
             self.reading.leave()
 
-    async def write(self, operation: Callable[[Connection, *Args], T], *args: *Args) -> T:
-        self.writing.enter()
+    async def write(
+        self, operation: Callable[[Connection, *Args], T], *args: *Args, size: int = 0
+    ) -> T:
+        self.writing.enter(size)
         try:
             return await self._write(operation, *args)
         finally:
-            self.writing.leave()
+            self.writing.leave(size)
 
     async def _write(self, operation: Callable[[Connection, *Args], T], *args: *Args) -> T:
         deadline = self._loop.time() + self.timeout

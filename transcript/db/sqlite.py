@@ -67,31 +67,34 @@ class SQLite(Backend):
         self._reads.put(Job(future, operation, args, "BEGIN" if snapshot else None))
         return await future
 
-    async def write(self, operation: Callable[[Connection, *Args], T], *args: *Args) -> T:
-        result: T = await self._submit(operation, args, None)
+    async def write(
+        self, operation: Callable[[Connection, *Args], T], *args: *Args, size: int = 0
+    ) -> T:
+        result: T = await self._submit(operation, args, size)
         return result
 
     async def maintain(self, operation: Callable[[Connection, *Args], T], *args: *Args) -> T:
-        result: T = await self._submit(operation, args, None, begin=None)
+        result: T = await self._submit(operation, args, 0, begin=None)
         return result
 
     async def commit(
         self, turn: NewTurn, operation: Callable[[Connection, NewTurn], T]
     ) -> T | Appended:
-        result: T | Appended = await self._submit(operation, (turn,), turn)
+        result: T | Appended = await self._submit(operation, (turn,), turn.weight, turn)
         return result
 
     def _submit(
         self,
         operation: Callable[..., Any],
         args: tuple[Any, ...],
-        turn: NewTurn | None,
+        size: int,
+        turn: NewTurn | None = None,
         begin: str | None = "BEGIN IMMEDIATE",
     ) -> asyncio.Future[Any]:
         self.check(writing=True)
-        self.writing.enter(turn.weight if turn else 0)
+        self.writing.enter(size)
         future = self._loop.create_future()
-        self._writes.put(Job(future, operation, args, begin, turn))
+        self._writes.put(Job(future, operation, args, begin, turn, size))
         if not self._unanswered:
             self._asked_at = time.monotonic()
         self._unanswered += 1
@@ -139,8 +142,9 @@ class SQLite(Backend):
 
 
 def _settle(outcomes: list[Outcome], backlog: Backlog) -> None:
-    for (future, _, _, _, turn), result, error in outcomes:
-        backlog.leave(turn.weight if turn else 0)
+    for job, result, error in outcomes:
+        backlog.leave(job.size)
+        future = job.future
         if future.cancelled():
             continue
         if error is None:

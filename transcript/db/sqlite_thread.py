@@ -31,6 +31,7 @@ class Job(NamedTuple):
     args: tuple[Any, ...]
     begin: str | None
     turn: NewTurn | None = None  # if it is a commit
+    size: int = 0  # what it counts for in its backlog
 
 
 Outcome = tuple[Job, Any, BaseException | None]

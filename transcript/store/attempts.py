@@ -18,9 +18,8 @@ from transcript.log.ids import new_nonce
 from transcript.log.inputs import Place
 from transcript.messages.codec import decode
 from transcript.models import CommitResult, Draft, Message
-from transcript.store import leases
-from transcript.store.commits import Commits, new_turn
-from transcript.store.leases import LEASE
+from transcript.store.commits import commit, new_turn
+from transcript.store.leases import LEASE, Leases, renewing
 
 
 class Attempt:
@@ -30,9 +29,9 @@ class Attempt:
     """
 
     def __init__(
-        self, backend: Backend, commits: Commits, claim: Claim, start: NewTurn | CommitResult
+        self, backend: Backend, leases: Leases, claim: Claim, start: NewTurn | CommitResult
     ) -> None:
-        self._backend, self._commits, self._claim = backend, commits, claim
+        self._backend, self._leases, self._claim = backend, leases, claim
         self._order = asyncio.Lock()
         self.result: CommitResult | None = None
         if isinstance(start, CommitResult):
@@ -99,13 +98,14 @@ class Attempt:
 
     def renewing(self) -> AbstractContextManager[None]:
         """Keep the lease for the length of a `with` block."""
-        return leases.renewing(self.renew, self._claim.lease / 1e6)
+        return renewing(self.renew, self._claim.lease / 1e6)
 
     async def release(self) -> None:
         """End this attempt, and leave the draft for the next."""
         if self.result is None:
-            release = self._backend.write(drafts.release, self.session_key, self._claim.token)
-            await leases.let_go(self._backend, release)
+            key, token = self.session_key, self._claim.token
+            release = partial(self._backend.write, drafts.release, key, token)
+            await self._leases.give_back(key, release)
 
     async def commit(self, last_step: Iterable[Any] | None = None) -> CommitResult:
         """Move the draft into the log, with `last_step` if given, in one transaction."""
@@ -114,7 +114,7 @@ class Attempt:
             if self.result is None:
                 turn = replace(self._turn, records=self._turn.records + step)
                 _check_size(turn.records)
-                self.result = await self._commits.commit(turn)
+                self.result = await commit(self._backend, turn)
             return self.result
 
     async def abort(self) -> CommitResult:
@@ -142,8 +142,8 @@ def _check_size(records: list[Record]) -> None:
 class Drafts:
     """`store.drafts`. A conversation has at most one draft, which readers do not see."""
 
-    def __init__(self, backend: Backend, commits: Commits) -> None:
-        self._backend, self._commits = backend, commits
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._leases = backend, Leases(backend)
 
     async def admit(
         self,
@@ -170,9 +170,7 @@ class Drafts:
             turn.session_key,
             lease,
             interrupt,
-            lambda claim: self._backend.carry(
-                turn.weight, partial(self._backend.write, drafts.admit, turn, claim)
-            ),
+            lambda claim: self._backend.write(drafts.admit, turn, claim, size=turn.weight),
         )
 
     async def resume(
@@ -212,9 +210,9 @@ class Drafts:
         write: Callable[[Claim], Coroutine[Any, Any, NewTurn | CommitResult]],
     ) -> Attempt:
         claim = Claim(new_nonce(), round(inputs.seconds(lease, "lease") * 1e6), bool(interrupt))
-        start = await leases.take(
-            self._backend,
+        start = await self._leases.take(
+            session_key,
             partial(write, claim),
             partial(self._backend.write, drafts.release, session_key, claim.token),
         )
-        return Attempt(self._backend, self._commits, claim, start)
+        return Attempt(self._backend, self._leases, claim, start)

@@ -84,7 +84,10 @@ class Calls:
             _wrapped(tools),
             messages,
         )
-        number, built_on = await self._backend.write(calls.start, start, base)
+        # A stored message is shared with its window, so only the others weigh on the backlog.
+        size = sum([len(each.body) for each in messages if each.source is None])
+        size += len(start.system_prompt or "") + len(start.tools or "")
+        number, built_on = await self._backend.write(calls.start, start, base, size=size)
         call = OpenCall(key, number, nonce, model)
         depth = previous.depth + 1 if previous and built_on else 0
         self._previous[key] = _Previous(call, depth, hashes)

@@ -33,13 +33,9 @@ def new_turn(
     )
 
 
-class Commits:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-
-    async def commit(self, turn: NewTurn) -> CommitResult:
-        size = sum([record.size for record in turn.records])
-        with telemetry.span("commit", turn.session_key) as about:
-            result = turns.receipt(turn, await self._backend.commit(turn, turns.commit))
-            about.update(outcome=result.status, messages=len(turn.records), bytes=size)
-            return result
+async def commit(backend: Backend, turn: NewTurn) -> CommitResult:
+    size = sum([record.size for record in turn.records])
+    with telemetry.span("commit", turn.session_key) as about:
+        result = turns.receipt(turn, await backend.commit(turn, turns.commit))
+        about.update(outcome=result.status, messages=len(turn.records), bytes=size)
+        return result

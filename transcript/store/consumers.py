@@ -37,12 +37,13 @@ class Lease:
         self, replacements: Iterable[Replacement]
     ) -> RewriteResult:
         planned = rewrites.changes(replacements)
-        result = await self._backend.write(consumers.rewrite, self._hold, planned)
+        size = sum([change.size for change in planned])
+        result = await self._backend.write(consumers.rewrite, self._hold, planned, size=size)
         self.rewrites += result.changed
         return result
 
     async def _save(self, read: SessionTarget, changes: Changes) -> None:
-        await self._backend.write(consumers.save, self._hold, read, changes)
+        await self._backend.write(consumers.save, self._hold, read, changes, size=_size(changes))
 
 
 @dataclass(slots=True)
@@ -64,6 +65,7 @@ class Consumers:
 
     def __init__(self, store: "Store") -> None:
         self._store, self._backend = store, store.backend
+        self._leases = leases.Leases(store.backend)
 
     async def catch_up(
         self,
@@ -96,7 +98,9 @@ class Consumers:
                         return
                     last = turn
                 changes, go_on = work.state.changes, left is None or left > 0
-                batch = await self._backend.write(consumers.advance, hold, batch, changes, go_on)
+                batch = await self._backend.write(
+                    consumers.advance, hold, batch, changes, go_on, size=_size(changes)
+                )
                 progress.last = last or progress.last
 
         return await self._hold(conversation, name, deliver, lease, eager, with_turns=True)
@@ -120,7 +124,9 @@ class Consumers:
                 await self._fail(hold, progress, batch._replace(through=0), {}, error)
                 return
             changes = work.state.changes
-            await self._backend.write(consumers.finish, hold, batch, changes, work.rewrites)
+            await self._backend.write(
+                consumers.finish, hold, batch, changes, work.rewrites, size=_size(changes)
+            )
 
         return await self._hold(conversation, name, once, lease, eager, with_turns=False)
 
@@ -128,7 +134,7 @@ class Consumers:
         """An owner's state outside any lease, for changes derived from the log as of `read`."""
 
         async def write(read: SessionTarget, changes: Changes) -> None:
-            await self._backend.write(state.save, read, owner, changes)
+            await self._backend.write(state.save, read, owner, changes, size=_size(changes))
 
         return State(self._backend, read, inputs.key(owner, "owner"), write)
 
@@ -163,7 +169,7 @@ class Consumers:
         write = self._backend.write
         claim = partial(write, consumers.claim, hold, eager, with_turns)
         release = partial(write, consumers.release, hold)
-        consumer, batch = await leases.take(self._backend, claim, release)
+        consumer, batch = await self._leases.take((key, name), claim, release)
         progress = Progress(consumer, ran=batch is not None)
         telemetry.lag(name, consumer.lag)
         if batch is None:
@@ -183,7 +189,7 @@ class Consumers:
                     await self._fail(hold, progress, batch._replace(through=0), {}, error)
                 about["outcome"] = "failed" if progress.error else "done"
         except BaseException as error:
-            await leases.let_go(self._backend, release())
+            await self._leases.give_back((key, name), release)
             if isinstance(error, StaleTarget):  # a rewrite overtook it, and nothing landed
                 return await self._hold(
                     key, name, work, lease, eager, with_turns=with_turns, again=True
@@ -198,5 +204,11 @@ class Consumers:
         if isinstance(error, LeaseLost):
             raise error
         reason = inputs.error_text(error)
-        progress.consumer = await self._backend.write(consumers.fail, hold, done, changes, reason)
+        progress.consumer = await self._backend.write(
+            consumers.fail, hold, done, changes, reason, size=_size(changes)
+        )
         progress.error = error
+
+
+def _size(changes: Changes) -> int:
+    return sum([len(value.body) for value in changes.values() if value])

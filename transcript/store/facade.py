@@ -1,24 +1,14 @@
 """`Store`, the one object that callers need."""
 
 import asyncio
-from collections.abc import (
-    AsyncIterator,
-    Callable,
-    Collection,
-    Coroutine,
-    Generator,
-    Iterable,
-    Mapping,
-)
+from collections.abc import AsyncIterator, Collection, Coroutine, Generator, Iterable, Mapping
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Self
 
-from sqlalchemy import Connection
-
 from transcript import limits
 from transcript.db import backup, upkeep
-from transcript.db.backend import Args, Backend, T
+from transcript.db.backend import Backend
 from transcript.db.location import Location, backend_for
 from transcript.db.migrate import ensure_schema
 from transcript.errors import InvalidInput
@@ -62,7 +52,7 @@ from transcript.models import (
 from transcript.store import checks
 from transcript.store.attempts import Drafts
 from transcript.store.calls import Calls
-from transcript.store.commits import Commits, new_turn
+from transcript.store.commits import commit, new_turn
 from transcript.store.consumers import Consumers
 from transcript.store.erasure import Erasure
 from transcript.store.index import Index
@@ -82,9 +72,8 @@ class Store:
     def __init__(self, backend: Backend, token_counter: TokenCounter) -> None:
         self.backend = backend
         self.token_counter = token_counter
-        self._commits = Commits(backend)
         self._windows = Windows(backend, token_counter)
-        self.drafts = Drafts(backend, self._commits)
+        self.drafts = Drafts(backend)
         self.consumers = Consumers(self)
         self.work = Work(backend)
         self.calls = Calls(backend)
@@ -153,9 +142,10 @@ class Store:
         `after_key` names the last turn that the writer saw ("" for none), and raises
         `TurnConflict` if another came since. `replaces` retracts that turn and later ones.
         """
-        return await self._commits.commit(
-            new_turn(conversation, messages, advancement_key, after_key, replaces, metadata, pinned)
+        turn = new_turn(
+            conversation, messages, advancement_key, after_key, replaces, metadata, pinned
         )
+        return await commit(self.backend, turn)
 
     async def add_note(
         self, conversation: Place, note: Mapping[str, Any], *, advancement_key: str | None = None
@@ -164,18 +154,12 @@ class Store:
         key = inputs.optional_key(advancement_key)
         body, size = inputs.body(codec.plain(note, "note"), "The note")
         target = inputs.target(conversation)
-        return await self._write(size, notes.add, target, codec.decode(body), key)
+        return await self.backend.write(notes.add, target, codec.decode(body), key, size=size)
 
     async def update_metadata(self, conversation: Place, changes: Mapping[str, Any]) -> Json:
         """Merge into the conversation's metadata, where None removes a name. Returns the whole."""
         target, (own, size) = inputs.target(conversation), _own(changes)
-        return await self._write(size, conversations.update_metadata, target, own)
-
-    async def _write(
-        self, size: int, operation: Callable[[Connection, *Args], T], *args: *Args
-    ) -> T:
-        """A write of `size` bytes of the caller's."""
-        return await self.backend.carry(size, lambda: self.backend.write(operation, *args))
+        return await self.backend.write(conversations.update_metadata, target, own, size=size)
 
     # Reading
 
@@ -295,7 +279,7 @@ class Store:
         """Replace messages, all or none. Ids and positions stay, and old revisions are kept."""
         target, planned = inputs.target(conversation), rewrites.changes(replacements)
         size = sum([change.size for change in planned])
-        return await self._write(size, rewrites.rewrite, target, planned)
+        return await self.backend.write(rewrites.rewrite, target, planned, size=size)
 
     async def revisions(self, conversation: Place, entry_id: str) -> list[Revision]:
         """Every revision of an entry, from the first to the current one."""
@@ -336,7 +320,9 @@ class Store:
             raise InvalidInput("The summary is not text, or is blank. For none, use reset().")
         target, (own, size) = inputs.target(conversation), _own(metadata)
         new = sessions.Compaction(summary, first_kept_entry_id, own)
-        return await self._write(size + len(summary), sessions.create_successor, target, new)
+        return await self.backend.write(
+            sessions.create_successor, target, new, size=size + len(summary)
+        )
 
     async def reset(
         self,
@@ -348,7 +334,7 @@ class Store:
         """Start an empty session, aborting any draft first. A key makes it safe to retry."""
         target, key = inputs.target(conversation), inputs.optional_key(advancement_key)
         own, size = _own(metadata)
-        return await self._write(size, sessions.reset, target, own, key)
+        return await self.backend.write(sessions.reset, target, own, key, size=size)
 
     async def retract(self, conversation: Place, *, from_entry_id: str) -> int:
         """Hide a message and those that follow it, deleting nothing. Returns how many."""
@@ -369,13 +355,13 @@ class Store:
     ) -> Conversation:
         """Copy a conversation to a new key: all of it, or through the end of one turn."""
         own = inputs.metadata(metadata)
-        return await self._write(
-            len(own or ""),
+        return await self.backend.write(
             forks.fork,
             inputs.target(conversation),
             inputs.key(child, "session key"),
             inputs.optional_key(through_key, "through_key"),
             own,
+            size=len(own or ""),
         )
 
     async def delete(

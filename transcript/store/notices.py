@@ -19,7 +19,8 @@ class Notices:
     ) -> None:
         """Post or renew a notice. With `live_for=0` it is withdrawn."""
         names, body = (inputs.key(kind, "kind"), inputs.key(name, "name")), inputs.metadata(details)
-        await self._backend.write(notices.post, *names, body or "{}", round(live_for * 1e6) or -1)
+        body, micros = body or "{}", round(live_for * 1e6) or -1
+        await self._backend.write(notices.post, *names, body, micros, size=len(body))
 
     async def renew(self, kind: str, name: str, *, live_for: float) -> None:
         """Renew or withdraw a notice and leave its details, which an erasure may have changed."""

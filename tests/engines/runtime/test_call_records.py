@@ -102,7 +102,9 @@ async def test_a_turn_of_two_calls_and_a_tool_takes_seven_transactions(store, mo
     write = store.backend.write
     async with Host(store, background=False) as host:
         await host.status()
-        monkeypatch.setattr(store.backend, "write", lambda *a: writes.append(a) or write(*a))
+        monkeypatch.setattr(
+            store.backend, "write", lambda *a, **k: writes.append(a) or write(*a, **k)
+        )
         async with host.turn("chat", "question", advancement_key="turn") as turn:
             await turn.call_model(ScriptedModel(calls("a")))
             await turn.add_result(turn.pending_calls[0], "result")
