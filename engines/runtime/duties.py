@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from engines.errors import UnmetRequirements
-from engines.runtime import delivery, subagents
+from engines.runtime import budgets, delivery, subagents
 from engines.runtime.guard import guarded
 from engines.runtime.scope import Runtime, Scope
 from engines.runtime.settings import Settings
@@ -173,10 +173,10 @@ class Duties:
         return await consumers.catch_up(key, name, apply, lease=runtime.lease, batches=_BATCHES)
 
     async def _scope(self, key: str) -> Scope:
-        """With the budget that the conversation's own host used last, if it has called a model."""
+        """With the budget that the conversation's own host used last, if it has had one."""
         settings = self._settings
-        for call in await self._runtime.store.calls.list(key, limit=1):
-            settings = replace(settings, token_budget=call.budget)
+        if budget := await budgets.last(self._runtime.store, key):
+            settings = replace(settings, token_budget=budget)
         scope = await self._runtime.scope("agent-run", key, settings)
         scope.unattended = True
         return scope

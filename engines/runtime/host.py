@@ -16,8 +16,8 @@ from engines.context.prune import Pruning
 from engines.context.request import Context
 from engines.context.summarise import Summariser
 from engines.contract import CAPABILITIES, Capability, ContextMode, EndReason, EngineTool
+from engines.runtime import budgets, delivery, subagents, tools
 from engines.runtime import compaction as compacting
-from engines.runtime import delivery, subagents, tools
 from engines.runtime.assembly import Assembly
 from engines.runtime.background import Background
 from engines.runtime.compaction import CompactOutcome
@@ -241,7 +241,10 @@ class Host:
             await self._warm_up(scope, first_sight)
         scope.settings = settings
         assembly = Assembly(scope, None, compact=compact and not one_off)
-        return (await assembly.assemble(records, draft)).context
+        context = (await assembly.assemble(records, draft)).context
+        if compact and (scope.engine.in_background or scope.engine.takes_turns):
+            await budgets.note(self.store, scope.target, max(settings.budget, lasting.budget))
+        return context
 
     async def catch_up(self, conversation: Place, **overrides: Unpack[Overrides]) -> None:
         """Give the engine the turns committed straight to the store, and await its maintenance."""

@@ -11,11 +11,11 @@ from transcript.log.entries import SEQ
 from transcript.log.ids import seq_of
 from transcript.models import Json
 
-_OWNER, _NAME = "host", "context"
+OWNER, _NAME = "host", "context"
 
 
 async def load(store: Store, session_key: str) -> Json:
-    stored: Json = await store.consumers.state(SessionTarget(session_key), _OWNER).get(_NAME, {})
+    stored: Json = await store.consumers.state(SessionTarget(session_key), OWNER).get(_NAME, {})
     return stored
 
 
@@ -29,7 +29,7 @@ async def save(store: Store, scene: Scene, marks: Marks, fold: Fold) -> None:
     value: Json = {"marks": [_mark(scene.window, place) for place in marks]}
     if fold.through:
         value |= {"fold": fold, "draft": _identity(scene)}
-    state = store.consumers.state(scene.window.target, _OWNER)
+    state = store.consumers.state(scene.window.target, OWNER)
     state.put(_NAME, value)
     with suppress(Conflict, NotFound):  # the next assembly works it out again
         await state.save()

@@ -39,7 +39,7 @@ _prefix = click.option("--prefix", default="", help="Only keys that begin with t
     type=click.IntRange(1),
     default=128_000,
     show_default=True,
-    help="For conversations that have called no model yet.",
+    help="For conversations that no host has served yet.",
 )
 @_prefix
 @host_options

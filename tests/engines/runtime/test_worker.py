@@ -200,6 +200,20 @@ async def test_a_worker_maintains_within_the_budget_that_the_conversations_host_
     assert budgets == [6000]
 
 
+@pytest.mark.parametrize("by", ["worker", "host"])
+async def test_a_conversation_that_is_only_assembled_is_maintained_within_that_window(local, by):
+    await fill(local, 1)
+    async with Host(local, "lossless", background=by == "host") as host:
+        await host.assemble("chat", context_window=1_000_000)
+        await host.assemble("chat", context_window=4000, compact=False)
+        await host.idle()
+        await fill(local, 12, start=1, make=lambda n: [user(words(10_000, n))])
+        await (host.idle() if by == "host" else once(local, "lossless"))
+
+    maintained = await local.consumers.get("chat", "engine:lossless/maintain")
+    assert not maintained.lag and (await local.window("chat")).summary is None
+
+
 async def test_workers_killed_and_frozen_at_random_apply_each_turn_once(store, location):
     keys, turns = [f"c{n}" for n in range(100)], []
 
