@@ -22,7 +22,6 @@ class Item:
     __slots__ = (
         "_cache",
         "_forms",
-        "_parent",
         "body",
         "counted",
         "facts",
@@ -32,17 +31,17 @@ class Item:
         "value",
     )
 
-    def __init__(self, body: str, cache: "Items", parent: "Item | None" = None) -> None:
+    def __init__(self, body: str, cache: "Items", root: str | None = None) -> None:
         message = decode(body)
         self.body = body
         self.value = message  # only to read
         self.links: Links = links_of(message)
         self.facts: dict[Hashable, Any] = {}  # written by `learn`; a hot loop may read it directly
         self.message: Callable[[], Message] = copier(message)  # gives the caller its own copy
-        self._cache, self._parent = cache, parent
+        self._cache = cache
         self._forms: dict[Hashable, list[Item]] = {}
         self.counted = 0  # written by `tokens`; a hot loop may read it directly
-        self.root: Item = parent.root if parent else self  # the first that it was derived through
+        self.root = root or body  # the body of the first item that it was derived through
 
     def __repr__(self) -> str:
         return f"<Item {self.body[:80]}>"
@@ -53,19 +52,16 @@ class Item:
             self.counted = self._cache.counter(self.message())
         return self.counted
 
-    @property
-    def origin(self) -> "Item":
-        """The item that this one was derived from, or itself."""
-        return self._parent or self
-
     def derive(self, key: Hashable, make: Callable[[Message], list[Message]]) -> list["Item"]:
         """What `make` turns this message into, once for each key. If unchanged, it is this item."""
         forms = self._forms.get(key)
         if forms is None:
             bodies = [encode(plain(each))[0] for each in make(self.message())]
-            made = [self if body == self.body else Item(body, self._cache, self) for body in bodies]
+            made = [
+                self if body == self.body else Item(body, self._cache, self.root) for body in bodies
+            ]
             if len(self._forms) >= _MOST_FORMS:
-                self._forms, self.facts = {}, {}
+                self._forget()
             forms = self._forms.setdefault(key, made)
             self._cache._charge(sum(form._weight() for form in made if form is not self))
         return forms.copy()
@@ -79,6 +75,14 @@ class Item:
             found: _T = self.facts.setdefault(key, find())
             return found
         return fact
+
+    def _forget(self) -> None:
+        """An item may be its own form, and such a cycle would hold its text until a collection."""
+        known, self._forms, self.facts = self._forms, {}, {}
+        for forms in list(known.values()):
+            for form in forms:
+                if form is not self:
+                    form._forget()
 
     def _weight(self) -> int:
         """Roughly its bytes: the text, the decoded message, and all that was derived from it."""
@@ -120,5 +124,7 @@ class Items:
     def _charge(self, size: int) -> None:
         with self._lock:
             if self._used + size > self._room:
+                for unused in self._old.values():
+                    unused._forget()
                 self._old, self._young, self._used = self._young, {}, 0
             self._used += size

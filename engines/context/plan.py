@@ -260,7 +260,7 @@ def _places(items: Sequence[Item], pieces: Sequence[Piece]) -> list[int]:
     if roots[: len(pieces)] == [piece.item.root for piece in pieces]:  # nothing was repaired
         added = [0] * (len(items) - len(pieces))
         return [piece.place if piece.stored else 0 for piece in pieces] + added
-    places: dict[Item, list[int]] = defaultdict(list)
+    places: dict[str, list[int]] = defaultdict(list)
     for piece in reversed(pieces):
         if piece.stored:
             places[piece.item.root].append(piece.place)

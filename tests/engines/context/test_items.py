@@ -1,4 +1,7 @@
+import gc
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -24,7 +27,7 @@ def test_a_form_is_derived_once_and_leads_back():
     item = Items(len).of(note("a"))
     [form] = item.derive("key", lambda _: [note("b")])
     assert item.derive("key", None) == [form]
-    assert form.origin is item.origin is item
+    assert form.root == item.root == item.body
     assert item.derive("same", lambda message: [message]) == [item]
 
 
@@ -35,6 +38,24 @@ def test_a_full_cache_lets_go_of_what_is_unused():
         cache.of(note(str(n)))
         assert cache.of(note("hot")) is hot
     assert cache.of(note("cold")) is not cold
+
+
+def test_what_a_cache_lets_go_is_freed_without_the_cycle_collector():
+    """That runs by the count of objects, so a few large ones can wait for it indefinitely."""
+    cache = Items(len, max_bytes=2**20)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for n in range(200):
+            item = cache.of(note(str(n).ljust(50_000)))
+            [form] = item.derive("longer", lambda message: [message | {"name": "n"}])
+            for each in (item, form):
+                each.learn("same", partial(each.derive, "same", lambda message: [message]))
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert held < 2**21
 
 
 def test_threads_get_the_same_items():
