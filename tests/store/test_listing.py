@@ -145,3 +145,8 @@ async def test_a_long_listing_has_each_once_under_any_writes_and_a_bounded_curso
 
     assert sorted(found) == sorted(names)
     assert found[6:] == sorted(found[6:], key=names.index, reverse=True)
+
+
+async def test_a_huge_number_is_refused_as_a_cursor(store):
+    with pytest.raises(InvalidCursor):
+        await store.conversations(cursor=10**5000)

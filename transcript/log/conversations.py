@@ -1,7 +1,6 @@
 """Describing and listing conversations, and their metadata."""
 
 import re
-import reprlib
 from itertools import accumulate, pairwise
 from math import isqrt
 
@@ -16,6 +15,7 @@ from transcript.log.cursors import tag
 from transcript.log.heads import Head
 from transcript.log.prefixes import under
 from transcript.messages.codec import decode
+from transcript.messages.quoting import brief
 from transcript.models import Conversation, Json, Listing, SessionTarget, to_datetime
 
 RECENT = 1_000  # conversations; a listing's pages are by time until it has given this many
@@ -108,7 +108,7 @@ def _parse(cursor: object, prefix: str) -> tuple[int, set[int]]:
     parsed = _CURSOR.fullmatch(cursor) if isinstance(cursor, str) else None
     if parsed is None or parsed[1] != tag(prefix):
         raise InvalidCursor(
-            f"{reprlib.repr(cursor)} is not a cursor of this listing. "
+            f"{brief(cursor)} is not a cursor of this listing. "
             "Pass the previous page's with the same prefix, or None."
         )
     return int(parsed[2], 16), set(accumulate(int(step, 16) for step in parsed[3].split("-")))
