@@ -49,7 +49,8 @@ async def _on_sqlite(contender: Contender) -> set[Durability]:
     class Watched(sqlite3.Connection):
         def close(self) -> None:
             with suppress(sqlite3.ProgrammingError):  # closed already
-                if self.total_changes:
+                [(_, _, file), *_] = self.execute("PRAGMA database_list")
+                if file and self.total_changes:
                     [level] = self.execute("PRAGMA synchronous").fetchone()
                     [journal] = self.execute("PRAGMA journal_mode").fetchone()
                     setting = f"synchronous={_LEVELS[level]} journal_mode={journal}"

@@ -57,6 +57,7 @@ async def soak(location):
         await cluster.check()
 
     print(f"{'PostgreSQL' if '://' in location else 'SQLite'}, {SECONDS:g} s: {cluster.history}")
+    print("  memory:", {n: round(vitals.growth(samples[n, "memory"]) / MIB, 1) for n in pids})
     for kind in sorted({what for _, what in samples}):
         each = [series for (_, what), series in samples.items() if what == kind]
         most, grown = max(map(max, each)), max(map(vitals.growth, each))

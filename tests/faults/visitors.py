@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import traceback
+from functools import lru_cache
 
 from engines import Host
 from engines.context.items import Items
@@ -12,7 +13,8 @@ from tests.faults import script
 from tests.faults.history import record
 from tests.support.messages import tool_turn
 from transcript import Store, TranscriptError
-from transcript.log import windows
+from transcript.log import ranking, windows
+from transcript.messages import terms
 from transcript.store import backlogs, calls
 
 _running = set()
@@ -23,6 +25,9 @@ def arrive(location, pause, name):
     windows.CACHE_BYTES = backlogs._KEPT_BYTES = 1 << 19
     Items.__init__.__defaults__ = (1 << 19,)
     scope._REMEMBERED = calls._REMEMBERED = 20
+    ranking._REMEMBERED = 500
+    terms._analysed = lru_cache(500)(terms._analysed.__wrapped__)
+    terms._remembered = lru_cache(500)(terms._remembered.__wrapped__)
     if name == "host-0":
         _running.add(asyncio.create_task(_visit(location, pause)))
 

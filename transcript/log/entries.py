@@ -180,7 +180,7 @@ def walk(
     ):
         yield from rows
         after, before = (after, rows[-1][SEQ]) if newest_first else (rows[-1][SEQ], before)
-        limit = min(limit * 4, 4096)
+        limit = min(limit * 4, 4 * _PACK_ROWS)
 
 
 class _Scans(NamedTuple):
