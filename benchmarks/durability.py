@@ -2,8 +2,7 @@
 
 import sqlite3
 from contextlib import suppress
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from benchmarks.bench import Bench, postgres
@@ -44,7 +43,7 @@ async def durability(bench: Bench, kind: type[Contender]) -> Durability:
 
 
 async def _on_sqlite(contender: Contender) -> set[Durability]:
-    seen = set()
+    seen, connect = set(), sqlite3.connect
 
     class Watched(sqlite3.Connection):
         def close(self) -> None:
@@ -57,7 +56,10 @@ async def _on_sqlite(contender: Contender) -> set[Durability]:
                     seen.add(Durability(setting, level >= _LEVELS.index("FULL")))
             super().close()
 
-    with patch("sqlite3.connect", partial(sqlite3.connect, factory=Watched)):
+    def watched(*args: Any, factory: type = sqlite3.Connection, **options: Any) -> Any:
+        return connect(*args, factory=type("Watched", (Watched, factory), {}), **options)
+
+    with patch("sqlite3.connect", watched):
         async with contender:
             await contender.commit("chat", make_turns(1)[0])
     return seen

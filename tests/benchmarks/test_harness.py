@@ -50,7 +50,7 @@ async def test_a_contender_that_syncs_less_is_noticed(tmp_path):
                     "PRAGMA synchronous=NORMAL; CREATE TABLE t (x); INSERT INTO t VALUES (1)"
                 )
 
-    assert (await durability(Bench(tmp_path), Ours)).synced
+    assert await durability(Bench(tmp_path), Ours) == ("synchronous=FULL journal_mode=wal", True)
     assert not (await durability(Bench(tmp_path), Hasty)).synced
 
 

@@ -164,29 +164,27 @@ async def visit(path, *, read_only=False):
         return await visitor.hear()
 
 
-async def test_a_file_that_cannot_be_written_is_refused_to_a_writer_and_open_to_a_reader():
-    with modes.folder_for_anyone() as folder:
-        path = folder / "store.db"
-        await visit(path)
-        path.chmod(0o400)
-        before = contents(folder)
+async def test_a_file_that_cannot_be_written_is_refused_to_a_writer_and_open_to_a_reader(tmp_path):
+    path = tmp_path / "store.db"
+    await visit(path)
+    path.chmod(0o400)
+    before = contents(tmp_path)
 
-        assert isinstance(await visit(path), ReadOnly)
-        assert contents(folder) == before
-        assert await visit(path, read_only=True) == exchange(0)
+    assert isinstance(await visit(path), ReadOnly)
+    assert contents(tmp_path) == before
+    assert await visit(path, read_only=True) == exchange(0)
 
-        path.chmod(0o600)  # the reader's side files took the old mode
-        assert "store.db-wal cannot be written" in str(await visit(path))
+    path.chmod(0o600)  # the reader's side files took the old mode
+    assert "store.db-wal cannot be written" in str(await visit(path))
 
 
-async def test_where_nothing_can_be_written_a_backup_is_read_and_a_store_says_why_not():
-    with modes.folder_for_anyone() as folder:
-        path, copy = folder / "store.db", folder / "copy.db"
-        await visit(path)
-        async with Store.open(path) as store:
-            await store.backup(copy)
-        copy.chmod(0o444)
-        folder.chmod(0o500)
+async def test_where_nothing_can_be_written_a_backup_is_read_and_a_store_says_why_not(tmp_path):
+    path, copy = tmp_path / "store.db", tmp_path / "copy.db"
+    await visit(path)
+    async with Store.open(path) as store:
+        await store.backup(copy)
+    copy.chmod(0o444)
+    tmp_path.chmod(0o500)
 
-        assert await visit(copy, read_only=True) == exchange(0)
-        assert "Only a backup" in str(await visit(path, read_only=True))
+    assert await visit(copy, read_only=True) == exchange(0)
+    assert "Only a backup" in str(await visit(path, read_only=True))

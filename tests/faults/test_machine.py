@@ -78,21 +78,20 @@ async def test_postgresql_outlasts_a_full_disk_under_its_tables():
         await outlasts(server.url, lambda _: machine.no_space(folder))
 
 
-async def test_a_file_made_read_only_refuses_new_writers_until_it_is_writable_again():
-    with modes.folder_for_anyone() as folder:
-        path = folder / "store.db"
-        async with Cluster(str(path), setup=modes.obey_modes, tolerate=[ReadOnly]) as cluster:
+async def test_a_file_made_read_only_refuses_new_writers_until_it_is_writable_again(tmp_path):
+    path = tmp_path / "store.db"
+    async with Cluster(str(path), setup=modes.obey_modes, tolerate=[ReadOnly]) as cluster:
+        await cluster.progress()
+        for _ in range(ROUNDS):
+            path.chmod(0o400)
+            await cluster.progress()  # descriptors that are open keep their rights
+            for name in cluster.names:
+                cluster.kill(name)
+            await refused(cluster, "ReadOnly")
+            assert not cluster.working
+            path.chmod(0o600)
             await cluster.progress()
-            for _ in range(ROUNDS):
-                path.chmod(0o400)
-                await cluster.progress()  # descriptors that are open keep their rights
-                for name in cluster.names:
-                    cluster.kill(name)
-                await refused(cluster, "ReadOnly")
-                assert not cluster.working
-                path.chmod(0o600)
-                await cluster.progress()
-            await cluster.check()
+        await cluster.check()
     print(cluster.history)
 
 

@@ -1,30 +1,23 @@
 """Making the modes of files count, also when the tests run as root."""
 
 import os
-import pwd
-import tempfile
-from contextlib import contextmanager
-from pathlib import Path
+from ctypes import CDLL, c_uint32
 
 from tests.support.stores import fill, stored
 from transcript import Store, TranscriptError
 
+_CAPABILITY_VERSION_3, _CAP_DAC_READ_SEARCH = 0x20080522, 1 << 2
+
 
 def obey_modes(*_):
-    """For a child process."""
+    """For a child process, before it starts a thread.
+
+    Root keeps only its power to read. As another user, it might not reach Python or the checkout.
+    """
     if os.geteuid() == 0:
-        nobody = pwd.getpwnam("nobody")
-        os.setgroups([])
-        os.setgid(nobody.pw_gid)
-        os.setuid(nobody.pw_uid)
-
-
-@contextmanager
-def folder_for_anyone():
-    with tempfile.TemporaryDirectory(prefix="transcript-modes-") as folder:
-        if os.geteuid() == 0:
-            os.chown(folder, pwd.getpwnam("nobody").pw_uid, -1)
-        yield Path(folder)
+        header = (c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
+        effective_and_permitted = (c_uint32 * 6)(_CAP_DAC_READ_SEARCH, _CAP_DAC_READ_SEARCH)
+        assert CDLL(None).capset(header, effective_and_permitted) == 0
 
 
 async def visit(pipe, path, read_only):
