@@ -11,7 +11,7 @@ import zstandard
 from engines import Host
 from engines.context.overflow import overflow_of
 from engines.errors import ConfigError
-from engines.runtime.config import load_config
+from engines.plugins.config import load_config
 from transcript import InvalidInput, Store
 from transcript.exchange import export, import_paths
 from transcript.models import Json

@@ -45,9 +45,9 @@ from engines.contract import (
     TranscriptSemantics,
 )
 from engines.errors import ConfigError, ContextOverflow, EngineError, TurnStalled, UnmetRequirements
+from engines.plugins.registry import register_context_engine, register_memory_plugin
 from engines.runtime.compaction import CompactOutcome
 from engines.runtime.host import Host
-from engines.runtime.registry import register_context_engine, register_memory_plugin
 from engines.runtime.slots import EngineStatus
 from engines.runtime.turn import Turn
 from engines.runtime.worker import Worker

@@ -1,6 +1,9 @@
 """The host's failures. They are the store's kind: they pickle, and name the next step."""
 
+from pydantic import ValidationError
+
 from transcript import InvalidInput, TranscriptError
+from transcript.log.inputs import error_text
 
 
 class ConfigError(InvalidInput):
@@ -45,3 +48,11 @@ class TurnStalled(TranscriptError):
 
 class ContextOverflow(TranscriptError):
     """The request cannot be made to fit the model. The turn's draft is kept."""
+
+
+def reason_of(error: BaseException) -> str:
+    """An error as text. Pydantic's own text quotes the values, which here are people's messages."""
+    if not isinstance(error, ValidationError):
+        return error_text(error)
+    places = (f"{'.'.join(map(str, e['loc'])) or 'it'}: {e['msg']}" for e in error.errors()[:5])
+    return f"invalid {error.title} ({'; '.join(places)})"

@@ -1,1 +1,1 @@
-"""What runs engines: the host, its turns, and the choice and guarding of plugins."""
+"""What runs engines: the host, its turns, the worker, and the guarding of plugins' code."""

@@ -7,13 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import ValidationError
-
 from engines.base import ContextEngine, declared
 from engines.contract import DURABLE, Capability, EngineInfo, EngineTool
-from engines.errors import EngineError
+from engines.errors import EngineError, reason_of
 from transcript import Conflict, ReadOnly, Unavailable
-from transcript.log.inputs import error_text
 
 # An outage, or a race lost to another writer, is not the engine's fault.
 NOT_ITS_FAULT = (Unavailable, ReadOnly, Conflict)
@@ -132,16 +129,8 @@ async def guarded(
         return task.result()
     except (EngineError, *NOT_ITS_FAULT):
         raise
-    except ValidationError as error:
-        raise EngineError(engine_id, operation, invalid(error)) from error
     except Exception as error:
-        raise EngineError(engine_id, operation, error_text(error)) from error
-
-
-def invalid(error: ValidationError) -> str:
-    """Pydantic's own text quotes the values, which here are people's messages."""
-    places = (f"{'.'.join(map(str, e['loc'])) or 'it'}: {e['msg']}" for e in error.errors()[:5])
-    return f"invalid {error.title} ({'; '.join(places)})"
+        raise EngineError(engine_id, operation, reason_of(error)) from error
 
 
 def _ignore(task: asyncio.Task[Any]) -> None:

@@ -16,14 +16,14 @@ from engines.context.prune import Pruning
 from engines.context.request import Context
 from engines.context.summarise import Summariser
 from engines.contract import CAPABILITIES, Capability, ContextMode, EndReason, EngineTool
+from engines.plugins.choice import Plugins
+from engines.plugins.config import Config, load_config
 from engines.runtime import budgets, delivery, subagents, tools
 from engines.runtime import compaction as compacting
 from engines.runtime.assembly import Assembly
 from engines.runtime.background import Background
 from engines.runtime.compaction import CompactOutcome
-from engines.runtime.config import Config, load_config
 from engines.runtime.duties import Duties
-from engines.runtime.plugins import Plugins
 from engines.runtime.scope import Runtime, Scope
 from engines.runtime.settings import Overrides, Settings
 from engines.runtime.slots import EngineStatus, Slots

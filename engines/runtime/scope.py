@@ -20,9 +20,9 @@ from engines.context.items import Items
 from engines.context.prune import Pruning
 from engines.context.summarise import Summariser, SummaryRequest
 from engines.contract import CitationsMode, Completion, HostedParams, Reason, Wire
-from engines.errors import EngineError
+from engines.errors import EngineError, reason_of
 from engines.runtime.background import Work
-from engines.runtime.guard import Engine, guarded, invalid
+from engines.runtime.guard import Engine, guarded
 from engines.runtime.settings import Settings
 from engines.runtime.slots import Slots, log
 from transcript import (
@@ -209,7 +209,7 @@ class Scope:
         try:
             return kind.model_validate(result)
         except ValidationError as error:
-            raise EngineError(self.engine.id, method, invalid(error)) from None
+            raise EngineError(self.engine.id, method, reason_of(error)) from None
 
     def fields(self, **context: Any) -> dict[str, Any]:
         """The parameters that every method on a conversation shares."""

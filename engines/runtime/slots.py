@@ -13,8 +13,8 @@ from engines.base import MemoryPlugin
 from engines.builtin.legacy import Legacy
 from engines.contract import CAPABILITIES, Operation
 from engines.errors import EngineError, UnmetRequirements
+from engines.plugins.choice import Choice
 from engines.runtime.guard import Engine, faults, guarded
-from engines.runtime.plugins import Choice
 from transcript import Store, TranscriptError
 from transcript.models import Json, Model
 

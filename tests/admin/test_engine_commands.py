@@ -10,7 +10,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from engines.runtime.config import config_file
+from engines.plugins.config import config_file
 from engines.runtime.host import Host
 from tests.support.messages import reply, user
 from tests.support.plugins import CODE, plugin_folder, plugin_package

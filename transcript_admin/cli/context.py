@@ -93,9 +93,9 @@ def compact(
 
 
 def _host(store: "Store", engine: str | None, **options: Any) -> "Host":
-    from engines.runtime.config import load_config
+    from engines.plugins.choice import Plugins
+    from engines.plugins.config import load_config
     from engines.runtime.host import Host
-    from engines.runtime.plugins import Plugins
 
     config = load_config(given_config())
     if engine is not None and (reason := Plugins(config).why_off("engine", engine)):

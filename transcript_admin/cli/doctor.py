@@ -27,7 +27,7 @@ def doctor(**folders: str | None) -> None:
 
 
 def _print(diagnosis: "Diagnosis") -> None:
-    from engines.runtime.config import file_in_use
+    from engines.plugins.config import file_in_use
 
     if status := diagnosis.status:
         why = "the default" if status.source == "default" else "selected in the configuration"

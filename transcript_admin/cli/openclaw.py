@@ -40,7 +40,7 @@ def install(
 ) -> None:
     """Install the plugin, and select it as the gateway's context engine."""
     from engines.adapters.openclaw.package import Child, write_plugin
-    from engines.runtime.config import VARIABLE, file_in_use, load_config
+    from engines.plugins.config import VARIABLE, file_in_use, load_config
     from transcript import TranscriptError
     from transcript.db.location import absolute
 

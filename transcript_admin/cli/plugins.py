@@ -14,7 +14,7 @@ from transcript_admin.cli.hosting import config_options, given_config
 from transcript_admin.cli.plumbing import Exit, Failure, print_json, safe_line, wants_json
 
 if TYPE_CHECKING:
-    from engines.runtime.installation import Installation
+    from engines.plugins.installation import Installation
 
 _force = click.option(
     "--force", is_flag=True, help="Accept an id that only your application registers."
@@ -31,7 +31,7 @@ def plugins() -> None:
 @config_options
 def list_() -> None:
     """List plugins, without running any."""
-    from engines.runtime.config import load_config
+    from engines.plugins.config import load_config
     from transcript_admin.reports.plugins import listing
 
     with _explained():
@@ -93,9 +93,9 @@ def disable(id: str, force: bool) -> None:
 @config_options
 def select(id: str, memory: bool, force: bool) -> None:
     """Choose the engine, or the memory plugin, for hosts that start from now on."""
-    from engines.runtime.config import load_config
-    from engines.runtime.plugins import Plugins
-    from engines.runtime.registry import NOUN
+    from engines.plugins.choice import Plugins
+    from engines.plugins.config import load_config
+    from engines.plugins.registry import NOUN
 
     with _installation() as installation:
         kind = installation.select(id, "memory" if memory else None, force=force)
@@ -109,7 +109,7 @@ def select(id: str, memory: bool, force: bool) -> None:
 @config_options
 def uninstall(id: str) -> None:
     """Remove a plugin and reset its slot. A linked folder is left as it is."""
-    from engines.runtime.registry import NOUN, UNSELECTED
+    from engines.plugins.registry import NOUN, UNSELECTED
 
     with _installation() as installation:
         reset, deleted, kept, package = installation.uninstall(id)
@@ -134,8 +134,8 @@ def _explained() -> Iterator[None]:
 
 @contextmanager
 def _installation() -> Iterator["Installation"]:
-    from engines.runtime.config import config_file
-    from engines.runtime.installation import Installation
+    from engines.plugins.config import config_file
+    from engines.plugins.installation import Installation
 
     with _explained():
         yield Installation(config_file(given_config()))

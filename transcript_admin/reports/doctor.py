@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from engines.errors import ConfigError
-from engines.runtime.config import Config, File, load_config
-from engines.runtime.documents import closest
+from engines.plugins.choice import Plugins
+from engines.plugins.config import Config, File, load_config
+from engines.plugins.documents import closest
 from engines.runtime.host import Host
-from engines.runtime.plugins import Plugins
 from engines.runtime.slots import EngineStatus
 from transcript import Store
 from transcript.models import Consumer, Draft, Json, Model, Notice

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from engines.runtime import discovery
-from engines.runtime.config import Config
-from engines.runtime.plugins import Plugins
-from engines.runtime.registry import KINDS, UNSELECTED, Kind
+from engines.plugins import discovery
+from engines.plugins.choice import Plugins
+from engines.plugins.config import Config
+from engines.plugins.registry import KINDS, UNSELECTED, Kind
 from transcript.models import Model
 
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from engines.runtime.guard import invalid
+from engines.errors import reason_of
 from transcript import InvalidInput, LimitExceeded, TranscriptError
 from transcript.messages import codec
 from transcript.models import Json
@@ -42,7 +42,7 @@ def checked(kind: type[Shape], value: Any, name: str) -> Shape:
     try:
         return kind.model_validate(value)
     except ValidationError as error:
-        raise InvalidFrame(f"{name} is wrong: {invalid(error)}. Install again.") from None
+        raise InvalidFrame(f"{name} is wrong: {reason_of(error)}. Install again.") from None
 
 
 class Wire:

@@ -2,8 +2,8 @@ import tomlkit
 from hypothesis import strategies as st
 
 from engines.errors import ConfigError
-from engines.runtime import discovery, folders
-from engines.runtime.config import load_config
+from engines.plugins import discovery, folders
+from engines.plugins.config import load_config
 from tests.faults.fuzz.mangling import fuzz, mangled, raw, spliced
 
 CONFIG = {

@@ -13,8 +13,8 @@ import zstandard
 
 from engines import Host
 from engines.errors import ConfigError
-from engines.runtime import documents
-from engines.runtime.config import load_config
+from engines.plugins import documents
+from engines.plugins.config import load_config
 from tests.exchange import files
 from tests.faults.fuzz.sources import OPENCLAW, as_database
 from tests.support.children import child

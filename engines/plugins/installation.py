@@ -11,12 +11,12 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from engines.errors import ConfigError
-from engines.runtime import discovery, documents, folders, registry
-from engines.runtime.config import SLOT, Config
-from engines.runtime.discovery import Found
-from engines.runtime.editing import edited
-from engines.runtime.folders import Manifest
-from engines.runtime.registry import KINDS, UNSELECTED, Kind
+from engines.plugins import discovery, documents, folders, registry
+from engines.plugins.config import SLOT, Config
+from engines.plugins.discovery import Found
+from engines.plugins.editing import edited
+from engines.plugins.folders import Manifest
+from engines.plugins.registry import KINDS, UNSELECTED, Kind
 
 _NOT_COPIED = shutil.ignore_patterns(".git", ".venv", "__pycache__")
 

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field, StrictBool, StrictStr, ValidationInfo
 
 from engines.errors import ConfigError
-from engines.runtime import documents
-from engines.runtime.documents import Table
-from engines.runtime.registry import Kind
+from engines.plugins import documents
+from engines.plugins.documents import Table
+from engines.plugins.registry import Kind
 
 VARIABLE = "TRANSCRIPT_CONFIG"
 SLOT: dict[Kind, str] = {"engine": "contextEngine", "memory": "memory"}

@@ -11,15 +11,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import ValidationError
-
 from engines.contract import FactoryContext
-from engines.errors import ConfigError, EngineError
-from engines.runtime import discovery, registry
-from engines.runtime.config import Config, File
-from engines.runtime.guard import invalid
-from engines.runtime.registry import NOUN, UNSELECTED, Factory, Kind
-from transcript.log.inputs import error_text
+from engines.errors import ConfigError, EngineError, reason_of
+from engines.plugins import discovery, registry
+from engines.plugins.config import Config, File
+from engines.plugins.registry import NOUN, UNSELECTED, Factory, Kind
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +91,7 @@ class Plugins:
             made = _call(factory, self._context(kind, id))
             return await made if inspect.isawaitable(made) else made
         except (Exception, SystemExit) as error:
-            raise EngineError(id, "factory", _reason(error)) from error
+            raise EngineError(id, "factory", reason_of(error)) from error
 
     def _context(self, kind: Kind, id: str) -> FactoryContext:
         settings: dict[str, Any] = {}
@@ -117,7 +113,7 @@ class Plugins:
             else:
                 problem = f"{found.location} names something that is not a class or a function"
         except BaseException as error:  # a module may even call sys.exit
-            raise EngineError(id, "resolve", f"it failed to load: {_reason(error)}") from error
+            raise EngineError(id, "resolve", f"it failed to load: {reason_of(error)}") from error
         raise EngineError(id, "resolve", problem)
 
 
@@ -151,10 +147,6 @@ def _call(factory: Factory, context: FactoryContext) -> Any:
                 return factory(context)
             return factory(**{parameter.name: context})
     return factory()
-
-
-def _reason(error: BaseException) -> str:
-    return invalid(error) if isinstance(error, ValidationError) else error_text(error)
 
 
 async def _off_the_loop(load: Callable[[], Factory]) -> Factory:

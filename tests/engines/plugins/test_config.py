@@ -1,7 +1,7 @@
 import pytest
 
 from engines.errors import ConfigError
-from engines.runtime.config import Config, config_file, load_config
+from engines.plugins.config import Config, config_file, load_config
 
 GOOD = """\
 # enabled = "a comment"

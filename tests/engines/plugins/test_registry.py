@@ -2,8 +2,8 @@ import pytest
 
 from engines.builtin.legacy import Legacy
 from engines.errors import ConfigError
-from engines.runtime import registry
-from engines.runtime.registry import register_context_engine, register_memory_plugin, registered
+from engines.plugins import registry
+from engines.plugins.registry import register_context_engine, register_memory_plugin, registered
 
 
 @pytest.fixture(autouse=True)

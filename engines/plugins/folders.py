@@ -13,9 +13,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, StrictStr, model_validator
 
-from engines.runtime import documents
-from engines.runtime.documents import Table
-from engines.runtime.registry import Kind
+from engines.plugins import documents
+from engines.plugins.documents import Table
+from engines.plugins.registry import Kind
 
 MANIFEST = "plugin.toml"
 

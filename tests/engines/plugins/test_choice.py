@@ -8,10 +8,10 @@ import pytest
 from engines.builtin.legacy import Legacy
 from engines.contract import FactoryContext
 from engines.errors import ConfigError, EngineError
-from engines.runtime import registry
-from engines.runtime.config import load_config
-from engines.runtime.plugins import Plugins
-from engines.runtime.registry import register_context_engine, register_memory_plugin
+from engines.plugins import registry
+from engines.plugins.choice import Plugins
+from engines.plugins.config import load_config
+from engines.plugins.registry import register_context_engine, register_memory_plugin
 from tests.support.plugins import plugin_folder, plugin_package
 
 
@@ -191,8 +191,8 @@ def test_an_import_that_hangs_does_not_keep_the_process_alive(tmp_path):
     folder = plugin_folder(tmp_path, code="import time\ntime.sleep(600)")
     script = """
 import asyncio, sys
-from engines.runtime.config import load_config
-from engines.runtime.plugins import Plugins
+from engines.plugins.config import load_config
+from engines.plugins.choice import Plugins
 config = load_config({"plugins": {"entries": {"newest": {"path": sys.argv[1]}}}})
 try:
     asyncio.run(asyncio.wait_for(Plugins(config).engine("newest").create(), 0.1))

@@ -8,9 +8,9 @@ from importlib.metadata import entry_points
 from typing import Any, Literal
 
 from engines.errors import ConfigError
-from engines.runtime import documents, folders, registry
-from engines.runtime.config import Config
-from engines.runtime.registry import Kind
+from engines.plugins import documents, folders, registry
+from engines.plugins.config import Config
+from engines.plugins.registry import Kind
 
 GROUP: dict[Kind, str] = {"engine": "transcript.engines", "memory": "transcript.memory"}
 

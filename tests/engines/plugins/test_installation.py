@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from engines.errors import ConfigError
-from engines.runtime.config import load_config
-from engines.runtime.installation import Installation
+from engines.plugins.config import load_config
+from engines.plugins.installation import Installation
 from tests.support.plugins import plugin_folder
 
 

@@ -1,0 +1,1 @@
+"""Where engines and memory plugins come from: the configuration, discovery and installation."""
