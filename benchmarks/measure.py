@@ -25,6 +25,18 @@ async def timed(work: Awaitable[T]) -> tuple[float, T]:
     return (perf_counter() - start) * 1000, result
 
 
+async def longest_stall(
+    work: Awaitable[T], tick: float = 0.001, clock: Callable[[], float] = perf_counter
+) -> tuple[float, T]:
+    """By how many milliseconds, at worst, a timer came late while the work ran, and its result."""
+    task, worst = asyncio.ensure_future(work), 0.0
+    while not task.done():
+        start = clock()
+        await asyncio.wait([task], timeout=tick)
+        worst = max(worst, clock() - start - tick)
+    return worst * 1000, task.result()
+
+
 def within(seconds: float, items: Iterable[T]) -> Iterator[T]:
     """Items until the time is up, and always the first."""
     deadline = perf_counter() + seconds

@@ -10,31 +10,32 @@ from agents import (
     RunConfig,
     Runner,
     Session,
-    SessionSettings,
     Usage,
 )
 from agents.testing import assistant_message, function_call
 
 from benchmarks.contenders.base import WrongAnswer
-from benchmarks.workload import WINDOW, Turn
+from benchmarks.workload import Turn
 
-_CONFIG = RunConfig(tracing_disabled=True, session_settings=SessionSettings(limit=WINDOW))
+_CONFIG = RunConfig(tracing_disabled=True)
 
 
 class _Scripted(Model):
     """The SDK's own scripted model copies each request twice, which would count against it."""
 
     def __init__(self, *replies: Any) -> None:
-        self._replies = iter(replies)
+        self._replies, self.sent = iter(replies), 0
 
-    async def get_response(self, *_: Any, **__: Any) -> ModelResponse:
+    async def get_response(self, *_: Any, **request: Any) -> ModelResponse:
+        self.sent = len(request["input"])
         return ModelResponse([next(self._replies)], Usage(), None)
 
     def stream_response(self, *_: Any, **__: Any) -> NoReturn:
         raise NotImplementedError
 
 
-async def play(session: Session, turn: Turn) -> None:
+async def play(session: Session, turn: Turn) -> int:
+    """Returns how many messages its last model call was sent."""
     request, call, result, answer = turn
 
     async def read(*_: Any) -> Any:
@@ -47,3 +48,4 @@ async def play(session: Session, turn: Turn) -> None:
     done = await Runner.run(agent, request["content"], session=session, run_config=_CONFIG)
     if done.final_output != answer["content"] or len(done.new_items) != 3:
         raise WrongAnswer("The runner took other steps than the script's.")
+    return model.sent

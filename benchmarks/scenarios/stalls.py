@@ -2,17 +2,15 @@
 
 import asyncio
 from collections.abc import Awaitable
-from time import perf_counter
 
 from benchmarks.bench import Bench
 from benchmarks.contenders import Ours
 from benchmarks.lines import Line
-from benchmarks.measure import T, in_fresh_process
+from benchmarks.measure import T, in_fresh_process, longest_stall
 from benchmarks.workload import BUDGET, corpus, flatten, make_turns
 from transcript.messages import count_tokens
 
 LIMIT = 50  # milliseconds: ten of the interpreter's 5 ms turns between threads
-_TICK = 0.001
 _RESULT = 5_000_000
 
 
@@ -51,13 +49,3 @@ async def _measure(location: str, turn_count: int) -> list[Line]:
         counted = await watch("5 MB result, token budget", ours.load_budget("large", _RESULT))
         ours.check(counted, large)
     return lines
-
-
-async def longest_stall(work: Awaitable[T]) -> tuple[float, T]:
-    """By how many milliseconds, at worst, a timer came late while the work ran, and its result."""
-    task, worst = asyncio.ensure_future(work), 0.0
-    while not task.done():
-        start = perf_counter()
-        await asyncio.sleep(_TICK)
-        worst = max(worst, perf_counter() - start - _TICK)
-    return worst * 1000, task.result()

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from importlib import import_module
+from statistics import mean
 from time import perf_counter, process_time
 from typing import NamedTuple
 
@@ -22,12 +23,18 @@ from transcript.messages.codec import encode
 # call, each reply with the end of its call, the tool's result, and the commit.
 SYNCS = 7
 FLOOR = f"{SYNCS} bare syncs"
-_PATIENCE = 8  # seconds, after which no conversation begins another turn
+_PATIENCE = 20  # seconds, after which no conversation begins another turn
 
 
 class Player(NamedTuple):
-    play: Callable[[str, Turn], Awaitable[object]]
+    play: Callable[[str, Turn], Awaitable[int]]  # gives the messages in its last model call
     finish: Callable[[int], Awaitable[None]] | None = None  # given the number of turns played
+
+
+class _Run(NamedTuple):
+    rate: float
+    cpu: float  # of this process, in milliseconds a turn
+    sent: float  # messages, on average
 
 
 Entrant = Callable[[Bench, str], AbstractAsyncContextManager[Player]]
@@ -41,35 +48,37 @@ async def whole_turns(bench: Bench) -> list[Line]:
     lines = []
     for conversations, each in ((1, bench.size(400, quick=8)), (64, bench.size(16, quick=1))):
         turns = make_turns(conversations * each)
-        rates, cpu = dict[str, float](), dict[str, float]()
-        for name, entrant in entrants.items():
-            rates[name], cpu[name] = await _run(bench, entrant, turns, conversations)
-        ours, name = rates.pop(Ours.name), f"whole turns, {conversations} at once"
-        for other, rate in rates.items():
-            notes = (f"CPU a turn: {cpu[Ours.name]:.1f} ms, and {cpu[other]:.1f} ms for {other}",)
-            lines.append(Line(name, RATE, ours, None, True, other, ours / rate, rates, notes))
+        runs = {
+            name: await _run(bench, way, turns, conversations) for name, way in entrants.items()
+        }
+        ours, name = runs.pop(Ours.name), f"whole turns, {conversations} at once"
+        rates = {other: run.rate for other, run in runs.items()}
+        for other, run in runs.items():
+            notes = (
+                f"CPU a turn: {ours.cpu:.1f} ms, and {run.cpu:.1f} ms for {other}",
+                f"Messages a call: {ours.sent:.0f}, and {run.sent:.0f} for {other}",
+            )
+            ratio = ours.rate / run.rate
+            lines.append(Line(name, RATE, ours.rate, None, True, other, ratio, rates, notes))
     return lines
 
 
-async def _run(
-    bench: Bench, entrant: Entrant, turns: list[Turn], conversations: int
-) -> tuple[float, float]:
-    """Turns a second, and this process's CPU for each in milliseconds."""
+async def _run(bench: Bench, entrant: Entrant, turns: list[Turn], conversations: int) -> _Run:
+    sent = []
 
-    async def converse(number: int) -> int:
-        played = 0
+    async def converse(number: int) -> None:
         for turn in within(_PATIENCE, turns[number::conversations]):
-            await player.play(f"chat/{number}", turn)
-            played += 1
-        return played
+            sent.append(await player.play(f"chat/{number}", turn))
 
     async with bench.location() as location, entrant(bench, location) as player:
         await player.play("warm-up", turns[0])
         start, cpu = perf_counter(), process_time()
-        played = sum(await asyncio.gather(*map(converse, range(conversations))))
+        await asyncio.gather(*map(converse, range(conversations)))
+        played = len(sent)
         if player.finish:
             await player.finish(played)
-        return played / (perf_counter() - start), (process_time() - cpu) * 1000 / played
+        rate = played / (perf_counter() - start)
+        return _Run(rate, (process_time() - cpu) * 1000 / played, mean(sent))
 
 
 @asynccontextmanager
@@ -82,16 +91,20 @@ async def _host(_: Bench, location: str) -> AsyncIterator[Player]:
         if await ours.store.index():
             raise WrongAnswer("The host was idle before its index had caught up.")
 
+    async def turn(key: str, messages: Turn) -> int:
+        return len((await play(host, key, messages)).contexts[-1].messages)
+
     async with Ours(location) as ours, Host(ours.store) as host:
-        yield Player(lambda key, turn: play(host, key, turn), finish)
+        yield Player(turn, finish)
 
 
 @asynccontextmanager
 async def _floor(bench: Bench, location: str) -> AsyncIterator[Player]:
-    async def turn(_: str, messages: Turn) -> None:
+    async def turn(_: str, messages: Turn) -> int:
         texts = [encode(message)[0] for message in messages]
         for text in texts + [""] * (SYNCS - len(texts)):
             await write(text)
+        return 0
 
     async with bare_writes(bench, location) as write:
         yield Player(turn)
@@ -99,7 +112,7 @@ async def _floor(bench: Bench, location: str) -> AsyncIterator[Player]:
 
 @asynccontextmanager
 async def _runner(bench: Bench, location: str) -> AsyncIterator[Player]:
-    """It writes no drafts, call records or index, and counts no tokens."""
+    """By default it sends the whole history, counts no tokens, and keeps no draft or index."""
     play = import_module("benchmarks.contenders.agents_runner").play
     async with _sessions(bench)(location) as sessions:
         yield Player(lambda key, turn: play(sessions.session(key), turn))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from benchmarks.measure import within
+from benchmarks.measure import longest_stall, within
 from benchmarks.survey.site import Job, Site
 from transcript import Store
 
@@ -49,15 +49,11 @@ async def measure(job: Job, site: Site, clock: Clock, *, repeat: bool = True) ->
     async def once() -> float:
         site.ready = await job.before(site) if job.before else None
         resident = _reset_peak() if not stalls else None
-        task, stall = asyncio.create_task(timed()), 0.0
-        while not task.done():
-            tick = clock()
-            await asyncio.wait([task], timeout=_TICK)
-            stall = max(stall, clock() - tick - _TICK)
-        stalls.append(stall * 1000)
+        stall, elapsed = await longest_stall(timed(), _TICK, clock)
+        stalls.append(stall)
         if resident is not None:
             peaks.append(_megabytes("VmHWM") - resident)
-        return task.result()
+        return elapsed
 
     async with Store.open(site.location) as site.store, job.through(site) as site.via:
         cold = await once()

@@ -41,7 +41,8 @@ async def test_every_public_operation_is_timed_or_has_a_reason_not_to_be(tmp_pat
     owners = {"store": Store, "attempt": Attempt, "state": State, "exchange": exchange}
     owners |= {"host": Host, "turn": Turn, "worker": Worker}
     owners |= {"session": TranscriptSession, "blocking": Blocking}
-    public = commands("transcript", main) | {f"page {path}" for path in PAGES} | {"pydantic_ai.run"}
+    public = commands("transcript", main) | {f"page {path}" for path in PAGES}
+    public |= {"pydantic_ai.run", "openclaw.assemble", "openclaw.commitTurn", "openclaw.maintain"}
     async with Store.open(tmp_path / "store.db") as store, Client(mcp.server(store)) as client:
         public |= {f"mcp {tool.name}" for tool in (await client.list_tools()).tools}
         for name, part in vars(store).items():

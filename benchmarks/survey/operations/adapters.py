@@ -9,6 +9,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+from benchmarks.contenders.base import WrongAnswer
 from benchmarks.contenders.openai_agents import Transcript
 from benchmarks.survey import floors as f
 from benchmarks.survey.inputs import KEY
@@ -16,9 +17,14 @@ from benchmarks.survey.operations.common import ALL, HISTORY, committed
 from benchmarks.survey.operations.hosts import PROMPT
 from benchmarks.survey.site import Job, Site, Stage, fresh
 from benchmarks.survey.site import Operation as Op
-from benchmarks.workload import WINDOW
+from benchmarks.workload import BUDGET, WINDOW
 from engines import Host
 from engines.adapters.blocking import Blocking
+from engines.adapters.openclaw.bridge import Bridge
+from transcript.messages import DIALECTS
+from transcript.models import Json
+
+_OPENCLAW = DIALECTS["openclaw"]
 
 
 @asynccontextmanager
@@ -66,6 +72,44 @@ async def _pydantic_run(s: Site) -> None:
     await agent.run(PROMPT, conversation_id="pydantic", run_id=fresh())
 
 
+class _Gateway:
+    """OpenClaw's side of the bridge, in this process: a session that pages by position."""
+
+    def __init__(self, host: Host) -> None:
+        self._said: list[Json] = []
+        self._key, self._bridge = fresh(), Bridge(host, self._page)
+
+    async def turn(self, request: str, reply: str) -> None:
+        await self._call("assemble", tokenBudget=BUDGET, prompt=request)
+        first = len(self._said)
+        for message in (_OPENCLAW.user_message(request), _OPENCLAW.assistant_message(reply)):
+            at = len(self._said)
+            place = {"id": f"e{at}", "entryId": f"e{at}", "parentId": f"e{at - 1}", "seq": at + 1}
+            self._said.append(place | {"type": "message", "message": message})
+        turn = {"advancementKey": fresh(), "firstEntryId": f"e{first}", "lastPosition": first + 1}
+        if await self._call("commitTurn", **turn, current=True) != {"status": "committed"}:
+            raise WrongAnswer("The bridge did not store the turn.")
+        await self._call("maintain")
+
+    async def _call(self, method: str, **params: Any) -> Any:
+        shared = {"conversation": self._key, "sessionId": "one"}
+        return await self._bridge.handle(method, shared | params)
+
+    async def _page(self, what: str, params: Json) -> Json:
+        rows = self._said[int(params["cursor"] or 0) :]
+        listed = "entries" if what == "messages" else what
+        return {"kind": "page", "cursor": str(len(self._said)), listed: rows}
+
+
+@asynccontextmanager
+async def _gateway(s: Site) -> AsyncIterator[_Gateway]:
+    async with Host(s.store, background=False) as host:
+        gateway = _Gateway(host)
+        for turn in s.turns:
+            await gateway.turn(turn[0]["content"], turn[-1]["content"])
+        yield gateway
+
+
 def _blocking_read(s: Site) -> None:
     s.via.run(lambda host: host.store.window(KEY, last=WINDOW))
 
@@ -82,6 +126,7 @@ TABLE = [
     _Session("session.clear_session", HISTORY, f.PEER_CLEAR, lambda s: s.via.session(KEY).clear_session(), committed, stage=Stage.REMOVES),
     Op("session.turn + session.tools + session.run_config", HISTORY, _SDK_RUN, _sdk_turn, through=_host, stage=Stage.ADDS),
     Op("pydantic_ai.run", HISTORY, _BARE_RUN, _pydantic_run, through=_host, stage=Stage.ADDS),
+    Op("openclaw.assemble + openclaw.commitTurn + openclaw.maintain", HISTORY, f.SYNC_STEPS, lambda s: s.via.turn(PROMPT, "Nothing."), through=_gateway, stage=Stage.ADDS),
     Op("blocking.run + blocking.close (last 400)", HISTORY, f.PEER_WINDOW, lambda s: asyncio.to_thread(_blocking_read, s), through=_blocking),
 ]
 # fmt: on
