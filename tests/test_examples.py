@@ -59,7 +59,8 @@ def test_threads_and_forked_workers_store_each_turn_once(location, tmp_path):
 KILLED = """
 import os, signal, sys
 from transcript import Store
-from transcript.db import postgres, sqlite_batch
+from transcript.db.postgres import backend as postgres
+from transcript.db.sqlite import batch as sqlite_batch
 from transcript.log import turns
 from examples import with_dbos
 

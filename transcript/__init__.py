@@ -26,7 +26,6 @@ from transcript.errors import (
     TurnConflict,
     Unavailable,
 )
-from transcript.log.windows import Window
 from transcript.models import (
     CommitResult,
     Consumer,
@@ -56,7 +55,7 @@ from transcript.models import (
     Unreached,
     Verification,
 )
-from transcript.store import Attempt, Lease, Progress, State, Store
+from transcript.store import Attempt, Lease, Progress, State, Store, Window
 
 __all__ = [
     "Attempt",

@@ -17,8 +17,9 @@ from benchmarks.workload import make_turns
 from tests.support.messages import exchange, user
 from tests.support.stores import fill, run_sql
 from transcript import Store
-from transcript.db import schema, sqlite_file
+from transcript.db import schema
 from transcript.db.query import Query
+from transcript.db.sqlite import file as sqlite_file
 
 # Each reads in proportion to its scope. The survey reports by how much.
 GROWING = {

@@ -10,7 +10,7 @@ from transcript.db import schema
 from transcript.log import consumers, drafts, heads, state, turns
 from transcript.log.append import append, append_event
 from transcript.log.ids import seq_of
-from transcript.log.windows import Windows
+from transcript.store.windows import Windows
 
 
 def no_key_check(_):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from transcript.db import sqlite_file
+from transcript.db.sqlite import file as sqlite_file
 
 
 @contextmanager

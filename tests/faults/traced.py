@@ -9,7 +9,9 @@ from pathlib import Path
 
 from tests.support.messages import reply, user
 from transcript import Store
-from transcript.db import postgres, sqlite_file, sqlite_wal
+from transcript.db.postgres import backend as postgres
+from transcript.db.sqlite import file as sqlite_file
+from transcript.db.sqlite import wal as sqlite_wal
 
 
 def mark(number):

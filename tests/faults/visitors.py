@@ -13,9 +13,9 @@ from tests.faults import script
 from tests.faults.history import record
 from tests.support.messages import tool_turn
 from transcript import Store, TranscriptError
-from transcript.log import ranking, windows
+from transcript.log import ranking
 from transcript.messages import terms
-from transcript.store import backlogs, calls
+from transcript.store import backlogs, calls, windows
 
 _running = set()
 

@@ -20,8 +20,8 @@ from transcript import (
 )
 from transcript.log import derived, erasure
 from transcript.log.calls import Sent
-from transcript.log.eraser import MARKER
 from transcript.messages import links_of, pair
+from transcript.messages.eraser import MARKER
 
 LEAK = [
     user(f"use {SECRET}"),

@@ -12,7 +12,7 @@ from tests.support.agents import run
 from tests.support.messages import user
 from tests.support.stores import dump, fill, run_sql, stored
 from transcript import Conflict, NotFound, Replacement, Store, StoreError
-from transcript.db.postgres_url import Url
+from transcript.db.postgres.url import Url
 from transcript.db.schema import metadata
 
 

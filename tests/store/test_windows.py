@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from tests.support.messages import calls, exchange, reply, result, tool_turn, user
 from tests.support.stores import fill, messages_of
 from transcript import InvalidInput, NotFound, Replacement, Store
-from transcript.log import tails, windows
+from transcript.log import tails
 from transcript.messages import count_tokens, links_of, pair
+from transcript.store import windows
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 THOUGHT = {"type": "reasoning", "summary": []}

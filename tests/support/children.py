@@ -23,7 +23,7 @@ def preload(*modules):
     _context.set_forkserver_preload(_preloaded)
 
 
-preload(__name__, "pytest", "alembic.command", "transcript.db.postgres")
+preload(__name__, "pytest", "alembic.command", "transcript.db.postgres.backend")
 
 
 class Child:

@@ -50,7 +50,7 @@ def _copy(connection: Connection, destination: Path) -> None:
 
 
 async def _dump(backend: Backend, destination: Path) -> None:
-    from transcript.db.postgres import Postgres
+    from transcript.db.postgres.backend import Postgres
 
     assert isinstance(backend, Postgres)
     program = shutil.which("pg_dump")

@@ -1,13 +1,9 @@
-"""Thousands of rows or keys at once, by the quickest way that each database has."""
+"""Thousands of rows at once, by the quickest way that each database has."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, Table, bindparam, insert, literal_column
-from sqlalchemy.ext.compiler import compiles
-from sqlalchemy.sql.compiler import SQLCompiler
-from sqlalchemy.sql.expression import FunctionElement
 
 from transcript.db.query import Query
 
@@ -39,22 +35,3 @@ class Insert:
                 self._table, records=records, columns=self._columns
             )
         )
-
-
-class AmongKeys(FunctionElement[bool]):
-    """Whether a text column is one of a parameter made by `keys`, which may hold any number."""
-
-    inherit_cache = True
-
-
-@compiles(AmongKeys)
-def _among_keys(element: AmongKeys, compiler: SQLCompiler, **options: Any) -> str:
-    column, values = (compiler.process(each, **options) for each in element.clauses)
-    if compiler.dialect.name == "sqlite":
-        return f"{column} IN (SELECT value FROM json_each({values}))"
-    # The sub-select hides how many there are, or the planner would read every key instead.
-    return f"{column} = ANY (CAST((SELECT CAST({values} AS text[])) AS text[]))"
-
-
-def keys(connection: Connection, texts: list[str]) -> object:
-    return json.dumps(texts) if connection.dialect.name == "sqlite" else texts

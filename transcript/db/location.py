@@ -16,13 +16,13 @@ def backend_for(location: Location, *, read_only: bool = False, timeout: float =
     url, path = _parse(location)
     if url:
         try:
-            from transcript.db.postgres import Postgres
+            from transcript.db.postgres.backend import Postgres
         except ModuleNotFoundError as error:
             raise StoreError(
                 'PostgreSQL needs the postgres extra. In a clone: pip install ".[postgres]"'
             ) from error
         return Postgres(url, read_only=read_only, timeout=timeout)
-    from transcript.db.sqlite import SQLite
+    from transcript.db.sqlite.backend import SQLite
 
     return SQLite(path, read_only=read_only, timeout=timeout)
 

@@ -3,10 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sqlalchemy import BigInteger, ClauseElement, Connection, Dialect
-from sqlalchemy.ext.compiler import compiles
+from sqlalchemy import ClauseElement, Connection, Dialect
 from sqlalchemy.sql.compiler import SQLCompiler
-from sqlalchemy.sql.expression import FunctionElement
 
 Row = Sequence[Any]
 
@@ -57,34 +55,3 @@ class Query:
 
         self._ready[dialect.name] = ready = (compiled.string, arrange)
         return ready
-
-
-class Now(FunctionElement[int]):
-    """The database's clock, in microseconds. Leases use it, so hosts need not agree on the time."""
-
-    type = BigInteger()
-    inherit_cache = True
-
-
-@compiles(Now, "sqlite")
-def _sqlite_now(*_: Any, **__: Any) -> str:
-    return "CAST((julianday('now') - 2440587.5) * 86400000000 AS INTEGER)"
-
-
-@compiles(Now, "postgresql")
-def _postgres_now(*_: Any, **__: Any) -> str:
-    return "CAST(extract(epoch FROM statement_timestamp()) * 1000000 AS BIGINT)"
-
-
-class Bytes(FunctionElement[int]):
-    """The size of a text in UTF-8."""
-
-    type = BigInteger()
-    inherit_cache = True
-
-
-@compiles(Bytes)
-def _bytes(element: Bytes, compiler: SQLCompiler, **options: Any) -> str:
-    text = compiler.process(element.clauses, **options)
-    sqlite = compiler.dialect.name == "sqlite"
-    return f"length(CAST({text} AS BLOB))" if sqlite else f"octet_length({text})"

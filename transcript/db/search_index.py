@@ -10,12 +10,9 @@ import json
 import struct
 from collections.abc import Collection, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sqlalchemy import Connection, Executable, bindparam, delete, insert, select, text
-from sqlalchemy.ext.compiler import compiles
-from sqlalchemy.sql.compiler import SQLCompiler
-from sqlalchemy.sql.expression import FunctionElement
 
 from transcript.db.query import Query
 from transcript.db.schema import documents
@@ -41,24 +38,6 @@ class Document(NamedTuple):
 def place(posting: int) -> tuple[int, int]:
     """The conversation and the `seq`."""
     return posting >> CONVERSATION_SHIFT, posting >> LENGTH_BITS & LAST_SEQ
-
-
-class Among(FunctionElement[bool]):
-    """Whether a column is one of a parameter made by `listed`. Unlike IN, its shape is fixed."""
-
-    inherit_cache = True
-
-
-@compiles(Among)
-def _among(element: Among, compiler: SQLCompiler, **options: Any) -> str:
-    column, values = (compiler.process(each, **options) for each in element.clauses)
-    if compiler.dialect.name == "sqlite":
-        return f"{column} IN (SELECT value FROM json_each({values}))"
-    return f"{column} = ANY (CAST({values} AS bigint[]))"
-
-
-def listed(connection: Connection, numbers: list[int]) -> object:
-    return json.dumps(numbers) if _is_sqlite(connection) else numbers
 
 
 _d = documents.c

@@ -14,13 +14,13 @@ from sqlalchemy import Boolean, Connection, Table, bindparam, select
 
 from transcript import limits
 from transcript.db import schema
+from transcript.db.expressions import under
 from transcript.db.paging import Paged
 from transcript.db.query import Query
 from transcript.errors import DamagedExport, StoreError
 from transcript.exchange.files import parse_line
 from transcript.exchange.steps import Problem
 from transcript.log import inputs, verify
-from transcript.log.prefixes import under
 from transcript.messages.codec import encode
 from transcript.models import Json
 from transcript.store import Store

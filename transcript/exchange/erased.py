@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from transcript.errors import InvalidInput
-from transcript.log.eraser import MARKER, Eraser
 from transcript.messages.codec import encode
+from transcript.messages.eraser import MARKER, Eraser
 from transcript.models import Json
 
 _SHORTEST = 6  # characters; less may be an edit of the file, and would match in ordinary words

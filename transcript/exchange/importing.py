@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 
-from transcript.db.sqlite import SQLite
+from transcript.db.sqlite.backend import SQLite
 from transcript.errors import Conflict, InvalidInput, NotFound
 from transcript.exchange import restore, writer
 from transcript.exchange.files import File

@@ -25,6 +25,7 @@ from sqlalchemy import (
 )
 
 from transcript.db import bulk, schema
+from transcript.db.expressions import Among, listed
 from transcript.db.query import Query, Row
 from transcript.errors import Conflict
 from transcript.exchange.batches import PREFIX, Ready, batches
@@ -55,7 +56,7 @@ _c, _t, _e = schema.conversations.c, schema.turns.c, schema.entries.c
 _KNOWN_TURNS = Query(
     select(_t.advancement_key).where(
         _t.conversation_id == bindparam("conversation"),
-        bulk.AmongKeys(_t.advancement_key, bindparam("keys")),
+        Among(_t.advancement_key, bindparam("keys")),
     )
 )
 _KNOWN_EVENTS = Query(
@@ -63,7 +64,7 @@ _KNOWN_EVENTS = Query(
         entries.OURS,
         schema.IS_EVENT,
         literal_column("(kind IN ('note', 'compaction', 'reset'))"),
-        bulk.AmongKeys(_e.advancement_key, bindparam("keys")),
+        Among(_e.advancement_key, bindparam("keys")),
     )
 )
 _INSERT_TURNS = bulk.Insert(schema.turns)
@@ -208,7 +209,7 @@ class _Transaction:
 
     def _look_up(self, batch: list[Ready]) -> None:
         def known(query: Query, keys: list[str]) -> list[Row]:
-            values = {"conversation": self.head.id, "keys": bulk.keys(self.connection, keys)}
+            values = {"conversation": self.head.id, "keys": listed(self.connection, keys)}
             return query.rows(self.connection, **values) if keys else []
 
         others = [ready.key for ready in batch if ready.step.kind != "message"]

@@ -29,10 +29,10 @@ from transcript.db import schema
 from transcript.db.query import Query, Row
 from transcript.errors import NotFound, StaleTarget
 from transcript.log import entries, heads, turns
-from transcript.log.eraser import MARKER
 from transcript.log.heads import Head
 from transcript.log.ids import now
 from transcript.messages.codec import decode, encode
+from transcript.messages.eraser import MARKER
 from transcript.models import Json, Message, ModelCall, ModelRequest, SessionTarget, to_datetime
 
 

@@ -20,14 +20,14 @@ from sqlalchemy import (
 )
 
 from transcript import limits
-from transcript.db.query import Now, Query
+from transcript.db.deadlines import is_ahead, is_past
+from transcript.db.expressions import Now, under
+from transcript.db.query import Query
 from transcript.db.schema import IS_FAILING, consumers, conversations
 from transcript.errors import LeaseLost, StaleTarget
 from transcript.log import entries, heads, rewrites, state, turns
-from transcript.log.deadlines import is_ahead, is_past
 from transcript.log.entries import KEY, KIND, RETRACTED, SEQ
 from transcript.log.heads import Head
-from transcript.log.prefixes import under
 from transcript.log.rewrites import Change
 from transcript.messages.codec import decode
 from transcript.models import Consumer, RewriteResult, SessionTarget, Turn

@@ -7,13 +7,13 @@ from math import isqrt
 from sqlalchemy import Connection, func, select, update
 
 from transcript import limits
+from transcript.db.expressions import under
 from transcript.db.query import Row
 from transcript.db.schema import conversations
 from transcript.errors import InvalidCursor
 from transcript.log import heads, inputs
 from transcript.log.cursors import tag
 from transcript.log.heads import Head
-from transcript.log.prefixes import under
 from transcript.messages.codec import decode
 from transcript.messages.quoting import brief
 from transcript.models import Conversation, Json, Listing, SessionTarget, to_datetime

@@ -2,7 +2,7 @@
 
 from sqlalchemy import Connection, delete, false, func, select, update
 
-from transcript.db.query import Now
+from transcript.db.expressions import Now
 from transcript.db.schema import consumers, documents
 from transcript.db.schema import state as values
 from transcript.log import heads, indexing, state

@@ -9,14 +9,14 @@ from typing import NamedTuple
 from sqlalchemy import BigInteger, Connection, bindparam, insert, select, update
 
 from transcript.db.backend import NewTurn, Record
-from transcript.db.query import Now, Query
+from transcript.db.deadlines import is_ahead
+from transcript.db.expressions import Now, under
+from transcript.db.query import Query
 from transcript.db.schema import conversations, draft_messages, drafts
 from transcript.errors import Conflict, DraftBusy, LeaseLost, NotFound
 from transcript.log import calls, heads, turns
-from transcript.log.deadlines import is_ahead
 from transcript.log.heads import Head
 from transcript.log.ids import new_nonce
-from transcript.log.prefixes import under
 from transcript.messages.codec import decode
 from transcript.models import CommitResult, Draft, SessionTarget, to_datetime
 

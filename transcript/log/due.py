@@ -23,11 +23,11 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects import postgresql, sqlite
 
-from transcript.db.query import Now, Query
+from transcript.db.expressions import Now, under
+from transcript.db.query import Query
 from transcript.db.schema import IS_CHANGED, consumers, conversations, state, subscriptions
 from transcript.errors import InvalidInput
 from transcript.log.consumers import failing, is_due, status
-from transcript.log.prefixes import under
 from transcript.models import Consumer
 
 INDEX = "index"  # the search index's consumer, to which every store subscribes

@@ -27,15 +27,15 @@ from sqlalchemy import (
 
 from transcript import limits
 from transcript.db import schema
-from transcript.db.query import Bytes, Query
-from transcript.db.search_index import Among, listed
+from transcript.db.expressions import Among, Bytes, listed
+from transcript.db.query import Query
 from transcript.log import calls, derived, drafts, entries, heads
 from transcript.log.append import append_event
 from transcript.log.entries import KIND, REVISION
-from transcript.log.eraser import Eraser
 from transcript.log.heads import Head
 from transcript.log.ids import now
 from transcript.messages.codec import decode, encode
+from transcript.messages.eraser import Eraser
 from transcript.models import Json
 
 BATCH_ROWS, BATCH_BYTES = 250, 2 * limits.MIB

@@ -12,7 +12,8 @@ from sqlalchemy import Connection, bindparam, delete, false, func, select, text,
 
 from transcript import limits
 from transcript.db import search_index
-from transcript.db.query import Now, Query, Row
+from transcript.db.expressions import Now
+from transcript.db.query import Query, Row
 from transcript.db.schema import consumers, conversations, totals
 from transcript.db.search_index import CONVERSATION_BITS, LAST_SEQ, Document
 from transcript.errors import Damaged, LimitExceeded

@@ -2,7 +2,7 @@
 
 from sqlalchemy import Connection, delete, insert, select, update
 
-from transcript.db.query import Now
+from transcript.db.expressions import Now
 from transcript.db.schema import notices
 from transcript.messages.codec import decode
 from transcript.models import Notice, to_datetime

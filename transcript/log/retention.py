@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select, tuple_
 
+from transcript.db.expressions import under
 from transcript.db.schema import conversations, draft_messages, drafts, removals
 from transcript.log import deletion, heads, sizes
 from transcript.log.drafts import RUNNING
-from transcript.log.prefixes import under
 from transcript.models import Pruned, to_datetime
 
 _PAGE = 100

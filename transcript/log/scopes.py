@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, select
 
+from transcript.db.expressions import under
 from transcript.db.schema import conversations, subagents
-from transcript.log.prefixes import under
 
 _PAGE = 500
 _c = conversations.c

@@ -8,6 +8,7 @@ from sqlalchemy import ColumnElement, Connection, bindparam, case, func, select,
 
 from transcript import limits
 from transcript.db import search_index
+from transcript.db.expressions import Among, listed, under
 from transcript.db.query import Query, Row
 from transcript.db.schema import IS_CHANGED, IS_FAILING, consumers, conversations, totals
 from transcript.db.schema import entries as entries_table
@@ -16,7 +17,6 @@ from transcript.log import entries
 from transcript.log.due import INDEX
 from transcript.log.entries import BODY, SEQ, SIZE
 from transcript.log.indexing import POSITION, STANDINGS, Standing
-from transcript.log.prefixes import under
 from transcript.log.ranking import Postings
 from transcript.models import Role
 
@@ -92,15 +92,13 @@ def _look_under(connection: Connection, prefix: str, codes: list[int]) -> Indexe
     )
 
 
-_NAMED = Query(
-    select(_v.id, _v.session_key, _v.reset_seq).where(search_index.Among(_v.id, bindparam("ids")))
-)
+_NAMED = Query(select(_v.id, _v.session_key, _v.reset_seq).where(Among(_v.id, bindparam("ids"))))
 _ID = Query(select(_v.id).where(_v.session_key == bindparam("key")))
 
 
 def named(connection: Connection, ids: list[int]) -> dict[int, tuple[str, int]]:
     """The session key of each conversation, and the `seq` of its last reset."""
-    rows = _NAMED.rows(connection, ids=search_index.listed(connection, ids))
+    rows = _NAMED.rows(connection, ids=listed(connection, ids))
     return {row[0]: (row[1], row[2]) for row in rows}
 
 
@@ -130,7 +128,7 @@ def fetch(
         for row in query.rows(
             connection,
             conversation=conversation,
-            seqs=search_index.listed(connection, seqs),
+            seqs=listed(connection, seqs),
             **filters._asdict(),
         )
     }
@@ -159,6 +157,6 @@ def _fetching(*used: bool) -> Query:
     return Query(
         select(*_e[:BODY], case((_e.size <= _SMALL, _e.body)), _v.session_key)
         .join_from(entries_table, conversations, _v.id == _e.conversation_id)
-        .where(entries.OURS, search_index.Among(_e.seq, bindparam("seqs")), entries.VISIBLE)
+        .where(entries.OURS, Among(_e.seq, bindparam("seqs")), entries.VISIBLE)
         .where(*(condition for condition, on in zip(conditions, used, strict=True) if on))
     )

@@ -10,11 +10,11 @@ from transcript.db.query import Row
 from transcript.errors import InvalidInput, StaleTarget
 from transcript.log import drafts, entries, events, heads, lineage
 from transcript.log.append import append_event
-from transcript.log.cuts import nearest_cuts
 from transcript.log.entries import BODY, RETRACTED, SEQ
 from transcript.log.heads import Head
 from transcript.log.ids import now, seq_of
 from transcript.messages.codec import decode
+from transcript.messages.cuts import nearest_cuts
 from transcript.messages.pairing import Links, links_of
 from transcript.models import Json, Session, SessionTarget
 

@@ -5,7 +5,7 @@ A share only puts off `due_at`, which indexing sets anew. It fences nothing: pos
 
 from sqlalchemy import Connection, select, update
 
-from transcript.db.query import Now
+from transcript.db.expressions import Now
 from transcript.db.schema import consumers, conversations
 from transcript.log.consumers import is_due
 from transcript.log.due import INDEX

@@ -5,7 +5,7 @@ from typing import Any
 from sqlalchemy import BigInteger, ColumnElement, Table, cast, func, select
 
 from transcript.db import schema
-from transcript.db.query import Bytes
+from transcript.db.expressions import Bytes
 
 
 def _sum(table: Table, size: ColumnElement[Any]) -> ColumnElement[int]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
+from transcript.db.expressions import under
 from transcript.db.query import Query, Row
 from transcript.db.schema import consumers, conversations, state
 from transcript.errors import StaleTarget
@@ -13,7 +14,6 @@ from transcript.log import entries, events, heads
 from transcript.log.entries import KIND
 from transcript.log.heads import Head
 from transcript.log.ids import seq_of
-from transcript.log.prefixes import under
 from transcript.models import Json, SessionTarget
 
 

@@ -2,7 +2,7 @@
 
 from sqlalchemy import ColumnElement, Connection, func, insert, select, update
 
-from transcript.db.query import Now
+from transcript.db.expressions import Now
 from transcript.db.schema import conversations as _conversations
 from transcript.db.schema import subagents
 from transcript.errors import Conflict, InvalidInput, NotFound

@@ -13,11 +13,11 @@ from transcript.db.query import Query, Row
 from transcript.errors import KeyConflict, LeaseLost, NotFound, TurnConflict
 from transcript.log import entries, events, heads, retractions
 from transcript.log.append import append, rows_for
-from transcript.log.eraser import MARKER
 from transcript.log.heads import Head
 from transcript.log.ids import entry_id
 from transcript.messages import role_of, text_of
 from transcript.messages.codec import decode
+from transcript.messages.eraser import MARKER
 from transcript.models import CommitResult, Entry, Message, SessionTarget, Turn
 
 _turns, _drafts, _steps = schema.turns, schema.drafts, schema.draft_messages

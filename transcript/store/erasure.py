@@ -9,9 +9,9 @@ from transcript.db import upkeep
 from transcript.db.backend import Backend
 from transcript.errors import InvalidInput, NotFound, StoreError
 from transcript.log import erasure, inputs, scopes
-from transcript.log.eraser import Eraser
 from transcript.log.erasure import Place
 from transcript.log.scopes import Member
+from transcript.messages.eraser import Eraser
 from transcript.models import EraseResult, Unreached
 from transcript.store.retention import purge
 from transcript.store.scopes import pages, shed

@@ -29,7 +29,6 @@ from transcript.log import (
 )
 from transcript.log.entries import Kinds, to_entries
 from transcript.log.inputs import Place
-from transcript.log.windows import Window, Windows
 from transcript.messages import TokenCounter, codec, count_tokens
 from transcript.models import (
     CommitResult,
@@ -60,6 +59,7 @@ from transcript.store.notices import Notices
 from transcript.store.retention import prune, purge
 from transcript.store.search import Search
 from transcript.store.subagents import Subagents
+from transcript.store.windows import Window, Windows
 from transcript.store.work import Work
 
 

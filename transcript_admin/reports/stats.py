@@ -7,8 +7,8 @@ from sqlalchemy import ColumnElement, Connection, func, literal_column, select
 
 from transcript import Store
 from transcript.db import schema, upkeep
+from transcript.db.expressions import under
 from transcript.log import inputs, sizes
-from transcript.log.prefixes import under
 from transcript.models import Model, to_datetime
 from transcript_admin.reports.entries import require
 

@@ -12,8 +12,8 @@ from tests.support.children import child, open_and_commit, start_together
 from tests.support.messages import exchange, user
 from tests.support.stores import fill, run_sql, stored
 from transcript import Busy, Store, StoreClosed, Unavailable
-from transcript.db import sqlite_wal
-from transcript.db.write_lock import WriteLock
+from transcript.db.sqlite import wal
+from transcript.db.sqlite.write_lock import WriteLock
 
 forks = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 
@@ -186,9 +186,9 @@ async def test_a_read_that_failed_midway_leaves_no_later_one_a_stale_view(store,
 
 
 async def test_the_wal_stays_small_while_reads_overlap_without_a_gap(store, location, monkeypatch):
-    monkeypatch.setattr(sqlite_wal, "KEPT_BYTES", 1 << 20)
-    monkeypatch.setattr(sqlite_wal, "_LOOK_EVERY", 0)
-    monkeypatch.setattr(sqlite_wal, "_LEAST_WAIT", 2)
+    monkeypatch.setattr(wal, "KEPT_BYTES", 1 << 20)
+    monkeypatch.setattr(wal, "_LOOK_EVERY", 0)
+    monkeypatch.setattr(wal, "_LEAST_WAIT", 2)
 
     def linger(connection):
         connection.exec_driver_sql("SELECT count(*) FROM transcript_entries").all()
@@ -211,10 +211,10 @@ async def test_the_wal_stays_small_while_reads_overlap_without_a_gap(store, loca
 async def test_a_reader_that_never_ends_holds_writers_up_only_as_the_wal_doubles(
     store, location, monkeypatch
 ):
-    waits, empty = [], sqlite_wal._empty
-    monkeypatch.setattr(sqlite_wal, "KEPT_BYTES", 1 << 19)
-    monkeypatch.setattr(sqlite_wal, "_LOOK_EVERY", 0)
-    monkeypatch.setattr(sqlite_wal, "_empty", lambda driver, _: waits.append(empty(driver, 0)))
+    waits, empty = [], wal._empty
+    monkeypatch.setattr(wal, "KEPT_BYTES", 1 << 19)
+    monkeypatch.setattr(wal, "_LOOK_EVERY", 0)
+    monkeypatch.setattr(wal, "_empty", lambda driver, _: waits.append(empty(driver, 0)))
     await fill(store, 1)
 
     with closing(sqlite3.connect(location, isolation_level=None)) as theirs:

@@ -13,11 +13,11 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from transcript.db import sqlite_file
 from transcript.db.backend import Appended, Args, Backend, NewTurn, T
 from transcript.db.backlog import Backlog
-from transcript.db.sqlite_thread import Job, Outcome, Thread, no_fork
-from transcript.db.write_lock import WriteLock
+from transcript.db.sqlite import file
+from transcript.db.sqlite.thread import Job, Outcome, Thread, no_fork
+from transcript.db.sqlite.write_lock import WriteLock
 from transcript.errors import Busy
 
 _READERS = 4
@@ -42,12 +42,12 @@ class SQLite(Backend):
     def _start(self) -> None:
         try:
             with no_fork:
-                sqlite_file.check_library()
+                file.check_library()
                 # Every process must arrive at the same side files, whatever name it used.
                 self.path = self.path.expanduser().resolve()
-                sqlite_file.claim(self.path, create=not self.read_only)
+                file.claim(self.path, create=not self.read_only)
         except Exception as error:
-            raise sqlite_file.translate(error, self.path)  # noqa: B904
+            raise file.translate(error, self.path)  # noqa: B904
         new = partial(Thread, self.path, self.read_only, self.timeout)
         soon: Callable[..., object] = self._loop.call_soon_threadsafe
         answer = partial(soon, self._answer_reads)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from transcript import limits
 from transcript.db.backend import Appended, NewTurn
 from transcript.db.backlog import Backlog
-from transcript.db.postgres_errors import is_outage
+from transcript.db.postgres.errors import is_outage
 from transcript.errors import StoreError
 
 _TURNS = 32  # small enough that the server works on one batch while we prepare the next

@@ -10,7 +10,8 @@ from typing import Any
 
 from sqlalchemy.exc import DBAPIError
 
-from transcript.db import disk, sqlite_wal
+from transcript.db import disk
+from transcript.db.sqlite import wal
 from transcript.errors import (
     Busy,
     LimitExceeded,
@@ -140,7 +141,7 @@ def connect(path: Path, *, read_only: bool, writer: bool, timeout: float) -> Dri
                 driver.execute(f"PRAGMA application_id={APPLICATION_ID}")  # before WAL hides it
             driver.execute("PRAGMA journal_mode=WAL")
             driver.execute("PRAGMA wal_autocheckpoint=2000")  # SQLite's usual 4 MB, in our pages
-            driver.execute(f"PRAGMA journal_size_limit={sqlite_wal.KEPT_BYTES}")
+            driver.execute(f"PRAGMA journal_size_limit={wal.KEPT_BYTES}")
     except BaseException:
         driver.close()
         raise

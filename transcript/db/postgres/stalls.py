@@ -5,7 +5,7 @@ from typing import Self
 
 import asyncpg
 
-from transcript.db.postgres_driver import Dialler, Driver
+from transcript.db.postgres.driver import Dialler, Driver
 
 _WRITING = 0x5452_5752  # an advisory lock, shared by our writers, which tells them from others
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from tests.support.messages import calls
 from transcript import InvalidInput
-from transcript.log.eraser import MARKER, Eraser
 from transcript.messages import dialect_of, links_of
+from transcript.messages.eraser import MARKER, Eraser
 
 SECRET = "sk-9f3k"
 

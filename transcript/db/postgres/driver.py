@@ -12,7 +12,7 @@ from typing import Any
 
 import asyncpg
 
-from transcript.db.postgres_url import UNREADABLE, Url
+from transcript.db.postgres.url import UNREADABLE, Url
 from transcript.errors import InvalidInput
 
 _STATEMENTS = 256

@@ -9,7 +9,7 @@ from tests.support.relay import Relay
 from tests.support.stores import fill, stored, until
 from transcript import Busy, Store, Unavailable
 
-backend = pytest.importorskip("transcript.db.postgres")
+backend = pytest.importorskip("transcript.db.postgres.backend")
 
 
 @pytest.fixture(params=["direct", "pooled"])

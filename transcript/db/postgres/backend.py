@@ -10,11 +10,11 @@ from sqlalchemy import Connection, NullPool
 from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 
 from transcript.db.backend import Appended, Args, Backend, NewTurn, T
-from transcript.db.postgres_batch import Batcher
-from transcript.db.postgres_driver import Dialler, Driver
-from transcript.db.postgres_errors import is_outage, translate
-from transcript.db.postgres_stalls import END_FROZEN_WRITERS, Watch, writer_mark
-from transcript.db.postgres_url import Url, without_secrets
+from transcript.db.postgres.batch import Batcher
+from transcript.db.postgres.driver import Dialler, Driver
+from transcript.db.postgres.errors import is_outage, translate
+from transcript.db.postgres.stalls import END_FROZEN_WRITERS, Watch, writer_mark
+from transcript.db.postgres.url import Url, without_secrets
 from transcript.errors import Busy, StoreError, TranscriptError
 
 _CONNECTIONS = 10

@@ -12,7 +12,7 @@ from tests.support.messages import exchange, user
 from tests.support.relay import Relay, stored_turns
 from tests.support.stores import fill, run_sql, stored, until
 from transcript import Busy, Store, StoreError, Unavailable
-from transcript.db import postgres_batch
+from transcript.db.postgres import batch
 
 asyncpg = pytest.importorskip("asyncpg")
 
@@ -76,8 +76,8 @@ async def test_a_draft_admitted_beside_the_commit_of_its_key_blocks_no_later_tur
 ):
     await store.add_note("chat", {})
     # Widen the gap between the statement's snapshot and its row lock.
-    slow = postgres_batch._APPEND.replace("({terms})", "({terms}, pg_sleep(0.5))")
-    monkeypatch.setattr(postgres_batch, "_APPEND", slow)
+    slow = batch._APPEND.replace("({terms})", "({terms}, pg_sleep(0.5))")
+    monkeypatch.setattr(batch, "_APPEND", slow)
     sleeping = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
 
     async def under_way():

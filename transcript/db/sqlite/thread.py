@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, NullPool, create_engine
 
-from transcript.db import sqlite_file
 from transcript.db.backend import NewTurn
-from transcript.db.sqlite_batch import Appends
-from transcript.db.sqlite_wal import Wal
-from transcript.db.write_lock import WriteLock
+from transcript.db.sqlite import file
+from transcript.db.sqlite.batch import Appends
+from transcript.db.sqlite.wal import Wal
+from transcript.db.sqlite.write_lock import WriteLock
 from transcript.errors import Busy
 
 _BATCH = 256  # bounds how long other processes wait for the lock
@@ -163,7 +163,7 @@ class Thread(threading.Thread):
 
     def _connect(self) -> Connection:
         creator = partial(
-            sqlite_file.connect,
+            file.connect,
             self.path,
             read_only=self.read_only,
             writer=self.lock is not None,
@@ -186,7 +186,7 @@ class Thread(threading.Thread):
         return connection
 
     def _translate(self, error: BaseException) -> BaseException:
-        return sqlite_file.translate(error, self.path)
+        return file.translate(error, self.path)
 
 
 # SQLite keeps its record of locks per process. A child that inherited an open connection would

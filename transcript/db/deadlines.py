@@ -7,7 +7,7 @@ early is safe, since every write checks its token.
 
 from sqlalchemy import ColumnElement, or_
 
-from transcript.db.query import Now
+from transcript.db.expressions import Now
 
 _SLACK = 1_000_000  # microseconds by which a clock may be corrected without ending anything
 

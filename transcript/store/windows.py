@@ -11,12 +11,12 @@ from transcript.db.backend import Backend
 from transcript.db.query import Row
 from transcript.errors import InvalidInput
 from transcript.log import tails
-from transcript.log.cuts import nearest_cuts
 from transcript.log.entries import END, SEQ, to_entries
 from transcript.log.ids import seq_of
 from transcript.log.packs import Ahead
 from transcript.log.tails import Held, Tail
 from transcript.messages import DIALECTS, Links, TokenCounter
+from transcript.messages.cuts import nearest_cuts
 from transcript.models import Entry, Json, Message, SessionTarget
 
 CACHE_BYTES = 96 * limits.MIB

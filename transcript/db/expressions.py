@@ -1,0 +1,70 @@
+"""Pieces of SQL that mean the same on both databases, however each has to spell them."""
+
+import json
+from typing import Any
+
+from sqlalchemy import BigInteger, ColumnElement, Connection, true
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.expression import FunctionElement
+
+
+class Now(FunctionElement[int]):
+    """The database's clock, in microseconds. Leases use it, so hosts need not agree on the time."""
+
+    type = BigInteger()
+    inherit_cache = True
+
+
+@compiles(Now, "sqlite")
+def _sqlite_now(*_: Any, **__: Any) -> str:
+    return "CAST((julianday('now') - 2440587.5) * 86400000000 AS INTEGER)"
+
+
+@compiles(Now, "postgresql")
+def _postgres_now(*_: Any, **__: Any) -> str:
+    return "CAST(extract(epoch FROM statement_timestamp()) * 1000000 AS BIGINT)"
+
+
+class Bytes(FunctionElement[int]):
+    """The size of a text in UTF-8."""
+
+    type = BigInteger()
+    inherit_cache = True
+
+
+@compiles(Bytes)
+def _bytes(element: Bytes, compiler: SQLCompiler, **options: Any) -> str:
+    text = compiler.process(element.clauses, **options)
+    sqlite = compiler.dialect.name == "sqlite"
+    return f"length(CAST({text} AS BLOB))" if sqlite else f"octet_length({text})"
+
+
+class Among(FunctionElement[bool]):
+    """Whether a column is in a parameter made by `listed`. Unlike IN, it takes any number."""
+
+    inherit_cache = True
+
+
+@compiles(Among)
+def _among(element: Among, compiler: SQLCompiler, **options: Any) -> str:
+    column, values = (compiler.process(each, **options) for each in element.clauses)
+    if compiler.dialect.name == "sqlite":
+        return f"{column} IN (SELECT value FROM json_each({values}))"
+    if element.clauses.clauses[0].type.python_type is int:
+        return f"{column} = ANY (CAST({values} AS bigint[]))"
+    # The sub-select hides how many there are, or the planner would read every key instead.
+    return f"{column} = ANY (CAST((SELECT CAST({values} AS text[])) AS text[]))"
+
+
+def listed(connection: Connection, values: list[int] | list[str]) -> object:
+    return json.dumps(values) if connection.dialect.name == "sqlite" else values
+
+
+def under(key: ColumnElement[Any], prefix: str) -> ColumnElement[bool]:
+    """Keys that begin with `prefix`, as a range: it uses the index, and has no wildcards."""
+    stem = prefix.rstrip(chr(0x10FFFF))
+    if not stem:
+        return key >= prefix if prefix else true()
+    following = ord(stem[-1]) + 1
+    return (key >= prefix) & (key < stem[:-1] + chr(0xE000 if following == 0xD800 else following))
