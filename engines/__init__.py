@@ -48,6 +48,7 @@ from engines.errors import ConfigError, ContextOverflow, EngineError, TurnStalle
 from engines.plugins.registry import register_context_engine, register_memory_plugin
 from engines.runtime.compaction import CompactOutcome
 from engines.runtime.host import Host
+from engines.runtime.settings import Overrides
 from engines.runtime.slots import EngineStatus
 from engines.runtime.turn import Turn
 from engines.runtime.worker import Worker
@@ -88,6 +89,7 @@ __all__ = [
     "MaintainResult",
     "MemoryParams",
     "MemoryPlugin",
+    "Overrides",
     "Pruning",
     "Recalled",
     "RuntimeContext",

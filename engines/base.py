@@ -73,6 +73,7 @@ class ContextEngine:
         return CommitTurnResult(status="committed")
 
     async def ingest_batch(self, params: IngestBatchParams) -> IngestBatchResult | None:
+        """The messages of one turn. By default each goes to `ingest`."""
         count, shared = 0, _carried(params)
         for index, message in enumerate(params.messages):
             entry = params.entries[index] if params.entries else None
@@ -81,6 +82,7 @@ class ContextEngine:
         return IngestBatchResult(ingested_count=count)
 
     async def ingest(self, params: IngestParams) -> IngestResult | None:
+        """One message of a turn that is being delivered."""
         return IngestResult(ingested=False)
 
     async def after_turn(self, params: AfterTurnParams) -> None:
@@ -91,6 +93,7 @@ class ContextEngine:
         return MaintainResult()
 
     async def compact(self, params: CompactParams) -> CompactResult:
+        """Make the session smaller. By default the host summarises its older part."""
         return await delegate_compaction_to_runtime(params)
 
     async def call_tool(self, params: ToolParams) -> str:
@@ -149,11 +152,15 @@ class MemoryPlugin:
         """The host is closing."""
 
 
+# Renders the memory plugin's section for these tools and citations. None means the host's own.
+Section = Callable[[Collection[str] | None, CitationsMode | None], str | None]
+
+
 class Services(NamedTuple):
     """What the host offers to the engine call under way, whichever parameters it accepts."""
 
     compact: Callable[[CompactParams], Awaitable[CompactResult]]
-    memory: Callable[[Collection[str] | None, CitationsMode | None], str | None]
+    memory: Section
 
 
 services: ContextVar[Services] = ContextVar("engines.services")

@@ -54,6 +54,7 @@ class Wire(BaseModel):
     )
 
     def to_wire(self) -> dict[str, Any]:
+        """The fields as JSON values under their camelCase names, without those that are None."""
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)
 
 
@@ -61,6 +62,8 @@ class Wire(BaseModel):
 
 
 class TranscriptSemantics(Wire):
+    """An engine's promises: it reads nothing of the turn under way, and takes each turn once."""
+
     current_turn_fence: str | None = None
     turn_advancement_idempotency: str | None = None
 
@@ -72,12 +75,17 @@ DURABLE = TranscriptSemantics(
 
 
 class HostRequirement(Wire):
+    """The capabilities that an operation needs, and what to tell a host that lacks them."""
+
     required_capabilities: tuple[str, ...] = ()
     unsupported_message: str | None = None
 
 
 class EngineInfo(Wire):
-    """With `accepted_host_params`, the host's optional parameters that it omits arrive as None."""
+    """What an engine is called, and how it wants to be run.
+
+    With `accepted_host_params`, the host's optional parameters that it omits arrive as None.
+    """
 
     id: str
     name: str
@@ -98,6 +106,8 @@ class EngineTool(Wire):
 
 
 class FactoryContext(Wire):
+    """What a plugin's factory may ask for: its settings, and the host's folders."""
+
     config: Mapping[str, Any] = {}
     agent_dir: Path | None = None
     workspace_dir: Path | None = None
@@ -141,6 +151,8 @@ class Diagnostics(Wire):
 
 
 class RuntimeSettings(Wire):
+    """What the host says of itself: its model, its limits, and whether it is falling back."""
+
     schema_version: Literal[1] = 1
     runtime: RuntimeIdentity = RuntimeIdentity()
     model: ModelIdentity = ModelIdentity()
@@ -189,7 +201,10 @@ Rewrite = Callable[[Iterable[Replacement]], Awaitable[RewriteResult]]
 
 
 class RuntimeContext(Wire):
-    """Only `maintain` is given `rewrite_transcript_entries`."""
+    """What the host lends to a call: the store, the whole history, and its summariser.
+
+    Only `maintain` is given `rewrite_transcript_entries`.
+    """
 
     model_config = ConfigDict(extra="allow")
 
@@ -249,26 +264,34 @@ class HostedParams(ConversationParams):
 
 
 class BootstrapParams(HostedParams):
-    pass
+    """The conversation that an engine meets."""
 
 
 class MaintainParams(HostedParams):
+    """The conversation to maintain. `abort_signal` is set once the host stops waiting."""
+
     abort_signal: Live[asyncio.Event | None] = None
 
 
 class IngestParams(ConversationParams):
+    """One message, and the `entry` that holds it."""
+
     message: Message
     is_heartbeat: bool = False
     entry: Live[Entry | None] = None
 
 
 class IngestBatchParams(ConversationParams):
+    """The messages of one turn, and the `entries` that hold them."""
+
     messages: list[Message]
     is_heartbeat: bool = False
     entries: Live[Sequence[Entry]] = ()
 
 
 class CommitTurnParams(HostedParams):
+    """A turn that is in the log, from the entry `admission` through the entry `terminal`."""
+
     advancement_key: str
     admission: Anchor
     terminal: Anchor
@@ -300,6 +323,8 @@ class AssembleParams(HostedParams):
 
 
 class CompactParams(HostedParams):
+    """A request to bring the session within `token_budget` or, with `force`, to compact anyway."""
+
     agent_id: str | None = None
     token_budget: int | None = None
     force: bool = False
@@ -318,6 +343,8 @@ class ToolParams(HostedParams):
 
 
 class SubagentSpawnParams(Wire):
+    """A child that is about to start: empty, or with `fork` a copy of its parent."""
+
     parent_session_key: str
     child_session_key: str
     context_mode: ContextMode = "isolated"
@@ -327,11 +354,15 @@ class SubagentSpawnParams(Wire):
 
 
 class SubagentEndedParams(Wire):
+    """A child that has ended, and why."""
+
     child_session_key: str
     reason: EndReason
 
 
 class MemoryParams(HostedParams):
+    """The turn for which a memory plugin takes its snapshot. `prompt` is the user's request."""
+
     prompt: str | None = None
     available_tools: frozenset[str] = frozenset()
     citations_mode: CitationsMode | None = None
@@ -341,12 +372,16 @@ class MemoryParams(HostedParams):
 
 
 class BootstrapResult(Wire):
+    """What `bootstrap` did. The host acts on none of it."""
+
     bootstrapped: bool
     imported_messages: int | None = None
     reason: str | None = None
 
 
 class MaintainResult(Wire):
+    """What `maintain` changed. The host acts on none of it."""
+
     model_config = ConfigDict(from_attributes=True)  # so that a rewrite's result will do
 
     changed: bool = False
@@ -356,14 +391,20 @@ class MaintainResult(Wire):
 
 
 class IngestResult(Wire):
+    """Whether the engine had a use for the message."""
+
     ingested: bool
 
 
 class IngestBatchResult(Wire):
+    """How many of the messages the engine had a use for."""
+
     ingested_count: int
 
 
 class CommitTurnResult(Wire):
+    """`duplicate` if the engine has had this turn before."""
+
     status: Literal["committed", "duplicate"]
 
 
@@ -376,7 +417,10 @@ class ContextProjection(Wire):
 
 
 class AssembleResult(Wire):
-    """`recalled` is history chosen for this prompt. It is sent last, to spare the prompt cache."""
+    """The history that an engine chose, and what it adds to the system prompt.
+
+    `recalled` is history chosen for this prompt. It is sent last, to spare the prompt cache.
+    """
 
     messages: list[Any]
     estimated_tokens: int | None = None
@@ -408,4 +452,6 @@ class CompactResult(Wire):
 
 
 class SubagentPreparation(Wire):
+    """`rollback` is called if the child then fails to start."""
+
     rollback: Live[Callable[[], Awaitable[object] | object] | None] = None

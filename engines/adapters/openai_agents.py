@@ -87,6 +87,7 @@ class TranscriptSession:
         self._run: _Run | None = None
 
     async def get_items(self, limit: int | None = None) -> list[Any]:
+        """The live session, summary first, and the turn under way; or its last `limit` items."""
         if limit is None and self.session_settings is not None:
             limit = self.session_settings.limit
         limit = None if limit is None or limit < 0 else limit
@@ -104,18 +105,21 @@ class TranscriptSession:
         return items if limit is None else items[max(0, len(items) - limit) :]
 
     async def add_items(self, items: list[Any]) -> None:
+        """Add to the turn under way or, outside one, commit the items as a turn of their own."""
         if self._run:
             await self._run.add(items)
         elif items:
             await self._store.commit_turn(self.session_id, items, advancement_key=uuid.uuid4().hex)
 
     async def pop_item(self) -> Any:
+        """Hide the newest item and return it, or None if there is none."""
         if self._run is not None:
             raise InvalidInput("A turn is under way. Discard it, or pop once it has ended.")
         entry = await self._store.pop(self.session_id)
         return entry and entry.message
 
     async def clear_session(self) -> None:
+        """Start an empty session. The log keeps what came before."""
         await self._store.reset(self.session_id)
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ from engines.context.prune import Marks, Pruner, Pruning
 from engines.context.summarise import Summariser, Summary, summarise
 from engines.contract import Compacted, CompactParams, CompactResult, SessionTarget
 from transcript import InvalidInput, Message, StaleTarget, Store, Window
+from transcript.log import inputs
 from transcript.messages import DIALECTS
 
 _AT_ONCE = 10_000  # messages held in memory; an older backlog is condensed a page at a time
@@ -35,6 +36,9 @@ class Compaction:
     timeout: float = 180  # seconds
 
     def __post_init__(self) -> None:
+        inputs.number(self.keep_recent_tokens, "keep_recent_tokens", 0)
+        inputs.number(self.summary_tokens, "summary_tokens", 1)
+        inputs.seconds(self.timeout, "timeout")
         if self.share is not None and not 0 < self.share <= 1:
             raise InvalidInput(f"share is {self.share}. Pass a fraction above 0 and up to 1.")
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from engines.context.items import Item, Items
+from engines.context.pieces import is_request
 from transcript.messages import Call, Dialect, Links, pair
 from transcript.messages.dialects.base import SUMMARY
 from transcript.messages.mending import UNNAMED, portable_id
@@ -71,9 +72,7 @@ def limit_turns(items: Sequence[Item], limit: int | None) -> int:
     """
     if limit is None or limit <= 0:
         return 0
-    turns = [
-        n for n, item in enumerate(items) if item.links.role == "user" and not item.links.results
-    ]
+    turns = [n for n, item in enumerate(items) if is_request(item)]
     while turns and _is_summary(items[turns[0]]):
         del turns[0]
     most = math.ceil(1.5 * limit)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from engines.context.items import Item
 from engines.context.pieces import Piece, Standing
 from engines.context.text import clip
-from transcript import Message
+from transcript import InvalidInput, Message
 from transcript.messages import Result, dialect_of
 
 _RECENT_REPLIES = 3  # results that follow the third-last reply are never pruned
@@ -22,9 +22,11 @@ _WORTH_CLEARING = 50_000  # characters
 
 @dataclass(frozen=True, slots=True)
 class Pruning:
-    """A round runs when the request would not fit, or when the provider's cache has lapsed.
+    """When old tool results are shortened in what is sent. What is stored stays whole.
 
-    That is `ttl` seconds after the last reply. `allow` and `deny` name tools.
+    A round runs when the request would not fit, or when the provider's cache has lapsed, which is
+    `ttl` seconds after the last reply. `hard_clear` lets it leave only a reference to a result.
+    `allow` and `deny` name tools.
     """
 
     enabled: bool = True
@@ -32,6 +34,13 @@ class Pruning:
     hard_clear: bool = True
     allow: Collection[str] | None = None
     deny: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.ttl, int | float) or not self.ttl >= 0:
+            raise InvalidInput(f"ttl is {self.ttl!r}. Pass seconds, 0 or more.")
+        for name, tools in ("allow", self.allow), ("deny", self.deny):
+            if isinstance(tools, str):  # it would match any tool whose name is a part of it
+                raise InvalidInput(f"{name} is text. Pass a list, such as [{tools!r}].")
 
 
 class Marks(NamedTuple):

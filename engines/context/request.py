@@ -13,10 +13,11 @@ CACHE_BOUNDARY = "<!-- cache boundary -->"
 
 @dataclass(slots=True)
 class Context(Model):
-    """`messages` holds request fields only, and not the system prompt. It is the caller's own.
+    """What is sent on one model call. It is the caller's own, to change or to keep.
 
-    `estimated_tokens` is the host's count of the whole request, and `engine_tokens` the engine's
-    of its part. `left_out` counts the window's messages that are not sent.
+    `messages` holds request fields only, and not the system prompt. `estimated_tokens` is the
+    host's count of the whole request, and `engine_tokens` the engine's of its part. `left_out`
+    counts the window's messages that are not sent.
     """
 
     messages: list[Message]
@@ -45,6 +46,7 @@ class Context(Model):
         return {name: value for name, value in {**arguments, "tools": self.tools}.items() if value}
 
     def to_json(self) -> Json:
+        """The context as values that `json.dumps` takes."""
         projection = self.context_projection
         return Model.to_json(self) | {"context_projection": projection and projection.model_dump()}
 

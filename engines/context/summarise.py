@@ -59,7 +59,7 @@ _running: set[asyncio.Task[object]] = set()  # the event loop holds its tasks on
 
 @dataclass(frozen=True, slots=True)
 class SummaryRequest:
-    """`prompt` holds all that a model needs, the user's `instructions` included."""
+    """What a summariser is asked. `prompt` holds all of it, the user's `instructions` included."""
 
     system_prompt: str
     prompt: str

@@ -1,22 +1,22 @@
 """Assembling a context: the engine chooses, and the host makes that valid and makes it fit."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
 
-from engines.base import Recalled
 from engines.context.fit import newest_that_fit, tokens
 from engines.context.items import Item
 from engines.context.pieces import is_request
 from engines.context.plan import Fold, Plan, Scene
 from engines.context.prune import Pruner
 from engines.context.request import Context, system_prompt_with
-from engines.contract import AssembleParams, AssembleResult, CitationsMode, MemoryParams
+from engines.contract import AssembleParams, AssembleResult
 from engines.errors import ContextOverflow, EngineError
-from engines.runtime import compaction, progress
-from engines.runtime.guard import NOT_ITS_FAULT, guarded
+from engines.runtime import compaction, marks
+from engines.runtime.guard import NOT_ITS_FAULT
+from engines.runtime.memory import Memory
 from engines.runtime.scope import Scope
 from transcript import Entry, InvalidInput, Window, telemetry
 from transcript.db.backend import Record
@@ -54,16 +54,20 @@ class Assembly:
     """The assemblies of one turn, or a single one outside any."""
 
     def __init__(
-        self, scope: Scope, turn: str | None, *, before_key: str | None = None, compact: bool = True
+        self,
+        scope: Scope,
+        turn: str | None,
+        *,
+        before_key: str | None = None,
+        compact: bool = True,
+        fence: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         self._scope, self._turn, self._before_key = scope, turn, before_key
         self._writable = compact and not scope.store.backend.read_only
         # A window from before a replaced turn is not the live one, which compaction works on.
         self._may_compact = self._writable and before_key is None
-        self._has_memory = False
-        self._recalled: str | None = None  # by the memory plugin
-        self._recalled_for: str | None = None  # the session
-        self.fence: Callable[[], Awaitable[None]] | None = None  # awaited after each reading
+        self._memory = Memory(scope, before_key)
+        self._fence = fence  # awaited after each reading of the window
         self.ceiling: int | None = None  # a lower budget, after the provider refused a request
 
     async def assemble(self, records: Sequence[Record], draft: Sequence[Item]) -> Assembled:
@@ -89,7 +93,7 @@ class Assembly:
             proposal = await self._relieve(proposal, budget)
         plan = proposal.plan
         if self._writable and (plan.marks, plan.fold) != (start.plan.marks, start.plan.fold):
-            await progress.save(scope.store, plan.scene, plan.marks, plan.fold)
+            await marks.save(scope.store, plan.scene, plan.marks, plan.fold)
         if plan.tokens <= budget:
             return self._finish(proposal, budget)
         try:
@@ -131,8 +135,10 @@ class Assembly:
             current_token_count=proposal.pressure,
             context={"trigger": "budget", "current_token_count": proposal.pressure},
         )
-        if scope.engine is not engine:
-            return outcome.compacted or await self._compact(proposal) or True
+        if scope.engine is not engine:  # it failed, so `legacy` compacts and assembles instead
+            if not outcome.compacted:
+                await self._compact(proposal)
+            return True
         moved = outcome.session_target.session_id != session
         self._may_compact = moved or not owned
         return outcome.compacted or moved
@@ -165,10 +171,10 @@ class Assembly:
     ) -> _Proposal:
         scope, settings = self._scope, self._scope.settings
         window, stored = await asyncio.gather(
-            scope.window(self._before_key), progress.load(scope.store, scope.key)
+            scope.window(self._before_key), marks.load(scope.store, scope.key)
         )
-        if self.fence:
-            await self.fence()
+        if self._fence:
+            await self._fence()
         newest = [scope.runtime.items.of_body(row[BODY]) for row in window.rows[-32:]]
         recent = [item.value for item in (*newest, *draft[-32:])]
         scene = Scene(
@@ -184,8 +190,8 @@ class Assembly:
             budget,
         )
         prompt = None if scene.asked is None else text_of(draft[scene.asked].value)
-        await self._prepare_memory(prompt)
-        marks, fold = progress.restore(stored, scene)
+        await self._memory.prepare(prompt)
+        pruned, fold = marks.restore(stored, scene)
         engine, tools = scope.engine, self._tools(scene)
         hint = getattr(engine.instance, "reading_hint", None)
         pruner = Pruner(scope.runtime.pruning, settings.context_window, hint)
@@ -196,8 +202,8 @@ class Assembly:
             )
             overhead = self._overhead(system_prompt, tools)
             history = scene.history(None if whole else result.messages)
-            recalled = result.recalled or self._recalled
-            return Plan(scene, history, pruner, marks, fold, recalled, overhead), system_prompt
+            recalled = result.recalled or self._memory.recalled
+            return Plan(scene, history, pruner, pruned, fold, recalled, overhead), system_prompt
 
         def room() -> int:
             bare = plan_for(AssembleResult(messages=[]))[0]
@@ -316,44 +322,7 @@ class Assembly:
             for entry in page.entries:
                 if entry.kind == "reset" or (entry.role == "user" and not entry.retracted):
                     return entry if entry.role else None
+            if not page.has_more:
+                break
             cursor = page.cursor
         return None
-
-    async def _prepare_memory(self, prompt: str | None) -> None:
-        scope, slots = self._scope, self._scope.runtime.slots
-        plugin, choice = slots.memory, slots.memory_choice
-        # A compaction puts more of the history out of sight, so passages are then chosen again.
-        outdated = self._recalled_for not in (None, scope.target.session_id)
-        if plugin is None or choice is None or (self._has_memory and not outdated):
-            return
-        self._has_memory = True
-        names = frozenset(
-            [*map(tool_name, scope.settings.tools), *(t.name for t in scope.engine.tools)]
-        )
-        mode = scope.settings.citations_mode
-        shared = scope.fields(replaces=self._before_key)
-        params = MemoryParams(**shared, prompt=prompt, available_tools=names, citations_mode=mode)
-
-        async def snapshot() -> Callable[
-            [Collection[str] | None, CitationsMode | None], str | None
-        ]:
-            taken = await plugin.prepare(params)
-            if isinstance(taken, Recalled):
-                self._recalled, self._recalled_for = taken.text, scope.target.session_id
-
-            def render(
-                tools: Collection[str] | None, citations: CitationsMode | None
-            ) -> str | None:
-                offered = names if tools is None else tools
-                text = plugin.render(
-                    taken, available_tools=offered, citations_mode=citations or mode
-                )
-                return (text.strip() or None) if text else None
-
-            render(None, None)  # so that a broken one fails here, and not inside an engine
-            return render
-
-        try:
-            scope.memory = await guarded(choice.id, "prepare", snapshot, slots.timeout)
-        except EngineError as error:
-            await slots.quarantine(error, "memory")

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from engines.runtime.progress import OWNER
+from engines.runtime.marks import OWNER
 from transcript import SessionTarget, Store, TranscriptError
 
 _NAME = "budget"

@@ -1,11 +1,12 @@
 """Asking for a compaction, and adopting the successor whoever made it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from engines.contract import Compacted, CompactParams, CompactResult
 from engines.errors import EngineError
 from engines.runtime import delivery
+from engines.runtime.background import Background
 from engines.runtime.scope import Scope
 from transcript import Conflict, InvalidInput, NotFound, SessionTarget, telemetry
 from transcript.models import Model
@@ -13,9 +14,9 @@ from transcript.models import Model
 
 @dataclass(slots=True)
 class CompactOutcome(Model):
-    """`ok` without `compacted` means that there was nothing to do, or that the work is queued.
+    """What `host.compact` did. `session_target` is the live session afterwards.
 
-    `session_target` is the live session afterwards.
+    `ok` without `compacted` means that there was nothing to do, or that the work is queued.
     """
 
     ok: bool
@@ -26,6 +27,39 @@ class CompactOutcome(Model):
     tokens_after: int | None = None
     summary: str | None = None
     details: Any = None
+
+
+async def compact_on_request(
+    scope: Scope,
+    background: Background,
+    force: bool,
+    instructions: str | None,
+    share: float | None,
+) -> CompactOutcome:
+    """What a caller asks for, which background maintenance may have done, or may be left to do."""
+    if share is not None:
+        scope.compaction = replace(scope.compaction, share=share)
+    await scope.refresh()
+    session = scope.target.session_id
+    await delivery.ready(scope, upkeep=share is None)
+    engine = scope.engine
+    if not force and share is None and engine.info.owns_compaction and engine.in_background:
+        await delivery.maintain(scope)
+        await scope.refresh()
+        return CompactOutcome(True, False, "queued as background maintenance", scope.target)
+    await background.finished(scope.key)  # which may be compacting too
+    outcome = await compact(
+        scope,
+        by="engine" if share is None else "runtime",
+        force=force,
+        token_budget=scope.budget,
+        compaction_target="threshold" if force else "budget",
+        custom_instructions=instructions,
+        context={"trigger": "manual" if force else "budget"},
+    )
+    if not outcome.compacted and outcome.session_target.session_id != session:
+        return replace(outcome, ok=True, compacted=True, reason="maintenance came first")
+    return outcome
 
 
 async def compact(scope: Scope, **options: Any) -> CompactOutcome:

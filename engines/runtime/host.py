@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapp
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, Self, Unpack
+from typing import Any, Literal, Self, Unpack, get_args
 
 from engines.context.compact import Compaction
 from engines.context.items import Items
@@ -19,15 +19,14 @@ from engines.contract import CAPABILITIES, Capability, ContextMode, EndReason, E
 from engines.plugins.choice import Plugins
 from engines.plugins.config import Config, load_config
 from engines.runtime import budgets, delivery, subagents, tools
-from engines.runtime import compaction as compacting
 from engines.runtime.assembly import Assembly
 from engines.runtime.background import Background
-from engines.runtime.compaction import CompactOutcome
+from engines.runtime.compaction import CompactOutcome, compact_on_request
 from engines.runtime.duties import Duties
 from engines.runtime.scope import Runtime, Scope
-from engines.runtime.settings import Overrides, Settings
+from engines.runtime.settings import Overrides, Settings, one_of
 from engines.runtime.slots import EngineStatus, Slots
-from engines.runtime.turn import Turn
+from engines.runtime.turn import Turn, running
 from transcript import Attempt, DraftBusy, InvalidInput, Store, StoreClosed, Subagent
 from transcript.log import inputs
 from transcript.log.inputs import Place
@@ -37,6 +36,8 @@ from transcript.models import Json
 from transcript.store.leases import LEASE
 
 IfBusy = Literal["wait", "raise", "interrupt"]
+IfUnsupported = Literal["refuse", "degrade"]
+Claim = Callable[..., Awaitable[Attempt]]
 Plugin = str | Callable[..., Any] | None
 
 
@@ -61,7 +62,7 @@ class Host:
         compaction: Compaction | None = None,
         pruning: Pruning | None = None,
         capabilities: Collection[Capability] = CAPABILITIES,
-        if_unsupported: Literal["refuse", "degrade"] = "refuse",
+        if_unsupported: IfUnsupported = "refuse",
         strict: bool = False,
         background: bool = True,
         engine_timeout: float = 30,
@@ -70,6 +71,16 @@ class Host:
         lease: float = LEASE,
         **settings: Unpack[Overrides],
     ) -> None:
+        if not isinstance(store, Store):
+            raise InvalidInput(
+                f"store is {type(store).__name__}. Pass one from `async with Store.open(...)`."
+            )
+        for name, given, kind in (
+            ("compaction", compaction, Compaction),
+            ("pruning", pruning, Pruning),
+        ):
+            if given is not None and not isinstance(given, kind):
+                raise InvalidInput(f"{name} is {type(given).__name__}. Pass {kind.__name__}(...).")
         if unknown := set(capabilities) - CAPABILITIES:
             known = ", ".join(sorted(CAPABILITIES))
             raise InvalidInput(f"There is no capability {min(unknown)!r}. There are: {known}.")
@@ -84,15 +95,15 @@ class Host:
             plugins.memory(memory),
             capabilities=frozenset(capabilities),
             strict=strict,
-            if_unsupported=if_unsupported,
+            degrade=one_of(if_unsupported, "if_unsupported", get_args(IfUnsupported)) == "degrade",
             timeout=inputs.seconds(engine_timeout, "engine_timeout"),
         )
         self.store = store
-        self.settings = Settings().overridden(settings)
+        self._settings = Settings().overridden(settings)
         self._busy_timeout = inputs.seconds(busy_timeout, "busy_timeout")
         self._background = Background()
         self._closed = False
-        self.runtime = Runtime(
+        self._runtime = Runtime(
             store,
             slots,
             Items(store.token_counter),
@@ -106,11 +117,13 @@ class Host:
         self._duties: Duties | None = None
         self._serving: asyncio.Task[None] | None = None
         if background and not store.backend.read_only:
-            self._duties = Duties(self.runtime, self.settings, jobs={}, prefix=None, concurrency=2)
+            self._duties = Duties(
+                self._runtime, self._settings, jobs={}, prefix=None, concurrency=2
+            )
 
     async def __aenter__(self) -> Self:
         try:
-            await self.runtime.slots.start()
+            await self._runtime.slots.start()
         except BaseException:
             await self.close()
             raise
@@ -126,7 +139,7 @@ class Host:
         try:
             if wait:
                 if self._duties is not None:
-                    await self._duties.stop(self.runtime.maintenance_timeout)
+                    await self._duties.stop(self._runtime.maintenance_timeout)
                 await self._background.idle()
         finally:
             # It goes on however often the caller is cancelled, and closing the store waits for it.
@@ -139,31 +152,31 @@ class Host:
             self._serving.cancel()
             await asyncio.wait([self._serving])
         await self._background.cancel()
-        await self.runtime.slots.close()
+        await self._runtime.slots.close()
 
     async def idle(self) -> None:
         """Wait for this host's background work, doing now whatever it would come to."""
         await self._background.idle()
         if self._duties is not None:
-            await self.runtime.slots.start()
+            await self._runtime.slots.start()
             await self._duties.drain()
             await self._background.idle()
 
     async def status(self) -> EngineStatus:
         """Which engine would serve a turn now, and why."""
-        return await self.runtime.slots.status()
+        return await self._runtime.slots.status()
 
     async def engine(self) -> Any:
         """The instance that would serve a turn now."""
-        return (await self.runtime.slots.select("agent-run"))[0].instance
+        return (await self._runtime.slots.select("agent-run"))[0].instance
 
     async def tools(self) -> list[EngineTool]:
         """The engine's own tools, for a framework that runs every tool itself."""
-        return (await self.runtime.slots.select("agent-run"))[0].tools
+        return (await self._runtime.slots.select("agent-run"))[0].tools
 
     async def use_tool(self, conversation: Place, name: str, arguments: Json | str) -> str:
         """Answer a call of one of `tools`. Arguments may be their JSON text."""
-        scope = await self._scope("agent-run", conversation, self.settings)
+        scope = await self._scope("agent-run", conversation, self._settings)
         await delivery.ready(scope)
         await scope.refresh()
         answer = await tools.use(scope, name, RawCall("", name, arguments).parse().arguments)
@@ -188,7 +201,7 @@ class Host:
         Leaving the block commits the turn if it is done, and otherwise leaves its draft waiting.
         With `pin`, the input is in every later context, word for word.
         """
-        settings = self.settings.overridden(overrides)
+        settings = self._settings.overridden(overrides)
         messages = _input(message, settings)
         if heartbeat:
             metadata = {**codec.plain(metadata or {}, "metadata"), delivery.HEARTBEAT: True}
@@ -214,7 +227,7 @@ class Host:
     ) -> AbstractAsyncContextManager[Turn]:
         """Go on with the conversation's waiting draft, in any process."""
         resume = partial(self.store.drafts.resume, conversation, advancement_key=advancement_key)
-        return self._attempt(conversation, self.settings.overridden(overrides), resume, if_busy)
+        return self._attempt(conversation, self._settings.overridden(overrides), resume, if_busy)
 
     async def assemble(
         self,
@@ -229,12 +242,12 @@ class Host:
         With `compact=False`, or on a read-only store, what does not fit is only left out. So it is
         under a `token_budget` that is smaller than the host's, unless `context_window` is given.
         """
-        settings = self.settings.overridden(overrides)
-        lasting = replace(settings, token_budget=self.settings.token_budget)
+        settings = self._settings.overridden(overrides)
+        lasting = replace(settings, token_budget=self._settings.token_budget)
         one_off = "context_window" not in overrides and settings.budget < lasting.budget
         scope = await self._scope("agent-run", conversation, lasting if one_off else settings)
         records = [] if prompt is None else inputs.records(_input(prompt, scope.settings))
-        draft = [self.runtime.items.of(codec.decode(record.body)) for record in records]
+        draft = [self._runtime.items.of(codec.decode(record.body)) for record in records]
         first_sight = not scope.memo.bootstrapped
         await delivery.ready(scope, upkeep=compact)
         if compact and scope.engine.in_background and not self.store.backend.read_only:
@@ -248,7 +261,7 @@ class Host:
 
     async def catch_up(self, conversation: Place, **overrides: Unpack[Overrides]) -> None:
         """Give the engine the turns committed straight to the store, and await its maintenance."""
-        scope = await self._scope("agent-run", conversation, self.settings.overridden(overrides))
+        scope = await self._scope("agent-run", conversation, self._settings.overridden(overrides))
         await delivery.ready(scope)
         await self._background.finished(scope.key)
 
@@ -265,36 +278,10 @@ class Host:
 
         `instructions` tell the summariser what to keep. `share` covers only that oldest fraction.
         """
-        settings = self.settings.overridden(overrides)
+        settings = self._settings.overridden(overrides)
         scope = await self._scope("manual-compact", conversation, settings)
         self.store.backend.check(writing=True)
-        if share is not None:
-            scope.compaction = replace(scope.compaction, share=share)
-        await scope.refresh()
-        session = scope.target.session_id
-        await delivery.ready(scope, upkeep=share is None)
-        if (
-            not force
-            and share is None
-            and scope.engine.info.owns_compaction
-            and scope.engine.in_background
-        ):
-            await delivery.maintain(scope)
-            await scope.refresh()
-            return CompactOutcome(True, False, "queued as background maintenance", scope.target)
-        await self._background.finished(scope.key)  # which may be compacting too
-        outcome = await compacting.compact(
-            scope,
-            by="engine" if share is None else "runtime",
-            force=force,
-            token_budget=scope.budget,
-            compaction_target="threshold" if force else "budget",
-            custom_instructions=instructions,
-            context={"trigger": "manual" if force else "budget"},
-        )
-        if not outcome.compacted and outcome.session_target.session_id != session:
-            outcome = replace(outcome, ok=True, compacted=True, reason="maintenance came first")
-        return outcome
+        return await compact_on_request(scope, self._background, force, instructions, share)
 
     async def spawn(
         self,
@@ -311,49 +298,33 @@ class Host:
         """
         self._use()
         return await subagents.spawn(
-            self.runtime, inputs.session_key(parent), child, mode, ttl, start
+            self._runtime, inputs.session_key(parent), child, mode, ttl, start
         )
 
     async def end_subagent(self, child: Place, reason: EndReason = "completed") -> None:
         """Tell the engine that a child has ended. Only `deleted` removes its conversation."""
         self._use()
-        await subagents.end(self.runtime, inputs.session_key(child), reason)
+        await subagents.end(self._runtime, inputs.session_key(child), reason)
 
     async def sweep(self) -> list[Subagent]:
         """End the subagents whose time is up. Their conversations stay."""
         self._use()
-        return await subagents.sweep(self.runtime)
+        return await subagents.sweep(self._runtime)
 
     @asynccontextmanager
     async def _attempt(
-        self,
-        conversation: Place,
-        settings: Settings,
-        claim: Callable[..., Awaitable[Attempt]],
-        if_busy: IfBusy,
+        self, conversation: Place, settings: Settings, claim: Claim, if_busy: IfBusy
     ) -> AsyncIterator[Turn]:
         scope = await self._scope("agent-run", conversation, settings)
-        attempt = await self._claim(claim, if_busy)
-        turn, known = Turn(scope, attempt), attempt.result is not None
-        try:
-            with attempt.renewing():
-                await delivery.ready(scope)
-                yield turn
-        except BaseException as error:
-            await turn.leave(error)
-            raise
-        await turn.leave(None)
-        if attempt.result is not None and not known:
-            async with delivery.tolerated(scope):  # the turn is stored, and the rest stays due
-                await delivery.after_commit(scope, attempt.result)
+        async with running(scope, await self._claim(claim, if_busy)) as turn:
+            yield turn
 
-    async def _claim(self, claim: Callable[..., Awaitable[Attempt]], if_busy: IfBusy) -> Attempt:
-        if if_busy not in ("wait", "raise", "interrupt"):
-            raise InvalidInput(f"if_busy is {if_busy!r}. Pass 'wait', 'raise' or 'interrupt'.")
+    async def _claim(self, claim: Claim, if_busy: IfBusy) -> Attempt:
+        one_of(if_busy, "if_busy", get_args(IfBusy))
         deadline, pause = time.monotonic() + self._busy_timeout, 0.005
         while True:
             try:
-                return await claim(lease=self.runtime.lease, interrupt=if_busy == "interrupt")
+                return await claim(lease=self._runtime.lease, interrupt=if_busy == "interrupt")
             except DraftBusy:
                 if if_busy != "wait" or time.monotonic() > deadline:
                     raise
@@ -367,7 +338,7 @@ class Host:
         settings: Settings,
     ) -> Scope:
         self._use()
-        return await self.runtime.scope(operation, inputs.session_key(conversation), settings)
+        return await self._runtime.scope(operation, inputs.session_key(conversation), settings)
 
     async def _warm_up(self, scope: Scope, first_sight: bool) -> None:
         """A conversation that was empty at first sight, or deleted since, is met only now."""

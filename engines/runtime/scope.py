@@ -1,10 +1,11 @@
 """One operation on one conversation: which engine serves it, and how that engine is called."""
 
 import asyncio
+import logging
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,22 +15,23 @@ from pydantic import ValidationError
 from pydantic.alias_generators import to_snake
 
 from engines import contract
-from engines.base import Services, services
+from engines.base import Section, Services, services
 from engines.context.compact import Compaction, Compactor
 from engines.context.items import Items
 from engines.context.prune import Pruning
-from engines.context.summarise import Summariser, SummaryRequest
-from engines.contract import CitationsMode, Completion, HostedParams, Reason, Wire
+from engines.context.summarise import Summariser
+from engines.contract import HostedParams, Reason, Wire
 from engines.errors import EngineError, reason_of
 from engines.runtime.background import Work
-from engines.runtime.guard import Engine, guarded
+from engines.runtime.engine import Engine
+from engines.runtime.guard import guarded
+from engines.runtime.lending import Models
 from engines.runtime.settings import Settings
-from engines.runtime.slots import Slots, log
+from engines.runtime.slots import Slots
 from transcript import (
     Conflict,
     Lease,
     LeaseLost,
-    Message,
     NotFound,
     Replacement,
     RewriteResult,
@@ -38,7 +40,8 @@ from transcript import (
     Window,
 )
 from transcript.log.entries import SIZE
-from transcript.messages import role_of, text_of
+
+log = logging.getLogger("engines")
 
 R = TypeVar("R", bound=Wire)
 
@@ -101,7 +104,7 @@ class Scope:
     degraded: Reason | None = None
     deadline: float = math.inf  # for the summariser, within an engine call
     unattended: bool = False  # no reply waits for this, and one conversation must not stop the rest
-    memory: Callable[[Collection[str] | None, CitationsMode | None], str | None] = lambda *_: None
+    memory: Section = lambda *_: None
 
     @property
     def store(self) -> Store:
@@ -231,14 +234,14 @@ class Scope:
                 fallback_reason=fallback, degraded_reason=self.degraded
             ),
         )
-        models = _Models(self.compactor) if "runtime-llm-complete" in slots.capabilities else None
-        compactor = self.compactor if models else replace(self.compactor, summariser=None)
+        lends_model = "runtime-llm-complete" in slots.capabilities
+        models = Models(self.compactor if lends_model else replace(self.compactor, summariser=None))
         runtime_context = contract.RuntimeContext(
             token_budget=self.budget,
             store=self.store,
             read=partial(self.store.read, self.key),
-            llm=models,
-            summarise=_Models(compactor).summarise,
+            llm=models if lends_model else None,
+            summarise=models.summarise,
             **context,
         )
         return {
@@ -257,36 +260,3 @@ class Scope:
         if lease is not None:
             return await lease.rewrite_transcript_entries(replacements)
         return await self.store.rewrite_transcript_entries(self.target, replacements)
-
-
-@dataclass(frozen=True, slots=True)
-class _Models:
-    """The host's summariser, in the two forms that engines are lent it."""
-
-    compactor: Compactor
-
-    async def summarise(
-        self,
-        messages: Sequence[Message],
-        *,
-        max_tokens: int,
-        earlier: Sequence[str] = (),
-        instructions: str | None = None,
-    ) -> str:
-        summary = await self.compactor.summarise(
-            list(messages), max_tokens, list(earlier), instructions
-        )
-        return summary.text if summary.method == "model" else contract.Extractive(summary.text)
-
-    async def complete(
-        self, messages: Sequence[Message], *, system_prompt: str = "", max_tokens: int = 1024
-    ) -> Completion:
-        summariser = self.compactor.summariser
-        if summariser is None:
-            return Completion(text=await self.summarise(messages, max_tokens=max_tokens))
-        lines = [f"{role_of(message)}: {text_of(message)}" for message in messages]
-        prompt = text_of(messages[0]) if len(messages) == 1 else "\n\n".join(lines)
-        request = SummaryRequest(
-            system_prompt=system_prompt, prompt=prompt, max_tokens=max_tokens, instructions=None
-        )
-        return Completion(text=await summariser(request))

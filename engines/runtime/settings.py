@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, TypedDict
+from typing import Any, TypedDict, get_args
 
 from engines.contract import CitationsMode
 from transcript import InvalidInput, limits
@@ -13,6 +13,13 @@ from transcript.models import Json
 
 
 class Overrides(TypedDict, total=False):
+    """Settings that a host takes, and that any one of its calls may give again.
+
+    A request may take `context_window` less room for `max_output_tokens`, or else `token_budget`.
+    `dialect` defaults to that of the conversation's messages. `turn_limit` keeps about that many
+    of the user's turns, and `model` names the model in call records.
+    """
+
     context_window: int
     max_output_tokens: int | None
     token_budget: int | None
@@ -60,7 +67,9 @@ class Settings:
                 continue
             elif name == "dialect":
                 values[name] = _dialect(value)
-            elif name in ("system_prompt", "model", "citations_mode"):
+            elif name == "citations_mode":
+                one_of(value, name, get_args(CitationsMode))
+            elif name in ("system_prompt", "model"):
                 if not isinstance(value, str):
                     raise InvalidInput(f"{name} is {type(value).__name__}. Pass text.")
             else:
@@ -72,6 +81,12 @@ class Settings:
                 f"context_window={settings.context_window}. Lower the one or raise the other."
             )
         return settings
+
+
+def one_of(value: str, name: str, choices: Sequence[str]) -> str:
+    if value not in choices:
+        raise InvalidInput(f"{name} is {value!r}. Pass one of {', '.join(map(repr, choices))}.")
+    return value
 
 
 def _dialect(value: object) -> Dialect:

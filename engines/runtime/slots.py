@@ -7,14 +7,15 @@ import socket
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from engines.base import MemoryPlugin
 from engines.builtin.legacy import Legacy
 from engines.contract import CAPABILITIES, Operation
 from engines.errors import EngineError, UnmetRequirements
 from engines.plugins.choice import Choice
-from engines.runtime.guard import Engine, faults, guarded
+from engines.runtime.engine import Engine, faults
+from engines.runtime.guard import guarded
 from transcript import Store, TranscriptError
 from transcript.models import Json, Model
 
@@ -26,7 +27,10 @@ _NOTICE_LIFE = 60  # seconds, and renewed for as long as the host lives
 
 @dataclass(slots=True)
 class EngineStatus(Model):
-    """`active` would serve a turn now. Where it is not `selected`, `reason` says why."""
+    """Which plugins a host uses. `active` would serve a turn now.
+
+    Where that is not the `selected` engine, `reason` says why, and `fault` whether to repair it.
+    """
 
     selected: str
     active: str
@@ -46,14 +50,14 @@ class Slots:
         *,
         capabilities: frozenset[str],
         strict: bool,
-        if_unsupported: Literal["refuse", "degrade"],
+        degrade: bool,
         timeout: float,
     ) -> None:
         self._store, self.choice, self.memory_choice = store, engine, memory
         self.capabilities, self.strict, self.timeout = capabilities, strict, timeout
-        self._degrade = if_unsupported == "degrade"
+        self._degrade = degrade
         self.legacy = Engine("legacy", Legacy(), frozenset(CAPABILITIES))
-        self._engine: Engine | None = None
+        self.selected: Engine | None = None  # even while it is quarantined
         self._memory: MemoryPlugin | None = None
         self._failures: dict[str, EngineError] = {}  # the first, by slot
         self._made: list[tuple[str, Any]] = []
@@ -73,7 +77,7 @@ class Slots:
     async def select(self, operation: Operation) -> tuple[Engine, str | None]:
         """The engine for one operation, and the reason if it is not the selected one."""
         await self.start()
-        engine = self._engine
+        engine = self.selected
         if engine is None or "engine" in self._failures:
             failure = self._failures["engine"]
             return self.legacy, f"{failure.engine_id!r} is quarantined, {_why(failure)}"
@@ -96,13 +100,8 @@ class Slots:
         return engine is self.legacy or "engine" not in self._failures
 
     @property
-    def selected(self) -> Engine | None:
-        """The selected engine's instance, even while it is quarantined."""
-        return self._engine
-
-    @property
     def selected_id(self) -> str:
-        return self._engine.id if self._engine else self.choice.id
+        return self.selected.id if self.selected else self.choice.id
 
     async def status(self) -> EngineStatus:
         try:
@@ -161,7 +160,7 @@ class Slots:
             if found := faults(instance):
                 raise EngineError(self.choice.id, "contract-validation", "; ".join(found))
             name = self.choice.id if self.choice.named else instance.info.id
-            self._engine = Engine(name, instance, self.capabilities)
+            self.selected = Engine(name, instance, self.capabilities)
         except EngineError as error:
             await self.quarantine(error)
         if self.memory_choice is not None:

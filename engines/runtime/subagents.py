@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from engines.contract import ContextMode, EndReason, SubagentEndedParams, SubagentSpawnParams
 from engines.errors import EngineError
+from engines.runtime.engine import Engine
 from engines.runtime.guard import guarded
 from engines.runtime.scope import Runtime
 from transcript import Subagent, TranscriptError
@@ -108,6 +109,6 @@ async def _report(runtime: Runtime, ended: Subagent, blame: bool = True) -> None
         await runtime.store.subagents.acknowledge(ended.session_key, slots.selected_id)
 
 
-async def _call(runtime: Runtime, engine: Any, method: str, params: object) -> Any:
+async def _call(runtime: Runtime, engine: Engine, method: str, params: object) -> Any:
     call = partial(getattr(engine.instance, method), params)
     return await guarded(engine.id, method, call, runtime.slots.timeout)

@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from functools import cache
 from typing import Any, Unpack
 
@@ -10,7 +11,7 @@ from engines.context.items import Item
 from engines.context.overflow import Overflow, overflow_of, silent_overflow
 from engines.context.request import Context
 from engines.errors import ContextOverflow, TurnStalled
-from engines.runtime import compaction, tools
+from engines.runtime import compaction, delivery, tools
 from engines.runtime.assembly import Assembly
 from engines.runtime.scope import Scope
 from engines.runtime.settings import Overrides
@@ -33,8 +34,9 @@ class Turn:
 
     def __init__(self, scope: Scope, attempt: Attempt) -> None:
         self._scope, self._attempt = scope, attempt
-        self._assembly = Assembly(scope, attempt.advancement_key, before_key=attempt.replaces)
-        self._assembly.fence = self._fence
+        self._assembly = Assembly(
+            scope, attempt.advancement_key, before_key=attempt.replaces, fence=self._fence
+        )
         self._checked_at: str | None = None
         self._items: list[Item] = []
         self._call: asyncio.Task[OpenCall] | None = None
@@ -57,6 +59,7 @@ class Turn:
 
     @property
     def engine(self) -> str:
+        """The id of the engine that serves this turn."""
         return self._scope.engine.id
 
     @property
@@ -197,8 +200,8 @@ class Turn:
         await self._attempt.discard()
         self._discarded = True
 
-    async def leave(self, error: BaseException | None) -> None:
-        """Commit if done, and otherwise leave the draft waiting. The host calls it."""
+    async def _leave(self, error: BaseException | None) -> None:
+        """Commit if done, and otherwise leave the draft waiting."""
 
         async def end() -> None:
             try:
@@ -331,6 +334,23 @@ class Turn:
     def _check_open(self) -> None:
         if self._discarded or self.result is not None:
             raise LeaseLost(self.session_key, f"turn {self.advancement_key!r}")
+
+
+@asynccontextmanager
+async def running(scope: Scope, attempt: Attempt) -> AsyncIterator[Turn]:
+    """The block of a turn: the engine catches up before it, and is given the turn after it."""
+    turn, known = Turn(scope, attempt), attempt.result is not None
+    try:
+        with attempt.renewing():
+            await delivery.ready(scope)
+            yield turn
+    except BaseException as error:
+        await turn._leave(error)
+        raise
+    await turn._leave(None)
+    if attempt.result is not None and not known:
+        async with delivery.tolerated(scope):  # the turn is stored, and the rest stays due
+            await delivery.after_commit(scope, attempt.result)
 
 
 class _Done:

@@ -34,18 +34,21 @@ class Worker:
         grace: float = 30,
         **host_options: Any,
     ) -> None:
-        store.backend.check(writing=True)
+        if fixed := host_options.keys() & {"background", "strict"}:
+            raise InvalidInput(f"A worker sets {min(fixed)} for itself. Leave it out.")
         self._store, self._prefix, self._grace = store, prefix, inputs.seconds(grace, "grace")
         # Strict, since a worker that fell back to legacy would do none of its engine's work.
         self._host = Host(store, engine, background=False, strict=True, **host_options)
+        store.backend.check(writing=True)
+        runtime = self._host._runtime
         self._duties = Duties(
-            self._host.runtime,
-            self._host.settings,
+            runtime,
+            self._host._settings,
             jobs=_named(jobs),
             prefix=inputs.key(prefix, "prefix", may_be_empty=True),
             concurrency=inputs.number(concurrency, "concurrency", 1, 1000),
         )
-        self._host.runtime.defer = lambda *_: self._duties.wake()  # it is due, and keeps its turn
+        runtime.defer = lambda *_: self._duties.wake()  # it is due, and keeps its turn
         self._stop = asyncio.Event()
 
     @property
@@ -55,6 +58,7 @@ class Worker:
 
     @property
     def failed(self) -> int:
+        """How many such runs have failed. `transcript jobs` has their errors."""
         return self._duties.failed
 
     async def __aenter__(self) -> Self:
@@ -65,6 +69,7 @@ class Worker:
         await self.close()
 
     async def close(self) -> None:
+        """Cancel what is running, which stays due, and dispose of the engine."""
         try:
             await self._duties.stop(0)
         finally:
@@ -120,6 +125,8 @@ class Worker:
 
 
 def _named(jobs: Iterable[Job] | Mapping[str, Job]) -> dict[str, Job]:
+    if callable(jobs):
+        raise InvalidInput("jobs is one function. Pass a list, even of one.")
     pairs = (
         jobs.items()
         if isinstance(jobs, Mapping)

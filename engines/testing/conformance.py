@@ -40,6 +40,7 @@ class EngineConformance:
     location: str | None = None  # of an empty store; by default a new SQLite file for each test
 
     def host(self, store: Store) -> Host:
+        """A strict host with the engine under test, and with `host_options`."""
         options = {"context_window": 16_000, "config": {}, **self.host_options}
         return Host(store, type(self).engine, strict=True, **options)
 

@@ -13,7 +13,6 @@ UNTIMED = {
     "state.step": _ACCESSOR,
     "store.calls.ending": "It makes the operation that `store.calls.end` writes.",
     "attempt.renewing": "It calls `attempt.renew` on a timer.",
-    "turn.leave": "Leaving the block of `host.turn` calls it.",
     "worker.run": "It never ends. Each of its rounds is a `worker.run_once`.",
     "worker.stop": _ACCESSOR,
     "session.close": _ACCESSOR,

@@ -65,6 +65,8 @@ class _Work:
 
 
 class Lossless(ContextEngine):
+    """A graph of summaries, coarser with age, then recent messages. Tools reach any original."""
+
     info = EngineInfo(
         id="lossless", name="Lossless", owns_compaction=True, turn_maintenance_mode="background"
     )
