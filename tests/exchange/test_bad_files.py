@@ -1,6 +1,8 @@
+import io
 import json
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 import zstandard
@@ -8,8 +10,8 @@ import zstandard
 from tests.exchange.files import HEADER, chain, jsonl, load, problem_lines, run, said, window
 from tests.exchange.test_export import fill, saved
 from tests.support.stores import dump
-from transcript import Store
-from transcript.exchange import branches
+from transcript import InvalidInput, Store
+from transcript.exchange import branches, export, import_paths
 from transcript.exchange.readers import openclaw
 
 OPENCLAW = """
@@ -124,3 +126,13 @@ async def test_a_session_log_saved_as_one_list_is_not_read_without_its_branches(
     (tmp_path / "a.json").write_text(json.dumps([*chain("u1", "a1"), said("a2", "u1")], indent=1))
     result = await load(store, tmp_path / "a.json")
     assert result.status == "refused" and "one record on each line" in result.reason
+
+
+async def test_one_path_or_key_in_place_of_a_list_is_refused(store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = jsonl(Path("log.jsonl"), [HEADER])
+    for given in (path, str(path)):
+        with pytest.raises(InvalidInput, match="even for one"):
+            await anext(import_paths(store, given))
+    with pytest.raises(InvalidInput, match="even for one"):
+        await export(store, "chat", io.BytesIO())

@@ -100,7 +100,30 @@ async def test_other_bad_arguments_are_refused(store, entry):
         store.commit_turn("chat", [{}], advancement_key="k", metadata=["a"]),
         store.conversations(limit=0),
         store.restore("chat", entry.id, revision=0),
+        store.restore("chat", entry.id, expected_revision="1"),
         anext(store.follow("chat", poll=0)),
+    )
+
+
+async def test_a_word_that_is_merely_truthy_does_not_widen_a_scope(store, entry):
+    await refused(
+        InvalidInput,
+        store.erase(text="question", everywhere="false"),
+        store.search("question", everywhere="false"),
+    )
+
+
+async def test_bad_arguments_of_background_work_are_refused(store, entry):
+    await refused(
+        InvalidInput,
+        store.work.due("index"),
+        store.work.due(["index"], limit=0),
+        store.work.due(["index"], prefix="\0"),
+        store.work.due(["index"], waited=float("nan")),
+        store.index("chat"),
+        store.index.share(waited=-1, lease=1),
+        store.notices.post("worker", "one", {}, live_for=float("inf")),
+        store.consumers.catch_up("chat", "job", print, batches=0),
     )
 
 

@@ -223,3 +223,13 @@ async def test_deleting_a_conversation_takes_its_consumers_and_their_state(store
     await fill(store, 1, start=7)
     await store.consumers.catch_up("chat", "job", count)
     assert await state_of(store) == {"keys": ["turn-7"]}
+
+
+async def test_due_work_is_narrowed_to_more_keys_than_a_statement_has_parameters(store):
+    await store.work.subscribe("job")
+    await fill(store, 1)
+    await fill(store, 1, key="another")
+    keys = [*map(str, range(250_000)), "chat"]
+
+    assert await store.work.due(["job"], among=keys) == [("chat", "job")]
+    assert await store.work.due(["job"], among=[]) == []

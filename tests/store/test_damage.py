@@ -1,4 +1,5 @@
 import json
+import traceback
 
 import pytest
 
@@ -58,3 +59,23 @@ async def test_a_message_that_is_no_json_object_raises_the_same_error(store, bod
 
     with pytest.raises(Damaged, match="verify"):
         await store.entry("chat", 1)
+
+
+@pytest.mark.parametrize("turns", [3, 100], ids=["short", "long"])
+async def test_text_that_is_not_utf8_is_never_quoted_and_verify_goes_past_it(sqlite_path, turns):
+    async with Store.open(sqlite_path) as store:
+        await fill(store, turns)
+        await fill(store, 1, key="later")
+        spoilt = "replace(body, 'question', 'private' || CAST(x'ff' AS TEXT))"
+        await run_sql(store, f"UPDATE transcript_entries SET body = {spoilt} WHERE seq IN (1, 5)")
+
+        with pytest.raises(Damaged) as raised:
+            await store.read("chat")
+        problems = (await store.verify()).problems
+
+    assert "private" not in "".join(traceback.format_exception(raised.value)) + str(problems)
+    assert [(each.session_key, each.text) for each in problems if each.check == "log"] == [
+        ("chat", "Entry 1 cannot be read."),
+        ("chat", "Entry 5 cannot be read."),
+        ("later", "Entry 1 cannot be read."),
+    ]

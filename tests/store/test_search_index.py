@@ -163,3 +163,14 @@ async def test_processes_index_at_once_and_may_be_killed(store, location):
 
     assert await postings(store, "question") == 120
     assert await store.index.check("a") == await store.index.check("b") == []
+
+
+async def test_a_conversation_with_a_damaged_event_keeps_no_other_from_being_indexed(store):
+    await fill(store, 1, key="bad")
+    await store.pop("bad")
+    await run_sql(store, "UPDATE transcript_entries SET body = '{}' WHERE kind = 'retraction'")
+    await fill(store, 1)
+
+    assert await store.index() == 2
+    [failing] = await store.consumers.failing()
+    assert (failing.session_key, failing.failures) == ("bad", 1)

@@ -41,7 +41,7 @@ def _bytes(element: Bytes, compiler: SQLCompiler, **options: Any) -> str:
 
 
 class Among(FunctionElement[bool]):
-    """Whether a column is in a parameter made by `listed`. Unlike IN, it takes any number."""
+    """Whether a column is in a parameter made by `array_of`. Unlike IN, it takes any number."""
 
     inherit_cache = True
 
@@ -57,7 +57,7 @@ def _among(element: Among, compiler: SQLCompiler, **options: Any) -> str:
     return f"{column} = ANY (CAST((SELECT CAST({values} AS text[])) AS text[]))"
 
 
-def listed(connection: Connection, values: list[int] | list[str]) -> object:
+def array_of(connection: Connection, values: list[int] | list[str]) -> object:
     return json.dumps(values) if connection.dialect.name == "sqlite" else values
 
 

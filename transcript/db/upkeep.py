@@ -1,5 +1,9 @@
 """What only the database itself can do: compact, check and measure its own storage."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 from sqlalchemy import Connection, inspect, text
 
 from transcript.db import schema, search_index
@@ -68,3 +72,17 @@ def faults(connection: Connection) -> list[str]:
         names = (table.name, *sorted(str(index.name) for index in table.indexes))
         found += [f"The schema lacks {name}." for name in names if name not in present]
     return found
+
+
+@contextmanager
+def leniently(connection: Connection) -> Iterator[None]:
+    """Read text that is not UTF-8, which only SQLite can hold, with a surrogate for each byte."""
+    if connection.dialect.name != "sqlite":
+        yield
+        return
+    driver: Any = connection.connection.dbapi_connection
+    driver.text_factory = lambda data: data.decode(errors="surrogateescape")
+    try:
+        yield
+    finally:
+        driver.text_factory = str

@@ -69,7 +69,7 @@ _RECORDS = {name: _Records(table) for name, table in TABLES.items()}
 
 async def session_keys(store: Store, prefix: str = "") -> list[str]:
     """Every key under a prefix, oldest first, with those that have only a draft."""
-    ours = under(_c.session_key, inputs.key(prefix, "prefix", may_be_empty=True))
+    ours = under(_c.session_key, inputs.prefix(prefix))
     query = select(_c.session_key).where(ours).order_by(_c.id)
     return await store.backend.read(lambda connection: list(connection.scalars(query)))
 
@@ -80,7 +80,7 @@ async def export(store: Store, keys: Iterable[str], out: IO[bytes]) -> int:
     Each is read on one snapshot, and spooled so that a slow reader of `out` never holds that.
     Damage stops nothing: all that can be read is written, and then `DamagedExport` is raised.
     """
-    wanted, written = [inputs.session_key(key) for key in keys], 0
+    wanted, written = [inputs.session_key(key) for key in inputs.listed(keys, "keys")], 0
     damage: dict[str, str] = {}
     out.write(_line({"type": FORMAT, "version": VERSION, "conversations": len(wanted)}))
     with TemporaryFile() as spool:
@@ -90,7 +90,7 @@ async def export(store: Store, keys: Iterable[str], out: IO[bytes]) -> int:
             try:
                 reason = await store.backend.read(_dump, key, spool)
             except StoreError as error:
-                if type(error) is not StoreError:  # an outage says nothing about what is stored
+                if not verify.is_damage(error):
                     raise
                 reason = str(error)
             if reason:

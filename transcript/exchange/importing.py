@@ -51,7 +51,7 @@ async def import_paths(
     `key` names the conversation of a single file, and `prefix` goes before every key. `progress`
     hears the bytes done and their total. A file that fails is reported, and the others go on.
     """
-    given = [Path(path) for path in paths]
+    given = [Path(path) for path in inputs.listed(paths, "paths")]
     if key is not None and (len(given) != 1 or given[0].is_dir()):
         raise InvalidInput("A key names the conversation of one file. For more, give a prefix.")
     inputs.key(prefix + (key or ""), "session key", may_be_empty=key is None)

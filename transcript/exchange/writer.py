@@ -25,7 +25,7 @@ from sqlalchemy import (
 )
 
 from transcript.db import bulk, schema
-from transcript.db.expressions import Among, listed
+from transcript.db.expressions import Among, array_of
 from transcript.db.query import Query, Row
 from transcript.errors import Conflict
 from transcript.exchange.batches import PREFIX, Ready, batches
@@ -209,7 +209,7 @@ class _Transaction:
 
     def _look_up(self, batch: list[Ready]) -> None:
         def known(query: Query, keys: list[str]) -> list[Row]:
-            values = {"conversation": self.head.id, "keys": listed(self.connection, keys)}
+            values = {"conversation": self.head.id, "keys": array_of(self.connection, keys)}
             return query.rows(self.connection, **values) if keys else []
 
         others = [ready.key for ready in batch if ready.step.kind != "message"]

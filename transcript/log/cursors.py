@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from transcript import limits
 from transcript.db.backend import Backend
 from transcript.db.query import Row
-from transcript.errors import InvalidCursor, InvalidInput, NotFound, StaleCursor
+from transcript.errors import InvalidCursor, NotFound, StaleCursor
 from transcript.log import entries, heads, inputs
 from transcript.log.entries import END, SEQ, Kinds
 from transcript.log.ids import seq_of
@@ -41,9 +41,8 @@ def cursor_at(session_key: str, last_id: str, newest_first: bool) -> str:
 def reading(
     session_key: str, cursor: object, kinds: Kinds, newest_first: bool, limit: int
 ) -> Reading:
-    inputs.number(limit, "limit", 1, limits.PAGE_ENTRIES)
-    if kinds not in _KINDS:
-        raise InvalidInput(f"kinds is {brief(kinds)}. Pass one of: {', '.join(_KINDS)}.")
+    inputs.limit(limit)
+    inputs.choice(kinds, "kinds", _KINDS)
     if cursor is None:
         return Reading(session_key, "", kinds, bool(newest_first), limit)
     parsed = _CURSOR.fullmatch(cursor) if isinstance(cursor, str) else None

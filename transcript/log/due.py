@@ -23,7 +23,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects import postgresql, sqlite
 
-from transcript.db.expressions import Now, under
+from transcript.db.expressions import Among, Now, array_of, under
 from transcript.db.query import Query
 from transcript.db.schema import IS_CHANGED, consumers, conversations, state, subscriptions
 from transcript.errors import InvalidInput
@@ -36,7 +36,7 @@ _SWEEPING = 0x5452_5357  # an advisory lock
 _c, _v, _s = consumers.c, conversations.c, subscriptions.c
 _ANY_CHANGED = Query(select(exists().select_from(conversations).where(IS_CHANGED)))
 _ANY_DUE = Query(select(exists().where(_c.name == bindparam("consumer"), is_due())))
-_key_of = select(_v.session_key).where(_v.id == _c.conversation_id).scalar_subquery()
+KEY_OF = select(_v.session_key).where(_v.id == _c.conversation_id).scalar_subquery()
 _head_of = select(_v.head_seq).where(_v.id == _c.conversation_id).scalar_subquery()
 
 
@@ -91,13 +91,14 @@ def due(
 ) -> list[tuple[str, str]]:
     """The session keys and names of the consumers that have waited longest."""
     found: list[tuple[str, str]] = []
+    values = {"keys": array_of(connection, among or [])}
     for name in names:
-        query = select(_key_of).where(_c.name == name, is_due(waited))
+        query = select(KEY_OF).where(_c.name == name, is_due(waited))
         if prefix and name != INDEX:
-            query = query.where(under(_key_of, prefix))
+            query = query.where(under(KEY_OF, prefix))
         if among is not None and name != INDEX:
-            query = query.where(_key_of.in_(among))
-        keys = connection.scalars(query.order_by(_c.due_at).limit(limit))
+            query = query.where(Among(KEY_OF, bindparam("keys")))
+        keys = connection.scalars(query.order_by(_c.due_at).limit(limit), values)
         found += [(key, name) for key in keys]
     return found
 
@@ -105,7 +106,7 @@ def due(
 def listing(connection: Connection, prefix: str, limit: int) -> list[Consumer]:
     """It writes nothing, so it also works out what the next sweep would make due."""
     found = {(each.session_key, each.name): each for each in failing(connection, prefix, limit)}
-    waiting = select(_key_of, _c.name).where(_c.due_at.is_not(None), under(_key_of, prefix))
+    waiting = select(KEY_OF, _c.name).where(_c.due_at.is_not(None), under(KEY_OF, prefix))
     pairs = [(key, name) for key, name in connection.execute(waiting.limit(limit))]
     subscribed = [(INDEX, ""), *connection.execute(select(_s.name, _s.prefix))]
     changed = select(_v.id, _v.session_key).where(IS_CHANGED, under(_v.session_key, prefix))

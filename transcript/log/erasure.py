@@ -27,7 +27,7 @@ from sqlalchemy import (
 
 from transcript import limits
 from transcript.db import schema
-from transcript.db.expressions import Among, Bytes, listed
+from transcript.db.expressions import Among, Bytes, array_of
 from transcript.db.query import Query
 from transcript.log import calls, derived, drafts, entries, heads
 from transcript.log.append import append_event
@@ -133,12 +133,12 @@ def clear(connection: Connection, eraser: Eraser, conversations: list[int]) -> s
 
     It gives up on one with a large value or many rows, for which `find` costs little more.
     """
-    spawners = _SPAWNERS.rows(connection, ids=listed(connection, conversations))
+    spawners = _SPAWNERS.rows(connection, ids=array_of(connection, conversations))
     cleared = {*conversations} - {child for child, key in spawners if eraser.survives_in(key)}
     for column in COLUMNS:
         waiting = sorted(cleared)
         while waiting:
-            rows = column.of_several.rows(connection, ids=listed(connection, waiting))
+            rows = column.of_several.rows(connection, ids=array_of(connection, waiting))
             for _, label, size, value, *_, owner in rows:
                 doubtful = size and (value is None or eraser.may_be_in(value))
                 if doubtful or (label and eraser.survives_in(label)):

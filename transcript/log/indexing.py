@@ -18,7 +18,7 @@ from transcript.db.schema import consumers, conversations, totals
 from transcript.db.search_index import CONVERSATION_BITS, LAST_SEQ, Document
 from transcript.errors import Damaged, LimitExceeded
 from transcript.log import consumers as consuming
-from transcript.log import entries, events, heads, ranking
+from transcript.log import entries, events, ranking
 from transcript.log.due import INDEX
 from transcript.log.entries import BODY, KIND, RETRACTED, SEQ, SIZE
 from transcript.log.heads import Head
@@ -183,11 +183,6 @@ def rewind(connection: Connection, head: Head, seq: int) -> None:
         search_index.remove(connection, head.id, seq + 1)
         _COUNT.many(connection, [(head.id, -len(gone), -weight(gone.values()))])
         _MOVE.many(connection, [(head.id, seq, seq, _NOW.rows(connection)[0][0])])
-
-
-def drop_by_key(connection: Connection, session_key: str) -> None:
-    if head := heads.find(connection, session_key, locked=True):
-        drop(connection, head)
 
 
 def still_stands(connection: Connection, conversation: int, read_at: str) -> bool:

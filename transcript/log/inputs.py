@@ -45,6 +45,14 @@ def after_key(value: object) -> str | None:
     return None if value is None else key(value, "after_key", may_be_empty=True)
 
 
+def prefix(value: object) -> str:
+    return key(value, "prefix", may_be_empty=True)
+
+
+def consumer(value: object) -> str:
+    return key(value, "consumer's name")
+
+
 def target(conversation: Place) -> SessionTarget:
     if not isinstance(conversation, SessionTarget):
         return SessionTarget(key(conversation, "session key"))
@@ -70,10 +78,24 @@ def number(value: object, name: str, least: int, most: int = 1 << 62) -> int:
     return value
 
 
+def limit(value: object) -> int:
+    return number(value, "limit", 1, limits.PAGE_ENTRIES)
+
+
+def choice(value: object, name: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise InvalidInput(f"{name} is {brief(value)}. Pass one of: {', '.join(choices)}.")
+
+
 def seconds(value: object, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1e6:
         raise InvalidInput(f"{name} is {brief(value)}. Pass seconds, above 0 and up to 1e6.")
     return value
+
+
+def micros(value: object, name: str, *, may_be_zero: bool = False) -> int:
+    """Seconds, in the unit of the tables."""
+    return 0 if may_be_zero and value == 0 else round(seconds(value, name) * 1e6)
 
 
 def moment(value: object, name: str) -> int:
@@ -86,10 +108,10 @@ def optional_moment(value: object, name: str) -> int | None:
     return None if value is None else moment(value, name)
 
 
-def listed(items: Iterable[T], name: str, most: int) -> list[T]:
-    """The members of an iterable, which may be endless."""
-    if not isinstance(items, Iterable):
-        raise InvalidInput(f"{name} is {type(items).__name__}. Pass a list.")
+def listed(items: Iterable[T], name: str, most: int = 1 << 62) -> list[T]:
+    """The members of an iterable, which may be endless. A text would pass for its letters."""
+    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+        raise InvalidInput(f"{name} is {type(items).__name__}. Pass a list, even for one.")
     if len(members := list(islice(items, most + 1))) > most:
         raise LimitExceeded(f"There are over {most:,} {name}, which is the limit. Pass fewer.")
     return members

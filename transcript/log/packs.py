@@ -78,10 +78,11 @@ class Folded(Pack):
         return super().messages()
 
     def _rows(self) -> list[Row]:
-        with suppress(UnicodeDecodeError):
-            if len(bodies := self._bodies.decode().split(_SEAM)) == self._count:
-                return list(self._beside(bodies))
-        raise Damaged("A stored message")
+        # Bytes that are not UTF-8 spoil only their own body, which `decode` then refuses.
+        bodies = self._bodies.decode(errors="surrogateescape").split(_SEAM)
+        if len(bodies) != self._count:
+            raise Damaged("A stored message")
+        return list(self._beside(bodies))
 
     def _beside(self, bodies: Sequence[Any]) -> Iterable[Row]:
         return zip(*map(_json.decode, self._columns), self.sizes, bodies, strict=False)

@@ -11,6 +11,16 @@ _PAGE = 500
 _c = conversations.c
 
 
+class Scope(NamedTuple):
+    """One conversation or, failing that, those under a prefix."""
+
+    session_key: str | None
+    prefix: str
+
+
+EVERYWHERE = Scope(None, "")
+
+
 class Member(NamedTuple):
     id: int
     session_key: str
@@ -18,8 +28,12 @@ class Member(NamedTuple):
     parent_id: int | None
 
 
-def page(connection: Connection, session_key: str | None, prefix: str, after: str) -> list[Member]:
-    """One conversation or, without a key, the next under a prefix. A draft alone counts."""
+_members = select(*_c[Member._fields])
+
+
+def page(connection: Connection, scope: Scope, after: str = "") -> list[Member]:
+    """The next conversations of a scope, by key. One that has only a draft counts."""
+    session_key, prefix = scope
     inside = under(_c.session_key, prefix) if session_key is None else _c.session_key == session_key
     rows = _members.where(inside, _c.session_key > after).order_by(_c.session_key).limit(_PAGE)
     return [Member(*row) for row in connection.execute(rows)]
@@ -39,9 +53,6 @@ def relatives(connection: Connection, member: Member) -> list[Member]:
     s = subagents.c
     spawned = select(s.conversation_id).where(s.parent_key == member.session_key, s.mode != "fork")
     return _where(connection, _c.id == member.parent_id) + _where(connection, _c.id.in_(spawned))
-
-
-_members = select(*_c[Member._fields])
 
 
 def _where(connection: Connection, which: ColumnElement[bool]) -> list[Member]:

@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Connection, bindparam, case, func, select,
 
 from transcript import limits
 from transcript.db import search_index
-from transcript.db.expressions import Among, listed, under
+from transcript.db.expressions import Among, array_of, under
 from transcript.db.query import Query, Row
 from transcript.db.schema import IS_CHANGED, IS_FAILING, consumers, conversations, totals
 from transcript.db.schema import entries as entries_table
@@ -18,17 +18,11 @@ from transcript.log.due import INDEX
 from transcript.log.entries import BODY, SEQ, SIZE
 from transcript.log.indexing import POSITION, STANDINGS, Standing
 from transcript.log.ranking import Postings
+from transcript.log.scopes import Scope
 from transcript.models import Role
 
 _FEW = 32  # conversations, up to which each is looked up by itself
 _SMALL = 1 << 15  # bytes; a larger body is fetched only if the page has room
-
-
-class Scope(NamedTuple):
-    """One conversation or, failing that, those under a prefix."""
-
-    session_key: str | None
-    prefix: str
 
 
 class Filters(NamedTuple):
@@ -98,7 +92,7 @@ _ID = Query(select(_v.id).where(_v.session_key == bindparam("key")))
 
 def named(connection: Connection, ids: list[int]) -> dict[int, tuple[str, int]]:
     """The session key of each conversation, and the `seq` of its last reset."""
-    rows = _NAMED.rows(connection, ids=listed(connection, ids))
+    rows = _NAMED.rows(connection, ids=array_of(connection, ids))
     return {row[0]: (row[1], row[2]) for row in rows}
 
 
@@ -128,7 +122,7 @@ def fetch(
         for row in query.rows(
             connection,
             conversation=conversation,
-            seqs=listed(connection, seqs),
+            seqs=array_of(connection, seqs),
             **filters._asdict(),
         )
     }

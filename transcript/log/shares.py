@@ -6,19 +6,18 @@ A share only puts off `due_at`, which indexing sets anew. It fences nothing: pos
 from sqlalchemy import Connection, select, update
 
 from transcript.db.expressions import Now
-from transcript.db.schema import consumers, conversations
+from transcript.db.schema import consumers
 from transcript.log.consumers import is_due
-from transcript.log.due import INDEX
+from transcript.log.due import INDEX, KEY_OF
 
 LONGEST = 10_000_000  # microseconds for which a share is kept from others
 
-_c, _v = consumers.c, conversations.c
-_key_of = select(_v.session_key).where(_v.id == _c.conversation_id).scalar_subquery()
+_c = consumers.c
 
 
 def take(connection: Connection, limit: int, waited: int, duration: int) -> list[str]:
     """The session keys of the conversations that have waited longest, and that nobody has taken."""
-    due = select(_c.conversation_id, _key_of).where(_c.name == INDEX, is_due(waited))
+    due = select(_c.conversation_id, KEY_OF).where(_c.name == INDEX, is_due(waited))
     found = connection.execute(
         due.order_by(_c.due_at).limit(limit).with_for_update(skip_locked=True)
     ).all()

@@ -11,6 +11,7 @@ from transcript.log.ids import now
 from transcript.models import SessionTarget, Subagent
 
 _RETELL = 60_000_000  # microseconds before an end that nobody acknowledged is due again
+_CLAIMED = 100  # ends at a time
 
 _s = subagents.c
 _described = select(_conversations.c.session_key, *_s["parent_key", "mode", "reason"]).join_from(
@@ -81,10 +82,10 @@ def any_due(connection: Connection, engine: str) -> bool:
     return connection.scalar(due.limit(1)) is not None
 
 
-def claim_due(connection: Connection, engine: str, limit: int) -> list[Subagent]:
+def claim_due(connection: Connection, engine: str) -> list[Subagent]:
     """End the expired as `swept`, and take the ends that were never acknowledged."""
     due = select(_s.conversation_id).where(_s.due_at <= Now(), _told_by(engine))
-    due = due.order_by(_s.due_at).limit(limit)
+    due = due.order_by(_s.due_at).limit(_CLAIMED)
     ours = _s.conversation_id.in_(connection.scalars(due.with_for_update(skip_locked=True)).all())
     reason = func.coalesce(_s.reason, "swept")
     connection.execute(update(subagents).values(reason=reason, due_at=Now() + _RETELL).where(ours))

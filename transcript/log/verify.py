@@ -16,10 +16,11 @@ from sqlalchemy import (
     select,
 )
 
-from transcript.db import schema
+from transcript.db import schema, upkeep
 from transcript.db.paging import Paged
 from transcript.db.query import Query
 from transcript.db.schema import IS_PENDING
+from transcript.errors import Damaged, StoreError
 from transcript.log import deletion, entries, events, heads, lineage, turns
 from transcript.log.entries import BODY, KEY, KIND, ROLE, SEQ, SIZE
 from transcript.log.heads import Head
@@ -29,7 +30,8 @@ from transcript.models import Json, Kind, Problem
 
 _MOST = 5  # problems of one check in one conversation
 _PAGE = 1_000
-_UNREADABLE = (ValueError, LookupError, TypeError)
+UNREADABLE = (ValueError, LookupError, TypeError)
+CANNOT_BE_READ = "A record that it needs cannot be read."
 
 _e, _t, _r = schema.entries.c, schema.turns.c, schema.revisions.c
 _c, _d, _m = schema.calls.c, schema.drafts.c, schema.draft_messages.c
@@ -70,15 +72,22 @@ _REQUESTS = Paged(_ours(_c.number, _c.request), _PAGE)
 
 def problems(connection: Connection, session_key: str) -> list[Problem]:
     head = heads.find(connection, session_key)
+    if head is None:
+        return []
     found: list[Problem] = []
-    for name, check in _CHECKS.items() if head else ():
-        assert head is not None
-        try:
-            for text in islice(check(connection, head), _MOST):
-                found.append(Problem(name, session_key, text))
-        except _UNREADABLE:
-            found.append(Problem(name, session_key, "A record that it needs cannot be read."))
+    with upkeep.leniently(connection):
+        for name, check in _CHECKS.items():
+            try:
+                for text in islice(check(connection, head), _MOST):
+                    found.append(Problem(name, session_key, text))
+            except UNREADABLE:
+                found.append(Problem(name, session_key, CANNOT_BE_READ))
     return found
+
+
+def is_damage(error: StoreError) -> bool:
+    """An outage, a lock or a closed store says nothing about what is stored."""
+    return type(error) in (StoreError, Damaged)
 
 
 def orphans(connection: Connection) -> list[str]:
@@ -236,6 +245,6 @@ def _count(connection: Connection, head: Head, counting: Query) -> int:
 def _object(body: str) -> Json | None:
     try:
         value = decode(body)
-    except _UNREADABLE:
+    except UNREADABLE:
         return None
     return value if isinstance(value, dict) else None

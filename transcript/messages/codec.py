@@ -53,6 +53,8 @@ def decode(body: str) -> Json:
             value = json.loads(body)
         except ValueError:  # which would carry the text
             raise Damaged("A stored record") from None
+    except UnicodeError:  # a bare one, which stands for bytes that were not UTF-8
+        raise Damaged("A stored record") from None
     if type(value) is not dict:
         raise Damaged("A stored record")
     return value

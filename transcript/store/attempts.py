@@ -9,7 +9,6 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from transcript import limits
 from transcript.db.backend import Backend, NewTurn, Record, weight
 from transcript.errors import LeaseLost
 from transcript.log import drafts, inputs
@@ -197,9 +196,9 @@ class Drafts:
         """Drafts in the order of their session keys, from the one that follows `after`."""
         return await self._backend.read(
             drafts.listing,
-            inputs.key(prefix, "prefix", may_be_empty=True),
+            inputs.prefix(prefix),
             inputs.key(after, "session key", may_be_empty=True),
-            inputs.number(limit, "limit", 1, limits.PAGE_ENTRIES),
+            inputs.limit(limit),
         )
 
     async def _claim(
@@ -209,7 +208,7 @@ class Drafts:
         interrupt: bool,
         write: Callable[[Claim], Coroutine[Any, Any, NewTurn | CommitResult]],
     ) -> Attempt:
-        claim = Claim(new_nonce(), round(inputs.seconds(lease, "lease") * 1e6), bool(interrupt))
+        claim = Claim(new_nonce(), inputs.micros(lease, "lease"), bool(interrupt))
         start = await self._leases.take(
             session_key,
             partial(write, claim),

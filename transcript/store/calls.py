@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sqlalchemy import Connection
 
-from transcript import limits
 from transcript.db.backend import Backend
 from transcript.log import calls, inputs, moments
 from transcript.log.calls import Base, End, Sent, Start
@@ -134,7 +133,7 @@ class Calls:
             calls.listing,
             inputs.session_key(conversation),
             END if before is None else inputs.number(before, "before", 1),
-            inputs.number(limit, "limit", 1, limits.PAGE_ENTRIES),
+            inputs.limit(limit),
         )
 
 

@@ -4,9 +4,10 @@ from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
 from transcript.db import upkeep
-from transcript.errors import NotFound, StoreError
-from transcript.log import derived, inputs, scopes, verify
+from transcript.errors import StoreError
+from transcript.log import derived, heads, inputs, verify
 from transcript.log.inputs import Place
+from transcript.log.scopes import EVERYWHERE, Scope
 from transcript.models import Problem, Verification
 from transcript.store.scopes import members, shed
 
@@ -17,21 +18,21 @@ _MOST_PROBLEMS = 1_000
 
 
 async def verified(store: "Store", conversation: Place | None, prefix: str) -> Verification:
-    backend, key = store.backend, await _scope(store, conversation, prefix)
+    backend, scope = store.backend, await _scope(store, conversation, prefix)
     result = Verification(0, 0, [])
 
     async def check(name: str, key: str | None, finding: Awaitable[list[str]]) -> None:
         try:
             texts = await finding
-        except (ValueError, LookupError, TypeError):
-            texts = ["A record that it needs cannot be read."]
+        except verify.UNREADABLE:
+            texts = [verify.CANNOT_BE_READ]
         result.problems += [Problem(name, key, text) for text in texts]
 
     try:
-        if key is None and not prefix:
+        if scope == EVERYWHERE:
             await check("database", None, backend.read(upkeep.faults))
             await check("database", None, backend.read(verify.orphans))
-        async for member in members(backend, key, prefix):
+        async for member in members(backend, scope):
             result.conversations += 1
             result.entries += member.head_seq
             result.problems += await backend.read(verify.problems, member.session_key)
@@ -39,17 +40,17 @@ async def verified(store: "Store", conversation: Place | None, prefix: str) -> V
             if len(result.problems) >= _MOST_PROBLEMS:
                 break
     except StoreError as error:
-        if type(error) is not StoreError:  # an outage says nothing about what is stored
+        if not verify.is_damage(error):
             raise
         result.problems.append(Problem("database", None, f"The check stopped. {error}"))
     return result
 
 
 async def rebuild(store: "Store", conversation: Place | None, prefix: str, state: bool) -> int:
-    backend, key = store.backend, await _scope(store, conversation, prefix)
+    backend, scope = store.backend, await _scope(store, conversation, prefix)
     await store.index.repair()
     count = 0
-    async for member in members(backend, key, prefix):
+    async for member in members(backend, scope):
         await shed(backend, member, with_state=state)
         await backend.write(derived.drop_by_key, member.session_key, state)
         await store.index([member.session_key])
@@ -57,9 +58,9 @@ async def rebuild(store: "Store", conversation: Place | None, prefix: str, state
     return count
 
 
-async def _scope(store: "Store", conversation: Place | None, prefix: str) -> str | None:
-    inputs.key(prefix, "prefix", may_be_empty=True)
+async def _scope(store: "Store", conversation: Place | None, prefix: str) -> Scope:
     key = None if conversation is None else inputs.session_key(conversation)
-    if key is not None and not await store.backend.read(scopes.page, key, "", ""):
-        raise NotFound(f"There is no conversation {key!r}. Check the session key.")
-    return key
+    scope = Scope(key, inputs.prefix(prefix))
+    if key is not None:
+        await store.backend.read(heads.get, key)  # a mistyped key must not pass for a sound one
+    return scope

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from transcript import limits, telemetry
+from transcript import telemetry
 from transcript.errors import LeaseLost, StaleTarget
 from transcript.log import consumers, inputs, rewrites, state
 from transcript.log.consumers import Batch, Hold
@@ -82,6 +82,9 @@ class Consumers:
         `eager` does not wait out a backoff. `batches` bounds the run, and leaves the rest due.
         """
 
+        if batches is not None:
+            inputs.number(batches, "batches", 1)
+
         async def deliver(hold: Hold, progress: Progress, batch: Batch | None) -> None:
             left = batches
             while batch is not None:
@@ -139,18 +142,17 @@ class Consumers:
         return State(self._backend, read, inputs.key(owner, "owner"), write)
 
     async def get(self, conversation: Place, name: str) -> Consumer:
-        key, name = inputs.session_key(conversation), inputs.key(name, "consumer's name")
+        key, name = inputs.session_key(conversation), inputs.consumer(name)
         return await self._backend.read(consumers.status, key, name, snapshot=False)
 
     async def failing(self, *, prefix: str = "", limit: int = 1000) -> list[Consumer]:
         """The consumers that are backing off or parked."""
-        inputs.key(prefix, "prefix", may_be_empty=True)
-        inputs.number(limit, "limit", 1, limits.PAGE_ENTRIES)
+        prefix, limit = inputs.prefix(prefix), inputs.limit(limit)
         return await self._backend.read(consumers.failing, prefix, limit)
 
     async def retry(self, conversation: Place, name: str) -> bool:
         """Make a failing or parked consumer due now. Returns whether it was either."""
-        key, name = inputs.session_key(conversation), inputs.key(name, "consumer's name")
+        key, name = inputs.session_key(conversation), inputs.consumer(name)
         return await self._backend.write(consumers.retry, key, name)
 
     async def _hold(
@@ -164,8 +166,8 @@ class Consumers:
         with_turns: bool,
         again: bool = False,
     ) -> Progress:
-        key, name = inputs.session_key(conversation), inputs.key(name, "consumer's name")
-        hold = Hold(key, name, new_nonce(), round(inputs.seconds(lease, "lease") * 1e6))
+        key, name = inputs.session_key(conversation), inputs.consumer(name)
+        hold = Hold(key, name, new_nonce(), inputs.micros(lease, "lease"))
         write = self._backend.write
         claim = partial(write, consumers.claim, hold, eager, with_turns)
         release = partial(write, consumers.release, hold)

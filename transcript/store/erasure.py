@@ -7,10 +7,10 @@ from sqlalchemy import Connection
 
 from transcript.db import upkeep
 from transcript.db.backend import Backend
-from transcript.errors import InvalidInput, NotFound, StoreError
-from transcript.log import erasure, inputs, scopes
+from transcript.errors import NotFound, StoreError
+from transcript.log import erasure, scopes
 from transcript.log.erasure import Place
-from transcript.log.scopes import Member
+from transcript.log.scopes import Member, Scope
 from transcript.messages.eraser import Eraser
 from transcript.models import EraseResult, Unreached
 from transcript.store.retention import purge
@@ -47,19 +47,14 @@ class Erasure:
         self._unreached: dict[tuple[str, str], None] = {}
         self._result = EraseResult([], {}, [], [], dry_run)
 
-    async def run(
-        self, conversation: inputs.Place | None, prefix: str | None, everywhere: bool
-    ) -> EraseResult:
-        if [conversation is not None, prefix is not None, bool(everywhere)].count(True) != 1:
-            raise InvalidInput("Give one scope: conversation=, prefix= or everywhere=True.")
-        key = None if conversation is None else inputs.session_key(conversation)
-        prefix = "" if prefix is None else inputs.key(prefix, "prefix")
+    async def run(self, scope: Scope) -> EraseResult:
+        key = scope.session_key
         backend, result = self._backend, self._result
         backend.check(writing=not result.dry_run)
-        if key is not None and not await backend.read(scopes.page, key, "", ""):
+        if key is not None and not await backend.read(scopes.page, scope):
             shown = self._eraser.text(key)
             raise NotFound(f"There is no conversation {shown!r}. Check the session key.")
-        async for page in pages(backend, key, prefix):
+        async for page in pages(backend, scope):
             for member in page if key else await backend.read(_suspects, self._eraser, page):
                 await self._with_forks(member)
                 for relative in await backend.read(scopes.relatives, member) if key else ():
@@ -72,8 +67,9 @@ class Erasure:
                 await backend.write(erasure.erase_shared, self._eraser, False)
             await purge(backend)
             await self._scrub()
-        for reason in ("postgresql", "copies")[backend.name == "sqlite" :]:
-            self._unreached[reason, ""] = None
+        if backend.name == "postgresql":
+            self._unreached["postgresql", ""] = None
+        self._unreached["copies", ""] = None
         result.records = dict(self._counts)
         result.unreached = [
             Unreached(reason, _ADVICE[reason].format(what)) for reason, what in self._unreached

@@ -6,7 +6,6 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Self
 
-from transcript import limits
 from transcript.db import backup, upkeep
 from transcript.db.backend import Backend
 from transcript.db.location import Location, backend_for
@@ -57,6 +56,7 @@ from transcript.store.erasure import Erasure
 from transcript.store.index import Index
 from transcript.store.notices import Notices
 from transcript.store.retention import prune, purge
+from transcript.store.scopes import scope_of
 from transcript.store.search import Search
 from transcript.store.subagents import Subagents
 from transcript.store.windows import Window, Windows
@@ -254,16 +254,16 @@ class Store:
         """
         return await self.backend.read(
             conversations.listing,
-            inputs.key(prefix, "prefix", may_be_empty=True),
+            inputs.prefix(prefix),
             cursor,
-            inputs.number(limit, "limit", 1, limits.PAGE_ENTRIES),
+            inputs.limit(limit),
             inputs.optional_moment(since, "since"),
             inputs.optional_moment(until, "until"),
         )
 
     async def forks(self, conversation: Place, *, limit: int = 100) -> list[Conversation]:
         """The copies made from a conversation, newest first."""
-        limit = inputs.number(limit, "limit", 1, limits.PAGE_ENTRIES)
+        limit = inputs.limit(limit)
         return await self.backend.read(conversations.forks, inputs.session_key(conversation), limit)
 
     async def seq_at(self, conversation: Place, moment: datetime) -> int:
@@ -295,6 +295,8 @@ class Store:
     ) -> RewriteResult:
         """Rewrite an entry to what it was, by default when first committed."""
         target, wanted = inputs.target(conversation), inputs.number(revision, "revision", 1)
+        if expected_revision is not None:
+            inputs.number(expected_revision, "expected_revision", 0)
         return await self.backend.write(
             rewrites.restore, target, entry_id, wanted, expected_revision
         )
@@ -391,7 +393,7 @@ class Store:
         file is then rewritten, while writers wait. If it is interrupted, call it again.
         """
         erasure = Erasure(self.backend, text, bool(dry_run), self._windows.forget)
-        return await erasure.run(conversation, prefix, everywhere)
+        return await erasure.run(scope_of(conversation, prefix, everywhere))
 
     async def prune(
         self,
@@ -409,9 +411,7 @@ class Store:
 
     async def pruned(self, *, prefix: str = "", limit: int = 100) -> list[Pruned]:
         """The record of what `prune` has taken, newest first."""
-        inputs.key(prefix, "prefix", may_be_empty=True)
-        inputs.number(limit, "limit", 1, limits.PAGE_ENTRIES)
-        return await self.backend.read(retention.record, prefix, limit)
+        return await self.backend.read(retention.record, inputs.prefix(prefix), inputs.limit(limit))
 
     # Upkeep
 

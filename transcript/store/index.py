@@ -7,10 +7,11 @@ from sqlalchemy.util import await_
 
 from transcript.db import search_index
 from transcript.db.backend import Backend
-from transcript.errors import InvalidInput
-from transcript.log import due, index_check, indexing, inputs, shares
-from transcript.log.indexing import Step
+from transcript.errors import Damaged
+from transcript.log import derived, due, index_check, indexing, inputs, shares
+from transcript.log.indexing import Standing, Step
 from transcript.log.inputs import Place
+from transcript.store.work import sweep
 
 _CONVERSATIONS = 256  # to a batch
 _SHARE = 128  # conversations
@@ -31,9 +32,8 @@ class Index:
         self._backend.check(writing=True)
         if session_keys is None:
             return await self._all_due()
-        if isinstance(session_keys, str) or not isinstance(session_keys, Iterable):
-            raise InvalidInput("Pass a list of session keys, even for one.")
-        keys = list(dict.fromkeys(map(inputs.session_key, session_keys)))
+        given = inputs.listed(session_keys, "session_keys")
+        keys = list(dict.fromkeys(map(inputs.session_key, given)))
         indexed = 0
         for start in range(0, len(keys), _CONVERSATIONS):
             indexed += await self._catch_up(keys[start : start + _CONVERSATIONS])
@@ -41,14 +41,13 @@ class Index:
 
     async def share(self, *, waited: float, lease: float) -> int:
         """Index some of what has been due for `waited` seconds, which others then leave alone."""
-        duration = min(round(lease * 1e6), shares.LONGEST)
-        return await self(
-            await self._backend.write(shares.take, _SHARE, round(waited * 1e6), duration)
-        )
+        wait = inputs.micros(waited, "waited", may_be_zero=True)
+        duration = min(inputs.micros(lease, "lease"), shares.LONGEST)
+        return await self(await self._backend.write(shares.take, _SHARE, wait, duration))
 
     async def drop(self, conversation: Place) -> None:
         """Remove a conversation's index, which is then due to be built again."""
-        await self._backend.write(indexing.drop_by_key, inputs.session_key(conversation))
+        await self._backend.write(derived.drop_by_key, inputs.session_key(conversation), False)
 
     async def repair(self) -> None:
         """Rebuild the database's own lookup structure, which all conversations share.
@@ -68,9 +67,7 @@ class Index:
         return await self._backend.read(index_check.problems, session_key, compute)
 
     async def _all_due(self) -> int:
-        while await self._backend.read(due.any_changed):
-            if await self._backend.write(due.sweep, _CONVERSATIONS) < _CONVERSATIONS:
-                break
+        await sweep(self._backend)
         indexed, seen = 0, set[str]()  # each once, or steady commits would never let it return
         while True:
             # Looking ahead takes in the shares of others, who may be slow or gone.
@@ -100,7 +97,10 @@ class Index:
         goals = {each.conversation: each.head_seq for each in waiting}
         indexed = 0
         while waiting:
-            steps = await read(indexing.read, waiting)
+            try:
+                steps = await read(indexing.read, waiting)
+            except Damaged as damage:
+                return indexed + await self._isolate(waiting, damage)
             del waiting[: len(steps)]
             ready, failed = await asyncio.to_thread(_tokenise, steps)
             for session_key, error in failed:
@@ -116,6 +116,13 @@ class Index:
             moved += await read(indexing.standings, overtaken) if overtaken else []
             waiting += [each for each in moved if each.position < goals.get(each.conversation, 0)]
         return indexed
+
+    async def _isolate(self, suspects: list[Standing], damage: Damaged) -> int:
+        """Index each alone, so that only the conversation that cannot be read fails."""
+        if len(suspects) > 1:
+            return sum([await self._advance([each.session_key]) for each in suspects])
+        await self._backend.write(indexing.fail, suspects[0].session_key, inputs.error_text(damage))
+        return 0
 
 
 def _tokenise(steps: list[Step]) -> tuple[list[Step], list[tuple[str, str]]]:

@@ -29,7 +29,7 @@ async def prune(
             raise InvalidInput("older_than is a timedelta above zero, such as timedelta(days=90).")
         cutoff = began - older_than // timedelta(microseconds=1)
         by_age = f"idle for over {str(older_than).removesuffix(', 0:00:00')}"
-    inputs.key(prefix, "prefix", may_be_empty=True)
+    inputs.prefix(prefix)
     backend.check(writing=not dry_run)
     excess = 0
     if max_bytes is not None:

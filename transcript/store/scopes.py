@@ -1,23 +1,32 @@
-"""What erasing, verifying and rebuilding share: a walk over conversations, in short steps."""
+"""The conversations that one call reaches, and a walk over them in short steps."""
 
 from collections.abc import AsyncIterator
 
 from transcript.db.backend import Backend
-from transcript.log import derived, scopes
-from transcript.log.scopes import Member
+from transcript.errors import InvalidInput
+from transcript.log import derived, inputs, scopes
+from transcript.log.inputs import Place
+from transcript.log.scopes import Member, Scope
 
 
-async def pages(
-    backend: Backend, session_key: str | None, prefix: str
-) -> AsyncIterator[list[Member]]:
+def scope_of(conversation: Place | None, prefix: str | None, everywhere: bool) -> Scope:
+    """An empty prefix is refused: a missing user id must not widen a scope to every user."""
+    if [conversation is not None, prefix is not None, everywhere is True].count(True) != 1:
+        raise InvalidInput("Name exactly one scope: conversation=, prefix= or everywhere=True.")
+    if conversation is not None:
+        return Scope(inputs.session_key(conversation), "")
+    return Scope(None, "" if prefix is None else inputs.key(prefix, "prefix"))
+
+
+async def pages(backend: Backend, scope: Scope) -> AsyncIterator[list[Member]]:
     after = ""
-    while page := await backend.read(scopes.page, session_key, prefix, after):
+    while page := await backend.read(scopes.page, scope, after):
         yield page
         after = page[-1].session_key
 
 
-async def members(backend: Backend, session_key: str | None, prefix: str) -> AsyncIterator[Member]:
-    async for page in pages(backend, session_key, prefix):
+async def members(backend: Backend, scope: Scope) -> AsyncIterator[Member]:
+    async for page in pages(backend, scope):
         for member in page:
             yield member
 

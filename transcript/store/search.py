@@ -14,13 +14,14 @@ from transcript.errors import InvalidInput, StoreError
 from transcript.log import indexing, inputs, ranking, search
 from transcript.log.entries import to_entries
 from transcript.log.inputs import Place
-from transcript.log.search import Filters, Indexed, Scope
+from transcript.log.scopes import EVERYWHERE, Scope
+from transcript.log.search import Filters, Indexed
 from transcript.messages.queries import Match, Question
-from transcript.messages.quoting import brief
 from transcript.messages.terms import searchable
 from transcript.models import Entry, Hit, Role
 from transcript.store.backlogs import Backlog, Backlogs
 from transcript.store.index import Index
+from transcript.store.scopes import scope_of
 
 HITS = 10_000
 _BACKLOG = 500  # entries; a search that may write indexes a longer one first
@@ -57,9 +58,9 @@ class Search:
         inputs.number(limit, "limit", 1, HITS)
         if not isinstance(query, str):
             raise InvalidInput(f"The query is {type(query).__name__}. Pass text.")
-        _check_choice(match, "match", get_args(Match))
+        inputs.choice(match, "match", get_args(Match))
         if role is not None:
-            _check_choice(role, "role", get_args(Role))
+            inputs.choice(role, "role", get_args(Role))
         if before_seq is not None:
             inputs.number(before_seq, "before_seq", 0)
             if conversation is None:
@@ -127,8 +128,8 @@ class Search:
         if backlog > _BACKLOG and not self._backend.read_only:
             with suppress(StoreError):  # a full disk or a replica: the backlog serves instead
                 # Indexing all that is due also clears the flags that a search of all must read.
-                everywhere = scope == Scope(None, "")
-                await self._index(None if everywhere else [each.session_key for each in due])
+                keys = None if scope == EVERYWHERE else [each.session_key for each in due]
+                await self._index(keys)
             indexed = await read(search.look_up, scope, codes)
         backlogs = await self._backlogs.of(indexed.lagging)
         return await asyncio.to_thread(_rank, question, codes, indexed, backlogs)
@@ -148,15 +149,6 @@ class Search:
             hits += await asyncio.to_thread(_confirm, question, scored, limit - len(hits))
             done, size = done + len(page), min(size * 4, _PAGE)
         return hits
-
-
-def scope_of(conversation: Place | None, prefix: str | None, everywhere: bool) -> Scope:
-    """An empty prefix is refused: a missing user id must not widen a scope to every user."""
-    if [conversation is not None, prefix is not None, everywhere is True].count(True) != 1:
-        raise InvalidInput("Name exactly one scope: conversation=, prefix= or everywhere=True.")
-    if conversation is not None:
-        return Scope(inputs.session_key(conversation), "")
-    return Scope(None, "" if prefix is None else inputs.key(prefix, "prefix"))
 
 
 def _rank(
@@ -185,8 +177,3 @@ def _confirm(question: Question, scored: list[tuple[str, Row, float]], wanted: i
             if len(hits) == wanted:
                 break
     return hits
-
-
-def _check_choice(value: object, name: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise InvalidInput(f"{name} is {brief(value)}. Pass one of {', '.join(choices)}.")

@@ -42,7 +42,7 @@ class State:
 
     async def items(self, prefix: str = "") -> list[Derived]:
         """The values whose names begin with `prefix`, in the order of their names."""
-        inputs.key(prefix, "prefix", may_be_empty=True)
+        inputs.prefix(prefix)
         key = self.read.session_key
         stored = await self._backend.read(state.items, key, self._owner, prefix, snapshot=False)
         values = stored | {name: v for name, v in self.changes.items() if name.startswith(prefix)}

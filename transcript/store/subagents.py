@@ -1,7 +1,6 @@
 """The record of subagents. Hosts use it through `host.spawn`, which also tells the engine."""
 
 from transcript.db.backend import Backend
-from transcript.errors import InvalidInput
 from transcript.log import inputs, subagents
 from transcript.log.inputs import Place
 from transcript.models import Subagent
@@ -26,24 +25,22 @@ class Subagents:
         self, parent: Place, child: str, *, mode: str, ttl: float | None, engine: str | None = None
     ) -> bool:
         """Create the child. Returns False if this is a retry, and it is there already."""
-        if mode not in MODES:
-            raise InvalidInput(f"mode is {mode!r}. Pass one of: {', '.join(MODES)}.")
-        micros = None if ttl is None else round(inputs.seconds(ttl, "ttl") * 1e6)
+        inputs.choice(mode, "mode", MODES)
+        micros = None if ttl is None else inputs.micros(ttl, "ttl")
         keys = inputs.session_key(parent), inputs.key(child, "session key")
         return await self._backend.write(
             subagents.spawn, *keys, mode, micros, engine and inputs.label(engine)
         )
 
     async def end(self, child: Place, reason: str) -> Subagent | None:
-        if reason not in REASONS:
-            raise InvalidInput(f"reason is {reason!r}. Pass one of: {', '.join(REASONS)}.")
+        inputs.choice(reason, "reason", REASONS)
         return await self._backend.write(subagents.end, inputs.session_key(child), reason)
 
-    async def claim_due(self, engine: str, limit: int = 100) -> list[Subagent]:
+    async def claim_due(self, engine: str) -> list[Subagent]:
         """An engine's expired children, now `swept`, and the ends that it never acknowledged."""
         if not await self._backend.read(subagents.any_due, inputs.label(engine), snapshot=False):
             return []
-        return await self._backend.write(subagents.claim_due, inputs.label(engine), limit)
+        return await self._backend.write(subagents.claim_due, inputs.label(engine))
 
     async def acknowledge(self, child: Place, engine: str) -> None:
         await self._backend.write(

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 
-from transcript import limits
 from transcript.db.backend import Backend
 from transcript.log import due, inputs
 from transcript.models import Consumer
@@ -18,12 +17,11 @@ class Work:
 
     async def subscribe(self, name: str, *, prefix: str = "") -> None:
         """Make a consumer due in every conversation under a prefix that it trails, from now on."""
-        prefix = inputs.key(prefix, "prefix", may_be_empty=True)
-        await self._backend.write(due.subscribe, inputs.key(name, "consumer's name"), prefix)
+        await self._backend.write(due.subscribe, inputs.consumer(name), inputs.prefix(prefix))
 
     async def forget(self, name: str) -> int:
         """Remove a consumer that is no longer run, with its state. Returns in how many it was."""
-        return await self._backend.write(due.forget, inputs.key(name, "consumer's name"))
+        return await self._backend.write(due.forget, inputs.consumer(name))
 
     async def due(
         self,
@@ -38,18 +36,22 @@ class Work:
 
         `prefix` and `among` narrow the conversations, for every consumer but the index.
         """
-        read = self._backend.read
-        while await read(due.any_changed, snapshot=False):
-            swept = await self._backend.write(due.sweep, _SWEEP)
-            if swept < _SWEEP:
-                break
+        read, micros = self._backend.read, inputs.micros(waited, "waited", may_be_zero=True)
+        names = [inputs.consumer(name) for name in inputs.listed(names, "names")]
+        prefix, limit = inputs.prefix(prefix), inputs.limit(limit)
+        await sweep(self._backend)
         if not await read(due.any_due, names, snapshot=False):
             return []
-        keys = None if among is None else [*among]
-        return await read(due.due, names, prefix, limit, round(waited * 1e6), keys)
+        keys = None if among is None else [*map(inputs.session_key, inputs.listed(among, "among"))]
+        return await read(due.due, names, prefix, limit, micros, keys)
 
     async def list(self, *, prefix: str = "", limit: int = 1000) -> list[Consumer]:
         """The consumers that are failing or parked, then those that are running or due."""
-        prefix = inputs.key(prefix, "prefix", may_be_empty=True)
-        limit = inputs.number(limit, "limit", 1, limits.PAGE_ENTRIES)
-        return await self._backend.read(due.listing, prefix, limit)
+        return await self._backend.read(due.listing, inputs.prefix(prefix), inputs.limit(limit))
+
+
+async def sweep(backend: Backend) -> None:
+    """Make due the consumers of the conversations that have changed."""
+    while await backend.read(due.any_changed, snapshot=False):
+        if await backend.write(due.sweep, _SWEEP) < _SWEEP:
+            break

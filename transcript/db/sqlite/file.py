@@ -14,6 +14,7 @@ from transcript.db import disk
 from transcript.db.sqlite import wal
 from transcript.errors import (
     Busy,
+    Damaged,
     LimitExceeded,
     NotFound,
     ReadOnly,
@@ -153,6 +154,8 @@ def translate(error: BaseException, path: Path) -> BaseException:
     cause = error.orig if isinstance(error, DBAPIError) else error
     if not isinstance(cause, sqlite3.Error | OSError):
         return error
+    if str(cause).startswith("Could not decode to UTF-8"):  # it has no code, and quotes the text
+        return Damaged("A stored record")
     kind: type[StoreError | LimitExceeded]
     match _code(cause, path):
         case sqlite3.SQLITE_BUSY | sqlite3.SQLITE_LOCKED | sqlite3.SQLITE_PROTOCOL:
