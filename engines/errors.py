@@ -24,6 +24,10 @@ class EngineError(TranscriptError):
         )
 
 
+class JobError(TranscriptError):
+    """A worker's job raised or hung. It is kept as the consumer's error, for operators."""
+
+
 class UnmetRequirements(TranscriptError):
     """The engine needs capabilities that this host does not declare, so nothing was started."""
 

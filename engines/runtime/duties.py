@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from engines.errors import UnmetRequirements
+from engines.errors import EngineError, JobError, UnmetRequirements
 from engines.runtime import budgets, delivery, subagents
 from engines.runtime.guard import guarded
 from engines.runtime.scope import Runtime, Scope
@@ -167,7 +167,11 @@ class Duties:
 
         async def apply(turn: Turn, lease: Lease) -> None:
             run = partial(self._jobs[name], turn, lease)
-            await guarded(name, "its run", run, runtime.maintenance_timeout)
+            try:
+                await guarded(name, "its run", run, runtime.maintenance_timeout)
+            except EngineError as error:
+                advice = "Repair the job, then run `transcript jobs --retry`."
+                raise JobError(f"{error.reason.rstrip('.')}. {advice}") from error
 
         consumers = runtime.store.consumers
         return await consumers.catch_up(key, name, apply, lease=runtime.lease, batches=_BATCHES)

@@ -42,6 +42,20 @@ def test_an_untidy_file_imports_and_its_escape_codes_stay_text(sqlite_path, tmp_
     assert r"import:\x1b[1m" in shown
 
 
+def test_an_import_of_several_files_ends_with_their_totals(sqlite_path, tmp_path):
+    folder = tmp_path / "logs"
+    folder.mkdir()
+    for name in ("first", "second"):
+        jsonl(folder / f"{name}.jsonl", [{"role": "user", "content": "Hello"}])
+    with (folder / "second.jsonl").open("a") as file:
+        file.write("\n{")
+    (folder / "settings.json").write_text("{}")
+
+    imported = call("import", folder, "--db", sqlite_path)
+    assert imported.stdout.endswith("In all: 2 conversations imported, 1 skipped, 1 problem.\n")
+    assert "In all" not in call("import", folder / "first.jsonl", "--db", sqlite_path).stdout
+
+
 def test_pages_hold_as_many_messages_as_asked_whatever_notes_lie_between(location, source):
     assert "added 10 messages" in call("--db", location, "import", source).stdout
     pages, cursor = [], []

@@ -93,6 +93,16 @@ def test_a_reply_without_a_message_is_refused(response):
         read_reply(response)
 
 
+async def stream():
+    yield {"role": "assistant", "content": "Hi"}
+
+
+@pytest.mark.parametrize("response", ["text", None, stream()])
+def test_text_or_a_stream_is_refused_with_what_to_give_instead(response):
+    with pytest.raises(InvalidMessage, match='"role": "assistant"'):
+        read_reply(response)
+
+
 HALF = {"type": "message", "role": "assistant", "content": [{"type": "text", "text": "Half"}]}
 
 

@@ -1,5 +1,6 @@
 """What a model function returned, as messages to store and the facts of the call."""
 
+from collections.abc import AsyncIterable
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
@@ -41,6 +42,11 @@ class Reply(Model):
 
 def read_reply(response: Any) -> Reply:
     """Read a message, a list of them, or an SDK's whole response, as objects or as dicts."""
+    if response is None or isinstance(response, str | AsyncIterable):
+        raise InvalidMessage(
+            f"The reply is {type(response).__name__}, not a message. Give the SDK's response, "
+            'once any stream has ended, or a dict such as {"role": "assistant", "content": "..."}.'
+        )
     if isinstance(response, list | tuple):
         messages = [_dumped(each, f"reply[{n}]") for n, each in enumerate(response)]
         whole = next((each for each in reversed(messages) if role_of(each) == "assistant"), {})

@@ -68,6 +68,8 @@ def import_(paths: tuple[Path, ...], key: str | None, prefix: str) -> None:
         return seen
 
     seen = with_store(job, writes=True)
+    if seen.total() - seen["problems"] > 1 and not wants_json():
+        click.echo(_totals(seen))
     if seen["conflict"]:
         raise SystemExit(Exit.CONFLICT)
     if seen["refused"] and not seen["imported"]:
@@ -76,6 +78,15 @@ def import_(paths: tuple[Path, ...], key: str | None, prefix: str) -> None:
         raise Failure("No transcript was found there. Check the path.", Exit.NOT_FOUND)
     if seen["problems"] or seen["refused"]:
         raise SystemExit(Exit.PROBLEMS)
+
+
+def _totals(seen: Counter[str]) -> str:
+    """The line that explains the exit code, once the reasons have scrolled away."""
+    parts = [f"{counted(seen['imported'], 'conversation')} imported"]
+    parts += [f"{seen[status]:,} {status}" for status in ("skipped", "refused") if seen[status]]
+    parts += [counted(seen["conflict"], "conflict")] if seen["conflict"] else []
+    parts += [counted(seen["problems"], "problem")] if seen["problems"] else []
+    return f"In all: {', '.join(parts)}."
 
 
 def _print(done: "Imported") -> None:

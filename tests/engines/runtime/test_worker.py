@@ -95,6 +95,17 @@ async def test_an_engine_that_fails_in_one_conversation_goes_on_serving_the_othe
     assert [len(await remembered(local, key=key)) for key in ("good", "better")] == [2, 2]
 
 
+async def test_the_error_of_a_job_says_how_to_go_on(local):
+    async def fails(*_):
+        raise KeyError("city")
+
+    await fill(local, 1)
+    await once(local, jobs=[fails])
+    assert (await local.consumers.get("chat", "job:fails")).error == (
+        "JobError: KeyError: 'city'. Repair the job, then run `transcript jobs --retry`."
+    )
+
+
 async def test_a_hanging_job_fails_at_its_deadline(local):
     async def hangs(*_):
         await asyncio.Event().wait()
