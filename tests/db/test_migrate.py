@@ -1,6 +1,5 @@
 import asyncio
 import os
-import re
 import subprocess
 import sys
 from contextlib import AsyncExitStack
@@ -10,12 +9,12 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import inspect, text
+from sqlalchemy import inspect
 
 from tests.support import postgres
 from tests.support.children import child, open_and_commit, start_together
 from tests.support.messages import exchange
-from tests.support.stores import dump, fill, run_sql, stored
+from tests.support.stores import definitions, dump, fill, run_sql, stored
 from transcript import NotFound, SchemaMismatch, Store
 from transcript.db import schema
 from transcript.db.migrate import migrations_folder
@@ -38,22 +37,6 @@ async def test_the_migrated_schema_equals_the_declared_one(store):
         )
 
     assert await store.backend.read(differences) == []
-
-
-def definitions(connection):
-    """What Alembic does not compare: index conditions, primary keys, collations, table options."""
-    if connection.dialect.name == "sqlite":
-        query = "SELECT name, sql FROM sqlite_master WHERE sql IS NOT NULL"
-    else:
-        query = """
-            SELECT indexname, replace(indexdef, schemaname, '') FROM pg_indexes
-            WHERE schemaname = current_schema()
-            UNION ALL
-            SELECT table_name || '.' || column_name,
-                   concat(ordinal_position, data_type, collation_name)
-            FROM information_schema.columns WHERE table_schema = current_schema()
-        """
-    return {name: re.sub(r"\s+", " ", sql) for name, sql in connection.execute(text(query))}
 
 
 async def test_index_conditions_keys_and_collations_are_as_declared(store):

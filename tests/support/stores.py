@@ -1,6 +1,7 @@
 """Filling a store, and looking under it."""
 
 import asyncio
+import re
 
 from sqlalchemy import select, text
 
@@ -37,6 +38,22 @@ async def dump(store):
         }
 
     return await store.backend.read(tables)
+
+
+def definitions(connection):
+    """What Alembic does not compare: index conditions, primary keys, collations, table options."""
+    if connection.dialect.name == "sqlite":
+        query = "SELECT name, sql FROM sqlite_master WHERE sql IS NOT NULL"
+    else:
+        query = """
+            SELECT indexname, replace(indexdef, schemaname, '') FROM pg_indexes
+            WHERE schemaname = current_schema()
+            UNION ALL
+            SELECT table_name || '.' || column_name,
+                   concat(ordinal_position, data_type, collation_name)
+            FROM information_schema.columns WHERE table_schema = current_schema()
+        """
+    return {name: re.sub(r"\s+", " ", sql) for name, sql in connection.execute(text(query))}
 
 
 async def run_sql(store, *statements):

@@ -1,0 +1,159 @@
+"""A store that any release wrote opens with all that it held, and can be written to.
+
+Each folder here has one version's SQLite file and PostgreSQL dump, and a record of what each held.
+A migration must keep these tests passing, with those folders as they are.
+"""
+
+import asyncio
+import json
+import shutil
+from pathlib import Path
+
+import asyncpg
+import pytest
+
+from engines import Host
+from engines.testing import ScriptedModel
+from tests.released import contents, write
+from tests.support import postgres
+from tests.support.messages import exchange
+from tests.support.stores import definitions, dump
+from transcript import KeyConflict, Store
+from transcript.messages import text_of
+
+VERSIONS = sorted(path.parent for path in Path(__file__).parent.glob("*/store.sql"))
+LONG, VARIED, WAITING = "ops/checkout-latency", "ops/clé-rotation", "support/order-5531"
+
+
+@pytest.fixture(params=VERSIONS, ids=lambda folder: folder.name)
+def version(request):
+    return request.param
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def location(request, version, backend, tmp_path):
+    async def load(url):
+        connection = await asyncpg.connect(url)
+        await connection.execute((version / "store.sql").read_text(encoding="utf-8"))
+        await connection.close()
+
+    if backend == "sqlite":
+        yield shutil.copy(version / "store.sqlite", tmp_path)
+    else:
+        with postgres.scratch_database(request.getfixturevalue("postgres_database")) as url:
+            asyncio.run(load(url))
+            yield url
+
+
+@pytest.fixture
+def new_location(request, backend):
+    return request.getfixturevalue("sqlite_path" if backend == "sqlite" else "postgres_url")
+
+
+@pytest.fixture
+def recorded(version, backend):
+    return json.loads((version / f"{backend}.json").read_text())
+
+
+def entries_of(recorded, key):
+    return [entry for entry in recorded["entries"] if entry["session_key"] == key]
+
+
+async def test_it_holds_every_record_that_it_held(store, recorded):
+    found = await contents.of(store)
+
+    assert found.keys() >= recorded.keys() - {"cursors", "listing cursors"}
+    for section in found.keys() & recorded.keys():
+        for now, then in zip(found[section], recorded[section], strict=True):
+            # As text, since a message keeps the order of its keys. A result may gain fields.
+            assert json.dumps({name: now[name] for name in then}) == json.dumps(then), section
+    assert (await store.verify()).problems == []
+
+
+async def test_its_schema_becomes_that_of_a_new_store(store, new_location):
+    async with Store.open(new_location) as new:
+        assert await store.backend.read(definitions) == await new.backend.read(definitions)
+
+
+async def test_every_key_is_still_known(store, recorded):
+    before = await dump(store)
+    rows = recorded["entries"] + [row for row in recorded["revisions"] if row["revision"] == 1]
+    first_committed = {(row["session_key"], row["id"]): row["message"] for row in rows}
+
+    for turn in recorded["turns"]:
+        key = turn["session_key"]
+        messages = [first_committed[key, each] for each in turn["entries"]]
+        retry = await store.commit_turn(key, messages, advancement_key=turn["key"])
+        assert (retry.status, retry.differs) == ("duplicate", False)
+        assert contents.ids(retry.entries) == turn["entries"]
+    with pytest.raises(KeyConflict):
+        await store.commit_turn(LONG, exchange(1), advancement_key="msg-101")
+    note = await store.add_note(VARIED, {"ticket": 17}, advancement_key="note-1")
+    reset = await store.reset(VARIED, advancement_key="reset-1")
+
+    ids = {entry["kind"]: entry["id"] for entry in entries_of(recorded, VARIED)}
+    assert (note.id, reset.session_id) == (ids["note"], ids["reset"])
+    assert await dump(store) == before
+
+
+async def test_every_saved_cursor_reads_on_from_where_it_was(store, recorded):
+    assert len(recorded["cursors"]) == 2 * len(recorded["entries"])
+    for key, newest_first, seq, cursor in recorded["cursors"]:
+        ids = [entry["id"] for entry in entries_of(recorded, key)]
+        page = await store.read(key, cursor, kinds="all", newest_first=newest_first)
+        assert contents.ids(page.entries) == (ids[: seq - 1][::-1] if newest_first else ids[seq:])
+
+    keys = [each["session_key"] for each in recorded["conversations"]]
+    for seen, cursor in enumerate(recorded["listing cursors"], 1):
+        listing = await store.conversations(cursor=cursor)
+        assert [each.session_key for each in listing.items] == keys[seen:]
+
+
+async def test_each_conversation_goes_on_and_so_do_its_readers(store, recorded):
+    for window in recorded["windows"]:
+        key, old = window["session_key"], entries_of(recorded, window["session_key"])
+        if key == WAITING:
+            continue
+        *_, cursor = (row[3] for row in recorded["cursors"] if row[:2] == [key, False])
+        result = await store.commit_turn(
+            key, write.turn("A quokka?", "No."), advancement_key="new", after_key=window["last_key"]
+        )
+
+        assert [entry.seq for entry in result.entries] == [len(old) + 1, len(old) + 2]
+        assert (await store.read(key, cursor)).entries == result.entries
+        await store.index()
+        [hit] = await store.search("quokka", conversation=key)
+        assert hit.entry == result.entries[0]
+
+    assert (LONG, contents.JOB) in await store.work.due([contents.JOB])
+    progress = await store.consumers.catch_up(LONG, contents.JOB, contents.count_turns)
+    state = store.consumers.state((await store.window(LONG)).target, contents.JOB)
+    assert (progress.last.advancement_key, await state.get("turns")) == ("new", 20)
+
+    await store.fork(LONG, "a new fork")
+    assert (await store.verify()).problems == []
+
+
+async def test_a_host_finishes_its_draft_and_builds_on_its_summaries(store, recorded):
+    async with Host(store, "lossless", token_budget=4_000, strict=True) as host:
+        async with host.resume(WAITING) as turn:
+            [call] = turn.pending_calls
+            await turn.add_result(call, "refunded")
+            await turn.call_model(ScriptedModel("You have your refund."))
+        context = await host.assemble(LONG, prompt="And now?")
+
+    [draft] = recorded["drafts"]
+    assert (turn.result.status, turn.messages[:2]) == ("committed", draft["messages"])
+    [window] = [each for each in recorded["windows"] if each["session_key"] == LONG]
+    assert window["summary"] in text_of(context.messages[0])
+
+
+async def test_the_script_for_the_next_release_fills_every_table(sqlite_path):
+    async with Store.open(sqlite_path) as store:
+        await write.fill(store)
+        assert [name for name, rows in (await dump(store)).items() if not rows] == []

@@ -1,0 +1,105 @@
+"""Write this version's stores, and record what they hold: `python -m tests.released.write`.
+
+Run it once for a release that changes what is stored. A released version's folder never changes.
+"""
+
+import asyncio
+import json
+import re
+import shutil
+import subprocess
+import tomllib
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+
+from engines import Host
+from engines.testing import ScriptedModel
+from examples import inspector_demo
+from tests.released import contents
+from tests.support import postgres
+from transcript import Store
+
+HERE = Path(__file__).parent
+SECRET = "sk-demo-0123456789"
+AWKWARD = {"zeta": "NUL \0, half a pair \ud83d, 日本語", "alpha": [2**70, 0.1, None]}
+
+
+def turn(question, answer):
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
+def unreachable(_):
+    raise ConnectionError("The provider is unreachable.")
+
+
+async def fill(store):
+    """The inspector's demo, and then each kind of record that it lacks."""
+    await inspector_demo.fill(store)
+
+    async def commit(name, messages, **options):
+        return await store.commit_turn(key, messages, advancement_key=name, **options)
+
+    key = "ops/clé-rotation"
+    await commit("before", turn("Is the key old?", "It is."), metadata={"channel": "mail"})
+    await store.reset(key, advancement_key="reset-1", metadata={"by": "operator"})
+    await commit("leak", turn(f"The new key is {SECRET}.", "Noted."))
+    await store.erase(text=SECRET, conversation=key)
+    await commit("awkward", [each | AWKWARD for each in turn("Keep this.", "Kept.")], pinned=[0])
+    await store.add_note(key, {"ticket": 17}, advancement_key="note-1")
+    await commit("first-try", turn("Rotate it today.", "Done."))
+    await commit("edited", turn("Rotate it tomorrow.", "I will."), replaces="first-try")
+    await store.update_metadata(key, {"title": "Key rotation"})
+    with suppress(ConnectionError):
+        async with Host(store) as host, host.turn(key, "Is it done?", advancement_key="cut") as cut:
+            await cut.call_model(ScriptedModel(unreachable))
+    await (await store.drafts.resume(key)).abort()
+
+    await store.commit_turn("scratch/1", turn("Testing.", "Heard."), advancement_key="only")
+    await store.prune(older_than=timedelta(microseconds=1), prefix="scratch/")
+    await store.notices.post(contents.NOTICE, "pricing", {"pool_size": 4}, live_for=0)
+    await store.work.subscribe(contents.JOB, prefix="ops/")
+    for each in (inspector_demo.KEY, key):
+        await store.consumers.catch_up(each, contents.JOB, contents.count_turns)
+    await store.index()
+    await commit("last", turn("Who holds the pool now?", "Nobody."))  # which consumers trail
+
+
+async def write(location, record):
+    async with Store.open(location) as store:
+        await fill(store)
+    async with Store.open(location, read_only=True) as store:
+        found = await contents.of(store)
+        found["cursors"] = await contents.cursors(store)
+        found["listing cursors"] = [
+            (await store.conversations(limit=n)).cursor
+            for n in range(1, len(found["conversations"]))
+        ]
+    sections = [
+        f'"{name}": [\n' + ",\n".join(map(json.dumps, rows)) + "\n]" for name, rows in found.items()
+    ]
+    record.write_text("{\n" + ",\n".join(sections) + "\n}\n")
+
+
+def dump(server):
+    """Statements alone, which any client can run on any supported server."""
+    options = ["--inserts", "--no-owner", "--no-privileges"]
+    sql = subprocess.check_output([server.binaries / "pg_dump", *options, server.url], text=True)
+    return re.sub(r"(?m)^(--.*|\\.*|SET .*|)\n", "", sql)
+
+
+def main():
+    project = tomllib.loads((HERE.parents[1] / "pyproject.toml").read_text())["project"]
+    folder = HERE / project["version"]
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    asyncio.run(write(folder / "store.sqlite", folder / "sqlite.json"))
+    for side_file in folder.glob("store.sqlite-*"):
+        side_file.unlink()
+    with postgres.Server(postgres.find_binaries()) as server:
+        asyncio.run(write(server.url, folder / "postgres.json"))
+        (folder / "store.sql").write_text(dump(server), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
