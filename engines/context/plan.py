@@ -12,7 +12,7 @@ from engines.context.pieces import Piece, Standing, is_request
 from engines.context.prepare import limit_turns, prepare
 from engines.context.prune import Marks, Pruner
 from transcript import Entry, Message, Window
-from transcript.db.backend import Record
+from transcript.db.records import Record
 from transcript.log.calls import Sent, Source
 from transcript.log.entries import BODY, KEY, PINNED, REVISION, ROLE, SEQ
 from transcript.log.ids import seq_of

@@ -19,7 +19,7 @@ from engines.runtime.guard import NOT_ITS_FAULT
 from engines.runtime.memory import Memory
 from engines.runtime.scope import Scope
 from transcript import Entry, InvalidInput, Window, telemetry
-from transcript.db.backend import Record
+from transcript.db.records import Record
 from transcript.log.calls import Sent
 from transcript.log.entries import BODY, ROLE, TIME
 from transcript.log.ids import now

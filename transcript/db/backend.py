@@ -4,58 +4,17 @@ import asyncio
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeVar, TypeVarTuple
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar, TypeVarTuple
 
 from sqlalchemy import Connection
 
-from transcript.db.backlog import Backlog
+from transcript.db.load import Load
+from transcript.db.records import Appended, NewTurn
 from transcript.errors import ReadOnly, StoreClosed
-from transcript.models import Role
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
-
-
-class Record(NamedTuple):
-    """What is about to become an entry, already serialised."""
-
-    role: Role | None
-    created_at: int
-    pinned: bool
-    size: int
-    body: str
-
-
-@dataclass(slots=True)
-class NewTurn:
-    """A turn on its way to the log, and the conditions under which it may enter."""
-
-    session_key: str
-    advancement_key: str
-    records: list[Record]
-    nonce: int
-    metadata: str | None = None
-    session_id: str | None = None
-    after_key: str | None = None
-    replaces: str | None = None
-    aborted: bool = False
-    token: int | None = None  # of the attempt whose draft this is
-
-    @property
-    def weight(self) -> int:
-        return weight(self.records) + len(self.metadata or "")
-
-
-def weight(records: list[Record]) -> int:
-    """About the bytes of memory that they take."""
-    return sum([record.size for record in records]) + 200 * len(records)
-
-
-class Appended(NamedTuple):
-    conversation_id: int
-    head_seq: int
-    session_id: str
 
 
 class Backend(ABC):
@@ -68,9 +27,10 @@ class Backend(ABC):
 
     def __init__(self, location: str, *, read_only: bool, timeout: float) -> None:
         self.location = location  # never holds a password
+        self.path: Path | None = None  # of the database, where it is one file
         self.read_only = read_only
         self.timeout = timeout
-        self.reading, self.writing = Backlog("reads"), Backlog("writes")
+        self.reading, self.writing = Load("reads"), Load("writes")
         self._loop = asyncio.get_running_loop()
         self._process = os.getpid()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -94,14 +54,18 @@ class Backend(ABC):
         """Run in a transaction, and return once it is on disk. Meanwhile it holds `size` bytes."""
 
     @abstractmethod
-    async def maintain(self, operation: Callable[[Connection, *Args], T], *args: *Args) -> T:
-        """Run as a writer but outside any transaction, as VACUUM must."""
-
-    @abstractmethod
     async def commit(
         self, turn: NewTurn, operation: Callable[[Connection, NewTurn], T]
     ) -> T | Appended:
         """Write a turn by `operation`, or by a shorter way that has the same effect."""
+
+    @abstractmethod
+    async def vacuum(self, *, full: bool = False) -> bool:
+        """Free the space of removed rows. False means that a reader kept old pages alive."""
+
+    @abstractmethod
+    async def copy(self, destination: Path) -> None:
+        """Write one moment of the store into an empty file, while writers go on."""
 
     @abstractmethod
     async def _disconnect(self) -> None:

@@ -294,3 +294,5 @@ _partial(
 _partial("transcript_subagents_due", subagents.c.due_at, where=subagents.c.due_at.is_not(None))
 Index("transcript_subagents_by_parent", subagents.c.parent_key)
 _partial("transcript_removals_pending", removals.c.id, where=IS_PENDING)
+
+TABLES = (*metadata.tables, VERSION_TABLE)  # the names of all that are ours

@@ -1,4 +1,4 @@
-"""What only the database itself can do: compact, check and measure its own storage."""
+"""Measuring and checking the database's own storage, below the log."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,44 +6,9 @@ from typing import Any
 
 from sqlalchemy import Connection, inspect, text
 
-from transcript.db import schema, search_index
-from transcript.db.backend import Backend
+from transcript.db import schema
 
-TABLES = (*schema.metadata.tables, schema.VERSION_TABLE)
-
-_READERS_PATIENCE = 2_000  # milliseconds; writers wait for as long as we wait for readers
 _MOST_FAULTS = 20
-
-
-async def vacuum(backend: Backend, *, full: bool = False) -> bool:
-    """Free the space of removed rows. False means that a reader kept SQLite's old pages alive."""
-    if backend.name == "sqlite":
-        return await backend.maintain(_vacuum)
-    namespace = await backend.read(schema_name)
-    tables = ", ".join(f"{namespace}.{name}" for name in schema.metadata.tables)
-    await backend.maintain(
-        Connection.exec_driver_sql, f"VACUUM ({'FULL, ' * full}ANALYZE) {tables}"
-    )
-    return True
-
-
-def schema_name(connection: Connection) -> str:
-    """The PostgreSQL schema that holds the tables, quoted for SQL."""
-    query = "SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = to_regclass(:name)"
-    return str(connection.scalar(text(query), {"name": TABLES[0]}))
-
-
-def _vacuum(connection: Connection) -> bool:
-    run = connection.exec_driver_sql
-    # `secure_delete` would not do: pages keep copies of what moved before it was deleted.
-    search_index.scrub(connection)
-    run("VACUUM")
-    usual = run("PRAGMA busy_timeout").scalar_one()
-    run(f"PRAGMA busy_timeout = {min(usual, _READERS_PATIENCE)}").all()
-    try:
-        return not run("PRAGMA wal_checkpoint(TRUNCATE)").one()[0]
-    finally:
-        run(f"PRAGMA busy_timeout = {usual}").all()
 
 
 def size(connection: Connection) -> int:
@@ -51,7 +16,9 @@ def size(connection: Connection) -> int:
     if connection.dialect.name == "sqlite":
         query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
     else:
-        query = "SELECT " + " + ".join(f"pg_total_relation_size('{name}')" for name in TABLES)
+        query = "SELECT " + " + ".join(
+            f"pg_total_relation_size('{name}')" for name in schema.TABLES
+        )
     return int(connection.execute(text(query)).scalar_one())
 
 

@@ -17,7 +17,7 @@ from transcript.models import Json
 _SHORTEST = 6  # characters; less may be an edit of the file, and would match in ordinary words
 
 
-class Record(NamedTuple):
+class Content(NamedTuple):
     """A message, a note, or a session's metadata and summary."""
 
     is_message: bool
@@ -30,12 +30,12 @@ class Erased:
 
     def __init__(self) -> None:
         self._erasers: dict[str, Eraser] = {}
-        self._records: dict[tuple[str, str], Record] = {}  # those that the texts do not explain
+        self._records: dict[tuple[str, str], Content] = {}  # those that the texts do not explain
 
     def __bool__(self) -> bool:
         return bool(self._erasers or self._records)
 
-    def learn(self, original: Record, stored: Record) -> None:
+    def learn(self, original: Content, stored: Content) -> None:
         for text in _texts([*original], [*stored]):
             if len(text) >= _SHORTEST and text not in self._erasers:
                 with suppress(InvalidInput):  # no erasure would have taken it
@@ -43,17 +43,17 @@ class Erased:
         if self.applied_to(original) != stored:
             self._records[_name(original)] = stored
 
-    def applied_to(self, record: Record) -> Record:
+    def applied_to(self, record: Content) -> Content:
         if self._records and (copy := self._records.get(_name(record))):
             return copy
         is_message, value, summary = record
         for eraser in self._erasers.values():
             value = eraser.message(value) if is_message else eraser.value(value)
             summary = eraser.text(summary)
-        return Record(is_message, value, summary)
+        return Content(is_message, value, summary)
 
 
-def _name(record: Record) -> tuple[str, str]:
+def _name(record: Content) -> tuple[str, str]:
     return encode(record.value)[0], record.summary
 
 

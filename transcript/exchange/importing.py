@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 
-from transcript.db.sqlite.backend import SQLite
 from transcript.errors import Conflict, InvalidInput, NotFound
 from transcript.exchange import restore, writer
 from transcript.exchange.files import File
@@ -55,8 +54,7 @@ async def import_paths(
     if key is not None and (len(given) != 1 or given[0].is_dir()):
         raise InvalidInput("A key names the conversation of one file. For more, give a prefix.")
     inputs.key(prefix + (key or ""), "session key", may_be_empty=key is None)
-    own = store.backend.path if isinstance(store.backend, SQLite) else None
-    files = await asyncio.to_thread(list, _find(given, key, prefix, own))
+    files = await asyncio.to_thread(list, _find(given, key, prefix, store.backend.path))
     done, total = 0, sum(file.size for file in files)
     named = set(given)
     files.reverse()

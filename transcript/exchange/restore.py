@@ -9,7 +9,7 @@ from typing import Any, get_args
 from sqlalchemy import BigInteger, Connection, Table, bindparam, insert, select, update
 
 from transcript import limits
-from transcript.db import schema, upkeep
+from transcript.db import schema
 from transcript.db.query import Query, Row
 from transcript.errors import Conflict, InvalidInput
 from transcript.exchange.dump import FORMAT, JSON_COLUMNS, LOCAL_COLUMNS, TABLES, VERSION
@@ -70,7 +70,7 @@ async def restore(store: Store, file: File, tick: Callable[[], None]) -> AsyncIt
             _link, key, file.key_for(str(parent.get("session_key"))), parent.get("nonce")
         )
     if erasures and store.backend.name == "sqlite":
-        await upkeep.vacuum(store.backend)  # as `erase` does, or the free pages keep the text
+        await store.backend.vacuum()  # as `erase` does, or the free pages keep the text
 
 
 def _starts(file: File) -> Iterator[Line]:

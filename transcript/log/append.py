@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, insert
 
-from transcript.db.backend import Record
 from transcript.db.query import Query, Row
+from transcript.db.records import Record
 from transcript.db.schema import entries
 from transcript.log import heads, inputs
 from transcript.log.heads import Head

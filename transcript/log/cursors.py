@@ -1,21 +1,21 @@
 """Reading the log in pages. A cursor names the last entry read, and is checked against it."""
 
 import re
+from collections.abc import Callable
 from hashlib import blake2b
 from typing import NamedTuple, get_args
 
 from sqlalchemy import Connection
 
 from transcript import limits
-from transcript.db.backend import Backend
 from transcript.db.query import Row
 from transcript.errors import InvalidCursor, NotFound, StaleCursor
 from transcript.log import entries, heads, inputs
 from transcript.log.entries import END, SEQ, Kinds
 from transcript.log.ids import seq_of
-from transcript.log.packs import Ahead, Pack
+from transcript.log.packs import Pack
 from transcript.messages.quoting import brief
-from transcript.models import Entry, Kind, Page
+from transcript.models import Kind
 
 _CURSOR = re.compile(r"c1\.([fb])\.([0-9a-f]{12})\.([0-9a-f-]*)")
 _KINDS = ("messages", "all", *get_args(Kind))
@@ -27,7 +27,6 @@ class Reading(NamedTuple):
     kinds: Kinds
     newest_first: bool
     limit: int
-    max_bytes: int = limits.PAGE_BYTES
 
 
 def tag(scope: str) -> str:
@@ -60,9 +59,9 @@ def reading(
 
 
 def read(
-    connection: Connection, what: Reading, ahead: Ahead[list[Entry]]
+    connection: Connection, what: Reading, ahead: Callable[[Pack], object]
 ) -> tuple[list[Pack], bool]:
-    """The packs of a page, and whether more follow."""
+    """The packs of a page, and whether more follow. `ahead` is shown each as it comes."""
     head = heads.find(connection, what.session_key)
     if what.last_id and not (head and heads.holds(connection, head, what.last_id)):
         raise StaleCursor(what.session_key)
@@ -82,21 +81,13 @@ def read(
         kinds=what.kinds,
         newest_first=what.newest_first,
         limit=what.limit,
-        max_bytes=what.max_bytes,
+        max_bytes=limits.PAGE_BYTES,
     ):
         ahead(pack)
         packs.append(pack)
     if not packs:
         return [], False
     return packs, entries.exist(connection, head.id, *beyond(packs[-1].column(SEQ)[-1]), what.kinds)
-
-
-async def page(backend: Backend, what: Reading) -> Page:
-    ahead = Ahead(entries.unpack)
-    packs, has_more = await backend.read(read, what, ahead)
-    found = [entry for pack in packs for entry in await ahead.of(pack)]
-    last_id = found[-1].id if found else what.last_id
-    return Page(found, cursor_at(what.session_key, last_id, what.newest_first), has_more)
 
 
 def locate(connection: Connection, session_key: str, name: str | int) -> Row:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from sqlalchemy import BigInteger, Connection, bindparam, insert, select, update
 
-from transcript.db.backend import NewTurn, Record
 from transcript.db.deadlines import is_ahead
 from transcript.db.expressions import Now, under
 from transcript.db.query import Query
+from transcript.db.records import NewTurn, Record
 from transcript.db.schema import conversations, draft_messages, drafts
 from transcript.errors import Conflict, DraftBusy, LeaseLost, NotFound
 from transcript.log import calls, heads, turns

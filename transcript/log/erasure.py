@@ -6,31 +6,19 @@ so a kill between two leaves nothing inconsistent, and nothing read before one c
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import eq
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sqlalchemy import (
-    Connection,
-    Table,
-    bindparam,
-    case,
-    delete,
-    func,
-    insert,
-    null,
-    select,
-    tuple_,
-    update,
-)
+from sqlalchemy import Connection, bindparam, delete, func, insert, select, tuple_, update
 
 from transcript import limits
 from transcript.db import schema
-from transcript.db.expressions import Among, Bytes, array_of
+from transcript.db.expressions import Among, array_of
+from transcript.db.paging import Paged
 from transcript.db.query import Query
 from transcript.log import calls, derived, drafts, entries, heads
 from transcript.log.append import append_event
+from transcript.log.cells import COLUMNS, SCREENED, START, Cell, Column, walk
 from transcript.log.entries import KIND, REVISION
 from transcript.log.heads import Head
 from transcript.log.ids import now
@@ -40,8 +28,6 @@ from transcript.models import Json
 
 BATCH_ROWS, BATCH_BYTES = 250, 2 * limits.MIB
 _PAGE = 500  # rows
-_SCREENED = 2_000  # rows, of many conversations
-_SMALL = 8_192  # bytes; a larger value is fetched alone
 _DIGEST = re.compile(r'(?<=")[0-9a-f]{24}(?=")')
 _s = schema.subagents.c
 _SPAWNER = Query(select(_s.parent_key).where(_s.conversation_id == bindparam("conversation")))
@@ -49,78 +35,14 @@ _SPAWNERS = Query(
     select(_s.conversation_id, _s.parent_key).where(Among(_s.conversation_id, bindparam("ids")))
 )
 
-Key = tuple[Any, ...]
-
-
-class Column:
-    """A column that may hold the text. A `label` beside it is a key, which cannot be changed."""
-
-    def __init__(self, what: str, table: Table, name: str, label: str | None = None) -> None:
-        self.what, self.table, self.name = what, table, name
-        owner, *self._keys = table.primary_key
-        self.start: Key = tuple("" if key.type.python_type is str else -1 for key in self._keys)
-        self._owner, value = owner, table.c[name]
-        rows = select(
-            table.c.kind if table is schema.entries else null(),
-            table.c[label] if label else null(),
-            Bytes(value),
-            case((Bytes(value) <= _SMALL, value)),
-            *self._keys,
-        )
-        several = rows.add_columns(owner).where(Among(owner, bindparam("ids"))).order_by(owner)
-        self.of_several = Query(several.limit(_SCREENED))
-        rows = rows.where(owner == bindparam("conversation"))
-        if self._keys:
-            after = [bindparam(f"k{n}", type_=key.type) for n, key in enumerate(self._keys)]
-            rows = rows.where(tuple_(*self._keys) > tuple_(*after)).order_by(*self._keys)
-        self._page = Query(rows.limit(_PAGE))
-
-    def page(self, connection: Connection, conversation: int, after: Key) -> list[Sequence[Any]]:
-        keys = {f"k{n}": value for n, value in enumerate(after)}
-        return self._page.rows(connection, conversation=conversation, **keys)
-
-    def get(self, connection: Connection, conversation: int, key: Key) -> str | None:
-        one = select(self.table.c[self.name]).where(*self.at(conversation, key))
-        value: str | None = connection.scalar(one)
-        return value
-
-    def at(self, conversation: int, key: Key) -> list[Any]:
-        return [self._owner == conversation, *map(eq, self._keys, key)]
-
-
-# Text moves only down this list (a draft commits, an entry becomes a revision), so a pass in this
-# order cannot be sidestepped.
-COLUMNS = (
-    Column("draft messages", schema.draft_messages, "body"),
-    Column("metadata", schema.drafts, "metadata", "advancement_key"),
-    Column("entries", schema.entries, "body", "advancement_key"),
-    Column("revisions", schema.revisions, "body"),
-    Column("metadata", schema.turns, "metadata"),
-    Column("metadata", schema.conversations, "metadata", "forked_from"),
-    Column("call records", schema.texts, "body"),
-    Column("call records", schema.calls, "error", "advancement_key"),
-    Column("call records", schema.calls, "model", "engine"),
-    Column("call records", schema.calls, "request"),
-    Column("derived values", schema.state, "body"),
-    Column("consumer errors", schema.consumers, "error", "name"),
-)
-
-
-class Place(NamedTuple):
-    column: int
-    key: Key
-
-
-START = Place(0, COLUMNS[0].start)
-
 
 @dataclass(slots=True)
 class Found:
-    places: list[Place] = field(default_factory=list)
+    cells: list[Cell] = field(default_factory=list)
     size: int = 0
     in_keys: bool = False
     in_numbers: bool = False  # or across the punctuation of JSON
-    next: Place | None = None
+    next: Cell | None = None
 
 
 class Erased(NamedTuple):
@@ -143,7 +65,7 @@ def clear(connection: Connection, eraser: Eraser, conversations: list[int]) -> s
                 doubtful = size and (value is None or eraser.may_be_in(value))
                 if doubtful or (label and eraser.survives_in(label)):
                     cleared.discard(owner)
-            if len(rows) < _SCREENED:
+            if len(rows) < SCREENED:
                 break
             if rows[0][-1] == (cut := rows[-1][-1]):
                 cleared.discard(cut)
@@ -151,32 +73,32 @@ def clear(connection: Connection, eraser: Eraser, conversations: list[int]) -> s
     return cleared
 
 
-def find(connection: Connection, conversation: int, eraser: Eraser, after: Place) -> Found:
-    """The next places that hold the text. It reads a bounded amount, and says where to go on."""
+def find(connection: Connection, conversation: int, eraser: Eraser, after: Cell) -> Found:
+    """The next cells that hold the text. It reads a bounded amount, and says where to go on."""
     found, read = Found(), 0
     if after == START and (spawner := _SPAWNER.first(connection, conversation=conversation)):
         found.in_keys = eraser.survives_in(spawner[0])  # it stays when that conversation is deleted
-    for place, kind, label, size, value in _values(connection, conversation, after):
-        column = COLUMNS[place.column]
+    for cell, kind, label, size, value in walk(connection, conversation, after):
+        column = COLUMNS[cell.column]
         found.in_keys |= bool(label) and eraser.survives_in(label)
         if size and value is None:
-            value = column.get(connection, conversation, place.key)
+            value = column.get(connection, conversation, cell.key)
         if value and eraser.may_be_in(value):
             erased = _erased(eraser, column, kind, value)
             if erased != value:
-                found.places.append(place)
+                found.cells.append(cell)
                 found.size += size
             if column.name in ("body", "metadata") and kind in (None, "message", "note"):
                 found.in_numbers |= eraser.survives_in(erased)
         read += 500 + (size or 0)
-        if read >= BATCH_BYTES or len(found.places) >= BATCH_ROWS:
-            found.next = place
+        if read >= BATCH_BYTES or len(found.cells) >= BATCH_ROWS:
+            found.next = cell
             break
     return found
 
 
 def erase(
-    connection: Connection, session_key: str, conversation: int, eraser: Eraser, places: list[Place]
+    connection: Connection, session_key: str, conversation: int, eraser: Eraser, cells: list[Cell]
 ) -> Erased:
     counts: Counter[str] = Counter()
     head = heads.find(connection, session_key, locked=True)
@@ -184,7 +106,7 @@ def erase(
         return Erased(counts, False)
     seqs: set[int] = set()
     digests: dict[str, str] = {}
-    for number, key in places:
+    for number, key in cells:
         column = COLUMNS[number]
         table, where = column.table, column.at(head.id, key)
         row = entries.at(connection, head.id, *key) if table is schema.entries else None
@@ -219,32 +141,14 @@ def erase_shared(connection: Connection, eraser: Eraser, dry_run: bool) -> int:
     """Erase from what belongs to no conversation: notices, and the record of prunings."""
     changed = 0
     for value in (schema.notices.c.body, schema.removals.c.session_key):
-        keys, after = tuple_(*value.table.primary_key), None
-        rows = select(value, *keys.clauses).order_by(*keys.clauses).limit(_PAGE)
-        while page := connection.execute(rows.where(keys > after) if after else rows).all():
-            after = tuple(page[-1][1:])
-            for text, *key in page:
-                is_json = value.name == "body"
-                erased = encode(eraser.value(decode(text)))[0] if is_json else eraser.text(text)
-                changed += erased != text
-                if erased != text and not dry_run:
-                    one = update(value.table).where(keys == tuple(key))
-                    connection.execute(one.values({value.name: erased}))
+        keys, is_json = list(value.table.primary_key), value.name == "body"
+        for text, *key in Paged(select(value, *keys), _PAGE, *keys).rows(connection):
+            erased = encode(eraser.value(decode(text)))[0] if is_json else eraser.text(text)
+            changed += erased != text
+            if erased != text and not dry_run:
+                one = update(value.table).where(tuple_(*keys) == tuple(key))
+                connection.execute(one.values({value.name: erased}))
     return changed
-
-
-def _values(connection: Connection, conversation: int, after: Place) -> Iterator[Any]:
-    for number, column in list(enumerate(COLUMNS))[after.column :]:
-        key = after.key if number == after.column else column.start
-        if not key and number == after.column:
-            continue  # its one row was the last read
-        while True:
-            rows = column.page(connection, conversation, key)
-            for row in rows:
-                key = tuple(row[4:])
-                yield Place(number, key), *row[:4]
-            if len(rows) < _PAGE:
-                break
 
 
 def _erased(eraser: Eraser, column: Column, kind: str | None, stored: str) -> str:
@@ -275,12 +179,10 @@ def _mend_calls(connection: Connection, head: Head, digests: dict[str, str]) -> 
     ours = update(schema.calls).where(c.conversation_id == head.id)
     # A call under way may end in an error that quotes its request. See `calls.end`.
     connection.execute(ours.where(c.ended_at.is_(None)).values(nonce=-func.abs(c.nonce)))
-    requests = select(c.number, c.request).where(c.conversation_id == head.id).order_by(c.number)
-    after = 0
-    while digests and (
-        page := connection.execute(requests.where(c.number > after).limit(_PAGE)).all()
-    ):
-        for after, request in page:
-            mended = _DIGEST.sub(lambda old: digests.get(old[0], old[0]), request)
-            if mended != request:
-                connection.execute(ours.where(c.number == after).values(request=mended))
+    if not digests:
+        return
+    requests = Paged(select(c.number, c.request).where(c.conversation_id == head.id), _PAGE)
+    for number, request in requests.rows(connection):
+        mended = _DIGEST.sub(lambda old: digests.get(old[0], old[0]), request)
+        if mended != request:
+            connection.execute(ours.where(c.number == number).values(request=mended))

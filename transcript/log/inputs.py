@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from transcript import limits
-from transcript.db.backend import Record
+from transcript.db.records import Record
 from transcript.errors import InvalidInput, InvalidKey, InvalidMessage, LimitExceeded
 from transcript.log.ids import now, seq_of
 from transcript.messages import codec, role_of

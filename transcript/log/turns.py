@@ -8,8 +8,8 @@ from typing import NamedTuple
 from sqlalchemy import BigInteger, Connection, Text, bindparam, delete, insert, select
 
 from transcript.db import schema
-from transcript.db.backend import Appended, NewTurn
 from transcript.db.query import Query, Row
+from transcript.db.records import Appended, NewTurn
 from transcript.errors import KeyConflict, LeaseLost, NotFound, TurnConflict
 from transcript.log import entries, events, heads, retractions
 from transcript.log.append import append, rows_for

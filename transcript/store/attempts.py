@@ -9,7 +9,8 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from transcript.db.backend import Backend, NewTurn, Record, weight
+from transcript.db.backend import Backend
+from transcript.db.records import NewTurn, Record, size_of, weight
 from transcript.errors import LeaseLost
 from transcript.log import drafts, inputs
 from transcript.log.drafts import Claim
@@ -135,7 +136,7 @@ class Attempt:
 
 
 def _check_size(records: list[Record]) -> None:
-    inputs.check_turn_size(len(records), sum([record.size for record in records]))
+    inputs.check_turn_size(len(records), size_of(records))
 
 
 class Drafts:

@@ -83,7 +83,7 @@ class Calls:
             _wrapped(tools),
             messages,
         )
-        # A stored message is shared with its window, so only the others weigh on the backlog.
+        # A stored message is shared with its window, so only the others add to the load.
         size = sum([len(each.body) for each in messages if each.source is None])
         size += len(start.system_prompt or "") + len(start.tools or "")
         number, built_on = await self._backend.write(calls.start, start, base, size=size)

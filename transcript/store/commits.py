@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from transcript import telemetry
-from transcript.db.backend import Backend, NewTurn
+from transcript.db.backend import Backend
+from transcript.db.records import NewTurn, size_of
 from transcript.log import inputs, turns
 from transcript.log.ids import new_nonce
 from transcript.log.inputs import Place
@@ -34,7 +35,7 @@ def new_turn(
 
 
 async def commit(backend: Backend, turn: NewTurn) -> CommitResult:
-    size = sum([record.size for record in turn.records])
+    size = size_of(turn.records)
     with telemetry.span("commit", turn.session_key) as about:
         result = turns.receipt(turn, await backend.commit(turn, turns.commit))
         about.update(outcome=result.status, messages=len(turn.records), bytes=size)

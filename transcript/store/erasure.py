@@ -5,11 +5,10 @@ from collections.abc import Callable
 
 from sqlalchemy import Connection
 
-from transcript.db import upkeep
 from transcript.db.backend import Backend
 from transcript.errors import NotFound, StoreError
 from transcript.log import erasure, scopes
-from transcript.log.erasure import Place
+from transcript.log.cells import COLUMNS, START, Cell
 from transcript.log.scopes import Member, Scope
 from transcript.messages.eraser import Eraser
 from transcript.models import EraseResult, Unreached
@@ -101,43 +100,43 @@ class Erasure:
         self._note("writer", member)
 
     async def _pass(self, member: Member) -> bool:
-        batch: list[Place] = []
-        after: Place | None = erasure.START
+        batch: list[Cell] = []
+        after: Cell | None = START
         size, touched = 0, False
         while after is not None:
             found = await self._backend.read(erasure.find, member.id, self._eraser, after)
             for reason, applies in (("keys", found.in_keys), ("numbers", found.in_numbers)):
                 if applies:
                     self._note(reason, member)
-            batch, size, after = batch + found.places, size + found.size, found.next
+            batch, size, after = batch + found.cells, size + found.size, found.next
             full = len(batch) >= erasure.BATCH_ROWS or size >= erasure.BATCH_BYTES
             if batch and (full or after is None):
                 await self._replace(member, batch)
                 batch, size, touched = [], 0, True
         return touched
 
-    async def _replace(self, member: Member, places: list[Place]) -> None:
+    async def _replace(self, member: Member, cells: list[Cell]) -> None:
         if self._result.dry_run:
-            self._counts.update(erasure.COLUMNS[place.column].what for place in places)
+            self._counts.update(COLUMNS[cell.column].what for cell in cells)
             return
         key = member.session_key
         await shed(self._backend, member, with_state=True)
-        erased = await self._backend.write(erasure.erase, key, member.id, self._eraser, places)
+        erased = await self._backend.write(erasure.erase, key, member.id, self._eraser, cells)
         self._forget(key)
         self._counts += erased.counts
         if erased.interrupted and self._eraser.text(key) not in self._result.interrupted[-1:]:
             self._result.interrupted.append(self._eraser.text(key))
 
     async def _holds(self, member: Member) -> bool:
-        found = erasure.Found(next=erasure.START)
-        while found.next is not None and not found.places:
+        found = erasure.Found(next=START)
+        while found.next is not None and not found.cells:
             found = await self._backend.read(erasure.find, member.id, self._eraser, found.next)
-        return bool(found.places)
+        return bool(found.cells)
 
     async def _scrub(self) -> None:
         """Even if nothing was found: a delete, or an erasure that was killed, leaves bytes."""
         try:
-            if self._backend.name == "sqlite" and not await upkeep.vacuum(self._backend):
+            if self._backend.name == "sqlite" and not await self._backend.vacuum():
                 self._unreached["reader", ""] = None
         except StoreError as error:
             self._unreached["file", str(error)] = None

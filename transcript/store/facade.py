@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Self
 
-from transcript.db import backup, upkeep
+from transcript.db import backup
 from transcript.db.backend import Backend
 from transcript.db.location import Location, backend_for
 from transcript.db.migrate import ensure_schema
@@ -26,7 +26,7 @@ from transcript.log import (
     sessions,
     turns,
 )
-from transcript.log.entries import Kinds, to_entries
+from transcript.log.entries import Kinds, to_entries, unpack
 from transcript.log.inputs import Place
 from transcript.messages import TokenCounter, codec, count_tokens
 from transcript.models import (
@@ -48,6 +48,7 @@ from transcript.models import (
     Verification,
 )
 from transcript.store import checks
+from transcript.store.ahead import Ahead
 from transcript.store.attempts import Drafts
 from transcript.store.calls import Calls
 from transcript.store.commits import commit, new_turn
@@ -177,7 +178,11 @@ class Store:
         `kinds` is "messages" (without retracted ones), "all", or one kind of entry.
         """
         what = cursors.reading(inputs.session_key(conversation), cursor, kinds, newest_first, limit)
-        return await cursors.page(self.backend, what)
+        ahead = Ahead(unpack)
+        packs, has_more = await self.backend.read(cursors.read, what, ahead)
+        found = [entry for pack in packs for entry in await ahead.of(pack)]
+        last_id = found[-1].id if found else what.last_id
+        return Page(found, cursors.cursor_at(what.session_key, last_id, newest_first), has_more)
 
     async def follow(
         self,
@@ -431,7 +436,7 @@ class Store:
         Writers wait on SQLite. With `full`, PostgreSQL rewrites its tables, and everyone waits.
         """
         await purge(self.backend)
-        return await upkeep.vacuum(self.backend, full=bool(full))
+        return await self.backend.vacuum(full=bool(full))
 
     async def backup(self, destination: Location) -> int:
         """Copy one moment of the store to a new file, while writers go on. Returns its size."""

@@ -13,11 +13,11 @@ from transcript.errors import InvalidInput
 from transcript.log import tails
 from transcript.log.entries import END, SEQ, to_entries
 from transcript.log.ids import seq_of
-from transcript.log.packs import Ahead
 from transcript.log.tails import Held, Tail
 from transcript.messages import DIALECTS, Links, TokenCounter
 from transcript.messages.cuts import nearest_cuts
 from transcript.models import Entry, Json, Message, SessionTarget
+from transcript.store.ahead import Ahead
 
 CACHE_BYTES = 96 * limits.MIB
 _INLINE_WEIGHT = 8 * limits.MIB  # a heavier window is decoded off the event loop, not on first use

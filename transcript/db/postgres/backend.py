@@ -4,17 +4,20 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from math import ceil
+from pathlib import Path
 from typing import Any
 
 from sqlalchemy import Connection, NullPool
 from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 
-from transcript.db.backend import Appended, Args, Backend, NewTurn, T
+from transcript.db.backend import Args, Backend, T
+from transcript.db.postgres import upkeep
 from transcript.db.postgres.batch import Batcher
 from transcript.db.postgres.driver import Dialler, Driver
 from transcript.db.postgres.errors import is_outage, translate
 from transcript.db.postgres.stalls import END_FROZEN_WRITERS, Watch, writer_mark
 from transcript.db.postgres.url import Url, without_secrets
+from transcript.db.records import Appended, NewTurn
 from transcript.errors import Busy, StoreError, TranscriptError
 
 _CONNECTIONS = 10
@@ -112,11 +115,6 @@ class Postgres(Backend):
                 if self._loop.time() >= deadline:
                     raise
 
-    async def maintain(self, operation: Callable[[Connection, *Args], T], *args: *Args) -> T:
-        """Behind a pooler no setting applies here, so a table must be named with its schema."""
-        self.check(writing=True)
-        return await self._borrow(_call(operation, args))
-
     async def commit(
         self, turn: NewTurn, operation: Callable[[Connection, NewTurn], T]
     ) -> T | Appended:
@@ -153,6 +151,20 @@ class Postgres(Backend):
                 raise
         except Exception as error:
             raise self._translate(error)  # noqa: B904
+
+    async def vacuum(self, *, full: bool = False) -> bool:
+        self.check(writing=True)
+        statement = upkeep.vacuum_statement(await self.read(upkeep.schema_name), full=full)
+        await self._borrow(_call(Connection.exec_driver_sql, (statement,)))
+        return True
+
+    async def copy(self, destination: Path) -> None:
+        if not self.direct:
+            raise StoreError(
+                f"{self.location} is a pooler, where pg_dump would leave its settings to other "
+                "clients. Back up through the server's own URL."
+            )
+        await upkeep.dump(self.url, await self.read(upkeep.schema_name), destination)
 
     async def _end_frozen_writers(self) -> None:
         if self._loop.time() >= self._next_thaw:

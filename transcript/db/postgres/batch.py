@@ -12,9 +12,9 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NamedTuple
 
 from transcript import limits
-from transcript.db.backend import Appended, NewTurn
-from transcript.db.backlog import Backlog
+from transcript.db.load import Load
 from transcript.db.postgres.errors import is_outage
+from transcript.db.records import Appended, NewTurn, size_of
 from transcript.errors import StoreError
 
 _TURNS = 32  # small enough that the server works on one batch while we prepare the next
@@ -99,12 +99,12 @@ class Batcher:
     def __init__(
         self,
         terms: str,
-        backlog: Backlog,
+        load: Load,
         fetch: Callable[..., Awaitable[list[Any]]],
         spawn: Callable[[Coroutine[Any, Any, None]], object],
     ) -> None:
         self._append = _APPEND.format(terms=terms)
-        self._backlog, self._fetch, self._spawn = backlog, fetch, spawn
+        self._load, self._fetch, self._spawn = load, fetch, spawn
         self._lines: dict[str, deque[_Waiting]] = {}  # only the first of a line is under way
         self._ready: deque[_Waiting] = deque()
         self._senders = 0
@@ -112,7 +112,7 @@ class Batcher:
     def commit(
         self, turn: NewTurn, the_long_way: Callable[[], Awaitable[Any]]
     ) -> asyncio.Future[Any]:
-        self._backlog.enter(turn.weight)
+        self._load.enter(turn.weight)
         waiting = _Waiting(turn, the_long_way, asyncio.get_running_loop().create_future())
         if line := self._lines.get(turn.session_key):
             line.append(waiting)
@@ -138,7 +138,7 @@ class Batcher:
                 size = 0
                 while self._ready and len(batch) < _TURNS and size < _BYTES:
                     batch.append(self._ready.popleft())
-                    size += sum([record.size for record in batch[-1].turn.records])
+                    size += size_of(batch[-1].turn.records)
                 await self._send(batch)
         finally:
             self._senders -= 1
@@ -194,7 +194,7 @@ class Batcher:
         # Those behind it would meet the same lock or outage, each after a wait of its own.
         for _ in range(len(line) if isinstance(error, StoreError) else 1):
             turn, _, future = line.popleft()
-            self._backlog.leave(turn.weight)
+            self._load.leave(turn.weight)
             if future.cancelled():
                 continue
             if error is None:

@@ -13,9 +13,10 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from transcript.db.backend import Appended, Args, Backend, NewTurn, T
-from transcript.db.backlog import Backlog
-from transcript.db.sqlite import file
+from transcript.db.backend import Args, Backend, T
+from transcript.db.load import Load
+from transcript.db.records import Appended, NewTurn
+from transcript.db.sqlite import file, upkeep
 from transcript.db.sqlite.thread import Job, Outcome, Thread, no_fork
 from transcript.db.sqlite.write_lock import WriteLock
 from transcript.errors import Busy
@@ -25,6 +26,7 @@ _READERS = 4
 
 class SQLite(Backend):
     name = "sqlite"
+    path: Path
 
     def __init__(self, path: str, *, read_only: bool, timeout: float) -> None:
         super().__init__(path, read_only=read_only, timeout=timeout)
@@ -73,15 +75,18 @@ class SQLite(Backend):
         result: T = await self._submit(operation, args, size)
         return result
 
-    async def maintain(self, operation: Callable[[Connection, *Args], T], *args: *Args) -> T:
-        result: T = await self._submit(operation, args, 0, begin=None)
-        return result
-
     async def commit(
         self, turn: NewTurn, operation: Callable[[Connection, NewTurn], T]
     ) -> T | Appended:
         result: T | Appended = await self._submit(operation, (turn,), turn.weight, turn)
         return result
+
+    async def vacuum(self, *, full: bool = False) -> bool:
+        freed: bool = await self._submit(upkeep.vacuum, (), 0, begin=None)
+        return freed
+
+    async def copy(self, destination: Path) -> None:
+        await self.read(upkeep.copy, destination, snapshot=False)
 
     def _submit(
         self,
@@ -141,9 +146,9 @@ class SQLite(Backend):
                 thread.disconnect()
 
 
-def _settle(outcomes: list[Outcome], backlog: Backlog) -> None:
+def _settle(outcomes: list[Outcome], load: Load) -> None:
     for job, result, error in outcomes:
-        backlog.leave(job.size)
+        load.leave(job.size)
         future = job.future
         if future.cancelled():
             continue

@@ -8,7 +8,7 @@ import sqlite3
 from functools import cache
 from typing import Any
 
-from transcript.db.backend import Appended, NewTurn
+from transcript.db.records import Appended, NewTurn
 
 _ROWS = 64  # to a statement; its parameters stay under the 999 of older builds
 

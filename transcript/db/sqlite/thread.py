@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, NullPool, create_engine
 
-from transcript.db.backend import NewTurn
+from transcript.db.records import NewTurn
 from transcript.db.sqlite import file
 from transcript.db.sqlite.batch import Appends
 from transcript.db.sqlite.wal import Wal
@@ -31,7 +31,7 @@ class Job(NamedTuple):
     args: tuple[Any, ...]
     begin: str | None
     turn: NewTurn | None = None  # if it is a commit
-    size: int = 0  # what it counts for in its backlog
+    size: int = 0  # what it counts for in its load
 
 
 Outcome = tuple[Job, Any, BaseException | None]

@@ -1,0 +1,290 @@
+"""Merging a batch of steps into a conversation, which may hold some of them already.
+
+A turn is keyed by its first message, and its metadata lists the source's ids of them all. What
+the log holds is never changed to agree with a file: a difference is reported.
+"""
+
+from array import array
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from msgspec import structs
+from sqlalchemy import Connection, bindparam, literal_column, select
+
+from transcript.db import bulk, schema
+from transcript.db.expressions import Among, array_of
+from transcript.db.query import Query, Row
+from transcript.errors import Conflict
+from transcript.exchange.batches import PREFIX, Ready
+from transcript.exchange.erased import Content, Erased
+from transcript.exchange.steps import Problem
+from transcript.log import entries, events, heads, inputs, lineage, retractions, sessions, turns
+from transcript.log.entries import KEY, KIND, RETRACTED, SEQ
+from transcript.log.ids import new_nonce, seq_of
+from transcript.messages.codec import decode, encode
+from transcript.models import Json, Kind, Role, SessionTarget
+
+ELSEWHERE = "Import the file under another key."
+
+_t, _e = schema.turns.c, schema.entries.c
+_KNOWN_TURNS = Query(
+    select(_t.advancement_key).where(
+        _t.conversation_id == bindparam("conversation"),
+        Among(_t.advancement_key, bindparam("keys")),
+    )
+)
+_KNOWN_EVENTS = Query(
+    select(schema.entries).where(
+        entries.OURS,
+        schema.IS_EVENT,
+        literal_column("(kind IN ('note', 'compaction', 'reset'))"),
+        Among(_e.advancement_key, bindparam("keys")),
+    )
+)
+_INSERT_TURNS = bulk.Insert(schema.turns)
+_INSERT_ENTRIES = bulk.Insert(
+    schema.entries, {"revision": 1, "aborted": False, "retracted": False, "pinned": False}
+)
+
+
+@dataclass
+class Progress:
+    """What the earlier batches found. `seqs` has each message step's `seq`, or 0 for none."""
+
+    seqs: "array[int]" = field(default_factory=lambda: array("q"))
+    last: int = 0  # the highest of them
+    at: int | None = None
+    erased: Erased = field(default_factory=Erased)  # a write that is run again learns the same
+
+
+class Merge:
+    """One batch. Messages and notes are inserted together; the log's operations do the rest."""
+
+    def __init__(self, connection: Connection, head: heads.Head, before: Progress, at: int):
+        self.connection, self.head, self._before = connection, head, before
+        self.seqs, self.last, self.at = array("q"), before.last, at
+        self.added: Counter[str] = Counter()
+        self.problems: list[Problem] = []
+        self._messages: dict[str, tuple[int, str]] = {}  # the `seq` and first body, by key
+        self._events: dict[str, tuple[int, str, Json]] = {}  # the `seq`, kind and value, by key
+        self._ids: list[str] = []  # of the turn being gathered, whose key is `head.last_key`
+        self._entry_rows: list[tuple[object, ...]] = []
+        self._turn_rows: list[tuple[int, str, int, int, str]] = []
+        stored = entries.walk(connection, head.id, kinds="message", newest_first=True)
+        self._newest = next((row[SEQ] for row in stored if row[KEY].startswith(PREFIX)), 0)
+
+    def apply(self, batch: list[Ready]) -> None:
+        self._look_up(batch)
+        for ready in batch:
+            step = ready.step
+            self.at = step.at or self.at
+            if ready.opens or step.kind != "message":
+                self._end_turn()
+            if step.kind == "message":
+                self.seqs.append(self._message(ready) if ready.body else 0)
+            elif step.kind == "retraction":
+                self._retract(ready)
+            elif known := self._events.get(ready.key):
+                self._compare_event(ready, *known)
+            elif step.kind == "note":
+                new = self._without_erased(ready)
+                self._note(new.key, new.body, new.size)
+            elif self.last < self._newest:
+                self._keep_late(ready)
+            else:
+                self._start_session(self._without_erased(ready))
+        self._flush()
+
+    def _look_up(self, batch: list[Ready]) -> None:
+        def known(query: Query, keys: list[str]) -> list[Row]:
+            values = {"conversation": self.head.id, "keys": array_of(self.connection, keys)}
+            return query.rows(self.connection, **values) if keys else []
+
+        others = [ready.key for ready in batch if ready.step.kind != "message"]
+        self._events = {row[KEY]: _event(row) for row in known(_KNOWN_EVENTS, others)}
+        # Past the newest stored message, only a repeated id can be known, and only as a turn's key.
+        behind = self.last < self._newest
+        keys = [r.key for r in batch if r.step.kind == "message" and (behind or r.opens)]
+        found = [key for (key,) in known(_KNOWN_TURNS, [*keys, batch[0].key])]
+        if behind and (previous := entries.at(self.connection, self.head.id, self.last)):
+            found.append(previous[KEY])  # its turn may reach into this batch
+        for key in found:
+            first, last, metadata = turns.require(self.connection, self.head, key)
+            ids = decode(metadata or "{}").get("source_ids", ())
+            bodies = entries.bodies(self.connection, self.head.id, first, last, revision=1)
+            for seq, (name, body) in enumerate(zip(ids, bodies, strict=False), first):
+                self._messages[PREFIX + name] = seq, body
+
+    def _message(self, ready: Ready) -> int:
+        if known := self._messages.get(ready.key):
+            seq, body = known
+            if body != ready.body and not turns.same_messages([body], [ready.body]):
+                self._differs(ready, seq, Content(True, decode(body)))
+            self.last = max(self.last, seq)
+            return seq
+        if self.last < self._newest:
+            self._keep_late(ready)
+            return 0
+        if not (self._ids or ready.opens) and turns.span(self.connection, self.head, ready.key):
+            self.problems.append(Problem(ready.step.line, "repeats an earlier id; skipped"))
+            return 0
+        head, ready = self.head, self._without_erased(ready)
+        if not self._ids:
+            head.last_key, head.head_nonce = ready.key, new_nonce()
+        self._ids.append(ready.step.id)
+        self.last = seq = self._append("message", ready.role, head.last_key, ready.size, ready.body)
+        self._messages[ready.key] = seq, ready.body
+        return seq
+
+    def _compare_event(self, ready: Ready, seq: int, kind: str, what: Json) -> None:
+        step = ready.step
+        if kind == "note" and step.kind != "note":
+            return  # it was kept as a note, and reported then
+        value = what if kind == "note" else what["metadata"]
+        summary = what["summary"] if kind == "compaction" else ""
+        if value != step.value or (step.kind == "compaction" and summary != step.summary):
+            self._differs(ready, seq, Content(False, value, summary))
+
+    @cached_property
+    def _erased(self) -> set[int]:
+        erasures = entries.walk(self.connection, self.head.id, kinds="erasure")
+        return {seq for row in erasures for seq in events.of_row(row)["seqs"]}
+
+    def _without_erased(self, ready: Ready) -> Ready:
+        if not self._before.erased:
+            return ready
+        _, value, summary = self._before.erased.applied_to(_content(ready))
+        body, size = inputs.body(value, "The record")
+        step = structs.replace(ready.step, value=value, summary=summary)
+        return structs.replace(ready, step=step, body=body, size=size)
+
+    def _differs(self, ready: Ready, seq: int, stored: Content) -> None:
+        step, erased = ready.step, self._before.erased
+        if seq in self._erased:
+            erased.learn(_content(ready), stored)
+            return
+        if erased and erased.applied_to(_content(ready)) == stored:
+            return
+        if step.kind == "message" and "#" in step.id:  # all that follows is in doubt too
+            raise Conflict(
+                f"The message at line {step.line} is not the one that "
+                f"{self.head.session_key!r} holds in that place. {ELSEWHERE}"
+            )
+        reason = f"differs from the {step.kind} already stored for it, which stays"
+        self.problems.append(Problem(step.line, reason))
+
+    def _keep_late(self, ready: Ready) -> None:
+        """A repaired line belongs among entries that are stored, and a log only grows."""
+        ready = self._without_erased(ready)
+        step = ready.step
+        known = entries.keyed(self.connection, self.head.id, "note", ready.key)
+        if known is None and ready.key not in self._events:
+            what = {"late": step.kind, "after_seq": self.last, "record": decode(ready.body)}
+            self._note(
+                ready.key, *encode(what | ({"summary": step.summary} if step.summary else {}))
+            )
+            reason = "belongs before messages already stored, so it is kept as a note"
+            advice = "To have it in place, import the file under another key."
+            self.problems.append(Problem(step.line, f"{reason}. {advice}"))
+
+    def _end_turn(self) -> None:
+        if not self._ids:
+            return
+        head, length = self.head, len(self._ids)
+        span = head.head_seq - length + 1, head.head_seq
+        self._turn_rows.append(
+            (head.id, head.last_key, *span, encode({"source_ids": self._ids})[0])
+        )
+        head.messages, head.turns = head.messages + length, head.turns + 1
+        self.added["messages"] += length
+        self.added["turns"] += 1
+        self._ids = []
+
+    def _note(self, key: str, body: str, size: int) -> None:
+        self.head.head_nonce = new_nonce()
+        self._events[key] = self._append("note", None, key, size, body), "note", decode(body)
+        self.added["notes"] += 1
+
+    def _append(self, kind: Kind, role: Role | None, key: str, size: int, body: str) -> int:
+        head = self.head
+        head.head_seq = seq = head.head_seq + 1
+        self._entry_rows.append(
+            (head.id, seq, head.head_nonce, kind, role, key, self.at, size, body)
+        )
+        return seq
+
+    def _flush(self) -> None:
+        self._end_turn()
+        if self._entry_rows:
+            _INSERT_TURNS(self.connection, sorted(self._turn_rows))
+            _INSERT_ENTRIES(self.connection, self._entry_rows)
+            heads.save(self.connection, self.head)
+            self._entry_rows, self._turn_rows = [], []
+
+    def _row_from(self, start: int | None) -> Row | None:
+        """The entry of the first message step, from this number on, that has one."""
+        earlier, before = self._before.seqs, len(self._before.seqs)
+        count = before + len(self.seqs)
+        for number in range(count if start is None else start, count):
+            seq = earlier[number] if number < before else self.seqs[number - before]
+            if seq:
+                return entries.at(self.connection, self.head.id, seq)
+        return None
+
+    def _retract(self, ready: Ready) -> None:
+        self._flush()
+        row, line = self._row_from(ready.step.start), ready.step.line
+        if row is None or row[RETRACTED]:
+            return
+        if self.last < self._newest:
+            reason = f"leaves a branch that stored messages build on; not applied. {ELSEWHERE}"
+            self.problems.append(Problem(line, reason))
+            return
+        following = entries.walk(self.connection, self.head.id, after=row[SEQ])
+        if not all(each[KEY].startswith(PREFIX) for each in following):
+            raise Conflict(
+                f"Line {line} goes back to before turns that were added to "
+                f"{self.head.session_key!r} in this store. {ELSEWHERE}"
+            )
+        hidden = retractions.retract_from(self.connection, self.head, row[SEQ], self.at)
+        self.added["retracted"] += hidden
+
+    def _start_session(self, ready: Ready) -> None:
+        self._flush()
+        step, target = ready.step, SessionTarget(self.head.session_key)
+        if step.kind == "reset":
+            sessions.reset(self.connection, target, step.value, ready.key, self.at)
+        else:
+            new = sessions.Compaction(
+                step.summary, self._kept(ready), step.value, ready.key, self.at
+            )
+            sessions.create_successor(self.connection, target, new)
+        self.head = heads.get(self.connection, target.session_key)
+        if row := entries.keyed(self.connection, self.head.id, step.kind, ready.key):
+            self._events[ready.key] = _event(row)
+            self.added[f"{step.kind}s"] += 1
+        else:  # it repeats the live summary and cut
+            self._note(ready.key, ready.body, ready.size)
+
+    def _kept(self, ready: Ready) -> str | None:
+        """The id of a compaction's first kept entry, which cannot lie before the live session."""
+        connection, head = self.connection, self.head
+        floor = lineage.first_kept(entries.at(connection, head.id, seq_of(head.session_id) or 0))
+        row = self._row_from(ready.step.start)
+        if row is None:  # it summarises the file's messages, and no turn added here since
+            own = entries.scan(connection, head.id, after=max(self.last, floor - 1), limit=1)
+            return entries.id_of(own[0]) if own else None
+        if row[SEQ] >= floor:
+            return entries.id_of(row)
+        reason = "keeps messages that an earlier compaction or reset left out; they stay out"
+        self.problems.append(Problem(ready.step.line, reason))
+        return entries.id_at(connection, head.id, floor)
+
+
+def _event(row: Row) -> tuple[int, str, Json]:
+    return row[SEQ], row[KIND], events.of_row(row)
+
+
+def _content(ready: Ready) -> Content:
+    return Content(ready.step.kind == "message", decode(ready.body), ready.step.summary)
