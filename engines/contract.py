@@ -44,7 +44,7 @@ T = TypeVar("T")
 Live = Annotated[T, SkipValidation, SkipJsonSchema(), Field(exclude=True, repr=False)]
 
 
-class Wire(BaseModel):
+class WireModel(BaseModel):
     model_config = ConfigDict(
         frozen=True,
         alias_generator=to_camel,
@@ -61,7 +61,7 @@ class Wire(BaseModel):
 # What an engine declares
 
 
-class TranscriptSemantics(Wire):
+class TranscriptSemantics(WireModel):
     """An engine's promises: it reads nothing of the turn under way, and takes each turn once."""
 
     current_turn_fence: str | None = None
@@ -74,14 +74,14 @@ DURABLE = TranscriptSemantics(
 )
 
 
-class HostRequirement(Wire):
+class HostRequirement(WireModel):
     """The capabilities that an operation needs, and what to tell a host that lacks them."""
 
     required_capabilities: tuple[str, ...] = ()
     unsupported_message: str | None = None
 
 
-class EngineInfo(Wire):
+class EngineInfo(WireModel):
     """What an engine is called, and how it wants to be run.
 
     With `accepted_host_params`, the host's optional parameters that it omits arrive as None.
@@ -97,7 +97,7 @@ class EngineInfo(Wire):
     transcript_semantics: TranscriptSemantics | None = None  # `ContextEngine` declares both
 
 
-class EngineTool(Wire):
+class EngineTool(WireModel):
     """A tool that the model is offered, and that the engine's `call_tool` answers."""
 
     name: str
@@ -105,7 +105,7 @@ class EngineTool(Wire):
     parameters: dict[str, Any]
 
 
-class FactoryContext(Wire):
+class FactoryContext(WireModel):
     """What a plugin's factory may ask for: its settings, and the host's folders."""
 
     config: Mapping[str, Any] = {}
@@ -116,41 +116,41 @@ class FactoryContext(Wire):
 # What the host says of itself
 
 
-class RuntimeIdentity(Wire):
+class RuntimeIdentity(WireModel):
     host: str = "transcript"
     mode: Literal["normal", "fallback", "degraded"] = "normal"
     harness_id: str | None = None
     runtime_id: str | None = None
 
 
-class ModelIdentity(Wire):
+class ModelIdentity(WireModel):
     requested: str | None = None
     resolved: str | None = None
     provider: str | None = None
     family: str | None = None
 
 
-class EngineSelection(Wire):
+class EngineSelection(WireModel):
     selected_id: str | None = None
     source: Literal["configured", "default", "unknown"] = "unknown"
 
 
-class ExecutionHost(Wire):
+class ExecutionHost(WireModel):
     id: str | None = None
     label: str | None = None
 
 
-class Limits(Wire):
+class Limits(WireModel):
     prompt_token_budget: int | None = None
     max_output_tokens: int | None = None
 
 
-class Diagnostics(Wire):
+class Diagnostics(WireModel):
     fallback_reason: Reason | None = None
     degraded_reason: Reason | None = None
 
 
-class RuntimeSettings(Wire):
+class RuntimeSettings(WireModel):
     """What the host says of itself: its model, its limits, and whether it is falling back."""
 
     schema_version: Literal[1] = 1
@@ -165,7 +165,7 @@ class RuntimeSettings(Wire):
 # What the host lends
 
 
-class Completion(Wire):
+class Completion(WireModel):
     text: str
 
 
@@ -200,7 +200,7 @@ class Read(Protocol):
 Rewrite = Callable[[Iterable[Replacement]], Awaitable[RewriteResult]]
 
 
-class RuntimeContext(Wire):
+class RuntimeContext(WireModel):
     """What the host lends to a call: the store, the whole history, and its summariser.
 
     Only `maintain` is given `rewrite_transcript_entries`.
@@ -227,7 +227,7 @@ class RuntimeContext(Wire):
 # Parameters
 
 
-class SessionTarget(Wire):
+class SessionTarget(WireModel):
     """The wire's form of the store's `SessionTarget`, which is accepted wherever this is."""
 
     model_config = ConfigDict(from_attributes=True)
@@ -239,7 +239,7 @@ class SessionTarget(Wire):
     thread_id: str | int | None = None
 
 
-class Anchor(Wire):
+class Anchor(WireModel):
     """The first or the last entry of a turn."""
 
     entry_id: str
@@ -249,7 +249,7 @@ class Anchor(Wire):
     logical_turn_id: str | None = None
 
 
-class ConversationParams(Wire):
+class ConversationParams(WireModel):
     """`state` is the engine's own for this conversation. The host stores its changes on return."""
 
     session_id: str | None = None
@@ -342,7 +342,7 @@ class ToolParams(HostedParams):
     token_budget: int | None = None
 
 
-class SubagentSpawnParams(Wire):
+class SubagentSpawnParams(WireModel):
     """A child that is about to start: empty, or with `fork` a copy of its parent."""
 
     parent_session_key: str
@@ -353,7 +353,7 @@ class SubagentSpawnParams(Wire):
     ttl_ms: int | None = None
 
 
-class SubagentEndedParams(Wire):
+class SubagentEndedParams(WireModel):
     """A child that has ended, and why."""
 
     child_session_key: str
@@ -371,7 +371,7 @@ class MemoryParams(HostedParams):
 # Results
 
 
-class BootstrapResult(Wire):
+class BootstrapResult(WireModel):
     """What `bootstrap` did. The host acts on none of it."""
 
     bootstrapped: bool
@@ -379,7 +379,7 @@ class BootstrapResult(Wire):
     reason: str | None = None
 
 
-class MaintainResult(Wire):
+class MaintainResult(WireModel):
     """What `maintain` changed. The host acts on none of it."""
 
     model_config = ConfigDict(from_attributes=True)  # so that a rewrite's result will do
@@ -390,25 +390,25 @@ class MaintainResult(Wire):
     reason: str | None = None
 
 
-class IngestResult(Wire):
+class IngestResult(WireModel):
     """Whether the engine had a use for the message."""
 
     ingested: bool
 
 
-class IngestBatchResult(Wire):
+class IngestBatchResult(WireModel):
     """How many of the messages the engine had a use for."""
 
     ingested_count: int
 
 
-class CommitTurnResult(Wire):
+class CommitTurnResult(WireModel):
     """`duplicate` if the engine has had this turn before."""
 
     status: Literal["committed", "duplicate"]
 
 
-class ContextProjection(Wire):
+class ContextProjection(WireModel):
     """For a backend that keeps its own thread: it is seeded again only when `epoch` changes."""
 
     mode: Literal["per_turn", "thread_bootstrap"] = "per_turn"
@@ -416,7 +416,7 @@ class ContextProjection(Wire):
     fingerprint: str | None = None
 
 
-class AssembleResult(Wire):
+class AssembleResult(WireModel):
     """The history that an engine chose, and what it adds to the system prompt.
 
     `recalled` is history chosen for this prompt. It is sent last, to spare the prompt cache.
@@ -430,7 +430,7 @@ class AssembleResult(Wire):
     recalled: str | None = None
 
 
-class Compacted(Wire):
+class Compacted(WireModel):
     """Name a successor that you made, or give a `summary` and the host makes it."""
 
     tokens_before: int = 0
@@ -442,7 +442,7 @@ class Compacted(Wire):
     session_target: SessionTarget | None = None
 
 
-class CompactResult(Wire):
+class CompactResult(WireModel):
     """`ok` without `compacted` means that there was nothing to do, or that the work is queued."""
 
     ok: bool
@@ -451,7 +451,7 @@ class CompactResult(Wire):
     result: Compacted | None = None
 
 
-class SubagentPreparation(Wire):
+class SubagentPreparation(WireModel):
     """`rollback` is called if the child then fails to start."""
 
     rollback: Live[Callable[[], Awaitable[object] | object] | None] = None

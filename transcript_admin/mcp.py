@@ -9,7 +9,6 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import Field
 
-from engines.builtin.lossless.graph import range_of
 from engines.context import recall
 from engines.context.text import clip, valid
 from transcript import Entry, InvalidInput, NotFound, Store, TranscriptError
@@ -26,11 +25,9 @@ _ABOUT = (
 
 
 def server(store: Store, prefix: str = "") -> MCPServer:
-    if prefix[-1:].isalnum():
-        raise InvalidInput(
-            f"The prefix is {prefix!r}. End it with a separator, as in 'user-7/', "
-            "or it would serve 'user-70' too."
-        )
+    """The tools reach only keys that begin with `prefix`, which must end in a separator."""
+    if prefix:
+        recall.closed(prefix)
     served = MCPServer("transcript", instructions=_ABOUT)
 
     def tool(function: Callable[P, Awaitable[Json]]) -> None:
@@ -88,11 +85,11 @@ def server(store: Store, prefix: str = "") -> MCPServer:
     @tool
     async def expand(key: str, id: str, cursor: tuple[int, int] | None = None) -> Json:
         """The whole text of a message (m57), or of a range or a summary (s1-240), in pages."""
-        span = range_of(id)
+        span = recall.range_of(id)
         if span is None:
             raise InvalidInput("That is no id. Pass one such as m57 or s1-240.")
         start = (
-            recall.Place(span[0]) if cursor is None else recall.Place(cursor[0], max(0, cursor[1]))
+            recall.Spot(span[0]) if cursor is None else recall.Spot(cursor[0], max(0, cursor[1]))
         )
         text, following = await recall.expand(store, await reach(key), start, span[1], _PAGE)
         return {"text": text, "cursor": following and list(following)}

@@ -1,18 +1,20 @@
 """Giving stored history back to a model as text, in pages that fit."""
 
 import asyncio
-from collections.abc import Callable
+import re
 from typing import NamedTuple
 
 from engines.context.text import valid
+from engines.errors import ConfigError
 from transcript import Entry, Message, Store
 from transcript.messages import count_text, dialect_of
 from transcript.messages.parts import as_text
 
 _LONGEST_PAGE = 12_000  # characters, which is under the least that the host caps a result at
+_ID = re.compile(r"s(\d{1,18})-(\d{1,18})|m(\d{1,18})")
 
 
-class Place(NamedTuple):
+class Spot(NamedTuple):
     """A character of an entry's text."""
 
     seq: int
@@ -33,6 +35,22 @@ def heading(entry: Entry) -> str:
     return f"[m{entry.seq} {entry.role} {entry.created_at:%Y-%m-%d %H:%M}]"
 
 
+def range_of(name: object) -> tuple[int, int] | None:
+    """The entries that the id of a summary or of a message stands for."""
+    parsed = _ID.fullmatch(name.strip(" []")) if isinstance(name, str) else None
+    return (int(parsed[1] or parsed[3]), int(parsed[2] or parsed[3])) if parsed else None
+
+
+def closed(prefix: str) -> str:
+    """A prefix that names a group of conversations, and no neighbour of that group."""
+    if not prefix or prefix[-1].isalnum() or prefix[-1] == "*":
+        raise ConfigError(
+            f"The prefix is {prefix!r}. End it with a separator, as in 'user-7/', "
+            "or it would take in 'user-70' too."
+        )
+    return prefix
+
+
 async def floor(store: Store, key: str) -> int:
     """The first `seq` that may be recalled. A reset asks for what preceded it to be forgotten."""
     resets = (await store.read(key, kinds="reset", newest_first=True, limit=1)).entries
@@ -45,18 +63,21 @@ async def cursor_before(store: Store, key: str, seq: int) -> str | None:
 
 def part(text: str, offset: int, budget: int) -> str:
     """As much from `offset` as fits `budget` tokens, and always one character."""
-    return _fitting(lambda size: text[offset : offset + size], budget)
+    shown = text[offset : offset + min(_LONGEST_PAGE, budget * 6)]
+    while len(shown) > 1 and (tokens := count_text(shown)) > budget:
+        shown = shown[: max(1, min(len(shown) - 1, len(shown) * budget // tokens))]
+    return shown
 
 
 async def expand(
-    store: Store, key: str, start: Place, last: int, budget: int
-) -> tuple[str, Place | None]:
+    store: Store, key: str, start: Spot, last: int, budget: int
+) -> tuple[str, Spot | None]:
     """The original messages from a place through an entry, and where the next page starts."""
     limit = max(1, min(200, last - start.seq + 1))
     page = await store.read(key, await cursor_before(store, key, start.seq), limit=limit)
     entries = [entry for entry in page.entries if entry.seq <= last]
 
-    def fill() -> tuple[str, Place | None]:
+    def fill() -> tuple[str, Spot | None]:
         lines: list[str] = []
         tokens, characters = budget, _LONGEST_PAGE
         for entry in entries:
@@ -65,20 +86,13 @@ async def expand(
             shown = part(text, offset, max(1, tokens - 20))[:characters]
             whole = offset + len(shown) >= len(text)
             if lines and not whole:  # a message is split only if it is longer than a page
-                return "\n".join(lines), Place(entry.seq)
+                return "\n".join(lines), Spot(entry.seq)
             lines.append(f"{heading(entry)}{' (continued)' if offset else ''} {shown}")
             if not whole:
-                return lines[0], Place(entry.seq, offset + len(shown))
+                return lines[0], Spot(entry.seq, offset + len(shown))
             tokens -= count_text(lines[-1])
             characters = max(0, characters - len(lines[-1]))
         more = page.has_more and len(entries) == len(page.entries) and entries[-1].seq < last
-        return "\n".join(lines), Place(entries[-1].seq + 1) if more else None
+        return "\n".join(lines), Spot(entries[-1].seq + 1) if more else None
 
     return await asyncio.to_thread(fill)
-
-
-def _fitting(cut: Callable[[int], str], budget: int) -> str:
-    text = cut(min(_LONGEST_PAGE, budget * 6))
-    while len(text) > 1 and (tokens := count_text(text)) > budget:
-        text = cut(max(1, min(len(text) - 1, len(text) * budget // tokens)))
-    return text

@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from engines.context.extract import extract, key_identifiers, spoken
+from engines.context.extract import extract
+from engines.context.facts import key_identifiers
 from engines.context.overflow import overflow_of
 from engines.context.text import abridge, clip, valid
 from transcript.messages import count_text, dialect_of, groups, links_of
@@ -78,7 +79,6 @@ class Summary:
     method: Literal["model", "extractive"]
     reason: str | None
     calls: int
-    tokens: int
 
 
 _Source = str | Sequence[Message]  # an earlier summary, or messages that may not be parted
@@ -108,8 +108,15 @@ async def summarise(
     Chunks that fit the summariser's `context_window` are folded, oldest first, into one running
     summary. If the summariser fails, or `timeout` seconds pass, the rest is folded in extractively.
     """
+
+    async def extractive(
+        sources: Sequence[_Source], reason: str | None = None, calls: int = 0
+    ) -> Summary:
+        text = await asyncio.to_thread(_extracted, sources, max_tokens, instructions)
+        return Summary(text, "extractive", reason, calls)
+
     if summariser is None or not (messages or earlier):
-        return await asyncio.to_thread(_extractive, [*earlier, messages], max_tokens, instructions)
+        return await extractive([*earlier, messages])
 
     # A fifth of the window is spare, since the summariser may count tokens differently.
     reply_tokens = min(max_tokens, context_window // 5)
@@ -118,23 +125,19 @@ async def summarise(
     room = min(context_window * 4 // 5 - 2 * reply_tokens - overhead, MAX_CHUNK_TOKENS)
     if room < _LEAST_CHUNK_TOKENS or reply_tokens < 1:
         reason = "the summariser's window or the summary's budget is too small"
-        return await asyncio.to_thread(
-            _extractive, [*earlier, messages], max_tokens, instructions, reason
-        )
+        return await extractive([*earlier, messages], reason)
 
     sources, chunks = await asyncio.to_thread(_divide, messages, earlier, room)
     text = ""
     if chunks and (oldest := sources[: chunks[0].start]):
-        text = (await asyncio.to_thread(_extractive, oldest, reply_tokens, instructions)).text
+        text = await asyncio.to_thread(_extracted, oldest, reply_tokens, instructions)
     for chunk in chunks:
         try:
             text = await writer.write(_tagged("summary", text) + chunk.text)
         except _NoSummaryError as error:
-            rest = [text, *sources[chunk.start :]]
-            return await asyncio.to_thread(
-                _extractive, rest, max_tokens, instructions, str(error), writer.calls
-            )
-    return await asyncio.to_thread(_completed, text, messages, earlier, max_tokens, writer.calls)
+            return await extractive([text, *sources[chunk.start :]], str(error), writer.calls)
+    text = await asyncio.to_thread(_completed, text, messages, earlier, max_tokens)
+    return Summary(text, "model", None, writer.calls)
 
 
 class _Writer:
@@ -254,7 +257,7 @@ def _parts(message: Message) -> Iterator[tuple[str, str]]:
     role = dialect.role(message)
     for result in dialect.results(message):
         yield "error" if result.is_error else "result", clip(result.text, _TOOL_CHARS) or "[empty]"
-    said = clip(spoken(message), _SAID_CHARS) + "[image]" * len(dialect.images(message))
+    said = clip(dialect.spoken(message), _SAID_CHARS) + "[image]" * len(dialect.images(message))
     yield "result" if role == "tool" else role, said
     for call in dialect.calls(message):
         yield "call", f"{call.name} {clip(as_text(call.arguments), _TOOL_CHARS)}"
@@ -265,26 +268,19 @@ def _tagged(tag: str, text: str) -> str:
     return f"<{tag}>{_TAG.sub('&lt;', valid(text))}</{tag}>\n" if text else ""
 
 
-def _extractive(
-    sources: Sequence[_Source],
-    max_tokens: int,
-    focus: str | None,
-    reason: str | None = None,
-    calls: int = 0,
-) -> Summary:
+def _extracted(sources: Sequence[_Source], max_tokens: int, focus: str | None) -> str:
     earlier = [source for source in sources if isinstance(source, str)]
     messages = [message for source in sources if not isinstance(source, str) for message in source]
-    text = extract(messages, max_tokens=max_tokens, earlier=earlier, focus=focus or "")
-    return Summary(text, "extractive", reason, calls, count_text(text))
+    return extract(messages, max_tokens=max_tokens, earlier=earlier, focus=focus or "")
 
 
 def _completed(
-    text: str, messages: Sequence[Message], earlier: Sequence[str], max_tokens: int, calls: int
-) -> Summary:
+    text: str, messages: Sequence[Message], earlier: Sequence[str], max_tokens: int
+) -> str:
     """The model's summary, plus as many as fit of the key identifiers that it dropped."""
     lead = "\n\n## Other identifiers\n- "
     for name in key_identifiers(messages, earlier)[:_KEPT_IDENTIFIERS]:
         if name not in text and count_text(text + lead + name) <= max_tokens:
             text += lead + name
             lead = ", "
-    return Summary(text, "model", None, calls, count_text(text))
+    return text

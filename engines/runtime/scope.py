@@ -20,7 +20,7 @@ from engines.context.compact import Compaction, Compactor
 from engines.context.items import Items
 from engines.context.prune import Pruning
 from engines.context.summarise import Summariser
-from engines.contract import HostedParams, Reason, Wire
+from engines.contract import HostedParams, Reason, WireModel
 from engines.errors import EngineError, reason_of
 from engines.runtime.background import Work
 from engines.runtime.engine import Engine
@@ -43,7 +43,7 @@ from transcript.log.entries import SIZE
 
 log = logging.getLogger("engines")
 
-R = TypeVar("R", bound=Wire)
+R = TypeVar("R", bound=WireModel)
 
 _HOST_PARAMS = frozenset(
     (

@@ -13,7 +13,7 @@ from engines.adapters.openclaw.mirror import Accepted, Mirror
 from engines.adapters.openclaw.source import Ask, NoTranscript, Resets, Source
 from engines.adapters.openclaw.wire import GatewayError, InvalidFrame, checked
 from engines.context.summarise import Summariser, SummaryRequest
-from engines.contract import CitationsMode, ContextMode, EndReason, Wire
+from engines.contract import CitationsMode, ContextMode, EndReason, WireModel
 from engines.runtime.host import Host
 from engines.runtime.settings import Overrides
 from transcript import Conflict, Message, NotFound
@@ -26,7 +26,7 @@ _PROMPT_TIME = -1  # marks the prompt, which the engine must see and the gateway
 _REMEMBERED = 10_000  # conversations
 
 
-class Call(Wire):
+class Call(WireModel):
     conversation: str
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import Field
 
 from engines.adapters.openclaw.wire import GatewayError, checked
-from engines.contract import Wire
+from engines.contract import WireModel
 from transcript import Message
 from transcript.models import Json
 
@@ -25,20 +25,20 @@ class Diverged(GatewayError):
     """What was read before is no longer the beginning of the session."""
 
 
-class _Entry(Wire):
+class _Entry(WireModel):
     entry_id: str
     parent_id: str | None
     seq: int = Field(gt=0, lt=2**53)
     message: Message
 
 
-class _Event(Wire):
+class _Event(WireModel):
     type: str
     id: str | None
     parent_id: str | None
 
 
-class _Page(Wire):
+class _Page(WireModel):
     kind: Literal["page", "reset", "missing", "unavailable"]
     cursor: str | None = None
     has_more: bool = False

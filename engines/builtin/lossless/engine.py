@@ -6,13 +6,14 @@ another engine inherits the summary, and a compaction whose nodes are ready call
 
 import asyncio
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from engines.base import (
     ContextEngine,
     build_memory_system_prompt_addition,
     delegate_compaction_to_runtime,
 )
+from engines.builtin.hosted import hosted
 from engines.builtin.lossless.graph import MOST_ROOTS, PAGE, RETRIES, Graph, Node, published
 from engines.builtin.lossless.tools import GUIDE, READING_HINT, TOOLS, answer
 from engines.context import recall
@@ -133,7 +134,7 @@ class Lossless(ContextEngine):
 
     async def _begin(self, params: HostedParams) -> _Work | None:
         """The live session and its roots, or None if it is too long to build leaves for."""
-        graph, budget = _graph(params), _budget(params)
+        graph, (_, _, budget) = _graph(params), hosted(params)
         cache = self._items = self._items or Items(graph.store.token_counter)
         window = await graph.store.window(graph.key, last=max(_LONGEST, budget // 4))
 
@@ -152,16 +153,11 @@ class Lossless(ContextEngine):
         return work
 
 
-def _budget(params: HostedParams) -> int:
-    assert params.runtime_context is not None and params.runtime_context.token_budget is not None
-    return params.runtime_context.token_budget
-
-
 def _graph(params: HostedParams) -> Graph:
-    context = params.runtime_context
-    assert context and context.store and context.summarise and params.state and params.session_key
-    size = max(48, min(1_500, round(_SUMMARY * _budget(params) / MOST_ROOTS) - 20))
-    return Graph(context.store, params.session_key, params.state, context.summarise, size)
+    store, key, budget = hosted(params)
+    assert params.state and params.runtime_context and params.runtime_context.summarise
+    size = max(48, min(1_500, round(_SUMMARY * budget / MOST_ROOTS) - 20))
+    return Graph(params.state, store, key, params.runtime_context.summarise, size)
 
 
 async def _published(graph: Graph, window: Window) -> tuple[list[Node], int]:
@@ -212,7 +208,7 @@ async def _extend(work: _Work, keep: int, *, build: bool, all_of_it: bool = Fals
     seqs = [entry.seq for entry in entries]
     stops = [group.stop for group in groups([item.links for item in items]) if group.stop <= end]
     while work.cut < end:
-        ready = [node for node in await graph.starting_at(work.next_seq) if not node.level]
+        ready = await graph.leaves_at(work.next_seq)
         leaf = next(
             (n for n in reversed(ready) if work.cut < bisect_right(seqs, n.last) <= end), None
         )
@@ -240,5 +236,5 @@ async def _publish(work: _Work) -> Session:
         work.window.target,
         summary=work.summary,
         first_kept_entry_id=entries[work.cut].id if work.cut < len(entries) else None,
-        metadata={"lossless": [root.to_json() for root in work.roots]},
+        metadata={"lossless": [asdict(root) for root in work.roots]},
     )

@@ -3,9 +3,7 @@
 Nodes are derived state with that range as their source, so a rewrite drops exactly those above it.
 """
 
-import re
 from dataclasses import asdict, dataclass, field, replace
-from typing import Self
 
 import msgspec
 
@@ -19,8 +17,6 @@ _FAN = 4  # the most nodes that one merge takes
 PAGE = 2_000  # messages summarised at a time, when a node is rebuilt
 RETRIES = 3  # of one node, since a model may refuse the same messages every time
 _REDONE = 8  # nodes at a time
-
-_ID = re.compile(r"s(\d{1,18})-(\d{1,18})|m(\d{1,18})")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,13 +37,6 @@ class Node:
         when = f", {' to '.join(dict.fromkeys(self.dates))}" if self.dates else ""
         return f"[Summary {self.id}{when}]\n{self.text}"
 
-    def to_json(self) -> Json:
-        return asdict(self)
-
-    @classmethod
-    def from_json(cls, value: Json) -> Self:
-        return cls(**value)
-
 
 def published(metadata: Json) -> list[Node]:
     """The roots that a session began with. Anyone may write its metadata, so the rest is none."""
@@ -57,32 +46,41 @@ def published(metadata: Json) -> list[Node]:
         return []
 
 
-def range_of(name: object) -> tuple[int, int] | None:
-    """The entries that the id of a summary or of a message stands for."""
-    parsed = _ID.fullmatch(name.strip(" []")) if isinstance(name, str) else None
-    return (int(parsed[1] or parsed[3]), int(parsed[2] or parsed[3])) if parsed else None
+@dataclass(slots=True)
+class Nodes:
+    """The nodes that one conversation has stored."""
+
+    state: State
+
+    async def get(self, first: int, last: int) -> Node | None:
+        value = await self.state.get(_name(first, last))
+        return Node(**value) if value else None
+
+    async def named(self, id: str) -> Node | None:
+        span = recall.range_of(id)
+        return await self.get(*span) if span else None
+
+    async def leaves_at(self, first: int) -> list[Node]:
+        """Those that start at an entry, shortest first."""
+        return [node for node in await self._all(f"{first:012}/") if not node.level]
+
+    async def _all(self, prefix: str = "") -> list[Node]:
+        return [Node(**each.value) for each in await self.state.items(f"node/{prefix}")]
 
 
 @dataclass(slots=True)
-class Graph:
+class Graph(Nodes):
+    """The nodes, and the making of new ones."""
+
     store: Store
     key: str
-    state: State
     summarise: Summarise
     size: int  # of a node's text, in tokens
     model_works: bool = False  # whether it wrote the last summary asked for
 
-    async def get(self, first: int, last: int) -> Node | None:
-        value = await self.state.get(_name(first, last))
-        return Node.from_json(value) if value else None
-
-    async def starting_at(self, first: int) -> list[Node]:
-        """Shortest first."""
-        return [Node.from_json(each.value) for each in await self.state.items(f"node/{first:012}/")]
-
     async def keep(self, node: Node) -> Node:
         """Stored at once, since a model was paid for it."""
-        self.state.put(_name(node.first, node.last), node.to_json(), source=(node.first, node.last))
+        self.state.put(_name(node.first, node.last), asdict(node), source=(node.first, node.last))
         await self.state.save()
         return node
 
@@ -124,9 +122,6 @@ class Graph:
         if len(parts) == 1 and parts[0].id == old.id:
             return parts[0]
         return await self._merge(parts, old) if parts else await self.keep(old)
-
-    async def _all(self) -> list[Node]:
-        return [Node.from_json(each.value) for each in await self.state.items("node/")]
 
     async def _write(self, messages: list[Json], size: int, earlier: list[str]) -> tuple[str, int]:
         """A summary, and the retries that it needs."""

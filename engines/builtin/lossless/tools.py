@@ -3,9 +3,10 @@
 import asyncio
 from typing import Any
 
-from engines.builtin.lossless.graph import Graph, range_of
+from engines.builtin.hosted import replaced
+from engines.builtin.lossless.graph import Graph
 from engines.context import recall
-from engines.context.recall import Place
+from engines.context.recall import Spot, range_of
 from engines.context.text import valid
 from engines.contract import EngineTool, ToolParams
 from transcript import InvalidInput, NotFound
@@ -69,18 +70,21 @@ async def answer(graph: Graph, params: ToolParams) -> str:
     if not all(isinstance(given.get(name), str) for name in required):
         return f"Error: {tool.name} needs {' and '.join(required)}, as text."
     budget = max(50, (params.token_budget or 2_000) - _FRAME)
-    handle = {"history_search": _search, "history_describe": _describe, "history_expand": _expand}
+    handlers = {
+        "history_search": _search,
+        "history_describe": _describe,
+        "history_expand": _expand,
+        "history_result": _result,
+    }
     try:
-        return await handle.get(tool.name, _result)(
-            graph, await _reach(graph, params), given, budget
-        )
+        return await handlers[tool.name](graph, await _reach(graph, params), given, budget)
     except (InvalidInput, NotFound) as error:
         return f"Error: {error}"
 
 
 async def _reach(graph: Graph, params: ToolParams) -> range:
     """The entries since the last reset, short of any turn that the one under way replaces."""
-    replaces = params.runtime_context and params.runtime_context.replaces
+    replaces = replaced(params)
     turn = await graph.store.turn(graph.key, replaces) if replaces else None
     return range(await recall.floor(graph.store, graph.key), turn.entries[0].seq if turn else END)
 
@@ -100,7 +104,7 @@ async def _describe(graph: Graph, reach: range, given: dict[str, Any], budget: i
     node = await graph.get(*_range(reach, given["id"]))
     if node is None:
         return "No finer summary is stored under that id. history_expand gives its messages."
-    children = [await graph.get(*span) for name in node.children if (span := range_of(name))]
+    children = [await graph.named(name) for name in node.children]
     sources = f"It was made from {', '.join(node.children) or 'original messages'}."
     lines = [child.show() for child in children if child] or [node.show()]
     return await _listed(
@@ -110,7 +114,7 @@ async def _describe(graph: Graph, reach: range, given: dict[str, Any], budget: i
 
 async def _expand(graph: Graph, reach: range, given: dict[str, Any], budget: int) -> str:
     first, last = _range(reach, given["id"])
-    start = Place(*_cursor(given, 2)) if given.get("cursor") else Place(first)
+    start = Spot(*_cursor(given, 2)) if given.get("cursor") else Spot(first)
     if not first <= start.seq <= last:
         raise InvalidInput("That cursor belongs to another id.")
     text, following = await recall.expand(graph.store, graph.key, start, last, budget)

@@ -4,11 +4,12 @@ import asyncio
 from typing import TYPE_CHECKING
 
 from engines.base import ContextEngine, build_memory_system_prompt_addition
-from engines.builtin.retrieval.options import Embed, boundary, checked, hosted
+from engines.builtin.hosted import boundary, hosted
+from engines.builtin.retrieval.options import Embed, checked
+from engines.builtin.retrieval.passages import Passages, Prefix
 from engines.builtin.retrieval.recent import Recent
 from engines.context.fit import tokens
 from engines.context.items import Item, Items
-from engines.context.passages import Passages, Prefix
 from engines.context.prepare import prepare
 from engines.contract import (
     AssembleParams,
@@ -21,16 +22,17 @@ from engines.errors import ConfigError
 from transcript.log.entries import PINNED, SEQ, to_entries
 
 if TYPE_CHECKING:
-    from engines.context.vectors import Vectors
+    from engines.builtin.retrieval.vectors import Vectors
 
 _MARGIN = 8  # tokens, for the host's joining of the parts
 _WARM_UP = 10  # seconds
 
 
 class Retrieval(ContextEngine):
-    """`embed` adds recall by meaning, and `prefix` widens it to other conversations.
+    """Recent messages, then older passages chosen for the prompt, in up to `recall_tokens`.
 
-    Each argument may come from the plugin's config instead.
+    `embed` adds recall by meaning, and `prefix` widens it to other conversations. Each argument
+    may come from the plugin's config instead.
     """
 
     info = EngineInfo(id="retrieval", name="Retrieval")
@@ -123,8 +125,8 @@ def _vectors(embed: Embed) -> "Vectors | None":
     if embed is None:
         return None
     try:
-        from engines.context.embedding import Embedder
-        from engines.context.vectors import Vectors
+        from engines.builtin.retrieval.embedding import Embedder
+        from engines.builtin.retrieval.vectors import Vectors
 
         return Vectors(Embedder(embed))
     except ImportError as error:

@@ -1,8 +1,9 @@
 """The engine's recall by words, for the memory slot of any other engine."""
 
 from engines.base import MemoryPlugin, Recalled
-from engines.builtin.retrieval.options import boundary, checked, hosted, replaced
-from engines.context.passages import Passages, Prefix
+from engines.builtin.hosted import boundary, hosted, replaced
+from engines.builtin.retrieval.options import checked
+from engines.builtin.retrieval.passages import Passages, Prefix
 from engines.contract import FactoryContext, MemoryParams
 
 _LONGEST = 10_000  # messages; a longer session is about to be compacted

@@ -1,15 +1,13 @@
-"""What the engine and the memory plugin share: their settings, and what they ask of a host."""
+"""The settings that the engine and the memory plugin share."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr, ValidationError
 
-from engines.contract import FactoryContext, HostedParams
+from engines.contract import FactoryContext
 from engines.errors import ConfigError
-from transcript import Entry, Store
-from transcript.log.entries import END
 
 Embed = Callable[[list[str]], Any] | str | os.PathLike[str] | None
 
@@ -47,24 +45,3 @@ def checked(context: FactoryContext | None, **given: Any) -> tuple[Options, Any]
         raise ConfigError(
             f"{first['loc'][0]}: {first['msg']}. The settings are {', '.join(given)}."
         ) from None
-
-
-def hosted(params: HostedParams) -> tuple[Store, str, int]:
-    """The store, the session key, and the budget of a whole request."""
-    context = params.runtime_context
-    assert context and context.store and context.token_budget and params.session_key
-    return context.store, params.session_key, context.token_budget
-
-
-def replaced(params: HostedParams) -> str | None:
-    """The key of the turn that the one under way replaces."""
-    return params.runtime_context.replaces if params.runtime_context else None
-
-
-async def boundary(params: HostedParams, shown: Sequence[Entry]) -> int:
-    """The `seq` from which the log is either shown or about to be replaced."""
-    if not shown and (advancement_key := replaced(params)):
-        store, key, _ = hosted(params)
-        turn = await store.turn(key, advancement_key)
-        return turn.entries[0].seq if turn and turn.entries else 0
-    return shown[0].seq if shown else END

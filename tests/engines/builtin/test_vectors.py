@@ -8,7 +8,7 @@ import pytest
 
 from engines import ConfigError, Host
 from engines.builtin.retrieval import Retrieval
-from engines.context.vectors import CONSUMER, OWNER
+from engines.builtin.retrieval.vectors import CONSUMER, OWNER
 from engines.testing import ScriptedModel
 from tests.support.agents import run, shown
 from tests.support.passages import fill, recalled, say

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from engines.context.extract import LABEL
+from engines.context.facts import LABEL
 from engines.context.summarise import MAX_CALLS, MAX_CHUNKS, summarise
 from transcript.messages import count_text
 
@@ -126,7 +126,7 @@ async def test_cancellation_reaches_the_summariser_and_the_caller():
 @pytest.mark.parametrize("summariser", [None, replying("Tidied.")])
 async def test_a_summary_never_exceeds_its_budget(budget, summariser):
     summary = await summarise(chat(40), summariser=summariser, max_tokens=budget)
-    assert summary.tokens == count_text(summary.text) <= budget
+    assert count_text(summary.text) <= budget
     assert budget < 50 or "ERR_4021" in summary.text
 
 

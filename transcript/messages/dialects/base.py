@@ -93,6 +93,10 @@ class Dialect(ABC):
         """What was said, tool results included; not thinking, arguments or files."""
         return _joined(self.all_parts(message), Text)
 
+    def spoken(self, message: Message) -> str:
+        """What the message says itself, apart from the results that it carries."""
+        return _joined(self.parts(message), Text).strip()
+
     def thinking(self, message: Message) -> str:
         return _joined(self.parts(message), Thinking)
 

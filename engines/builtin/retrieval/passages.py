@@ -18,7 +18,7 @@ from transcript.messages import TokenCounter, count_text
 from transcript.messages.queries import Question
 
 if TYPE_CHECKING:
-    from engines.context.vectors import Vectors
+    from engines.builtin.retrieval.vectors import Vectors
 
 Prefix = str | Callable[[str], str | None] | None
 Scores = Mapping[tuple[str, int], float]  # by session key and `seq`
@@ -59,7 +59,7 @@ class Passages:
     def prefix_of(self, key: str) -> str | None:
         """A conversation only ever draws on a group that it belongs to."""
         prefix = self._prefix(key) if self._prefix else None
-        return _closed(prefix) if prefix and key.startswith(prefix) else None
+        return recall.closed(prefix) if prefix and key.startswith(prefix) else None
 
     async def choose(
         self,
@@ -114,18 +114,9 @@ class Passages:
         return await self._vectors.nearest(store, prompt, spans, count)
 
 
-def _closed(prefix: str) -> str:
-    if not prefix or prefix[-1].isalnum() or prefix[-1] == "*":
-        raise ConfigError(
-            f"The prefix is {prefix!r}. End it with a separator, as in 'user-7/', "
-            "or it would take in 'user-70' too."
-        )
-    return prefix
-
-
 def _matcher(pattern: str) -> Callable[[str], str | None]:
     """A `*` stands for the part of the key up to the character that follows it."""
-    first, *rest = _closed(pattern).split("*")
+    first, *rest = recall.closed(pattern).split("*")
     if not all(rest):
         raise ConfigError(f"The prefix is {pattern!r}. Follow each * with a separator.")
     parts = (f"[^{re.escape(part[0])}]+{re.escape(part)}" for part in rest)

@@ -19,8 +19,8 @@ from uuid import uuid4
 import numpy as np
 from numpy.typing import NDArray
 
+from engines.builtin.retrieval.embedding import Embedder
 from engines.context import recall
-from engines.context.embedding import Embedder
 from engines.context.text import shorten, valid
 from transcript import Conflict, Entry, Lease, NotFound, SessionTarget, StaleTarget, State, Store
 from transcript.log.ids import seq_of
