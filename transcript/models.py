@@ -24,6 +24,8 @@ def to_micros(moment: datetime) -> int:
 
 @dataclass(slots=True)
 class Model:
+    """A value that turns into JSON."""
+
     def to_json(self) -> Json:
         """This value as objects that `json.dumps` accepts."""
         return {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
@@ -101,17 +103,21 @@ class CommitResult(_Deferring):
 
     @property
     def messages(self) -> list[Message]:
+        """The messages of `entries`."""
         return [entry.message for entry in self.entries]
 
 
 @dataclass(slots=True)
 class Turn(Model):
+    """The entries that were committed under one key, and the metadata given with them."""
+
     advancement_key: str
     entries: list[Entry]
     metadata: Json
 
     @property
     def messages(self) -> list[Message]:
+        """The messages of `entries`."""
         return [entry.message for entry in self.entries]
 
 
@@ -160,6 +166,8 @@ class Replacement(Model):
 
 @dataclass(slots=True)
 class RewriteResult(Model):
+    """What a rewrite did. If nothing `changed`, `reason` says why."""
+
     changed: bool
     rewritten_entries: int
     bytes_freed: int
@@ -168,6 +176,8 @@ class RewriteResult(Model):
 
 @dataclass(slots=True)
 class Revision(Model):
+    """What an entry held at one revision. `replaced_at` is None for the current one."""
+
     revision: int
     message: Message
     replaced_at: datetime | None
@@ -209,6 +219,8 @@ class Conversation(Model):
 
 @dataclass(slots=True)
 class Listing(Model):
+    """Conversations, and the cursor to pass for those that follow."""
+
     items: list[Conversation]
     cursor: str | None
     has_more: bool
@@ -278,6 +290,8 @@ class Problem(Model):
 
 @dataclass(slots=True)
 class Verification(Model):
+    """How many conversations and entries were checked, and what is wrong with them."""
+
     conversations: int
     entries: int
     problems: list[Problem]
@@ -299,10 +313,12 @@ class Consumer(Model):
 
     @property
     def lag(self) -> int:
+        """How many entries it has yet to take."""
         return self.head_seq - self.position
 
     @property
     def state(self) -> str:
+        """ "parked", "running", "backing off", "due" or "idle": the first that holds."""
         states = (
             ("parked", self.parked),
             ("running", self.running),

@@ -1,8 +1,8 @@
-import inspect
 from pkgutil import resolve_name
 
 import engines
 import engines.testing
+from tests.support.names import undescribed
 
 PUBLIC = [
     f"{module.__name__}:{name}" for module in (engines, engines.testing) for name in module.__all__
@@ -21,24 +21,8 @@ PUBLIC += [
 ]
 
 
-def written(value):
-    """Dataclasses and named tuples get a docstring of their signature, which tells nothing."""
-    return bool(value.__doc__) and not value.__doc__.startswith(f"{value.__name__}(")
-
-
 def test_every_public_class_function_and_method_has_a_docstring():
-    bare = []
-    for path in PUBLIC:
-        value = resolve_name(path)
-        if (inspect.isclass(value) or inspect.isfunction(value)) and not written(value):
-            bare.append(path)
-        for name, member in vars(value).items() if inspect.isclass(value) else ():
-            method = inspect.isfunction(member) or isinstance(member, property)
-            # An override is described by the class that it extends, and a check by its name.
-            own = not any(hasattr(base, name) for base in value.__bases__)
-            if method and own and not name.startswith(("_", "test_")) and not member.__doc__:
-                bare.append(f"{path}.{name}")
-    assert bare == []
+    assert undescribed(map(resolve_name, PUBLIC)) == []
 
 
 async def test_a_host_and_a_turn_show_no_inner_parts(local):

@@ -13,6 +13,15 @@ def keys(listing):
     return [item.session_key for item in listing.items]
 
 
+async def slow_draft(store, clock):
+    """Writes to a, b and c, opens a draft in a, then writes to d."""
+    await write(store, clock, "abc")
+    clock.seconds += 1
+    attempt = await store.drafts.admit("a", [user("slow")], advancement_key="k")
+    await write(store, clock, "d")
+    return attempt
+
+
 async def rest(store, page, limit=2):
     """The keys of this page and of all that follow it."""
     found = keys(page)
@@ -63,10 +72,7 @@ async def test_a_conversation_written_to_while_paging_is_listed_once(store, cloc
 
 
 async def test_a_conversation_whose_draft_commits_while_paging_is_not_skipped(store, clock):
-    await write(store, clock, "abc")
-    clock.seconds += 1
-    attempt = await store.drafts.admit("a", [user("slow")], advancement_key="k")
-    await write(store, clock, "d")
+    attempt = await slow_draft(store, clock)
     first = await store.conversations(limit=2)
 
     clock.seconds += 1
@@ -117,10 +123,7 @@ async def test_writes_after_the_clock_steps_back_are_neither_skipped_nor_repeate
 
 
 async def test_an_old_draft_that_is_aborted_while_paging_is_not_skipped(store, clock):
-    await write(store, clock, "abc")
-    clock.seconds += 1
-    attempt = await store.drafts.admit("a", [user("slow")], advancement_key="k")
-    await write(store, clock, "d")
+    attempt = await slow_draft(store, clock)
     first = await store.conversations(limit=2)
 
     await attempt.abort()

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from transcript import limits
 from transcript.errors import InvalidInput
+from transcript.exchange import report
 from transcript.exchange.report import Imported
 from transcript.exchange.steps import Problem, Step, Steps
 from transcript.log import inputs
@@ -38,13 +39,13 @@ def batches(steps: Steps, result: Imported) -> Iterator[list[Ready]]:
     size, answered = 0, True
     for step in steps:
         if isinstance(step, Problem):
-            result.report(*step)
+            report.problem(result, *step)
             continue
         try:
             key = inputs.key(PREFIX + step.id, "id")
             body, length = inputs.body(codec.plain(step.value, "record"), "The record")
         except InvalidInput as error:
-            result.report(step.line, f"skipped: {error}")
+            report.problem(result, step.line, f"skipped: {error}")
             if step.kind == "message":
                 batch.append(Ready(step, "", "", 0))
             continue

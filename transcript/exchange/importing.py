@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from transcript.errors import Conflict, InvalidInput, NotFound
-from transcript.exchange import restore, writer
+from transcript.exchange import report, restore, writer
 from transcript.exchange.files import File
 from transcript.exchange.readers import (
     claude_code,
@@ -88,7 +88,7 @@ async def _import(
         if empty:
             whole.status, whole.reason = "refused" if named else "skipped", _why_not(file)
     except _UNREADABLE as error:
-        whole.fail(error)
+        report.fail(whole, error)
     if whole.reason:
         yield whole
 
@@ -105,7 +105,7 @@ async def _write(
             else:
                 await writer.write(store, source, result, tick)
         except (Conflict, *_UNREADABLE) as error:
-            result.fail(error)
+            report.fail(result, error)
         yield result
 
 

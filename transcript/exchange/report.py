@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from transcript.errors import Conflict
 from transcript.models import Json, Model
@@ -22,7 +23,7 @@ class Imported(Model):
     path: str = ""
     format: str | None = None
     session_key: str | None = None
-    status: str = "imported"
+    status: Literal["imported", "skipped", "conflict", "refused"] = "imported"
     reason: str | None = None
     messages: int = 0
     turns: int = 0
@@ -34,15 +35,18 @@ class Imported(Model):
     problem_count: int = 0
     problems: list[Json] = field(default_factory=list)
 
-    def add(self, counts: Mapping[str, int]) -> None:
-        for name, count in counts.items():
-            setattr(self, name, getattr(self, name) + count)
 
-    def fail(self, error: Exception) -> None:
-        self.status = "conflict" if isinstance(error, Conflict) else "refused"
-        self.reason = _TOO_DEEP if isinstance(error, RecursionError) else str(error)
+def count(result: Imported, added: Mapping[str, int]) -> None:
+    for name, number in added.items():
+        setattr(result, name, getattr(result, name) + number)
 
-    def report(self, line: int, reason: str) -> None:
-        self.problem_count += 1
-        if len(self.problems) < _LISTED:
-            self.problems.append({"line": line, "reason": reason})
+
+def fail(result: Imported, error: Exception) -> None:
+    result.status = "conflict" if isinstance(error, Conflict) else "refused"
+    result.reason = _TOO_DEEP if isinstance(error, RecursionError) else str(error)
+
+
+def problem(result: Imported, line: int, reason: str) -> None:
+    result.problem_count += 1
+    if len(result.problems) < _LISTED:
+        result.problems.append({"line": line, "reason": reason})

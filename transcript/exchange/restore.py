@@ -12,6 +12,7 @@ from transcript import limits
 from transcript.db import schema
 from transcript.db.query import Query, Row
 from transcript.errors import Conflict, InvalidInput
+from transcript.exchange import report
 from transcript.exchange.dump import FORMAT, JSON_COLUMNS, LOCAL_COLUMNS, TABLES, VERSION
 from transcript.exchange.files import File, Line
 from transcript.exchange.report import Imported
@@ -58,11 +59,11 @@ async def restore(store: Store, file: File, tick: Callable[[], None]) -> AsyncIt
         try:
             added = await store.backend.write(_restore, file, start, key, tick)
             erasures += added.pop("erasures", 0)
-            result.add(added)
+            report.count(result, added)
             if isinstance(parent := start[2].get("parent"), dict):
                 parents.append((key, parent))
         except (Conflict, InvalidInput) as error:
-            result.fail(error)
+            report.fail(result, error)
         await purge(store.backend)  # what it replaced, which may hold text erased since
         yield result
     for key, parent in parents:

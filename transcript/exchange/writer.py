@@ -12,6 +12,7 @@ from sqlalchemy import BigInteger, Connection, case, literal, update
 
 from transcript.db import schema
 from transcript.errors import Conflict
+from transcript.exchange import report
 from transcript.exchange.batches import Ready, batches
 from transcript.exchange.merging import ELSEWHERE, Merge, Progress
 from transcript.exchange.report import Imported
@@ -39,9 +40,9 @@ async def write(store: Store, source: Source, result: Imported, tick: Callable[[
             await asyncio.gather(following, return_exceptions=True)
         progress.seqs += done.seqs
         progress.last, progress.at = done.last, done.at
-        result.add(done.added)
+        report.count(result, done.added)
         for problem in done.problems:
-            result.report(*problem)
+            report.problem(result, *problem)
         tick()
         batch = following.result()
 

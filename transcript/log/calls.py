@@ -27,7 +27,7 @@ from sqlalchemy import (
 
 from transcript.db import schema
 from transcript.db.query import Query, Row
-from transcript.errors import NotFound, StaleTarget
+from transcript.errors import NotFound
 from transcript.log import entries, heads, turns
 from transcript.log.heads import Head
 from transcript.log.ids import now
@@ -94,10 +94,7 @@ _END = Query(
     .values({name: bindparam(name) for name in ("ended_at", *End._fields[:-1])})
     .values(error=case((_c.nonce > 0, bindparam("failure")), else_=bindparam("withheld")))
     .where(
-        _c.conversation_id
-        == select(schema.conversations.c.id)
-        .where(schema.conversations.c.session_key == bindparam("key"))
-        .scalar_subquery(),
+        _c.conversation_id == heads.ID_OF_KEY.scalar_subquery(),
         _c.number == bindparam("call"),
         func.abs(_c.nonce) == bindparam("same"),
     )
@@ -119,8 +116,7 @@ def start(connection: Connection, call: Start, base: Base | None) -> tuple[int, 
     """Returns the call's number, and whether it could build on `base`."""
     head = heads.lock(connection, call.read.session_key, call.read.session_id)
     if call.read.head is not None and call.read.head != head.target.head:
-        if not heads.holds(connection, head, call.read.head):
-            raise StaleTarget(head.session_key, "the entry that it was read at is gone")
+        heads.check_read(connection, head, call.read)
         heads.check_not_erased(connection, head, call.read)
     last = found = _LAST.first(connection, conversation=head.id)
     if base and last and last[0] != base.number:  # another process has called since

@@ -285,8 +285,7 @@ def _batch(connection: Connection, head: Head, row: _Row, with_turns: bool) -> B
     for key, group in groupby((r for r in rows if r[KIND] == "message"), lambda r: r[KEY]):
         members, span = list(group), turns.require(connection, head, key)
         if len(members) <= span.last_seq - span.first_seq:  # a page or a rewind cut into it
-            after, before = span.first_seq - 1, span.last_seq + 1
-            members = entries.scan(connection, head.id, after=after, before=before, kinds="all")
+            members = turns.rows_of(connection, head, span)
             through = max(through, span.last_seq)
         if visible := [member for member in members if not member[RETRACTED]]:
             found.append(Turn(key, entries.to_entries(visible), decode(span.metadata or "{}")))

@@ -13,7 +13,7 @@ from transcript.db.expressions import Now, under
 from transcript.db.query import Query
 from transcript.db.records import NewTurn, Record
 from transcript.db.schema import conversations, draft_messages, drafts
-from transcript.errors import Conflict, DraftBusy, LeaseLost, NotFound
+from transcript.errors import Conflict, DraftBusy, NotFound
 from transcript.log import calls, heads, turns
 from transcript.log.heads import Head
 from transcript.log.ids import new_nonce
@@ -208,7 +208,7 @@ def _held(connection: Connection, turn: NewTurn, locked: bool = True) -> tuple[H
     head = heads.find(connection, turn.session_key, locked=locked)
     state = _state(connection, head) if head else None
     if head is None or state is None or state.token != turn.token:
-        raise LeaseLost(turn.session_key, f"turn {turn.advancement_key!r}")
+        raise turns.lease_lost(turn)
     return head, state
 
 

@@ -42,6 +42,8 @@ _NAMES = [field.name for field in fields(Head)]
 _MOVING = _NAMES[3:-1]
 COLUMNS = [conversations.c[name] for name in _NAMES]
 
+ID_OF_KEY = select(conversations.c.id).where(conversations.c.session_key == bindparam("key"))
+
 _select = select(*COLUMNS).where(conversations.c.session_key == bindparam("key"))
 _FIND = Query(_select)
 _LOCK = Query(_select.with_for_update(key_share=True))
@@ -123,6 +125,12 @@ def check_session(connection: Connection, head: Head, session_id: str | None) ->
     if (seq_of(session_id) or 0) < head.reset_seq:
         reason = f"the conversation was reset, and its live session is {head.session_id}"
         raise StaleTarget(head.session_key, reason)
+
+
+def check_read(connection: Connection, head: Head, read: SessionTarget) -> None:
+    """A delete or a restore may have put another history in the place of the one that was read."""
+    if read.head is not None and not holds(connection, head, read.head):
+        raise StaleTarget(head.session_key, "the entry that it was read at is gone")
 
 
 def check_not_erased(connection: Connection, head: Head, read: SessionTarget) -> None:

@@ -28,6 +28,12 @@ def live(connection: Connection, head: Head, *, before: int = END) -> Row | None
     return entries.at(connection, head.id, head.reset_seq)
 
 
+def live_id(connection: Connection, head: Head) -> str:
+    """The live session's id by the log, which the head only repeats."""
+    began = live(connection, head)
+    return entries.id_of(began) if began else head.first_session_id
+
+
 def sessions(connection: Connection, session_key: str) -> list[Session]:
     head = heads.find(connection, session_key)
     if head is None:

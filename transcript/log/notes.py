@@ -8,14 +8,8 @@ from transcript.log.ids import now
 from transcript.models import Entry, Json, SessionTarget
 
 
-def add(
-    connection: Connection,
-    target: SessionTarget,
-    note: Json,
-    key: str | None,
-    at: int | None = None,
-) -> Entry:
-    created_at = now() if at is None else at
+def add(connection: Connection, target: SessionTarget, note: Json, key: str | None) -> Entry:
+    created_at = now()
     head = heads.lock(connection, target.session_key, target.session_id, create_at=created_at)
     row = entries.keyed(connection, head.id, "note", key)
     if row is None:

@@ -60,7 +60,6 @@ def retract_from(connection: Connection, head: Head, start: int, at: int | None 
 
 def restate(connection: Connection, head: Head) -> None:
     """Work out the live session and the last turn again, from the entries that are in force."""
-    began = lineage.live(connection, head)
-    head.session_id = entries.id_of(began) if began else head.first_session_id
+    head.session_id = lineage.live_id(connection, head)
     newest = entries.scan(connection, head.id, newest_first=True, limit=1)
     head.last_key = newest[0][KEY] if newest else ""

@@ -13,7 +13,7 @@ from transcript.db.query import Query, Row
 from transcript.db.schema import IS_CHANGED, IS_FAILING, consumers, conversations, totals
 from transcript.db.schema import entries as entries_table
 from transcript.db.search_index import CONVERSATION_SHIFT
-from transcript.log import entries
+from transcript.log import entries, heads
 from transcript.log.due import INDEX
 from transcript.log.entries import BODY, SEQ, SIZE
 from transcript.log.indexing import POSITION, STANDINGS, Standing
@@ -87,7 +87,7 @@ def _look_under(connection: Connection, prefix: str, codes: list[int]) -> Indexe
 
 
 _NAMED = Query(select(_v.id, _v.session_key, _v.reset_seq).where(Among(_v.id, bindparam("ids"))))
-_ID = Query(select(_v.id).where(_v.session_key == bindparam("key")))
+_ID = Query(heads.ID_OF_KEY)
 
 
 def named(connection: Connection, ids: list[int]) -> dict[int, tuple[str, int]]:

@@ -35,24 +35,17 @@ def create_successor(connection: Connection, target: SessionTarget, new: Compact
     if target.session_id is None:
         target = head.target
     began_at = seq_of(target.session_id) or 0
-    if target.head is not None and not heads.holds(connection, head, target.head):
-        raise StaleTarget(head.session_key, "the entry that it was read at is gone")
+    heads.check_read(connection, head, target)
     read_at = seq_of(target.head) or began_at
     began = entries.at(connection, head.id, began_at)
     cut = _cut(connection, head, lineage.first_kept(began), read_at, new.first_kept_entry_id)
 
-    what = {"summary": new.summary, "first_kept_seq": cut, "predecessor_seq": began_at}
-    for row in entries.walk(connection, head.id, after=began_at - 1, kinds="compaction"):
-        stored_as = events.of_row(row)
-        same = "summary" if row[SEQ] == began_at else "predecessor_seq"
-        if not row[RETRACTED] and (stored_as["first_kept_seq"], stored_as[same]) == (
-            cut,
-            what[same],
-        ):
-            return lineage.describe(connection, head, row)
+    if repeated := _repeated(connection, head, began_at, cut, new.summary):
+        return lineage.describe(connection, head, repeated)
     if target.session_id != head.session_id:
         raise StaleTarget(head.session_key, f"its live session is now {head.session_id}")
     _check_unchanged(connection, head, read_at, cut)
+    what = {"summary": new.summary, "first_kept_seq": cut, "predecessor_seq": began_at}
     what["metadata"] = new.metadata
     row = append_event(connection, head, "compaction", what, key=new.key, at=new.at)
     return lineage.describe(connection, head, row)
@@ -92,6 +85,21 @@ def _cut(connection: Connection, head: Head, floor: int, read_at: int, kept: str
     ahead = entries.walk(connection, head.id, after=cut - 1)
     back, _ = nearest_cuts(_links(behind()), _links(ahead))
     return next(islice(behind(), back - 1, None))[SEQ] if back else cut
+
+
+def _repeated(
+    connection: Connection, head: Head, began_at: int, cut: int, summary: str
+) -> Row | None:
+    """What a first try stored with this cut: the session's successor or, by now, the session."""
+    for row in entries.walk(connection, head.id, after=began_at - 1, kinds="compaction"):
+        what = events.of_row(row)
+        if row[SEQ] == began_at:
+            same = what["summary"] == summary
+        else:
+            same = what["predecessor_seq"] == began_at
+        if same and what["first_kept_seq"] == cut and not row[RETRACTED]:
+            return row
+    return None
 
 
 def _links(rows: Iterable[Row]) -> Iterator[Links]:

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
 from transcript.db.expressions import under
 from transcript.db.query import Query, Row
-from transcript.db.schema import consumers, conversations, state
+from transcript.db.schema import consumers, state
 from transcript.errors import StaleTarget
 from transcript.log import entries, events, heads
 from transcript.log.entries import KIND
@@ -27,10 +27,7 @@ Changes = Mapping[str, Value | None]  # by name; None deletes
 
 _s = state.c
 _values = select(_s.name, *_s[Value._fields]).where(
-    _s.conversation_id
-    == select(conversations.c.id)
-    .where(conversations.c.session_key == bindparam("key"))
-    .scalar_subquery(),
+    _s.conversation_id == heads.ID_OF_KEY.scalar_subquery(),
     _s.owner == bindparam("owner"),
 )
 _GET = Query(_values.where(_s.name == bindparam("name")))
@@ -115,8 +112,7 @@ def invalidate(connection: Connection, head: Head, event: Json) -> None:
 def _check_sources(
     connection: Connection, head: Head, read: SessionTarget, changes: Changes
 ) -> None:
-    if read.head is not None and not heads.holds(connection, head, read.head):
-        raise StaleTarget(head.session_key, "the entry that it was read at is gone")
+    heads.check_read(connection, head, read)
     sources = [value[:2] for value in changes.values() if value and value.from_seq is not None]
     for kind in ("rewrite", "retraction", "erasure") if sources else ("erasure",):
         for row in entries.walk(connection, head.id, after=seq_of(read.head) or 0, kinds=kind):

@@ -103,10 +103,7 @@ _since = bindparam("since", type_=_e.seq.type)
 _NEWS = Query(
     select(*schema.entries.c[:BODY], case((_e.seq > _since, _e.body)))
     .where(
-        _e.conversation_id
-        == select(schema.conversations.c.id)
-        .where(schema.conversations.c.session_key == bindparam("key"))
-        .scalar_subquery(),
+        _e.conversation_id == heads.ID_OF_KEY.scalar_subquery(),
         _e.seq >= _since,
     )
     .order_by(_e.seq)

@@ -59,7 +59,7 @@ def commit(connection: Connection, turn: NewTurn) -> Appended | CommitResult:
     elif (found := heads.find(connection, turn.session_key, locked=True)) is not None:
         head = found
     else:
-        raise LeaseLost(turn.session_key, f"turn {turn.advancement_key!r}")
+        raise lease_lost(turn)
     if known := span(connection, head, turn.advancement_key):
         return duplicate(connection, head, turn, known)
     heads.check_session(connection, head, turn.session_id)
@@ -108,12 +108,17 @@ def require(connection: Connection, head: Head, key: str) -> Span:
     return known
 
 
+def rows_of(connection: Connection, head: Head, known: Span) -> list[Row]:
+    after, before = known.first_seq - 1, known.last_seq + 1
+    return entries.scan(connection, head.id, after=after, before=before, kinds="all")
+
+
 def find(connection: Connection, session_key: str, key: str) -> Turn | None:
     head = heads.find(connection, session_key)
     known = span(connection, head, key) if head else None
     if head is None or known is None:
         return None
-    stored = entries.to_entries(_rows(connection, head, known))
+    stored = entries.to_entries(rows_of(connection, head, known))
     return Turn(key, stored, decode(known.metadata or "{}"))
 
 
@@ -123,7 +128,7 @@ def duplicate(connection: Connection, head: Head, turn: NewTurn, known: Span) ->
     differs = not same_messages(stored, retried)
     if differs and not _erased(connection, head, known):
         check_opening(turn, stored)
-    current = entries.to_entries(_rows(connection, head, known))
+    current = entries.to_entries(rows_of(connection, head, known))
     return CommitResult("duplicate", differs, current, head.target)
 
 
@@ -164,6 +169,10 @@ def check_after(connection: Connection, head: Head, after_key: str | None) -> No
         raise TurnConflict(head.session_key, after_key, head.last_key)
 
 
+def lease_lost(turn: NewTurn) -> LeaseLost:
+    return LeaseLost(turn.session_key, f"turn {turn.advancement_key!r}")
+
+
 def remove_draft(connection: Connection, head: Head) -> None:
     for query in _REMOVE_DRAFT:
         query.run(connection, conversation=head.id)
@@ -172,7 +181,7 @@ def remove_draft(connection: Connection, head: Head) -> None:
 def _end_draft(connection: Connection, head: Head, turn: NewTurn) -> None:
     draft = _DRAFT_TOKEN.first(connection, conversation=head.id, key=turn.advancement_key)
     if turn.token is not None and (draft is None or draft[0] != turn.token):
-        raise LeaseLost(turn.session_key, f"turn {turn.advancement_key!r}")
+        raise lease_lost(turn)
     if draft is None:
         return
     if turn.token is None:
@@ -188,11 +197,6 @@ def _erased(connection: Connection, head: Head, known: Span) -> bool:
         for row in entries.walk(connection, head.id, after=known.last_seq, kinds="erasure")
         for seq in events.of_row(row)["seqs"]
     )
-
-
-def _rows(connection: Connection, head: Head, known: Span) -> list[Row]:
-    after, before = known.first_seq - 1, known.last_seq + 1
-    return entries.scan(connection, head.id, after=after, before=before, kinds="all")
 
 
 def _is_input(message: Message) -> bool:

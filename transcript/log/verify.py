@@ -178,8 +178,7 @@ def _sessions(connection: Connection, head: Head) -> Iterator[str]:
                 yield f"The session at entry {seq} follows entry {before}, which began none."
             elif not lineage.first_kept(began) <= lineage.first_kept(row) <= seq + 1:
                 yield f"The session at entry {seq} keeps entries from outside its predecessor."
-    began = lineage.live(connection, head)
-    live = entries.id_of(began) if began else head.first_session_id
+    live = lineage.live_id(connection, head)
     if head.session_id != live:
         yield f"The head gives {head.session_id} as the live session, and the log {live}."
 

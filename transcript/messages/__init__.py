@@ -9,7 +9,7 @@ from transcript.messages.dialects import (
     text_of,
 )
 from transcript.messages.mending import tool_name
-from transcript.messages.pairing import Links, Pairing, groups, is_fresh, links_of, pair
+from transcript.messages.pairing import Links, Pairing, groups, links_of, pair
 from transcript.messages.parts import Call, Image, Result
 from transcript.messages.replies import Reply, Usage, read_reply
 from transcript.messages.tokens import TokenCounter, count_text, count_tokens
@@ -30,7 +30,6 @@ __all__ = [
     "dialect_for",
     "dialect_of",
     "groups",
-    "is_fresh",
     "links_of",
     "pair",
     "read_reply",

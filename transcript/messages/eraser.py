@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from transcript.errors import InvalidInput
 from transcript.messages import dialect_of, links_of
+from transcript.messages.parts import ARGUMENT_FIELDS
 from transcript.models import Json, Message
 
 MARKER = "[erased]"
@@ -19,7 +20,6 @@ _SLASHES = 16  # what one backslash has become, four strings deep
 _LONGEST_WAY = 2 * (_SLASHES + 5)  # to spell a character: as two escaped surrogates
 _PIECE = 1 << 18  # characters searched in one call, during which no other thread runs
 _SHORT_ESCAPES = dict(zip("\"'/\b\f\n\r\t", "\"'/bfnrt", strict=True))
-_ARGUMENTS = ("arguments", "args", "input")
 # Replacing any part of these would leave messages and summaries that nothing can read.
 _FORMAT = """role system developer user assistant content type input_text output_text thinking
 reasoning summary message parts part_kind request response tool_calls tool_call_id tool_use_id
@@ -155,7 +155,7 @@ def _swapped(message: Message, block: Json, others: list[Json]) -> Message:
 
 def _unsigned(block: Json) -> Json:
     return {
-        name: _unsigned(value) if isinstance(value, dict) and name not in _ARGUMENTS else value
+        name: _unsigned(value) if isinstance(value, dict) and name not in ARGUMENT_FIELDS else value
         for name, value in block.items()
         if "signature" not in name.lower() and name not in ("extra_content", "encrypted_content")
     }

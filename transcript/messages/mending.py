@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from transcript.messages.parts import Call, Media, as_text, mapping, string
+from transcript.messages.parts import Call, Media, as_text, mapping, objects, string
 from transcript.models import Json
 
 NO_OUTPUT = "(no output)"
@@ -63,6 +63,14 @@ def as_blocks(content: str | list[Json]) -> list[Json]:
     if isinstance(content, list):
         return content
     return [{"type": "text", "text": content}] if content else []
+
+
+def split_results(message: Json, field: str, is_result: Callable[[Json], bool]) -> list[Json]:
+    """A message for each result among the blocks of `field`, then one for the other blocks."""
+    blocks = objects(message[field])
+    contents = [[block] for block in blocks if is_result(block)]
+    contents.append([block for block in blocks if not is_result(block)])
+    return [message | {field: content} for content in contents if content]
 
 
 def as_object(call: Call) -> Json:

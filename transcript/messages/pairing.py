@@ -29,6 +29,7 @@ class Pairing(NamedTuple):
 
 
 def links_of(message: Message) -> Links:
+    """The links of a message of any family."""
     dialect = dialect_of(message)
     calls: list[str] = []
     results: list[str] = []

@@ -7,6 +7,8 @@ from typing import Any
 from transcript.messages.codec import decode, plain
 from transcript.models import Json, Model
 
+ARGUMENT_FIELDS = ("arguments", "args", "input")  # where the families keep those of a call
+
 
 @dataclass(slots=True)
 class Call(Model):
@@ -23,6 +25,8 @@ class Call(Model):
 
 @dataclass(slots=True)
 class Result(Model):
+    """What a tool answered to the call with `call_id`, as text."""
+
     call_id: str
     text: str
     is_error: bool = False
@@ -38,6 +42,8 @@ class Media(Model):
 
 
 class Image(Media):
+    """A picture: base64 `data`, a `url`, or neither if the provider holds it."""
+
     __slots__ = ()
 
 

@@ -4,11 +4,10 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from transcript.messages.mending import map_strings
-from transcript.messages.parts import RawCall, as_text, string
+from transcript.messages.parts import ARGUMENT_FIELDS, RawCall, as_text, string
 
 _SPOKEN = ("content", "text", "refusal", "summary", "command", "output")
 _HOLDERS = ("parts", "tool_calls", "function", "function_call", "custom")
-_ARGUMENTS = ("arguments", "args", "input")
 _FROM_THE_PROVIDER = ("reasoning", "server_tool_use", "mcp_tool_use")
 
 
@@ -26,7 +25,7 @@ def shortened(value: Any, shorten: Callable[[str], str], spared: Collection[int]
     for key, item in value.items():
         if key in _SPOKEN or key in _HOLDERS:
             changed[key] = shortened(item, shorten, spared)
-        elif key in _ARGUMENTS:
+        elif key in ARGUMENT_FIELDS:
             written = isinstance(item, str) and key != "input"  # a textual `input` is not JSON
             changed[key] = _written(item, shorten) if written else map_strings(item, shorten)
     return changed

@@ -11,8 +11,7 @@ from sqlalchemy import Connection
 
 from transcript.db.backend import Backend
 from transcript.db.records import NewTurn, Record, size_of, weight
-from transcript.errors import LeaseLost
-from transcript.log import drafts, inputs
+from transcript.log import drafts, inputs, turns
 from transcript.log.drafts import Claim
 from transcript.log.ids import new_nonce
 from transcript.log.inputs import Place
@@ -131,7 +130,7 @@ class Attempt:
 
     def _open(self) -> NewTurn:
         if self.result is not None:
-            raise LeaseLost(self.session_key, f"turn {self.advancement_key!r}")
+            raise turns.lease_lost(self._turn)
         return self._turn
 
 
@@ -191,6 +190,7 @@ class Drafts:
         )
 
     async def get(self, conversation: Place) -> Draft | None:
+        """The conversation's draft, if it has one. Looking takes no lease."""
         return await self._backend.read(drafts.find, inputs.session_key(conversation))
 
     async def list(self, *, prefix: str = "", after: str = "", limit: int = 100) -> list[Draft]:

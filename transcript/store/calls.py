@@ -44,6 +44,7 @@ class Calls:
         self._previous: OrderedDict[str, _Previous] = OrderedDict()
 
     async def request(self, conversation: Place, number: int) -> ModelRequest:
+        """Exactly what one call sent, whatever was rewritten or compacted since."""
         key, number = inputs.session_key(conversation), inputs.number(number, "number", 1)
         return await self._backend.read(calls.request, key, number)
 
@@ -65,6 +66,7 @@ class Calls:
         system_prompt: str | None,
         tools: Sequence[Json],
     ) -> OpenCall:
+        """Record a request that was made from the log as of `read`, before it is sent."""
         key, nonce, model = read.session_key, new_nonce(), model and inputs.label(model)
         hashes = [hash(message.body) for message in messages]
         previous, base = self._previous.pop(key, None), None
@@ -102,6 +104,7 @@ class Calls:
         usage: "Usage | None" = None,
         error: BaseException | None = None,
     ) -> None:
+        """Record how a call ended: with its usage, or with an error."""
         await self._backend.write(self.ending(call, model=model, usage=usage, error=error))
 
     def ending(

@@ -36,6 +36,7 @@ class Lease:
     async def rewrite_transcript_entries(
         self, replacements: Iterable[Replacement]
     ) -> RewriteResult:
+        """As the store's method, in this conversation and only while the lease holds."""
         planned = rewrites.changes(replacements)
         size = sum([change.size for change in planned])
         result = await self._backend.write(consumers.rewrite, self._hold, planned, size=size)
@@ -142,6 +143,7 @@ class Consumers:
         return State(self._backend, read, inputs.key(owner, "owner"), write)
 
     async def get(self, conversation: Place, name: str) -> Consumer:
+        """How a consumer stands. One that has never run is at position 0."""
         key, name = inputs.session_key(conversation), inputs.consumer(name)
         return await self._backend.read(consumers.status, key, name, snapshot=False)
 

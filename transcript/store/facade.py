@@ -229,6 +229,7 @@ class Store:
         )
 
     async def entry(self, conversation: Place, id_or_seq: str | int) -> Entry:
+        """One entry of any kind, retracted or not. It raises `NotFound` if there is none."""
         row = await self.backend.read(cursors.locate, inputs.session_key(conversation), id_or_seq)
         return to_entries([row])[0]
 
@@ -242,6 +243,7 @@ class Store:
         return await self.backend.read(lineage.sessions, inputs.session_key(conversation))
 
     async def conversation(self, conversation: Place) -> Conversation | None:
+        """A conversation's totals and metadata, or None if nothing was written to it."""
         return await self.backend.read(conversations.find, inputs.session_key(conversation))
 
     async def conversations(

@@ -28,6 +28,7 @@ class Notices:
         await self._backend.write(notices.renew, *names, _life(live_for))
 
     async def list(self, kind: str) -> list[Notice]:
+        """The notices of one kind, newest first."""
         return await self._backend.read(notices.listing, inputs.key(kind, "kind"))
 
 

@@ -30,6 +30,8 @@ _INLINE = 2000  # characters; a longer query is parsed off the event loop
 
 
 class Search:
+    """`store.search`. Await a call of it to search."""
+
     def __init__(self, backend: Backend, index: Index) -> None:
         self._backend, self._index = backend, index
         self._backlogs = Backlogs(backend)

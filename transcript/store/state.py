@@ -33,6 +33,7 @@ class State:
         self._replaying = False
 
     async def get(self, name: str, default: Any = None) -> Any:
+        """A value, which the caller may change, or `default` if there is none."""
         if inputs.key(name, "state's name") in self.changes:
             value = self.changes[name]
         else:
@@ -62,6 +63,7 @@ class State:
             self.changes[inputs.key(name, "state's name")] = Value(first, last, body)
 
     def delete(self, name: str) -> None:
+        """Remove a value, if there is one."""
         if not self._replaying:
             self.changes[inputs.key(name, "state's name")] = None
 

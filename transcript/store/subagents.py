@@ -16,9 +16,11 @@ class Subagents:
         self._backend = backend
 
     async def get(self, child: Place) -> Subagent | None:
+        """The record of a child, or None if the conversation is no subagent."""
         return await self._backend.read(subagents.find, inputs.session_key(child))
 
     async def children(self, parent: Place) -> list[Subagent]:
+        """The subagents that a conversation spawned, ended or not, oldest first."""
         return await self._backend.read(subagents.children, inputs.session_key(parent))
 
     async def spawn(
@@ -33,6 +35,7 @@ class Subagents:
         )
 
     async def end(self, child: Place, reason: str) -> Subagent | None:
+        """Record why a child ended. Returns None if it had ended, unless it is now `deleted`."""
         inputs.choice(reason, "reason", REASONS)
         return await self._backend.write(subagents.end, inputs.session_key(child), reason)
 
@@ -43,6 +46,7 @@ class Subagents:
         return await self._backend.write(subagents.claim_due, inputs.label(engine))
 
     async def acknowledge(self, child: Place, engine: str) -> None:
+        """Say that the engine has heard of a child's end, which is then due no more."""
         await self._backend.write(
             subagents.acknowledge, inputs.session_key(child), inputs.label(engine)
         )

@@ -45,6 +45,7 @@ class Window:
 
     @cached_property
     def messages(self) -> list[Message]:
+        """The messages of `entries`, in a list that the caller may add to."""
         return self._as_read.copy()  # callers append to it
 
     @cached_property
@@ -64,6 +65,7 @@ class Window:
 
     @cached_property
     def entries(self) -> list[Entry]:
+        """The session's newest message entries, oldest first."""
         return to_entries(self.rows, self._as_read)
 
     @cached_property
@@ -84,6 +86,7 @@ class Window:
         return summary + sum([each.tokens(self._counter) for each in self._held])
 
     async def count(self) -> int:
+        """`tokens`, counted off the event loop."""
         return await asyncio.to_thread(lambda: self.tokens)
 
     def to_json(self) -> Json:
@@ -114,6 +117,8 @@ class _TooShort(Exception):
 
 
 class Windows:
+    """One store's windows. It keeps the tails last used, and checks each against the log."""
+
     def __init__(self, backend: Backend, counter: TokenCounter) -> None:
         self._backend, self._counter = backend, counter
         self._cache: OrderedDict[str, tuple[Tail, int]] = OrderedDict()

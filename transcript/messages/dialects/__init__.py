@@ -66,6 +66,7 @@ def role_of(message: Message) -> Role:
 
 
 def text_of(message: Message) -> str:
+    """What a message of any family says, tool results included."""
     return dialect_of(message).text(message)
 
 

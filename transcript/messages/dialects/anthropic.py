@@ -3,7 +3,15 @@
 from collections.abc import Iterator
 
 from transcript.messages.dialects.base import Dialect, has_block, only_text
-from transcript.messages.mending import NO_OUTPUT, as_blocks, as_object, only, portable_id, said
+from transcript.messages.mending import (
+    NO_OUTPUT,
+    as_blocks,
+    as_object,
+    only,
+    portable_id,
+    said,
+    split_results,
+)
 from transcript.messages.parts import (
     Call,
     Extra,
@@ -70,10 +78,7 @@ class Anthropic(Dialect):
         return bool(blocks) and blocks[-1].get("type") in _THINKING
 
     def split(self, message: Message) -> list[Message]:
-        blocks = objects(message["content"])
-        contents = [[block] for block in blocks if _is_result(block)]
-        contents.append([block for block in blocks if not _is_result(block)])
-        return [message | {"content": content} for content in contents if content]
+        return split_results(message, "content", _is_result)
 
     def join(self, messages: list[Message]) -> Message:
         blocks = [block for each in messages for block in as_blocks(said(each.get("content")))]
@@ -182,7 +187,7 @@ def _holds_only_results(message: Message) -> bool:
     content = message.get("content")
     if not content or not isinstance(content, list):
         return False
-    return all(mapping(block).get("type") == "tool_result" for block in content)
+    return all(_is_result(mapping(block)) for block in content)
 
 
 def _is_result(block: Json) -> bool:

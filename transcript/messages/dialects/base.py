@@ -76,6 +76,7 @@ class Dialect(ABC):
         """Whether the message bears a mark of this family, as plain text with a role does not."""
 
     def role(self, message: Message) -> Role:
+        """Who speaks. A message that holds only results is a "tool" one, in every family."""
         return ROLES.get(string(message.get("role")), "other")
 
     def parts(self, message: Message) -> Iterator[Part]:
@@ -98,6 +99,7 @@ class Dialect(ABC):
         return _joined(self.parts(message), Text).strip()
 
     def thinking(self, message: Message) -> str:
+        """The reasoning that can be read, which encrypted reasoning cannot."""
         return _joined(self.parts(message), Thinking)
 
     def calls(self, message: Message) -> list[Call]:
@@ -105,6 +107,7 @@ class Dialect(ABC):
         return [part.parse() for part in self.parts(message) if isinstance(part, RawCall)]
 
     def results(self, message: Message) -> list[Result]:
+        """The answers to calls that the message holds, in order."""
         parts = (part for part in self.parts(message) if isinstance(part, RawResult))
         return [result for part in parts for result in self._results(part)]
 
@@ -113,6 +116,7 @@ class Dialect(ABC):
         return [part.block for part in self.parts(message) if isinstance(part, Signed)]
 
     def images(self, message: Message) -> list[Image]:
+        """The message's images, with those inside its results."""
         return [part for part in self.all_parts(message) if isinstance(part, Image)]
 
     def leads(self, message: Message) -> bool:
@@ -135,12 +139,15 @@ class Dialect(ABC):
     # Making
 
     def user_message(self, text: str) -> Message:
+        """A user's message of plain text."""
         return {"role": "user", "content": text}
 
     def assistant_message(self, text: str) -> Message:
+        """A final reply of plain text."""
         return {"role": "assistant", "content": text}
 
     def summary_message(self, summary: str) -> Message:
+        """A user's message that presents a summary as history, not as a request."""
         return self.user_message(SUMMARY.format(summary))
 
     @abstractmethod
@@ -148,6 +155,7 @@ class Dialect(ABC):
         """The answer to a call."""
 
     def missing_result(self, call: Call) -> Message:
+        """An error that stands in for a result that was never recorded."""
         return self.result_message(call, MISSING_RESULT, is_error=True)
 
     def shorten_results(self, message: Message, shorten: Callable[[Result], str | None]) -> Message:
@@ -167,6 +175,7 @@ class Dialect(ABC):
         return shorter
 
     def system_message(self, text: str) -> Message:
+        """A system message of plain text."""
         return {"role": "system", "content": text}
 
     def tool(self, name: str, description: str, parameters: Json) -> Json:

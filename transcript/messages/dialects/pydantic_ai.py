@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from transcript.messages.dialects.base import Dialect, only_text
-from transcript.messages.mending import NO_OUTPUT, as_object, is_tool_name
+from transcript.messages.mending import NO_OUTPUT, as_object, is_tool_name, split_results
 from transcript.messages.parts import (
     Call,
     Extra,
@@ -88,10 +88,7 @@ class PydanticAI(Dialect):
         return {"name": name, "description": description, "parameters_json_schema": parameters}
 
     def split(self, message: Message) -> list[Message]:
-        parts = objects(message["parts"])
-        contents = [[part] for part in parts if _is_result(part)]
-        contents.append([part for part in parts if not _is_result(part)])
-        return [message | {"parts": content} for content in contents if content]
+        return split_results(message, "parts", _is_result)
 
     def _takes_plain(self, message: Message) -> bool:
         return False
