@@ -188,3 +188,11 @@ async def test_too_many_waiting_turns_are_pushed_back_until_some_are_answered(st
     assert (first.status, type(second), second.retryable) == ("committed", Busy, True)
     await store.commit_turn("chat", turn, advancement_key="b")
     assert await stored(store) == turn * 2
+
+
+async def test_the_source_of_a_derived_value_is_two_positions_in_order(store):
+    state = store.consumers.state(SessionTarget("chat"), "job")
+    for source in (5, (1,), (1, 2, 3), (0, 1), (2, 1), ("1", "2")):
+        with pytest.raises(InvalidInput, match="source"):
+            state.put("name", 1, source=source)
+    assert state.changes == {}

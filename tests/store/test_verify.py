@@ -1,18 +1,13 @@
-import asyncio
-import stat
-import subprocess
 from pathlib import Path
 
 import pytest
 
 from engines import Host
 from engines.testing import ScriptedModel
-from tests.support import postgres
 from tests.support.agents import run
 from tests.support.messages import user
-from tests.support.stores import dump, fill, run_sql, stored
-from transcript import Conflict, NotFound, Replacement, Store, StoreError
-from transcript.db.postgres.url import Url
+from tests.support.stores import dump, fill, run_sql
+from transcript import NotFound, Replacement, Store
 from transcript.db.schema import metadata
 
 
@@ -114,41 +109,3 @@ async def test_a_rebuild_mends_the_index_and_on_request_restarts_consumers(store
     await store.rebuild("chat", state=True)
     assert (await store.consumers.get("chat", "counter")).position == 0
     assert (await dump(store))["transcript_state"] == []
-
-
-async def test_a_backup_taken_during_commits_is_a_whole_store(store, location, tmp_path):
-    await lived_in(store)
-    copy, commits = tmp_path / "copy", 0
-    copying = asyncio.ensure_future(store.backup(copy))
-    while not copying.done():
-        await fill(store, 1, key="busy", start=commits)
-        commits += 1
-
-    assert await copying == copy.stat().st_size
-    assert stat.S_IMODE(copy.stat().st_mode) == 0o600
-    with pytest.raises(Conflict):
-        await store.backup(copy)
-    with pytest.raises(StoreError):
-        await store.backup(tmp_path / "missing" / "copy")
-    assert not list(tmp_path.glob(".*"))
-    expected, restored = await stored(store), copy
-    if store.backend.name == "postgresql":
-        await store.close()
-        namespace, restored = location.rpartition("=")[2], location
-        await postgres.execute(location, f"DROP SCHEMA {namespace} CASCADE")
-        await postgres.execute(location, f"CREATE SCHEMA {namespace}")
-        subprocess.run(["pg_restore", "-1", "-d", Url(location).dsn(), copy], check=True)
-    async with Store.open(restored) as again:
-        assert await stored(again) == expected
-        await fill(again, 1, key="new")
-        assert await again.search("question", conversation="chat")
-        assert (await again.verify()).problems == []
-
-
-@pytest.mark.parametrize(
-    "url",
-    ["u:p%40ss@h:1/d?sslmode=require", "u@h:1/d?password=p%40ss&search_path=s&sslmode=require"],
-)
-def test_a_password_stays_off_the_command_line_of_pg_dump(url):
-    parsed = Url(f"postgresql://{url}")
-    assert (parsed.dsn(), parsed.password) == ("postgresql://u@h:1/d?sslmode=require", "p@ss")

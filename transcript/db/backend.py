@@ -122,3 +122,13 @@ class Backend(ABC):
             await asyncio.wait(self._tasks)
         self._drained = True
         await self._disconnect()
+
+
+def settle(future: asyncio.Future[Any], result: Any, error: BaseException | None) -> None:
+    """Give a caller the outcome of its operation, unless it has stopped waiting."""
+    if future.cancelled():
+        return
+    if error is None:
+        future.set_result(result)
+    else:
+        future.set_exception(error)

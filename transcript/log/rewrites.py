@@ -78,7 +78,7 @@ def rewrite_locked(connection: Connection, head: Head, planned: list[Change]) ->
     for row, change in pairs:
         if change.body != row[BODY]:
             _check_revision(row, change)
-            if reason := objection(decode(row[BODY]), decode(change.body)):
+            if reason := _objection(decode(row[BODY]), decode(change.body)):
                 raise RewriteRefused(change.entry_id, reason)
     return _apply(connection, head, pairs)
 
@@ -117,7 +117,7 @@ def pin(connection: Connection, target: SessionTarget, entry_id: str, pinned: bo
         append_event(connection, head, "rewrite", {"seq": row[SEQ], "pinned": pinned})
 
 
-def objection(old: Message, new: Message) -> str | None:
+def _objection(old: Message, new: Message) -> str | None:
     """Why a provider, or the rest of the conversation, could not take `new` in place of `old`."""
     before, after = links_of(old), links_of(new)
     if (before.role, old.get("role")) != (after.role, new.get("role")):

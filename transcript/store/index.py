@@ -61,7 +61,10 @@ class Index:
 
         def compute(work: Callable[[], None]) -> None:
             # SQLite's operations have a thread already; PostgreSQL's run on the event loop.
-            work() if self._backend.name == "sqlite" else await_(asyncio.to_thread(work))
+            if self._backend.name == "sqlite":
+                work()
+            else:
+                await_(asyncio.to_thread(work))
 
         session_key = inputs.session_key(conversation)
         return await self._backend.read(index_check.problems, session_key, compute)

@@ -9,6 +9,7 @@ from transcript.errors import InvalidInput
 from transcript.log import inputs, state
 from transcript.log.state import Changes, Value
 from transcript.messages.codec import decode, plain
+from transcript.messages.quoting import brief
 from transcript.models import Derived, SessionTarget
 
 
@@ -56,6 +57,8 @@ class State:
         """
         first = last = None
         if source is not None:
+            if not isinstance(source, tuple | list) or len(source) != 2:
+                raise InvalidInput(f"source is {brief(source)}. Pass a first and a last seq.")
             first = inputs.number(source[0], "The start of source", 1)
             last = inputs.number(source[1], "The end of source", first)
         body, _ = inputs.body(plain({"value": value}, "state"), f"State {name!r}")

@@ -9,6 +9,7 @@ from tests.conftest import unavailable
 from tests.support import postgres
 from tests.support.stores import fill
 from transcript import InvalidInput, Store, StoreError
+from transcript.db.postgres.url import Url
 
 
 @pytest.mark.parametrize(
@@ -83,3 +84,12 @@ async def test_a_certificate_is_checked_and_its_refusal_is_named(own_server):
     with pytest.raises(StoreError, match="certificate") as refused:
         await Store.open(f"{url}&sslrootcert={theirs}")
     assert not refused.value.retryable
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["u:p%40ss@h:1/d?sslmode=require", "u@h:1/d?password=p%40ss&search_path=s&sslmode=require"],
+)
+def test_a_password_stays_off_the_command_line_of_pg_dump(url):
+    parsed = Url(f"postgresql://{url}")
+    assert (parsed.dsn(), parsed.password) == ("postgresql://u@h:1/d?sslmode=require", "p@ss")

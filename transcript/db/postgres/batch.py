@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NamedTuple
 
 from transcript import limits
+from transcript.db.backend import settle
 from transcript.db.load import Load
 from transcript.db.postgres.errors import is_outage
 from transcript.db.records import Appended, NewTurn, size_of
@@ -195,12 +196,7 @@ class Batcher:
         for _ in range(len(line) if isinstance(error, StoreError) else 1):
             turn, _, future = line.popleft()
             self._load.leave(turn.weight)
-            if future.cancelled():
-                continue
-            if error is None:
-                future.set_result(result)
-            else:
-                future.set_exception(error)
+            settle(future, result, error)
         if line:
             self._start(line[0])
         else:

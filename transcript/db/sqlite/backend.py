@@ -13,7 +13,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from transcript.db.backend import Args, Backend, T
+from transcript.db.backend import Args, Backend, T, settle
 from transcript.db.load import Load
 from transcript.db.records import Appended, NewTurn
 from transcript.db.sqlite import file, upkeep
@@ -108,11 +108,11 @@ class SQLite(Backend):
         return future
 
     def _answer_reads(self, outcomes: list[Outcome]) -> None:
-        _settle(outcomes, self.reading)
+        _answer(outcomes, self.reading)
 
     def _answer_writes(self, outcomes: list[Outcome]) -> None:
         self._unanswered -= len(outcomes)
-        _settle(outcomes, self.writing)
+        _answer(outcomes, self.writing)
 
     def _watch(self) -> None:
         """The writer cannot stop waiting for the lock, so its jobs are taken from it and failed."""
@@ -146,13 +146,7 @@ class SQLite(Backend):
                 thread.disconnect()
 
 
-def _settle(outcomes: list[Outcome], load: Load) -> None:
+def _answer(outcomes: list[Outcome], load: Load) -> None:
     for job, result, error in outcomes:
         load.leave(job.size)
-        future = job.future
-        if future.cancelled():
-            continue
-        if error is None:
-            future.set_result(result)
-        else:
-            future.set_exception(error)
+        settle(job.future, result, error)
