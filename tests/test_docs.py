@@ -1,52 +1,141 @@
-"""The code in the README and the manual runs, and so does the demo."""
+"""The manual is true: its code runs, its commands exist, and its links lead somewhere."""
 
+import json
 import re
+import runpy
+import shlex
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
+import click
 import pytest
+from markdown_it import MarkdownIt
+
+from transcript_admin.cli import main
 
 ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-PAGES = [
-    page
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if BLOCK.search(page.read_text(encoding="utf-8"))
-]
+MANUAL = sorted([*ROOT.glob("docs/*.md"), *ROOT.glob("docs/reference/*.md")])
+PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
 
-# A page's blocks share a namespace and an event loop, and may await at the top level.
+# A page's blocks run in order, in an empty folder. `python` blocks share a namespace and an event
+# loop, and may await at the top level. `sh run` goes to the shell, and `LANG file=PATH` to disk.
+RUNNABLE = re.compile(r"python$|sh run$|\w+ file=")
 RUNNER = """
-import ast, asyncio, inspect, sys
+import ast, asyncio, importlib, inspect, json, os, pathlib, subprocess, sys
+os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
 names = {"__name__": "__main__"}
 with asyncio.Runner() as runner:
-    for block in sys.argv[1:]:
-        code = compile(block, "<block>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-        result = eval(code, names)
-        if inspect.iscoroutine(result):
-            runner.run(result)
+    for info, block in json.loads(sys.argv[1]):
+        if "file=" in info:
+            path = pathlib.Path(info.partition("file=")[2])
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(block)
+            importlib.invalidate_caches()
+        elif info == "sh run":
+            subprocess.run(["sh", "-ec", block], check=True)
+        else:
+            result = eval(compile(block, "<block>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
+            if inspect.iscoroutine(result):
+                runner.run(result)
 """
 
 
 def run(*arguments, cwd):
     done = subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
-def test_the_readme_has_code():
-    assert ROOT / "README.md" in PAGES
+@cache
+def tokens(page):
+    parsed = MarkdownIt().enable("table").parse(page.read_text(encoding="utf-8"))
+    return [each for token in parsed for each in (token, *(token.children or ()))]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def blocks(page, kind):
+    fences = [each for each in tokens(page) if each.type == "fence"]
+    return [(each.info, each.content) for each in fences if re.match(kind, each.info)]
+
+
+def spans(page):
+    return [each.content for each in tokens(page) if each.type == "code_inline"]
+
+
+def links(page):
+    found = [each.attrs.get("href") or each.attrs.get("src") for each in tokens(page)]
+    return [link for link in found if link and ":" not in link]
+
+
+def anchors(page):
+    """As GitHub makes them from headings."""
+    found = tokens(page)
+    headings = [found[n + 1].content for n, each in enumerate(found) if each.type == "heading_open"]
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def name(page):
+    return str(page.relative_to(ROOT))
+
+
+@pytest.mark.parametrize("page", [each for each in PAGES if blocks(each, RUNNABLE)], ids=name)
 def test_the_code_of_a_page_runs(page, tmp_path):
-    run("-c", RUNNER, *BLOCK.findall(page.read_text(encoding="utf-8")), cwd=tmp_path)
+    run("-c", RUNNER, json.dumps(blocks(page, RUNNABLE)), cwd=tmp_path)
 
 
-def test_every_link_between_pages_leads_somewhere():
-    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
-        for link in re.findall(r"\]\(([^):#]+)[#)]", page.read_text(encoding="utf-8")):
-            assert (page.parent / link).exists(), f"{page.name} links to {link}"
+def test_the_readme_has_code_and_links_to_every_page():
+    readme = ROOT / "README.md"
+    assert blocks(readme, "python")
+    linked = {ROOT / link.partition("#")[0] for link in links(readme)}
+    assert set(PAGES) - linked == {readme}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    headings = {page: anchors(page) for page in PAGES}
+    for page in PAGES:
+        for link in links(page):
+            path, _, anchor = link.partition("#")
+            target = (page.parent / path).resolve() if path else page
+            if not target.exists() or (anchor and anchor not in headings[target]):
+                broken.append((name(page), link))
+    assert broken == []
+
+
+def test_every_path_that_contributors_are_sent_to_exists():
+    named = spans(ROOT / "ARCHITECTURE.md") + spans(ROOT / "CONTRIBUTING.md")
+    paths = [each for each in named if re.fullmatch(r"[\w.]+/[\w./]*", each)]
+    assert paths and [each for each in paths if not (ROOT / each).exists()] == []
+
+
+def test_every_command_and_option_that_a_page_shows_exists():
+    lines = [line for page in PAGES for _, text in blocks(page, "sh") for line in text.splitlines()]
+    lines += [span for page in PAGES for span in spans(page)]
+    shown = [shlex.split(line, comments=True) for line in lines if line.startswith("transcript ")]
+    assert shown
+    for _, *words in shown:
+        command = main
+        while isinstance(command, click.Group) and words and not words[0].startswith("-"):
+            command = command.commands[words.pop(0)]
+        known = {"--help", *(each for param in command.params for each in param.opts)}
+        assert {word.strip("[]") for word in words if re.match(r"\[?-", word)} <= known, words
+
+
+def test_every_attribute_that_a_page_names_is_public():
+    reference = "".join(text for page in MANUAL for _, text in blocks(page, "pyi"))
+    public = set(re.findall(r"^ +(?:async )?(?:def )?(\w+)(?:[:(]|$)", reference, re.MULTILINE))
+    owners = "store|host|turn|context|window|entry|attempt|params|runtime_context|call|usage"
+    for page in PAGES:
+        for dotted in re.findall(rf"\b(?<![./])(?:{owners})\.([\w.]+)", " ".join(spans(page))):
+            if dotted not in ("py", "jsonl"):
+                assert set(dotted.split(".")) <= public, f"{name(page)} names {dotted}"
+
+
+def test_the_reference_is_what_the_code_says():
+    generator = "docs/reference/generate.py"
+    for page, text in runpy.run_path(str(ROOT / generator))["pages"]().items():
+        assert page.read_text(encoding="utf-8") == text, f"It is stale. Run: python {generator}"
 
 
 def test_the_demo_shows_what_it_promises(location, tmp_path):

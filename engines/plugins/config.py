@@ -37,18 +37,22 @@ Id = Annotated[StrictStr, AfterValidator(_not_blank)]
 
 
 class SlotsConfig(Table):
-    engine: Id | None = Field(default=None, alias="contextEngine")
-    memory: Id | None = None
+    engine: Id | None = Field(
+        default=None, alias="contextEngine", description="The engine's id. Unset, it is `legacy`."
+    )
+    memory: Id | None = Field(default=None, description="The memory plugin's id, or `none`.")
 
 
 class PluginConfig(Table):
-    enabled: StrictBool = True
-    path: Annotated[Path, AfterValidator(_anchored)] | None = None
-    config: dict[str, Any] = Field(default={}, repr=False)
+    enabled: StrictBool = Field(default=True, description="A plugin that is off keeps its slot.")
+    path: Annotated[Path, AfterValidator(_anchored)] | None = Field(
+        default=None, description="The plugin's folder, if it is one, relative to this file."
+    )
+    config: dict[str, Any] = Field(default={}, repr=False, description="A table for its factory.")
 
 
 class PluginsConfig(Table):
-    enabled: StrictBool = True
+    enabled: StrictBool = Field(default=True, description="With `false`, only `legacy` runs.")
     slots: SlotsConfig = Field(default_factory=SlotsConfig)
     entries: dict[str, PluginConfig] = Field(default={})
 

@@ -11,7 +11,7 @@ from importlib.util import module_from_spec
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, StrictStr, model_validator
+from pydantic import AfterValidator, Field, StrictStr, model_validator
 
 from engines.plugins import documents
 from engines.plugins.documents import Table
@@ -38,9 +38,9 @@ _Target = Annotated[StrictStr, _like(r"\w+(\.\w+)*:\w+(\.\w+)*", 'must be like "
 
 
 class Manifest(Table):
-    id: _Id
-    engine: _Target | None = None
-    memory: _Target | None = None
+    id: _Id = Field(description="The name by which the plugin is selected.")
+    engine: _Target | None = Field(default=None, description="An engine, as `module:Factory`.")
+    memory: _Target | None = Field(default=None, description="A memory plugin, likewise.")
 
     @model_validator(mode="after")
     def _offers_something(self) -> Self:
