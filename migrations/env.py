@@ -24,6 +24,10 @@ def migrate(connection: Connection) -> None:
         version_table=schema.VERSION_TABLE,
         transactional_ddl=True,
         include_name=lambda name, kind, _: kind != "table" or name in schema.metadata.tables,
+        # On SQLite the search index is an FTS5 table, which Alembic would take for a missing index.
+        include_object=lambda _, name, *__: (
+            connection.dialect.name != "sqlite" or name != "transcript_search"
+        ),
     )
     context.run_migrations()
 

@@ -6,7 +6,9 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import inspect
@@ -64,6 +66,11 @@ async def test_alembic_upgrade_head_works_from_the_checkout(location):
     assert done.returncode == 0, done.stderr
     async with Store.open(location, read_only=True) as store:
         assert await stored(store) == []
+
+
+async def test_alembic_drafts_no_change_where_the_declared_schema_has_none(store, location):
+    config = Config(CHECKOUT / "alembic.ini", attributes={"location": location})
+    await asyncio.to_thread(command.check, config)  # raises, with the changes that it would draft
 
 
 async def test_several_processes_open_a_new_database_together(location):
