@@ -127,7 +127,11 @@ class Slots:
             return
         self._failures[slot] = error
         # The reason may quote a message, so it goes to the store and stays out of the log.
-        log.error("%r is quarantined: it failed in %s", error.engine_id, error.operation)
+        log.error(
+            "%r is quarantined: it failed in %s; `transcript doctor` has the reason",
+            error.engine_id,
+            error.operation,
+        )
         if self._store.backend.read_only:
             return
         self._notices[uuid.uuid4().hex] = {

@@ -1,6 +1,7 @@
 """A turn under way: its steps go into a durable draft, and into the log when it is done."""
 
 import asyncio
+import inspect
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -93,7 +94,7 @@ class Turn:
         while True:
             context = await self.assemble()
             try:
-                reply = read_reply(await model(context))
+                reply = read_reply(await _asked(model, context))
                 if reply.stop_reason == "length" and self._overflowed(reply):
                     raise ContextOverflow("The prompt is too long: it left no room for a reply.")
                 if (failure := _failure(reply)) and overflow_of(failure):
@@ -364,6 +365,16 @@ def _ran_tools(reply: Reply) -> bool:
     """A provider that runs tools itself reports the sum of all its passes over the prompt."""
     parts = (part for each in reply.messages for part in dialect_of(each).parts(each))
     return any(isinstance(part, Extra) for part in parts)
+
+
+def _asked(model: ModelFunction, context: Context) -> Awaitable[Any]:
+    answer = model(context)
+    if not inspect.isawaitable(answer):
+        raise InvalidInput(
+            f"The model function returned {type(answer).__name__}, which cannot be awaited. Make "
+            "it `async def`, and put a client that blocks in asyncio.to_thread."
+        )
+    return answer
 
 
 def _failure(reply: Reply) -> Exception | None:

@@ -271,3 +271,11 @@ async def test_a_model_call_that_is_cut_off_is_recorded_as_such(host, store):
         await asyncio.wait([asyncio.create_task(turn.call_model(cut_off))])
         await turn.call_model(ScriptedModel("end"))
     assert [call.error for call in await store.calls.list("chat")] == [None, "CancelledError"]
+
+
+async def test_a_model_function_that_is_not_async_is_told_how_to_be(host):
+    async with host.turn("chat", "Hello", advancement_key="turn-1") as turn:
+        with pytest.raises(InvalidInput, match="async def"):
+            await turn.call_model(lambda context: reply("Hi"))
+        await turn.call_model(ScriptedModel("Hi"))
+    assert turn.result.status == "committed"
