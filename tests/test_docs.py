@@ -6,6 +6,7 @@ import runpy
 import shlex
 import subprocess
 import sys
+import tomllib
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import click
 import pytest
 from markdown_it import MarkdownIt
 
+from engines.plugins.config import load_config
 from transcript_admin.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -120,6 +122,17 @@ def test_every_command_and_option_that_a_page_shows_exists():
             command = command.commands[words.pop(0)]
         known = {"--help", *(each for param in command.params for each in param.opts)}
         assert {word.strip("[]") for word in words if re.match(r"\[?-", word)} <= known, words
+
+
+def test_every_configuration_that_a_page_shows_is_valid():
+    documents = [tomllib.loads(text) for page in PAGES for _, text in blocks(page, "toml")]
+    assert [load_config(each) for each in documents if "plugins" in each]
+
+
+def test_the_reference_gives_every_option_and_setting_a_meaning():
+    for page in ("commands.md", "config.md"):
+        lines = (ROOT / "docs/reference" / page).read_text(encoding="utf-8").splitlines()
+        assert [line for line in lines if line.endswith("|  |")] == []
 
 
 def test_every_attribute_that_a_page_names_is_public():

@@ -51,6 +51,11 @@ MADE_BY_USERS = {"Host", "Worker", "ScriptedModel", *chain(*BUILT_IN.values())}
 INTERNAL = {
     *("Store.backend", "Attempt.records", "CommitResult.committed", "State.step"),
     *("Calls.ending", "Imported.add", "Imported.fail", "Imported.report"),
+    *("Calls.start", "Calls.end", "Store.notices", "Work.subscribe", "Work.due", "Index.share"),
+    *("Subagents.spawn", "Subagents.end", "Subagents.claim_due", "Subagents.acknowledge"),
+    *("Lease.rewrites", "Window.rows", "Attempt.check", "Dialect.alternates", "Dialect.itemised"),
+    *("Dialect.claims", "Dialect.parts", "Dialect.all_parts", "Dialect.is_dangling"),
+    *("Dialect.split", "Dialect.join", "Dialect.with_call_ids", "Dialect.readdressed"),
 }
 
 TABLES = {

@@ -27,7 +27,7 @@ class Lease:
         self.store, self._backend, self._hold = store, store.backend, hold
         self.target: SessionTarget = batch.target
         self.position: int = batch.position
-        self.state = State(
+        self.state: State = State(
             store.backend, batch.target, hold.owner, self._save if may_save else None
         )
         self.rewrites = 0  # entries that it has appended itself

@@ -36,7 +36,7 @@ class Window:
     def __init__(self, tail: Tail, start: int, counter: TokenCounter, fresh: Fresh) -> None:
         self._tail, self._held, self._counter = tail, tail.held[start:], counter
         self._fresh = fresh
-        self.target = SessionTarget(
+        self.target: SessionTarget = SessionTarget(
             tail.target.session_key, tail.target.session_id, tail.target.head
         )
         self.summary: str | None = tail.summary

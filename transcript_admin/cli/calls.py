@@ -48,7 +48,11 @@ def calls(key: str, number: int | None, limit: int, before: int | None) -> None:
     if wants_json():
         print_json([call.to_json() for call in found])
     elif not found:
-        click.echo("No model calls are recorded. Hosts record them; imports have none.", err=True)
+        click.echo(
+            "No model calls are recorded. Hosts record them; imports have none. "
+            "`transcript context` shows what the next call would be sent.",
+            err=True,
+        )
     else:
         counts = (">Sent", ">Budget", ">Input", ">Output")
         headings = [">Call", "Started (UTC)", "Turn", "Engine", "Model", *counts, "Outcome"]

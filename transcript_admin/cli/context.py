@@ -25,7 +25,12 @@ if TYPE_CHECKING:
 
 _engine = click.option("--engine", metavar="ID", help="Default: the selected one.")
 _context_window = click.option(
-    "--context-window", type=click.IntRange(1), default=128_000, show_default=True, metavar="TOKENS"
+    "--context-window",
+    type=click.IntRange(1),
+    default=128_000,
+    show_default=True,
+    metavar="TOKENS",
+    help="The model's size.",
 )
 
 

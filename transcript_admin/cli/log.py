@@ -91,7 +91,13 @@ def history(key: str, entry: str, full: bool) -> None:
 @click.command()
 @key_argument()
 @click.argument("entry")
-@click.option("--revision", type=click.IntRange(1), default=1, show_default=True)
+@click.option(
+    "--revision",
+    type=click.IntRange(1),
+    default=1,
+    show_default=True,
+    help="As `history` numbers them.",
+)
 @shared_options
 def restore(key: str, entry: str, revision: int) -> None:
     """Bring back an old revision of an entry.

@@ -28,7 +28,11 @@ def _moment(text: str) -> datetime:
 @click.option("--conversation", metavar="KEY", help="Only this conversation.")
 @click.option("--prefix", help="Only keys that begin with this.")
 @click.option("--any", "any_word", is_flag=True, help="Match any of the words, not all.")
-@click.option("--role", type=click.Choice(["system", "user", "assistant", "tool", "other"]))
+@click.option(
+    "--role",
+    type=click.Choice(["system", "user", "assistant", "tool", "other"]),
+    help="Only its messages.",
+)
 @click.option("--since", type=_moment, metavar="TIME", help="From this ISO date or time (UTC).")
 @click.option("--until", type=_moment, metavar="TIME", help="Before this ISO date or time (UTC).")
 @click.option("--current", is_flag=True, help="Leave out what precedes the last reset.")

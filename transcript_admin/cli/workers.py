@@ -29,7 +29,13 @@ _prefix = click.option("--prefix", default="", help="Only keys that begin with t
 
 @click.command()
 @click.option("--once", is_flag=True, help="Do what is due now, then exit.")
-@click.option("--concurrency", type=click.IntRange(1, 1000), default=4, show_default=True)
+@click.option(
+    "--concurrency",
+    type=click.IntRange(1, 1000),
+    default=4,
+    show_default=True,
+    help="The most runs at once.",
+)
 @click.option("--engine", help="The engine to serve. Default: the configured one.")
 @click.option("--job", "jobs", multiple=True, metavar="MODULE:FUNCTION", help="A job to run.")
 @click.option("--summariser", metavar="MODULE:FUNCTION", help="Default: extractive summaries.")
@@ -83,7 +89,13 @@ def worker(
 @click.option("--retry", is_flag=True, help="Make the failing and parked ones due now.")
 @click.option("--forget", is_flag=True, help="Remove --name everywhere, with its state.")
 @click.option("--yes", is_flag=True, help="Really forget.")
-@click.option("--limit", type=click.IntRange(1, 100_000), default=100, show_default=True)
+@click.option(
+    "--limit",
+    type=click.IntRange(1, 100_000),
+    default=100,
+    show_default=True,
+    help="The most to list.",
+)
 @_prefix
 @shared_options
 def jobs(
