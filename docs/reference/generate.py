@@ -50,7 +50,7 @@ MADE_BY_USERS = {"Host", "Worker", "ScriptedModel", *chain(*BUILT_IN.values())}
 # What one of our packages needs of another, and users do not.
 INTERNAL = {
     *("Store.backend", "Attempt.records", "CommitResult.committed", "State.step"),
-    *("Calls.ending", "Imported.add", "Imported.fail", "Imported.report"),
+    *("Calls.ending", "State.changes", "State.position"),
     *("Calls.start", "Calls.end", "Store.notices", "Work.subscribe", "Work.due", "Index.share"),
     *("Subagents.spawn", "Subagents.end", "Subagents.claim_due", "Subagents.acknowledge"),
     *("Lease.rewrites", "Window.rows", "Attempt.check", "Dialect.alternates", "Dialect.itemised"),
