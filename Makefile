@@ -2,14 +2,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c requirements.lock
+PARALLEL := --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
-.PHONY: demo test test-faults chaos test-openclaw lint bench lock
+# Tests start hundreds of processes, and each would compile the project anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-package test-lowest test-faults chaos test-openclaw lint bench lock
 
 demo: .venv/has-base
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
+
+# The sdist, the wheel made from it, and an install of that with no extra.
+test-package: .venv/has-dev $(BIN)/uv
+	$(BIN)/pytest tests/package $(ARGS)
+
+# The tests, on the lowest versions that pyproject.toml allows, in .venv-lowest.
+test-lowest: $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
+	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable '.[dev]'
+	.venv-lowest/bin/pytest $(PARALLEL) $(ARGS)
 
 # The fault campaign, short and seeded. It needs PostgreSQL, PgBouncer and strace.
 test-faults: .venv/has-dev
@@ -38,13 +52,15 @@ lint: .venv/has-dev
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-lock: $(BIN)/python
-	$(BIN)/python -m pip install --quiet uv
+lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --universal --python-version 3.11 \
 		--no-annotate --custom-compile-command "make lock" --output-file requirements.lock
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+$(BIN)/uv: | $(BIN)/python
+	$(INSTALL) uv
 
 .venv/has-%: pyproject.toml requirements.lock | $(BIN)/python
 	$(INSTALL) --editable '.$(if $(filter base,$*),,[$*])'

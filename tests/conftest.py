@@ -1,5 +1,6 @@
 """Every test that takes `location` or `store` runs on SQLite and on PostgreSQL."""
 
+import gc
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +12,12 @@ from transcript import Store
 from transcript.log import ids
 
 SAMPLES = Path(os.environ.get("TRANSCRIPT_SAMPLES") or Path(__file__).parents[2] / "shared/samples")
+
+
+def pytest_collection_finish():
+    """Or each full collection of garbage would walk the imports of every SDK."""
+    gc.collect()
+    gc.freeze()
 
 
 def unavailable(reason):

@@ -1,5 +1,7 @@
 """Every failure has a name, says what to do next, pickles, and knows whether a retry can help."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import ClassVar
 
 
@@ -211,3 +213,21 @@ class ReadOnly(StoreError):
 
 class StoreClosed(StoreError):
     """The store was closed, or belongs to another process or event loop."""
+
+
+# The installation.
+
+
+class MissingExtra(TranscriptError, ImportError):
+    """An optional part was used without the packages that it needs."""
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Goes around the imports that only an extra provides."""
+    try:
+        yield
+    except ImportError as error:
+        raise MissingExtra(
+            f'This needs the {extra} extra ({error}). In a clone: pip install ".[{extra}]"'
+        ) from error

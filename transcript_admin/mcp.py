@@ -4,15 +4,18 @@ from collections.abc import Awaitable, Callable
 from functools import wraps
 from typing import Annotated, Any, ParamSpec
 
-from mcp.server import MCPServer
-from mcp.server.mcpserver.exceptions import ToolError
-from mcp.types import ToolAnnotations
 from pydantic import Field
 
 from engines.context import recall
 from engines.context.text import clip, valid
 from transcript import Entry, InvalidInput, NotFound, Store, TranscriptError
+from transcript.errors import needs_extra
 from transcript.models import Json
+
+with needs_extra("mcp"):
+    from mcp.server import MCPServer
+    from mcp.server.mcpserver.exceptions import ToolError
+    from mcp.types import ToolAnnotations
 
 P = ParamSpec("P")
 Limit = Annotated[int, Field(ge=1, le=100)]

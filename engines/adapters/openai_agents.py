@@ -10,13 +10,12 @@ from typing import Any
 
 from engines import Host, Turn
 from transcript import InvalidInput, Store
+from transcript.errors import needs_extra
 from transcript.messages import DIALECTS, links_of, role_of, text_of
 
-try:
+with needs_extra("openai-agents"):
     from agents import FunctionTool, Handoff, ItemHelpers, RunConfig, RunState, SessionSettings
     from agents.run import CallModelData, ModelInputData
-except ImportError as error:
-    raise ImportError('This needs an extra. In a clone: pip install ".[openai-agents]"') from error
 
 _DIALECT = DIALECTS["openai-responses"]
 _BYPASSED = (

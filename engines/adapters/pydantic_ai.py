@@ -10,9 +10,10 @@ from typing import Any
 from engines import Host, Turn
 from engines.context.text import valid
 from transcript import InvalidInput, Message
+from transcript.errors import needs_extra
 from transcript.messages import DIALECTS, read_reply
 
-try:
+with needs_extra("pydantic-ai"):
     from pydantic_ai import FunctionToolset, RetryModelRequest, RunContext, Tool
     from pydantic_ai.capabilities import AbstractCapability
     from pydantic_ai.exceptions import OutputRetriesExceeded
@@ -29,8 +30,6 @@ try:
         ToolReturnPart,
     )
     from pydantic_ai.models import ModelRequestContext
-except ImportError as error:
-    raise ImportError('This needs an extra. In a clone: pip install ".[pydantic-ai]"') from error
 
 _DIALECT = DIALECTS["pydantic-ai"]
 

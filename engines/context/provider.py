@@ -2,21 +2,18 @@
 
 from engines.context.summarise import Summariser, SummaryRequest
 from transcript import InvalidInput
+from transcript.errors import needs_extra
 
 _TIMEOUT = 60  # seconds for one request, so that a summary's deadline allows another
 
 
 def provider_summariser(name: str) -> Summariser:
     """The provider's SDK takes its key and address from the environment, and obeys rate limits."""
-    try:
+    with needs_extra("llm"):
         from pydantic_ai.direct import model_request
         from pydantic_ai.exceptions import UnexpectedModelBehavior, UserError
         from pydantic_ai.messages import ModelRequest
         from pydantic_ai.models import infer_model
-    except ImportError as error:
-        raise InvalidInput(
-            f'summariser={name!r} needs the llm extra. In a clone: pip install ".[llm]"'
-        ) from error
     try:
         model = infer_model(name)
     except (UserError, ValueError, ImportError) as error:

@@ -45,7 +45,7 @@ async def fill(store):
     await store.reset(key, advancement_key="reset-1", metadata={"by": "operator"})
     await commit("leak", turn(f"The new key is {SECRET}.", "Noted."))
     await store.erase(text=SECRET, conversation=key)
-    await commit("awkward", [each | AWKWARD for each in turn("Keep this.", "Kept.")], pinned=[0])
+    await commit("awkward", [each | AWKWARD for each in turn("Keep 日本語.", "Kept.")], pinned=[0])
     await store.add_note(key, {"ticket": 17}, advancement_key="note-1")
     await commit("first-try", turn("Rotate it today.", "Done."))
     await commit("edited", turn("Rotate it tomorrow.", "I will."), replaces="first-try")

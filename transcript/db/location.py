@@ -4,7 +4,7 @@ import os
 import re
 
 from transcript.db.backend import Backend
-from transcript.errors import InvalidInput, StoreError
+from transcript.errors import InvalidInput, needs_extra
 
 Location = str | os.PathLike[str]
 
@@ -15,12 +15,8 @@ def backend_for(location: Location, *, read_only: bool = False, timeout: float =
     """A backend that is not connected yet. A driver named in the URL is ignored."""
     url, path = _parse(location)
     if url:
-        try:
+        with needs_extra("postgres"):
             from transcript.db.postgres.backend import Postgres
-        except ModuleNotFoundError as error:
-            raise StoreError(
-                'PostgreSQL needs the postgres extra. In a clone: pip install ".[postgres]"'
-            ) from error
         return Postgres(url, read_only=read_only, timeout=timeout)
     from transcript.db.sqlite.backend import SQLite
 

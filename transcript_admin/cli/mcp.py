@@ -1,8 +1,13 @@
 """Serving a store to agents over MCP."""
 
+from typing import TYPE_CHECKING
+
 import click
 
-from transcript_admin.cli.plumbing import Exit, Failure, shared_options, with_store
+from transcript_admin.cli.plumbing import shared_options, with_store
+
+if TYPE_CHECKING:
+    from transcript import Store
 
 
 @click.command()
@@ -10,10 +15,10 @@ from transcript_admin.cli.plumbing import Exit, Failure, shared_options, with_st
 @shared_options
 def mcp(prefix: str) -> None:
     """Serve list, read, search and expand over stdio, read-only."""
-    try:
+
+    async def job(store: "Store") -> None:
         from transcript_admin.mcp import server
-    except ModuleNotFoundError as error:
-        raise Failure(
-            'This needs the mcp extra. In a clone: pip install ".[mcp]"', Exit.USAGE
-        ) from error
-    with_store(lambda store: server(store, prefix).run_stdio_async())
+
+        await server(store, prefix).run_stdio_async()
+
+    with_store(job)

@@ -2,7 +2,6 @@
 
 import errno
 from contextlib import suppress
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import click
@@ -26,9 +25,6 @@ if TYPE_CHECKING:
 @shared_options
 def serve(port: int) -> None:
     """Inspect the store in a browser: read-only, on this machine alone."""
-    if not all(map(find_spec, ("jinja2", "markdown_it", "starlette", "uvicorn"))):
-        raise Failure('The inspector needs the web extra. In a clone: pip install ".[web]"')
-    from transcript_admin import web
 
     def announce(url: str) -> None:
         if wants_json():
@@ -38,6 +34,8 @@ def serve(port: int) -> None:
             click.echo(url)
 
     async def job(store: "Store") -> None:
+        from transcript_admin import web
+
         try:
             await web.serve(store, port, announce)
         except OSError as error:

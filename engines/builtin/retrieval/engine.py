@@ -18,7 +18,7 @@ from engines.contract import (
     FactoryContext,
     MaintainParams,
 )
-from engines.errors import ConfigError
+from transcript.errors import needs_extra
 from transcript.log.entries import PINNED, SEQ, to_entries
 
 if TYPE_CHECKING:
@@ -124,13 +124,8 @@ async def _start(recent: Recent, params: AssembleParams) -> int | None:
 def _vectors(embed: Embed) -> "Vectors | None":
     if embed is None:
         return None
-    try:
+    with needs_extra("vectors"):
         from engines.builtin.retrieval.embedding import Embedder
         from engines.builtin.retrieval.vectors import Vectors
 
         return Vectors(Embedder(embed))
-    except ImportError as error:
-        raise ConfigError(
-            f"embed needs the `vectors` extra, and {error.name} is missing. "
-            'In a clone: pip install ".[vectors]"'
-        ) from error

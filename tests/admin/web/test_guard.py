@@ -73,7 +73,7 @@ async def test_the_command_prints_a_link_that_works_and_ends_quietly(store, loca
     assert urlsplit(url).hostname == "127.0.0.1"
 
 
-def test_the_command_says_why_it_cannot_start(location, tmp_path, monkeypatch):
+def test_the_command_says_why_it_cannot_start(location, tmp_path):
     def failure(*arguments):
         result = CliRunner().invoke(main, ["serve", *map(str, arguments)])
         assert result.exit_code and not result.stdout
@@ -83,5 +83,3 @@ def test_the_command_says_why_it_cannot_start(location, tmp_path, monkeypatch):
         assert "--port 0" in failure("--db", location, "--port", taken.getsockname()[1])
     assert "absent.db" in failure("--db", tmp_path / "absent.db")
     assert not (tmp_path / "absent.db").exists()
-    monkeypatch.setitem(sys.modules, "jinja2", None)
-    assert '".[web]"' in failure("--db", location)

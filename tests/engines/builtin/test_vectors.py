@@ -12,7 +12,7 @@ from engines.builtin.retrieval.vectors import CONSUMER, OWNER
 from engines.testing import ScriptedModel
 from tests.support.agents import run, shown
 from tests.support.passages import fill, recalled, say
-from transcript import Replacement, SessionTarget
+from transcript import MissingExtra, Replacement, SessionTarget
 
 PUPPY, ASKED = "We adopted a puppy last spring.", "Any dog?"
 
@@ -213,7 +213,7 @@ async def test_meaning_reaches_the_same_users_conversations_alone(store):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(ConfigError, match=r"onnxruntime is missing.*\[vectors\]"):
+    with pytest.raises(MissingExtra, match=r"onnxruntime.*\[vectors\]"):
         Retrieval(embed="Xenova/all-MiniLM-L6-v2")
 
 
