@@ -124,6 +124,12 @@ def test_every_command_and_option_that_a_page_shows_exists():
         assert {word.strip("[]") for word in words if re.match(r"\[?-", word)} <= known, words
 
 
+def test_every_make_target_that_a_page_names_exists():
+    named = {span.split()[1] for page in PAGES for span in spans(page) if span.startswith("make ")}
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert named and named <= set(targets)
+
+
 def test_every_configuration_that_a_page_shows_is_valid():
     documents = [tomllib.loads(text) for page in PAGES for _, text in blocks(page, "toml")]
     assert [load_config(each) for each in documents if "plugins" in each]
