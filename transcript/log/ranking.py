@@ -71,19 +71,21 @@ def include(postings: Postings, asked: list[int], unindexed: Iterable[Document])
                 postings[number + level].append(each.posting)
 
 
-def scores(question: Question, postings: Postings, messages: int, length: int) -> dict[int, float]:
-    """The documents that may match, scored within a scope of that many messages and terms."""
+def scores(
+    question: Question, postings: Postings, messages: int, length: int, most: int | None = None
+) -> dict[int, float]:
+    """The documents that may match, or `most` of them, scored within a scope of that size."""
     levels = {
         term: postings[number * _LEVELS : (number + 1) * _LEVELS]
         for number, term in enumerate(question.terms)
     }
     average = max(length, 1) / max(messages, 1)
     norms = [_K1 * (1 - _B + _B * each / average) for each in LENGTHS]
-    allowed = _candidates(question, levels)
+    allowed = _candidates(question, levels, most if most and _having(postings) > most else None)
     totals: dict[int, float] = {}
     so_far = totals.get
     for lists in levels.values():
-        having = sum(map(len, lists))
+        having = _having(lists)
         rarity = math.log(1 + (max(messages - having, 0) + 0.5) / (having + 0.5))
         for count, found in zip(_COUNTS, lists, strict=True):
             if found:
@@ -93,18 +95,27 @@ def scores(question: Question, postings: Postings, messages: int, length: int) -
     return totals
 
 
-def _candidates(question: Question, levels: dict[str, Postings]) -> set[int] | None:
-    """The documents with every term of the clauses that they need. None if any term will do."""
+def _candidates(
+    question: Question, levels: dict[str, Postings], most: int | None
+) -> set[int] | None:
+    """The documents with every term of the clauses that they need. None if any term will do.
 
-    def having(wanted: Iterable[str]) -> set[int]:
-        lists = [levels[term] for term in wanted if term in levels]
-        lists.sort(key=lambda each: sum(map(len, each)))
-        return set(chain(*lists[0])).intersection(*(chain(*each) for each in lists[1:]))
-
-    if question.needs_all:
-        return having(question.terms)
-    alone = {clause.words[0] for clause in question.clauses if len(clause.words) == 1}
-    if all(alone.issuperset(clause.words) for clause in question.clauses):
+    `most` are taken from the rarest clauses and, of the clause that fills it, from the newest.
+    """
+    needs = [question.terms] if question.needs_all else [each.terms for each in question.clauses]
+    alone = {need[0] for need in needs if len(need) == 1}
+    if most is None and alone.issuperset(chain(*(each.words for each in question.clauses))):
         return None
-    known = (clause.terms for clause in question.clauses if levels.keys() & clause.terms)
-    return set(chain.from_iterable(map(having, known)))
+    known = ([levels[term] for term in need if term in levels] for need in needs)
+    rarest_first = [sorted(lists, key=_having) for lists in known if lists]
+    chosen: set[int] = set()
+    for first, *others in sorted(rarest_first, key=lambda lists: _having(lists[0])):
+        found = set(chain(*first)).intersection(*(chain(*each) for each in others)) - chosen
+        if most is not None and len(chosen) + len(found) >= most:
+            return chosen.union(sorted(found)[len(chosen) - most :])
+        chosen |= found
+    return chosen
+
+
+def _having(lists: Postings) -> int:
+    return sum(map(len, lists))

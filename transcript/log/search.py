@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, bindparam, case, func, select, union_all
@@ -22,6 +23,7 @@ from transcript.log.scopes import Scope
 from transcript.models import Role
 
 _FEW = 32  # conversations, up to which each is looked up by itself
+_WIDE = 2_000  # conversations
 _SMALL = 1 << 15  # bytes; a larger body is fetched only if the page has room
 
 
@@ -68,18 +70,25 @@ def look_up(connection: Connection, scope: Scope, codes: list[int]) -> Indexed:
 
 
 def _look_under(connection: Connection, prefix: str, codes: list[int]) -> Indexed:
+    """A narrow scope is read from its keys, and a wide one from the matches and the work due."""
     inside = under(_v.session_key, prefix)
     counted = select(func.sum(_t.messages), func.sum(_t.length))
-    ids = set(connection.scalars(select(_v.id).where(inside))) if prefix else None
     if prefix:
         counted = counted.join_from(conversations, totals, _t.conversation_id == _v.id)
     messages, length = connection.execute(counted.where(inside)).one()
+    ids = set(connection.scalars(select(_v.id).where(inside).limit(_WIDE))) if prefix else set()
+    wide = not prefix or len(ids) == _WIDE
     postings: Postings = [[] for _ in codes]
-    for conversation in ids if ids is not None and len(ids) <= _FEW else [None]:
+    for conversation in [None] if wide or len(ids) > _FEW else ids:
         found = search_index.postings(connection, codes, conversation)
         for kept, more in zip(postings, found, strict=True):
-            kept += more if ids is None else [p for p in more if p >> CONVERSATION_SHIFT in ids]
-    where = inside if prefix else _v.id.in_(_UNSETTLED)
+            kept += more
+    if prefix:
+        if wide:
+            matched = named(connection, list({p >> CONVERSATION_SHIFT for p in chain(*postings)}))
+            ids = {number for number, (key, _) in matched.items() if key.startswith(prefix)}
+        postings = [[p for p in found if p >> CONVERSATION_SHIFT in ids] for found in postings]
+    where = _v.id.in_(_UNSETTLED) & under(_v.session_key + "", prefix) if wide else inside
     lagging = connection.execute(STANDINGS.where(where, _v.head_seq > POSITION))
     return Indexed(
         postings, int(messages or 0), int(length or 0), [Standing._make(r) for r in lagging]

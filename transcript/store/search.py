@@ -24,6 +24,7 @@ from transcript.store.index import Index
 from transcript.store.scopes import scope_of
 
 HITS = 10_000
+SCORED = 10_000  # messages, for an engine that asks on every model call
 _BACKLOG = 500  # entries; a search that may write indexes a longer one first
 _PAGE = 2048  # candidates
 _INLINE = 2000  # characters; a longer query is parsed off the event loop
@@ -88,12 +89,22 @@ class Search:
         """The best matches of any word since the last reset, by session key and `seq`.
 
         It reads the index alone, so a quoted phrase may be matched by its words in any order.
-        `before` gives, for some conversations, the `seq` at which to stop.
+        `before` gives, for some conversations, the `seq` at which to stop. Where over 10,000
+        messages match, it scores those with the rarest words.
         """
         scope, ends = scope_of(conversation, prefix, False), before or {}
         inputs.number(limit, "limit", 1, HITS)
         question = await asyncio.to_thread(Question, query, "any")
-        order, scores = await self._ranked(question, scope) if question.terms else ([], {})
+        most = max(SCORED, 4 * limit)
+        order, scores = await self._ranked(question, scope, most) if question.terms else ([], {})
+        best = await self._best(order, scores, ends, limit)
+        if len(best) < limit and len(order) == most:  # too many were out of bounds
+            best = await self._best(*await self._ranked(question, scope), ends, limit)
+        return best
+
+    async def _best(
+        self, order: list[int], scores: dict[int, float], ends: Mapping[str, int], limit: int
+    ) -> dict[tuple[str, int], float]:
         names: dict[int, tuple[str, int]] = {}
         best: dict[tuple[str, int], float] = {}
         for start in range(0, len(order), _PAGE):
@@ -122,7 +133,9 @@ class Search:
         decoded = await asyncio.to_thread(to_entries, [row for _, row in found])
         return [(key, entry) for (key, _), entry in zip(found, decoded, strict=True)]
 
-    async def _ranked(self, question: Question, scope: Scope) -> tuple[list[int], dict[int, float]]:
+    async def _ranked(
+        self, question: Question, scope: Scope, most: int | None = None
+    ) -> tuple[list[int], dict[int, float]]:
         read, codes = self._backend.read, ranking.codes(question)
         indexed = await read(search.look_up, scope, codes)
         due = [each for each in indexed.lagging if not each.resting]
@@ -134,7 +147,7 @@ class Search:
                 await self._index(keys)
             indexed = await read(search.look_up, scope, codes)
         backlogs = await self._backlogs.of(indexed.lagging)
-        return await asyncio.to_thread(_rank, question, codes, indexed, backlogs)
+        return await asyncio.to_thread(_rank, question, codes, indexed, backlogs, most)
 
     async def _answer(
         self, question: Question, scope: Scope, filters: Filters, limit: int
@@ -154,7 +167,11 @@ class Search:
 
 
 def _rank(
-    question: Question, codes: list[int], indexed: Indexed, backlogs: dict[int, Backlog]
+    question: Question,
+    codes: list[int],
+    indexed: Indexed,
+    backlogs: dict[int, Backlog],
+    most: int | None,
 ) -> tuple[list[int], dict[int, float]]:
     """Candidates, best and then newest first, exactly as if the backlogs had been indexed."""
     postings, messages, length, _ = indexed
@@ -166,7 +183,7 @@ def _rank(
         messages += len(documents) - len(each.outdated)
         length += indexing.weight([document.length for document in documents])
         length -= indexing.weight(each.outdated.values())
-    scores = ranking.scores(question, postings, messages, length)
+    scores = ranking.scores(question, postings, messages, length, most)
     return sorted(sorted(scores, reverse=True), key=scores.__getitem__, reverse=True), scores
 
 
