@@ -14,3 +14,7 @@ def counted(count: int, noun: str) -> str:
 def safe(text: str) -> str:
     """Text that cannot steer a terminal: whatever could is spelled out."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def safe_line(text: str) -> str:
+    return safe(text).replace("\n", "\\n")

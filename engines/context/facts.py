@@ -228,7 +228,7 @@ class Facts:
             self._waiting[call.id] = call
 
     def _read_request(self, text: str) -> None:
-        said = _excerpt(text, _SAID_CHARS)
+        said = _excerpt(text.strip(), _SAID_CHARS)
         if said.startswith("$ "):  # a command that the user ran, with its output
             self._add(ACTIONS, "the user ran: " + said[2:].partition("\n")[0])
             return
@@ -247,7 +247,7 @@ class Facts:
             self._mention(request, 1)
 
     def _read_reply(self, text: str) -> None:
-        said = _excerpt(text, _SAID_CHARS)
+        said = _excerpt(text.strip(), _SAID_CHARS)
         if not _TERM.search(said):
             return
         self._mention(said, 3)

@@ -1,8 +1,8 @@
-"""The `transcript` command. Database code is imported inside commands, so help is instant."""
+"""The `transcript` command. `commands` has its parts, and the modules here what they share."""
 
 import click
 
-from transcript_admin.cli import (
+from transcript_admin.cli.commands import (
     browse,
     calls,
     context,
@@ -19,7 +19,7 @@ from transcript_admin.cli import (
     upkeep,
     workers,
 )
-from transcript_admin.cli.plumbing import shared_options
+from transcript_admin.cli.options import shared_options
 
 _COMMANDS = [
     *(exchange.import_, exchange.export),

@@ -8,11 +8,9 @@ from html import escape
 from transcript import Store
 from transcript.messages import dialect_of
 from transcript.models import Entry
-from transcript_admin.cli.plumbing import safe_line
-from transcript_admin.reports.entries import heading, pages, passages
-from transcript_admin.text import safe
+from transcript_admin.reports.entries import IMAGE_TYPES, fragments, heading, pages
+from transcript_admin.text import safe, safe_line
 
-_PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -55,7 +53,8 @@ async def markdown(store: Store, keys: list[str]) -> AsyncIterator[str]:
         yield f"# {_inline(key)}\n\n"
         async for entry in _entries(store, key):
             yield f"### {heading(entry)} · {entry.created_at:%F %T} UTC\n\n"
-            for label, text in passages(entry):
+            for fragment in fragments(entry):
+                label, text = fragment.label, fragment.text
                 fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
                 yield f"{_inline(label)}:\n\n" * bool(label)
                 yield f"{fence}{'' if label else 'markdown'}\n{safe(text)}\n{fence}\n\n"
@@ -76,14 +75,15 @@ def _article(entry: Entry, anchor: str) -> str:
         f'<article id="{anchor}" class="{classes}"><header><a href="#{anchor}">'
         f"{_text(heading(entry))}</a><time>{entry.created_at:%F %T} UTC</time></header>"
     ]
-    for label, text in passages(entry):
-        folded = f"<details><summary>{_text(label)}</summary><pre>{_text(text)}</pre></details>"
-        parts.append(folded if label else f'<p dir="auto">{_text(text)}</p>')
+    for fragment in fragments(entry):
+        label, text = _text(fragment.label), _text(fragment.text)
+        folded = f"<details><summary>{label}</summary><pre>{text}</pre></details>"
+        parts.append(folded if label else f'<p dir="auto">{text}</p>')
     if entry.kind == "message":
         parts += [
             f'<img alt="image" src="data:{image.media_type};base64,{_text(image.data)}">'
             for image in dialect_of(entry.message).images(entry.message)
-            if image.data and image.media_type in _PICTURES
+            if image.data and image.media_type in IMAGE_TYPES
         ]
     return "".join(parts) + "</article>\n"
 

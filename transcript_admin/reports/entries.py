@@ -2,11 +2,27 @@
 
 import json
 from collections.abc import AsyncIterator, Iterator
+from typing import NamedTuple
 
 from transcript import NotFound, Store
 from transcript.messages import dialect_of
 from transcript.messages.parts import as_text
 from transcript.models import Conversation, Entry, Message, Page
+
+IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # not SVG, which runs scripts
+
+
+class Fragment(NamedTuple):
+    """A piece of an entry's text: what was `said`, thinking, a call, a result and so on."""
+
+    kind: str
+    text: str
+    subject: str = ""  # such as a call's tool
+
+    @property
+    def label(self) -> str:
+        """What was simply said has none."""
+        return "" if self.kind == "said" else f"{self.kind} {self.subject}".rstrip(" ")
 
 
 async def require(store: Store, key: str) -> Conversation:
@@ -58,53 +74,55 @@ def heading(entry: Entry) -> str:
     )
 
 
-def passages(entry: Entry) -> Iterator[tuple[str, str]]:
-    """Labelled pieces of text. What was simply said has no label."""
+def fragments(entry: Entry) -> Iterator[Fragment]:
+    """An entry's message or, in words, what happened."""
     message = entry.message
-    if entry.kind == "compaction":
-        yield f"summary, keeping from #{message['first_kept_seq']}", message["summary"]
+    if entry.kind == "message":
+        yield from message_fragments(message)
+    elif entry.kind == "compaction":
+        yield Fragment(
+            "summary", message["summary"], f"(keeping from #{message['first_kept_seq']})"
+        )
     elif entry.kind == "retraction":
-        yield "hides", f"{message['messages']:,} from #{message['from_seq']} on"
+        yield Fragment("hides", f"{message['messages']:,} from #{message['from_seq']} on")
     elif entry.kind == "erasure":
-        yield "text was erased", _numbered(message["seqs"]) or "outside the log's entries"
+        yield Fragment("text was erased", _numbered(message["seqs"]) or "outside the log's entries")
     elif entry.kind == "rewrite" and "seqs" in message:
-        yield "changed", _numbered(message["seqs"])
+        yield Fragment("changed", _numbered(message["seqs"]))
     elif entry.kind == "rewrite":
-        yield "pinned" if message["pinned"] else "unpinned", _numbered([message["seq"]])
+        yield Fragment("pinned" if message["pinned"] else "unpinned", _numbered([message["seq"]]))
     elif entry.kind == "reset":
-        yield "new session", "The model sees nothing from before this."
+        yield Fragment("new session", "The model sees nothing from before this.")
         if message.get("metadata"):
-            yield "details", json.dumps(message["metadata"], ensure_ascii=False)
-    elif entry.kind != "message":
-        yield "details", json.dumps(message, ensure_ascii=False)
+            yield Fragment("details", json.dumps(message["metadata"], ensure_ascii=False))
     else:
-        yield from message_passages(message)
+        yield Fragment("details", json.dumps(message, ensure_ascii=False))
+
+
+def message_fragments(message: Message) -> Iterator[Fragment]:
+    """Of any message, also one of a draft or of a request."""
+    if message.get("role") == "bashExecution":
+        kind = "error" if message.get("exitCode") else "result"
+        yield Fragment("said", f"$ {as_text(message.get('command'))}")
+        yield Fragment(kind, as_text(message.get("output")))
+        return
+    dialect = dialect_of(message)
+    if thinking := dialect.thinking(message):
+        yield Fragment("thinking", thinking)
+    for result in dialect.results(message):
+        yield Fragment("error" if result.is_error else "result", result.text)
+    if text := dialect.spoken(message):
+        yield Fragment("said", text)
+    for image in dialect.images(message):
+        yield Fragment("image", image.media_type)
+    for call in dialect.calls(message):
+        yield Fragment("call", _arguments(call.arguments), call.name)
+    if isinstance(failure := message.get("errorMessage"), str):
+        yield Fragment("error", failure)
 
 
 def _numbered(seqs: list[int]) -> str:
     return ", ".join(f"#{seq}" for seq in seqs)
-
-
-def message_passages(message: Message) -> Iterator[tuple[str, str]]:
-    """The passages of any message, also one of a draft or of a request."""
-    if message.get("role") == "bashExecution":
-        yield "", f"$ {as_text(message.get('command'))}"
-        yield "error" if message.get("exitCode") else "result", as_text(message.get("output"))
-    else:
-        dialect = dialect_of(message)
-        if thinking := dialect.thinking(message):
-            yield "thinking", thinking
-        results = dialect.results(message)
-        for result in results:
-            yield "error" if result.is_error else "result", result.text
-        if not results and (text := dialect.text(message)):
-            yield "", text
-        for image in dialect.images(message):
-            yield "image", image.media_type
-        for call in dialect.calls(message):
-            yield f"call {call.name}", _arguments(call.arguments)
-        if isinstance(failure := message.get("errorMessage"), str):
-            yield "error", failure
 
 
 def _arguments(arguments: object) -> str:

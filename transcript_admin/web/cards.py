@@ -8,11 +8,10 @@ from transcript import Entry
 from transcript.messages import dialect_of, role_of
 from transcript.messages.parts import Extra, Media, as_text
 from transcript.models import Message
-from transcript_admin.reports.entries import passages
+from transcript_admin.reports.entries import IMAGE_TYPES, Fragment, fragments
 from transcript_admin.web.query import link
 from transcript_admin.web.rendering import clip, pretty
 
-IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # not SVG, which runs scripts
 ROOM = 8_000  # characters of one message, on a page of many
 _PIECES = 24
 _LEAST = 200  # characters of a piece, when the message's room is used up
@@ -47,18 +46,18 @@ def unstored(message: Message, at: datetime) -> Entry:
     return Entry("", 0, "message", role_of(message), message, 1, at, None, False, False, False)
 
 
-def texts(entry: Entry) -> list[tuple[str, str]]:
-    """Its passages, and whatever else a model is sent of it. It is never empty."""
-    found = list(passages(entry))
+def texts(entry: Entry) -> list[Fragment]:
+    """Its fragments, and whatever else a model is sent of it. It is never empty."""
+    found = list(fragments(entry))
     if entry.kind == "message":
         if not found and dialect_of(entry.message).signed(entry.message):
-            found.append(("thinking", "Encrypted: only the provider can read it."))
+            found.append(Fragment("thinking", "Encrypted: only the provider can read it."))
         for part in dialect_of(entry.message).all_parts(entry.message):
             if isinstance(part, Extra):
-                found.append(("details", as_text(part.value)))
+                found.append(Fragment("details", as_text(part.value)))
             elif type(part) is Media:
-                found.append(("file", part.media_type or part.url))
-    return found or [("details", pretty(entry.message))]
+                found.append(Fragment("file", part.media_type or part.url))
+    return found or [Fragment("details", pretty(entry.message))]
 
 
 def cards(addressed: Iterable[tuple[Entry, Address]], room: int = ROOM) -> Iterator[Card]:
@@ -70,9 +69,7 @@ def cards(addressed: Iterable[tuple[Entry, Address]], room: int = ROOM) -> Itera
         images = enumerate(dialect.images(entry.message))
         found, left = texts(entry), room
         card = Card(entry, address, hidden=max(0, len(found) - _PIECES))
-        for number, (label, text) in enumerate(found[:_PIECES]):
-            kind, _, label = label.partition(" ")
-            kind, label = kind.rstrip(",") or "said", clip(label, 80)
+        for number, (kind, text, subject) in enumerate(found[:_PIECES]):
             if kind == "image":
                 index, image = next(images)
                 held = image.data and image.media_type in IMAGE_TYPES
@@ -80,11 +77,11 @@ def cards(addressed: Iterable[tuple[Entry, Address]], room: int = ROOM) -> Itera
                 card.pieces.append(Piece(kind, "", clip(image.url or image.media_type), 0, url))
                 continue
             if kind in ("result", "error"):
-                label = clip(next(answered, ""), 80)
+                subject = next(answered, "")
             shown = text[: max(_LEAST, left if kind in ("said", "summary") else left // 3)]
             left -= len(shown)
             url = link("/text", **address, n=number)
-            card.pieces.append(Piece(kind, label, shown, len(text) - len(shown), url))
+            card.pieces.append(Piece(kind, clip(subject, 80), shown, len(text) - len(shown), url))
         yield card
 
 

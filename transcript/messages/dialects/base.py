@@ -96,7 +96,7 @@ class Dialect(ABC):
 
     def spoken(self, message: Message) -> str:
         """What the message says itself, apart from the results that it carries."""
-        return _joined(self.parts(message), Text).strip()
+        return _joined(self.parts(message), Text)
 
     def thinking(self, message: Message) -> str:
         """The reasoning that can be read, which encrypted reasoning cannot."""

@@ -142,7 +142,7 @@ def _stamp(draft: Draft | None) -> str:
 def _diff(entry: Entry, old: Message, new: Message) -> list[Change]:
     """Of the text or, if that is the same, of the JSON."""
     before, after = (
-        "\n\n".join(text for _, text in cards.texts(replace(entry, message=message)))
+        "\n\n".join(each.text for each in cards.texts(replace(entry, message=message)))
         for message in (old, new)
     )
     return changes(before, after) if before != after else changes(pretty(old), pretty(new))

@@ -14,6 +14,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from transcript import Entry, NotFound, Store
 from transcript.messages import dialect_of
+from transcript_admin.reports.entries import IMAGE_TYPES
 from transcript_admin.text import safe
 from transcript_admin.web import cards
 from transcript_admin.web.query import Query
@@ -23,7 +24,7 @@ T = TypeVar("T")
 
 
 async def text(store: Store, query: Query) -> Response:
-    _, whole = _pick(cards.texts(await _message(store, query)), query, "n")
+    whole = _pick(cards.texts(await _message(store, query)), query, "n").text
     return PlainTextResponse(await asyncio.to_thread(safe, whole))
 
 
@@ -41,7 +42,7 @@ async def json(store: Store, query: Query) -> Response:
 async def image(store: Store, query: Query) -> Response:
     message = (await _message(store, query)).message
     found = _pick(dialect_of(message).images(message), query, "n")
-    if not found.data or found.media_type not in cards.IMAGE_TYPES:
+    if not found.data or found.media_type not in IMAGE_TYPES:
         raise NotFound("The message holds no PNG, JPEG, GIF or WebP there. See its JSON.")
     try:
         return Response(b64decode(found.data.encode(errors="replace")), media_type=found.media_type)

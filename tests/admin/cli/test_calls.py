@@ -1,0 +1,50 @@
+import json
+
+from tests.admin.cli.support import (
+    lived_in,
+)
+from tests.support.messages import exchange, user
+from tests.support.stores import fill
+from transcript.messages import Usage
+
+
+async def test_calls_show_what_the_model_saw_and_stats_add_up_their_usage(store, call, ask, clock):
+    await lived_in(store)
+    clock.seconds += 86_400
+    target = (await store.window("chat")).target
+    for error in (None, ValueError("refused")):
+        made = await store.calls.start(
+            target,
+            [],
+            advancement_key="k",
+            engine="legacy",
+            model="big",
+            tokens=5,
+            budget=9,
+            system_prompt=None,
+            tools=[],
+        )
+        await store.calls.end(made, usage=Usage(input_tokens=7, output_tokens=3), error=error)
+
+    assert (await ask("calls chat 1"))["messages"][-1] == user("said")
+    assert [each["number"] for each in await ask("calls chat --before 3 --limit 1")] == [2]
+    assert "ValueError: refused" in (await call("calls chat")).stdout
+    found = await ask("stats")
+    assert (found["conversations"], found["turns"], found["entries"]) == (2, 2, 5)
+    assert list(found["by_model"][0].values()) == ["big", 2, 1, 10, 14, 6, 0, 0]
+    assert [(day["name"], day["calls"]) for day in found["by_day"]] == [
+        ("2023-11-14", 1),
+        ("2023-11-15", 2),
+    ]
+    other = await ask("stats chat/other")
+    compact = [json.dumps(each, separators=(",", ":")) for each in exchange(0)]
+    assert (other["sizes"]["entries"], other["by_day"]) == (len("".join(compact)), [])
+
+
+async def test_a_call_says_what_was_left_out(store, call, ask):
+    await fill(store, 2)
+    await store.create_successor("chat", summary="So far.")
+    await lived_in(store)
+    assert "Messages #1 to #4 had been compacted" in (await call("calls chat 1")).stdout
+    gaps = (await ask("calls chat 1"))["omissions"]["gaps"]
+    assert gaps == [{"first": 1, "last": 4, "reason": "summarised"}]

@@ -1,0 +1,50 @@
+import asyncio
+
+from click.testing import CliRunner
+
+from tests.support.messages import exchange, user
+from tests.support.secrets import SECRET, holders
+from tests.support.stores import fill, stored
+from transcript_admin.cli import main
+
+
+async def test_erase_reads_standard_input_and_never_prints_the_text(store, call, tmp_path):
+    await store.commit_turn("chat", [user(SECRET)], advancement_key="k")
+    await store.create_successor("chat", summary=SECRET)
+    assert SECRET in (await call("export chat")).stdout
+
+    runs = [await call("erase --everywhere --yes", input=f"{SECRET}\r\n")]
+    assert await holders(store) == []
+    runs.append(await call("export chat"))
+    await fill(store, 1, key=SECRET)
+    runs.append(await call("erase --everywhere --yes", input=SECRET))
+    runs.append(await call(f"erase --everywhere {SECRET} --{SECRET}"))
+
+    assert [each.exit_code for each in runs] == [0, 0, 6, 2]
+    assert SECRET not in "".join(each.output for each in runs)
+
+
+async def test_delete_and_prune_remove_what_they_showed(store, ask, clock):
+    await fill(store, 1, key="old")
+    await fill(store, 1)
+    await store.fork("chat", "fork")
+    assert (await ask("delete chat --yes"))["surviving_forks"] == ["fork"]
+    clock.seconds += 8 * 86_400
+    await fill(store, 1, key="fork", start=1)
+
+    assert (await ask("prune --older-than 2w --yes"))["pruned"] == []
+    await ask("prune --older-than 1w --yes")
+
+    assert [each["session_key"] for each in await ask("prune --record")] == ["old"]
+    assert [each.session_key for each in (await store.conversations()).items] == ["fork"]
+    assert (await ask("vacuum --full"))["complete"]
+
+
+async def test_an_unset_shell_variable_does_not_widen_a_removal(store, location, monkeypatch):
+    await fill(store, 1)
+    monkeypatch.setenv("TRANSCRIPT_DB", location)
+    for option in ("--prefix", "--db"):
+        words = ["prune", "--max-size", "0B", "--yes", option, ""]
+        failed = await asyncio.to_thread(CliRunner().invoke, main, words)
+        assert (failed.exit_code, f"{option} is empty" in failed.stderr) == (2, True)
+    assert await stored(store) == exchange(0)

@@ -1,0 +1,76 @@
+"""Listing and reading conversations."""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from transcript_admin.cli.options import full_option, notes_option, prefix_option, shared_options
+from transcript_admin.cli.output import print_json, table, wants_json
+from transcript_admin.cli.stores import key_argument, with_store
+
+if TYPE_CHECKING:
+    from transcript import Store
+
+_limit = click.option("--limit", type=click.IntRange(1, 1000), default=40, help="Size of a page.")
+_cursor = click.option("--cursor", help="Continue from an earlier page.")
+
+
+@click.command("list")
+@prefix_option
+@_limit
+@_cursor
+@shared_options
+def list_(prefix: str, limit: int, cursor: str | None) -> None:
+    """List conversations, newest first."""
+    page = with_store(lambda store: store.conversations(prefix=prefix, cursor=cursor, limit=limit))
+    if wants_json():
+        print_json(page.to_json())
+        return
+    if not page.items:
+        click.echo("No conversations.", err=True)
+        return
+    rows = [(f"{c.updated_at:%F %R}", c.turns, c.messages, c.session_key) for c in page.items]
+    table(["Updated (UTC)", ">Turns", ">Messages", "Key"], rows)
+    if page.has_more:
+        click.echo(f"More: --cursor {page.cursor}", err=True)
+
+
+@click.command()
+@key_argument()
+@click.option("--all", "everything", is_flag=True, help="The whole conversation.")
+@full_option
+@notes_option
+@_limit
+@_cursor
+@shared_options
+def show(
+    key: str, everything: bool, full: bool, notes: bool, limit: int, cursor: str | None
+) -> None:
+    """Read a conversation's newest page."""
+    if everything and cursor:
+        raise click.UsageError("--all starts at the beginning. Leave out --cursor.")
+
+    async def job(store: "Store") -> None:
+        from transcript_admin.cli.printer import Printer
+        from transcript_admin.reports import entries
+
+        conversation = await entries.require(store, key)
+        printer = Printer(full=full)
+        if not wants_json():
+            printer.title(conversation)
+        if everything:
+            async for page in entries.pages(store, key, notes=notes):
+                if wants_json():
+                    print_json(page.to_json())
+                else:
+                    printer.entries(page.entries)
+            return
+        page = await entries.newest(store, key, cursor, limit, notes=notes)
+        if wants_json():
+            print_json(page.to_json())
+            return
+        printer.entries(page.entries)
+        if page.has_more:
+            click.secho(f"\nEarlier: --cursor {page.cursor}, or --all", dim=True, err=True)
+
+    with_store(job)

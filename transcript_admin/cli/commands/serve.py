@@ -1,0 +1,44 @@
+"""Starting the web inspector."""
+
+import errno
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import click
+
+from transcript_admin.cli.errors import Failure
+from transcript_admin.cli.options import shared_options
+from transcript_admin.cli.output import print_json, wants_json
+from transcript_admin.cli.stores import with_store
+
+if TYPE_CHECKING:
+    from transcript import Store
+
+
+@click.command()
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=8411, show_default=True, help="0 for any."
+)
+@shared_options
+def serve(port: int) -> None:
+    """Inspect the store in a browser: read-only, on this machine alone."""
+
+    def announce(url: str) -> None:
+        if wants_json():
+            print_json({"url": url})
+        else:
+            click.echo("Open this link. Its token lasts until you press Ctrl-C.", err=True)
+            click.echo(url)
+
+    async def job(store: "Store") -> None:
+        from transcript_admin import web
+
+        try:
+            await web.serve(store, port, announce)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            raise Failure(f"Port {port} is in use. Pass another, or --port 0 for any.") from error
+
+    with suppress(KeyboardInterrupt):
+        with_store(job)

@@ -1,0 +1,162 @@
+"""Looking after the store as a whole."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from transcript_admin.cli.errors import Exit, Failure, unconfirmed
+from transcript_admin.cli.options import one_scope, prefix_option, shared_options
+from transcript_admin.cli.output import entry_count, print_json, size, table, wants_json
+from transcript_admin.cli.stores import changing, key_argument, with_store
+from transcript_admin.text import counted, safe_line
+
+if TYPE_CHECKING:
+    from transcript import Store, Verification
+    from transcript_admin.reports.stats import Usage
+
+
+@click.command()
+@key_argument(required=False)
+@prefix_option
+@click.option("--days", type=click.IntRange(1), default=14, show_default=True, help="Of usage.")
+@shared_options
+def stats(key: str | None, prefix: str, days: int) -> None:
+    """Show sizes, and tokens by model and by day."""
+    from transcript_admin.reports.stats import stats as measure
+
+    one_scope(key, prefix)
+    found = with_store(lambda store: measure(store, key, prefix=prefix))
+    if wants_json():
+        print_json(found.to_json())
+        return
+    counts = [counted(found.turns, "turn"), counted(found.messages, "message")]
+    whose = counted(found.conversations, "conversation") if key is None else safe_line(key)
+    click.echo(f"{whose}: {', '.join(counts)}, {entry_count(found.entries)}.")
+    if found.window_tokens is not None:
+        click.echo(f"Its live session takes {counted(found.window_tokens, 'token')}.")
+    parts = ", ".join(f"{name} {size(count)}" for name, count in found.sizes.items() if count)
+    click.echo(f"Text: {size(sum(found.sizes.values()))}" + f" ({parts})" * bool(parts) + ".")
+    click.echo(f"The whole store takes {size(found.database_size)} on disk.")
+    if found.conversations > 1:
+        click.echo()
+        table([">Size", "Largest"], [(size(each.size), each.session_key) for each in found.largest])
+    if not found.by_model:
+        click.echo("\nNo model calls are recorded.")
+        return
+    _print_usage("Model", found.by_model)
+    _print_usage("Day (UTC)", found.by_day[-days:])
+    click.secho("\nSent is the host's count of tokens. The others are the provider's.", dim=True)
+
+
+def _print_usage(by: str, usage: "list[Usage]") -> None:
+    counts = ("Calls", "Failed", "Sent", "Input", "Output", "Cache read", "Cache write")
+    rows = [[each.name or "(not named)", *[*each.to_json().values()][1:]] for each in usage]
+    click.echo()
+    table([by, *(f">{name}" for name in counts)], rows)
+
+
+@click.command()
+@key_argument(required=False)
+@prefix_option
+@click.option(
+    "--rebuild",
+    type=click.Choice(["index", "all"]),
+    help="First rebuild the search index or, with all, every consumer's state too.",
+)
+@click.option("--yes", is_flag=True, help="Needed for --rebuild all.")
+@shared_options
+def verify(key: str | None, prefix: str, rebuild: str | None, yes: bool) -> None:
+    """Check for damage. Exits with 6 if there is any."""
+    one_scope(key, prefix)
+    if rebuild == "all" and not yes:
+        click.echo(
+            "This would drop every consumer's state and give it each turn again. "
+            "Engines would call their models for new summaries.",
+            err=True,
+        )
+        raise unconfirmed()
+
+    async def job(store: "Store") -> "tuple[int | None, Verification]":
+        count = rebuild and await store.rebuild(key, prefix=prefix, state=rebuild == "all")
+        return count or None, await store.verify(key, prefix=prefix)
+
+    rebuilt, found = changing(job, really=rebuild is not None)
+    if wants_json():
+        print_json({**found.to_json(), "rebuilt": rebuilt or 0})
+    else:
+        if rebuilt:
+            click.echo(f"Rebuilt the derived data of {counted(rebuilt, 'conversation')}.")
+        if found.problems:
+            rows = [(each.check, each.session_key, each.text) for each in found.problems]
+            table(["Check", "Conversation", "Problem"], rows)
+        checked = f"{counted(found.conversations, 'conversation')} ({entry_count(found.entries)})"
+        click.echo(f"Checked {checked}." + " No problems." * (not found.problems))
+    if checks := {each.check for each in found.problems}:
+        remedy = "Restore a backup, or export the conversations that are whole."
+        if checks <= {"index", "state"}:
+            remedy = f"Mend it with --rebuild {'all' if 'state' in checks else 'index'}."
+        raise Failure(f"Found {counted(len(found.problems), 'problem')}. {remedy}", Exit.PROBLEMS)
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@shared_options
+def backup(file: Path) -> None:
+    """Copy the store to a new file, while it is in use.
+
+    The copy of an SQLite store is a store. That of PostgreSQL is an archive for pg_restore.
+    """
+
+    async def job(store: "Store") -> tuple[int, str]:
+        return await store.backup(file), store.backend.name
+
+    written, backend = with_store(job)
+    if wants_json():
+        print_json({"file": str(file), "size": written, "backend": backend})
+    else:
+        use = "Open it with --db." if backend == "sqlite" else "Restore it with pg_restore."
+        click.echo(f"Wrote {safe_line(str(file))} ({size(written)}). {use}")
+
+
+@click.command()
+@shared_options
+def migrate() -> None:
+    """Create the store, or bring its schema up to date."""
+    from transcript.db.schema import REVISIONS
+
+    async def where(store: "Store") -> str:
+        return store.backend.location
+
+    try:
+        location, changed = with_store(where), False
+    except Failure:  # any reason but the schema's recurs
+        location, changed = with_store(where, writes=True), True
+    if wants_json():
+        print_json({"schema": REVISIONS[-1], "changed": changed})
+    else:
+        when = "now" if changed else "already"
+        click.echo(f"{safe_line(location)} {when} has the current schema, {REVISIONS[-1]}.")
+
+
+@click.command()
+@click.option("--full", is_flag=True, help="On PostgreSQL, rewrite the tables. Everyone waits.")
+@shared_options
+def vacuum(full: bool) -> None:
+    """Free the space of what was removed.
+
+    On SQLite this rewrites the file, and writers wait.
+    """
+    from transcript.db import upkeep
+
+    async def job(store: "Store") -> tuple[int, bool, int]:
+        before = await store.backend.read(upkeep.size)
+        return before, await store.vacuum(full=full), await store.backend.read(upkeep.size)
+
+    before, complete, after = changing(job)
+    if wants_json():
+        print_json({"size_before": before, "size_after": after, "complete": complete})
+    else:
+        click.echo(f"The store took {size(before)}, and now takes {size(after)}.")
+    if not complete:
+        raise Failure("A reader keeps the old pages. Close it, and vacuum again.", Exit.PROBLEMS)
