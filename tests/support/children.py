@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 from contextlib import asynccontextmanager
+from multiprocessing.connection import wait
 
 from tests.support.messages import exchange, reply, tool_turn, user
 from transcript import Store, TranscriptError
@@ -35,7 +36,8 @@ class Child:
         return self.pipe.recv()
 
     async def exit_code(self):
-        await asyncio.to_thread(self.process.join, PATIENCE)
+        # The status can be read once, and every `start` tries to. So no other thread may read it.
+        await asyncio.to_thread(wait, [self.process.sentinel], PATIENCE)
         return self.process.exitcode
 
 
