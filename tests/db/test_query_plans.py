@@ -88,13 +88,17 @@ async def site_at(location, folder, *, entries, conversations):
 
 
 async def costs_of_reads(site, meter):
-    """What each adds to a list, on a store that it finds newly opened."""
+    """What each adds to a list, on a store that it finds newly opened.
+
+    A read may start work in a host's background, so the count ends only once that host has closed.
+    """
     costs = {}
     for each in READS:
-        async with Store.open(site.location) as site.store, each.through(site) as site.via:
-            site.ready = each.before and await each.before(site)
-            meter.clear()
-            await each.run(site)
+        async with Store.open(site.location) as site.store:
+            async with each.through(site) as site.via:
+                site.ready = each.before and await each.before(site)
+                meter.clear()
+                await each.run(site)
             costs[each.name] = [*meter]
     return costs
 
