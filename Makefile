@@ -7,22 +7,28 @@ PARALLEL := --numprocesses=auto --maxprocesses=8 --dist=worksteal
 # Tests start hundreds of processes, and each would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-package test-lowest test-faults chaos test-openclaw lint bench lock
+.PHONY: demo test test-slow test-package test-lowest test-faults chaos test-openclaw lint bench lock
 
 demo: .venv/has-base
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/pytest $(PARALLEL) $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m "not slow" $(ARGS)
+
+# The browser, the embedding model, the examples, the manual's code, large stores, real transcripts.
+test-slow: .venv/has-dev
+	$(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
 
 # The sdist, the wheel made from it, and an install of that with no extra.
 test-package: .venv/has-dev $(BIN)/uv
 	$(BIN)/pytest tests/package $(ARGS)
 
-# The tests, on the lowest versions that pyproject.toml allows, in .venv-lowest.
+# `test` and `test-slow` with each dependency at exactly its lower bound, in .venv-lowest.
 test-lowest: $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
-	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable '.[dev]'
+	grep -oE '[][a-z0-9-]+>=[0-9.]+' pyproject.toml | sed -E 's/(\[.*)?>=/==/' > .venv-lowest/pins
+	$(BIN)/uv pip install --quiet --python .venv-lowest --editable '.[dev]' \
+		--constraints .venv-lowest/pins --build-constraints .venv-lowest/pins
 	.venv-lowest/bin/pytest $(PARALLEL) $(ARGS)
 
 # The fault campaign, short and seeded. It needs PostgreSQL, PgBouncer and strace.

@@ -14,6 +14,13 @@ from transcript.log import ids
 SAMPLES = Path(os.environ.get("TRANSCRIPT_SAMPLES") or Path(__file__).parents[2] / "shared/samples")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"browser", "samples"} & set(item.fixturenames):
+            item.add_marker("slow")
+
+
 def pytest_collection_finish():
     """Or each full collection of garbage would walk the imports of every SDK."""
     gc.collect()

@@ -81,6 +81,7 @@ def name(page):
     return str(page.relative_to(ROOT))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [each for each in PAGES if blocks(each, RUNNABLE)], ids=name)
 def test_the_code_of_a_page_runs(page, tmp_path):
     run("-c", RUNNER, json.dumps(blocks(page, RUNNABLE)), cwd=tmp_path)

@@ -19,6 +19,8 @@ from transcript.messages import text_of
 
 ROOT = Path(__file__).parents[1]
 
+pytestmark = pytest.mark.slow
+
 
 def python(*arguments, cwd):
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}

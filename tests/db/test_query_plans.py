@@ -21,6 +21,8 @@ from transcript.db import schema
 from transcript.db.query import Query
 from transcript.db.sqlite import file as sqlite_file
 
+pytestmark = pytest.mark.slow
+
 # Each reads in proportion to its scope. The survey reports by how much.
 GROWING = {
     "store.conversations (until)": "No index has the time at which a conversation began.",

@@ -222,6 +222,7 @@ def test_a_folder_without_a_model_is_refused(tmp_path):
         Retrieval(embed=tmp_path)
 
 
+@pytest.mark.slow
 async def test_the_local_model_finds_a_paraphrase(local):
     await fill(local, 30)
     await say(local, PUPPY, "NUL \0 and half \ud83d")
