@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,6 +13,11 @@ from transcript import Store
 from transcript.log import ids
 
 SAMPLES = Path(os.environ.get("TRANSCRIPT_SAMPLES") or Path(__file__).parents[2] / "shared/samples")
+
+
+def pytest_configure():
+    """A shell's background job ignores SIGINT, and so would the children that tests interrupt."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -230,4 +230,6 @@ async def test_the_local_model_finds_a_paraphrase(local):
     entry = {"config": {"embed": "Xenova/all-MiniLM-L6-v2", "recall_tokens": 100}}
     config = {"plugins": {"entries": {"retrieval": entry}}}
     async with Host(local, "retrieval", config=config, strict=True, token_budget=1_000) as host:
+        await host.catch_up("chat")
+        await host.idle()  # a download can outlast the wait of a first `assemble`
         assert await finds(host)
