@@ -2,10 +2,6 @@
 
 import asyncio
 import logging
-import os
-import socket
-import uuid
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,13 +12,13 @@ from engines.errors import EngineError, UnmetRequirements
 from engines.plugins.choice import Choice
 from engines.runtime.engine import Engine, faults
 from engines.runtime.guard import guarded
+from engines.runtime.notices import Quarantines
 from transcript import Store, TranscriptError
-from transcript.models import Json, Model
+from transcript.models import Model
 
 log = logging.getLogger("engines")
 
 _DISPOSAL = 10  # seconds
-_NOTICE_LIFE = 60  # seconds, and renewed for as long as the host lives
 
 
 @dataclass(slots=True)
@@ -53,7 +49,7 @@ class Slots:
         degrade: bool,
         timeout: float,
     ) -> None:
-        self._store, self.choice, self.memory_choice = store, engine, memory
+        self.choice, self.memory_choice = engine, memory
         self.capabilities, self.strict, self.timeout = capabilities, strict, timeout
         self._degrade = degrade
         self.legacy = Engine("legacy", Legacy(), frozenset(CAPABILITIES))
@@ -62,8 +58,7 @@ class Slots:
         self._failures: dict[str, EngineError] = {}  # the first, by slot
         self._made: list[tuple[str, Any]] = []
         self._starting: asyncio.Task[None] | None = None
-        self._notices: dict[str, Json] = {}
-        self._renewing: asyncio.Task[None] | None = None
+        self._quarantines = Quarantines(store)
 
     @property
     def memory(self) -> MemoryPlugin | None:
@@ -132,17 +127,7 @@ class Slots:
             error.engine_id,
             error.operation,
         )
-        if self._store.backend.read_only:
-            return
-        self._notices[uuid.uuid4().hex] = {
-            "engine_id": error.engine_id,
-            "operation": error.operation,
-            "reason": error.reason,
-            "process": os.getpid(),
-            "machine": socket.gethostname(),
-        }
-        self._renewing = self._renewing or asyncio.create_task(self._renew())
-        await self._post(_NOTICE_LIFE)
+        await self._quarantines.add(error)
 
     async def close(self) -> None:
         if self._starting is not None:
@@ -154,9 +139,7 @@ class Slots:
                     await guarded(name, "dispose", dispose, min(_DISPOSAL, self.timeout))
                 except TranscriptError:
                     log.warning("%r failed in dispose", name)
-        if self._renewing is not None:
-            self._renewing.cancel()
-            await self._post(0)
+        await self._quarantines.close()
 
     async def _start(self) -> None:
         try:
@@ -181,20 +164,6 @@ class Slots:
         instance = await guarded(choice.id, "factory", choice.create, self.timeout)
         self._made.append((choice.id, instance))
         return instance
-
-    async def _renew(self) -> None:
-        while True:
-            await asyncio.sleep(_NOTICE_LIFE / 3)
-            await self._post(_NOTICE_LIFE)
-
-    async def _post(self, live_for: float) -> None:
-        for name, details in list(self._notices.items()):
-            with suppress(TranscriptError):  # telling operators must not stop a reply
-                if details:
-                    await self._store.notices.post("quarantine", name, details, live_for=live_for)
-                    self._notices[name] = {}  # posting it again would undo an erasure
-                else:
-                    await self._store.notices.renew("quarantine", name, live_for=live_for)
 
 
 def _why(error: EngineError) -> str:

@@ -1,19 +1,15 @@
 """`Worker`: a process that does the due work of every host that shares its store."""
 
 import asyncio
-import os
-import socket
-import uuid
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any, Self
 
 from engines.runtime.duties import Duties, Job
 from engines.runtime.host import Host, Plugin
-from transcript import InvalidInput, Store, TranscriptError
+from engines.runtime.notices import report_worker
+from transcript import InvalidInput, Store
 from transcript.log import inputs
-
-_NOTICE_LIFE = 30  # seconds
+from transcript.models import Json
 
 
 class Worker:
@@ -91,11 +87,16 @@ class Worker:
         duties, names = self._duties, await self._duties.names()
         for name in names:
             await self._store.work.subscribe(name, prefix=self._prefix)
+
+        def details() -> Json:
+            counts = {"done": self.done, "failed": self.failed}
+            return {"consumers": names, "prefix": self._prefix, **counts}
+
         duties.wake()
         poll = 1 if self._store.backend.name == "postgresql" else 0.2
         work = asyncio.create_task(duties.drain() if once else duties.serve(poll, listen=True))
         others: list[asyncio.Task[Any]] = [asyncio.create_task(self._stop.wait())]
-        others += [] if once else [asyncio.create_task(self._report(names))]
+        others += [] if once else [asyncio.create_task(report_worker(self._store, details))]
         try:
             await asyncio.wait([work, others[0]], return_when=asyncio.FIRST_COMPLETED)
             if self._stop.is_set():
@@ -106,22 +107,6 @@ class Worker:
             for task in (work, *others):
                 task.cancel()
             await asyncio.gather(work, *others, return_exceptions=True)
-
-    async def _report(self, names: list[str]) -> None:
-        name = uuid.uuid4().hex
-
-        async def post(live_for: float) -> None:
-            details = {"process": os.getpid(), "machine": socket.gethostname(), "consumers": names}
-            details |= {"prefix": self._prefix, "done": self.done, "failed": self.failed}
-            with suppress(TranscriptError):
-                await self._store.notices.post("worker", name, details, live_for=live_for)
-
-        try:
-            while True:
-                await post(_NOTICE_LIFE)
-                await asyncio.sleep(_NOTICE_LIFE / 3)
-        finally:
-            await post(0)
 
 
 def _named(jobs: Iterable[Job] | Mapping[str, Job]) -> dict[str, Job]:

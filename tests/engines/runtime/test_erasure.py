@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from engines import Host
-from engines.runtime import slots
+from engines.runtime import notices
 from engines.testing import ScriptedModel
 from tests.support.agents import engine, run, shown, words
 from tests.support.messages import calls, reply, user
@@ -71,7 +71,7 @@ async def test_renewing_a_quarantine_does_not_post_its_reason_again(store, monke
     async def assemble(self, params):
         raise ValueError(params.prompt)
 
-    monkeypatch.setattr(slots, "_NOTICE_LIFE", 0.03)
+    monkeypatch.setattr(notices, "_QUARANTINE_LIFE", 0.03)
     async with Host(store, engine(assemble=assemble)) as host:
         await run(host, "k", SECRET, ScriptedModel("ok"))
         assert "transcript_notices" in await holders(store)

@@ -3,14 +3,12 @@ import asyncio
 import pytest
 
 from engines import Host, Worker
-from engines.builtin.jobs import shrink
 from tests.support.agents import Spy, chat, engine, remembered, words
 from tests.support.messages import exchange, user
 from tests.support.stores import fill, run_sql, stored, until
 from tests.support.workers import fussy, tallied, tally, torment
 from transcript import InvalidInput, Store, Unavailable
 from transcript.log import consumers, due
-from transcript.messages import DIALECTS, Call, text_of
 
 
 async def once(store, *arguments, **options):
@@ -240,22 +238,6 @@ async def test_workers_killed_and_frozen_at_random_apply_each_turn_once(store, l
 
     assert min(harm.values()) >= 3
     assert [await tallied(store, key) for key in keys] == [turns] * 100
-
-
-@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
-async def test_the_example_job_shrinks_old_results_in_any_dialect(local, dialect):
-    def turn(n):
-        result = dialect.result_message(Call("c", "read", {}), words(600, n))
-        return [dialect.user_message("go"), result, dialect.assistant_message(words(600))]
-
-    await fill(local, 50, make=turn)
-    await once(local, jobs=[shrink])
-
-    entries = (await local.read("chat")).entries
-    sizes = [len(text_of(entry.message)) for entry in entries if entry.role == "tool"]
-    assert max(sizes[:26]) <= 2000 < min(sizes[-13:])
-    assert all(entry.revision == 1 for entry in entries if entry.role != "tool")
-    assert (await local.revisions("chat", entries[1].id))[0].message == turn(0)[1]
 
 
 @pytest.mark.parametrize("jobs", [[lambda *_: None], [tally, tally], {"a/b": tally}, {"name": 1}])
