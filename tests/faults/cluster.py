@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import socket
-from collections import Counter
 from contextlib import suppress
 from functools import partial
 from multiprocessing.sharedctypes import RawArray
@@ -55,7 +54,6 @@ class Cluster:
         self.pids = {}  # by name
         self.working = set()  # the names whose present process has done some of its work
         self._lanes = RawArray("q", hosts)
-        self._lives = Counter()
         self._keepers = []
         self._running = False
 
@@ -130,10 +128,10 @@ class Cluster:
 
     async def _keep(self, name):
         while self._running:
-            self._lives[name] += 1
+            self.history.lives[name] += 1
             part = actors.Part(
                 name,
-                f"{SEED}/{name}/{self._lives[name]}",
+                f"{SEED}/{name}/{self.history.lives[name]}",
                 self.location,
                 self.setup,
                 self.lease,

@@ -53,6 +53,7 @@ class History:
         self.records = defaultdict(list)  # by kind: the writer's name, then its facts
         self.acknowledged = set()  # of (conversation, advancement key)
         self.cursors = defaultdict(dict)  # by reader, then conversation
+        self.lives = Counter()  # by name; each has a seed of its own, so no key comes twice
         self.counts = Counter()
 
     def add(self, name, kind, *facts):
