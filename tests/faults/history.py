@@ -69,7 +69,7 @@ class History:
         frozen = History()
         frozen.records.update({kind: each.copy() for kind, each in self.records.items()})
         frozen.acknowledged, frozen.counts = self.acknowledged.copy(), self.counts.copy()
-        frozen.cursors = copy.deepcopy(self.cursors)
+        frozen.cursors, frozen.lives = copy.deepcopy(self.cursors), self.lives.copy()
         return frozen
 
     def __str__(self):
