@@ -40,7 +40,7 @@ async def test_long_pages_hold_what_short_ones_do(store, history, newest_first, 
     assert await pages(2600) == [short]
 
     monkeypatch.setattr(limits, "PAGE_BYTES", 60_000)  # so that more bodies come on their own
-    assert await pages(2600) == [short]
+    assert [entry for page in await pages(2600) for entry in page] == short
 
 
 async def test_a_long_window_is_the_same_cold_and_warm_and_shares_nothing(store, history):

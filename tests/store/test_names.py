@@ -1,5 +1,5 @@
 import transcript
-from tests.support.names import undescribed
+from tests.support.names import is_error, undescribed
 from transcript import Store, errors, exchange, messages
 
 
@@ -18,5 +18,5 @@ async def test_the_parts_of_a_store_have_docstrings_too(sqlite_path):
 
 
 def test_every_error_can_be_imported_from_the_package():
-    names = {name for name, kind in vars(errors).items() if isinstance(kind, type)}
+    names = {name for name, kind in vars(errors).items() if is_error(kind)}
     assert names <= set(transcript.__all__)

@@ -3,6 +3,7 @@ import json
 import pickle
 
 from tests.support.messages import user
+from tests.support.names import is_error
 from tests.support.stores import fill
 from transcript import Replacement, SessionTarget, TranscriptError, errors
 
@@ -35,7 +36,7 @@ async def test_every_result_pickles_and_turns_into_json(store):
 
 
 def test_every_error_pickles_and_says_whether_a_retry_can_help():
-    kinds = [kind for kind in vars(errors).values() if isinstance(kind, type)]
+    kinds = [kind for kind in vars(errors).values() if is_error(kind)]
     for kind in kinds:
         own = inspect.isfunction(kind.__init__)
         error = kind(*(list(inspect.signature(kind).parameters) if own else ["why"]))

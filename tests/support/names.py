@@ -24,3 +24,7 @@ def undescribed(values):
 def _written(value):
     """Dataclasses and named tuples get a docstring of their signature, which tells nothing."""
     return bool(value.__doc__) and not value.__doc__.startswith(f"{value.__name__}(")
+
+
+def is_error(value):
+    return isinstance(value, type) and issubclass(value, Exception)

@@ -12,20 +12,21 @@ from transcript.db.records import Appended, NewTurn
 
 _ROWS = 64  # to a statement; its parameters stay under the 999 of older builds
 
+# Parameters have no numbers, since Python 3.12.0 to 3.12.3 warn of those on every statement.
 _FREE = """
 SELECT id, head_seq, session_id FROM transcript_conversations c
-WHERE session_key = ?1 AND changed
-  AND session_id = coalesce(?3, session_id) AND last_key = coalesce(?4, last_key)
+WHERE session_key = ? AND changed
+  AND session_id = coalesce(?, session_id) AND last_key = coalesce(?, last_key)
   AND NOT EXISTS (SELECT 1 FROM transcript_turns
-                  WHERE conversation_id = c.id AND advancement_key = ?2)
+                  WHERE conversation_id = c.id AND advancement_key = ?)
   AND NOT EXISTS (SELECT 1 FROM transcript_drafts
-                  WHERE conversation_id = c.id AND advancement_key = ?2)
+                  WHERE conversation_id = c.id AND advancement_key = ?)
 """
 _MOVE = """
 UPDATE transcript_conversations
-SET head_seq = head_seq + ?1, messages = messages + ?1, turns = turns + 1,
-    head_nonce = ?2, last_key = ?3, updated_at = ?4
-WHERE id = ?5
+SET head_seq = head_seq + ?, messages = messages + ?, turns = turns + 1,
+    head_nonce = ?, last_key = ?, updated_at = ?
+WHERE id = ?
 """
 # OR FAIL spares a statement its own journal. Any error rolls back the whole transaction anyway.
 _TURNS = (
@@ -55,14 +56,14 @@ class Appends:
         if turn.session_key in self._moves:
             self.flush()
         key, nonce, records = turn.advancement_key, turn.nonce, turn.records
-        asked = (turn.session_key, key, turn.session_id, turn.after_key)
+        asked = (turn.session_key, turn.session_id, turn.after_key, key, key)
         free = self._driver.execute(_FREE, asked).fetchone()
         if free is None:
             return None
         conversation, seq, session_id = free
-        at = records[-1].created_at
-        self._moves[turn.session_key] = (len(records), nonce, key, at, conversation)
-        self._turns += (conversation, key, seq + 1, seq + len(records), turn.metadata)
+        count, at = len(records), records[-1].created_at
+        self._moves[turn.session_key] = (count, count, nonce, key, at, conversation)
+        self._turns += (conversation, key, seq + 1, seq + count, turn.metadata)
         for record in records:
             seq += 1
             self._entries += (conversation, seq, nonce, key, *record)
