@@ -86,7 +86,7 @@ class Pipe:
 
     async def send(self, line, meddle=lambda answer: b""):
         """Returns the answers. What `meddle` makes of a page is sent just ahead of the page."""
-        ping, answers, pinged = next(self.ids), [], False
+        ping, answers, pinged = 7919 * next(self.ids), [], False  # far from any damaged id
         last = dumped({"id": ping, "method": "ping", "params": {}})
         self.reader.feed_data(line + b"\n" + last + b"\n")
         while not pinged or self.running or not self.sent.empty():
