@@ -9,5 +9,5 @@ Nothing here waits or knows a backend. Begin with `turns.commit`, which is the w
 - Consumers: `consumers`, `due`, `state`, `derived`, `notices`.
 - Search: `indexing`, `shares`, `ranking`, `search`.
 - Removal: `deletion`, `retention` and `sizes`, `erasure` and `cells`, `scopes`.
-- Checks: `verify`, `index_check`.
+- Checks and figures: `verify`, `index_check`, `stats`.
 """

@@ -17,6 +17,11 @@ class Scope(NamedTuple):
     session_key: str | None
     prefix: str
 
+    @property
+    def inside(self) -> ColumnElement[bool]:
+        key = _c.session_key
+        return under(key, self.prefix) if self.session_key is None else key == self.session_key
+
 
 EVERYWHERE = Scope(None, "")
 
@@ -33,10 +38,8 @@ _members = select(*_c[Member._fields])
 
 def page(connection: Connection, scope: Scope, after: str = "") -> list[Member]:
     """The next conversations of a scope, by key. One that has only a draft counts."""
-    session_key, prefix = scope
-    inside = under(_c.session_key, prefix) if session_key is None else _c.session_key == session_key
-    rows = _members.where(inside, _c.session_key > after).order_by(_c.session_key).limit(_PAGE)
-    return [Member(*row) for row in connection.execute(rows)]
+    rows = _members.where(scope.inside, _c.session_key > after).order_by(_c.session_key)
+    return [Member(*row) for row in connection.execute(rows.limit(_PAGE))]
 
 
 def forks(connection: Connection, parent: Member) -> list[Member]:

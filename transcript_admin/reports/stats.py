@@ -1,105 +1,16 @@
-"""What a store holds, and what its model calls have used."""
-
-from dataclasses import dataclass
-from typing import Any
-
-from sqlalchemy import ColumnElement, Connection, func, literal_column, select
+"""The sizes and usage of one conversation, or of all under a prefix."""
 
 from transcript import Store
-from transcript.db import schema, upkeep
-from transcript.db.expressions import under
-from transcript.log import inputs, sizes
-from transcript.models import Model, to_datetime
+from transcript.log import inputs
+from transcript.log.scopes import Scope
+from transcript.log.stats import Stats, measure
 from transcript_admin.reports.entries import require
-
-_DAY = 86_400_000_000  # microseconds
-_LARGEST = 5
-_PAGE = 1_000
-
-_v, _c = schema.conversations.c, schema.calls.c
-
-
-@dataclass(slots=True)
-class Usage(Model):
-    """The calls of one model, or of one day in UTC.
-
-    `counted_tokens` is the hosts' own count of their requests. The others are the providers'.
-    """
-
-    name: str | None
-    calls: int
-    failed: int
-    counted_tokens: int
-    input_tokens: int
-    output_tokens: int
-    cache_read_tokens: int
-    cache_write_tokens: int
-
-
-@dataclass(slots=True)
-class Large(Model):
-    session_key: str
-    size: int
-
-
-@dataclass(slots=True)
-class Stats(Model):
-    """`sizes` are bytes of text, by kind. `database_size` is of the whole store on disk."""
-
-    conversations: int
-    turns: int
-    messages: int
-    entries: int
-    sizes: dict[str, int]
-    database_size: int
-    largest: list[Large]
-    by_model: list[Usage]
-    by_day: list[Usage]
-    window_tokens: int | None = None  # of the live session, for one conversation
 
 
 async def stats(store: Store, key: str | None = None, *, prefix: str = "") -> Stats:
-    """It reads every row in its scope."""
     if key is None:
-        inputs.key(prefix, "prefix", may_be_empty=True)
-        return await store.backend.read(_stats, under(_v.session_key, prefix))
+        return await store.backend.read(measure, Scope(None, inputs.prefix(prefix)))
     await require(store, key)
-    found = await store.backend.read(_stats, _v.session_key == key)
+    found = await store.backend.read(measure, Scope(key, ""))
     found.window_tokens = await (await store.window(key)).count()
     return found
-
-
-def _stats(connection: Connection, inside: ColumnElement[bool]) -> Stats:
-    day = _c.started_at // literal_column(str(_DAY), _c.started_at.type)
-    by_day = _usage(connection, inside, day)
-    for usage in by_day:
-        usage.name = f"{to_datetime(int(usage.name or 0) * _DAY):%F}"
-    by_model = sorted(_usage(connection, inside, _c.model), key=lambda usage: -usage.calls)
-    empty = dict.fromkeys(sizes.PARTS, 0)
-    found = Stats(0, 0, 0, 0, empty, upkeep.size(connection), [], by_model, by_day)
-    rows = select(*_v["session_key", "turns", "messages", "head_seq"], *sizes.PARTS.values())
-    rows, key = rows.where(inside).order_by(_v.session_key).limit(_PAGE), ""
-    while page := connection.execute(rows.where(_v.session_key > key)).all():
-        for key, turns, messages, entries, *parts in page:
-            found.conversations += 1
-            found.turns += turns
-            found.messages += messages
-            found.entries += entries
-            for name, size in zip(sizes.PARTS, parts, strict=True):
-                found.sizes[name] += size
-            found.largest.append(Large(key, sum(parts)))
-        found.largest = sorted(found.largest, key=lambda each: -each.size)[:_LARGEST]
-    return found
-
-
-def _usage(connection: Connection, inside: ColumnElement[bool], by: Any) -> list[Usage]:
-    counts = (_c.tokens, *_c[tuple(Usage.__dataclass_fields__)[4:]])
-    rows = (
-        select(by, func.count(), func.count(_c.error), *map(func.sum, counts))
-        .join_from(schema.conversations, schema.calls, _c.conversation_id == _v.id)
-        .where(inside)
-    )
-    return [
-        Usage(name, *(int(count or 0) for count in totals))
-        for name, *totals in connection.execute(rows.group_by(by).order_by(by))
-    ]
