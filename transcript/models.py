@@ -318,7 +318,7 @@ class Consumer(Model):
 
     @property
     def state(self) -> str:
-        """ "parked", "running", "backing off", "due" or "idle": the first that holds."""
+        """The first of "parked", "running", "backing off", "due" and "idle" that holds."""
         states = (
             ("parked", self.parked),
             ("running", self.running),

@@ -20,6 +20,7 @@ from transcript import Attempt, CommitResult, InvalidInput, LeaseLost, Message
 from transcript.messages import Call, Reply, dialect_of, links_of, pair, read_reply, tool_name
 from transcript.messages.codec import decode, plain
 from transcript.messages.parts import Extra
+from transcript.store.attempts import add_with
 from transcript.store.calls import OpenCall
 from transcript.store.leases import let_go
 
@@ -228,7 +229,7 @@ class Turn:
         started = call and call.done() and not call.cancelled() and not call.exception()
         ending = self._ending(call.result(), reply) if call and started else None
         try:
-            await self._attempt.add(reply.messages, also=ending)
+            await add_with(self._attempt, reply.messages, ending)
             call = None if ending else call
         finally:  # a call that did not end with its reply ends alone
             await self._end(call, reply)

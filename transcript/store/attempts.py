@@ -20,6 +20,8 @@ from transcript.models import CommitResult, Draft, Message
 from transcript.store.commits import commit, new_turn
 from transcript.store.leases import LEASE, Leases, renewing
 
+Also = Callable[[Connection], None] | None
+
 
 class Attempt:
     """One try at a turn. Once another takes the draft over, its writes raise `LeaseLost`.
@@ -55,24 +57,16 @@ class Attempt:
         return [decode(record.body) for record in self._turn.records]
 
     async def add(
-        self,
-        messages: Iterable[Any],
-        *,
-        position: int | None = None,
-        pinned: Collection[int] = (),
-        also: Callable[[Connection], None] | None = None,
+        self, messages: Iterable[Any], *, position: int | None = None, pinned: Collection[int] = ()
     ) -> None:
-        """Store a step durably, by default at the end. The same step there again is a no-op.
+        """Store a step durably, by default at the end. The same step there again is a no-op."""
+        await self._carry(inputs.records(messages, pinned), position, None)
 
-        `also` is an operation that shares its transaction.
-        """
-        step = inputs.records(messages, pinned)
+    async def _carry(self, step: list[Record], position: int | None, also: Also) -> None:
         # Cancelling the caller must not leave a step stored that this attempt does not know of.
         await self._backend.carry(weight(step), partial(self._add, step, position, also))
 
-    async def _add(
-        self, step: list[Record], position: int | None, also: Callable[[Connection], None] | None
-    ) -> None:
+    async def _add(self, step: list[Record], position: int | None, also: Also) -> None:
         def add(connection: Connection, start: int) -> None:
             drafts.add(connection, self._turn, self._claim, start, step)
             if also:
@@ -132,6 +126,11 @@ class Attempt:
         if self.result is not None:
             raise turns.lease_lost(self._turn)
         return self._turn
+
+
+async def add_with(attempt: Attempt, messages: Iterable[Any], also: Also) -> None:
+    """Add a step and run `also` in one transaction, so that a reply and its call share a sync."""
+    await attempt._carry(inputs.records(messages), None, also)
 
 
 def _check_size(records: list[Record]) -> None:
