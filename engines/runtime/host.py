@@ -24,7 +24,7 @@ from engines.runtime.background import Background
 from engines.runtime.compaction import CompactOutcome, compact_on_request
 from engines.runtime.duties import Duties
 from engines.runtime.scope import Runtime, Scope
-from engines.runtime.settings import Overrides, Settings, one_of
+from engines.runtime.settings import Overrides, Settings
 from engines.runtime.slots import EngineStatus, Slots
 from engines.runtime.turn import Turn, running
 from transcript import Attempt, DraftBusy, InvalidInput, Store, StoreClosed, Subagent
@@ -81,6 +81,7 @@ class Host:
         ):
             if given is not None and not isinstance(given, kind):
                 raise InvalidInput(f"{name} is {type(given).__name__}. Pass {kind.__name__}(...).")
+        inputs.choice(if_unsupported, "if_unsupported", get_args(IfUnsupported))
         if unknown := set(capabilities) - CAPABILITIES:
             known = ", ".join(sorted(CAPABILITIES))
             raise InvalidInput(f"There is no capability {min(unknown)!r}. There are: {known}.")
@@ -95,7 +96,7 @@ class Host:
             plugins.memory(memory),
             capabilities=frozenset(capabilities),
             strict=strict,
-            degrade=one_of(if_unsupported, "if_unsupported", get_args(IfUnsupported)) == "degrade",
+            degrade=if_unsupported == "degrade",
             timeout=inputs.seconds(engine_timeout, "engine_timeout"),
         )
         self.store = store
@@ -320,7 +321,7 @@ class Host:
             yield turn
 
     async def _claim(self, claim: Claim, if_busy: IfBusy) -> Attempt:
-        one_of(if_busy, "if_busy", get_args(IfBusy))
+        inputs.choice(if_busy, "if_busy", get_args(IfBusy))
         deadline, pause = time.monotonic() + self._busy_timeout, 0.005
         while True:
             try:

@@ -6,7 +6,7 @@ from typing import Any, TypedDict, get_args
 
 from engines.contract import CitationsMode
 from transcript import InvalidInput, limits
-from transcript.log.inputs import listed, number
+from transcript.log.inputs import choice, listed, number
 from transcript.messages import DIALECTS, Dialect
 from transcript.messages.codec import plain
 from transcript.models import Json
@@ -68,7 +68,7 @@ class Settings:
             elif name == "dialect":
                 values[name] = _dialect(value)
             elif name == "citations_mode":
-                one_of(value, name, get_args(CitationsMode))
+                choice(value, name, get_args(CitationsMode))
             elif name in ("system_prompt", "model"):
                 if not isinstance(value, str):
                     raise InvalidInput(f"{name} is {type(value).__name__}. Pass text.")
@@ -81,12 +81,6 @@ class Settings:
                 f"context_window={settings.context_window}. Lower the one or raise the other."
             )
         return settings
-
-
-def one_of(value: str, name: str, choices: Sequence[str]) -> str:
-    if value not in choices:
-        raise InvalidInput(f"{name} is {value!r}. Pass one of {', '.join(map(repr, choices))}.")
-    return value
 
 
 def _dialect(value: object) -> Dialect:

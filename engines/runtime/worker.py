@@ -41,7 +41,7 @@ class Worker:
             runtime,
             self._host._settings,
             jobs=_named(jobs),
-            prefix=inputs.key(prefix, "prefix", may_be_empty=True),
+            prefix=inputs.prefix(prefix),
             concurrency=inputs.number(concurrency, "concurrency", 1, 1000),
         )
         runtime.defer = lambda *_: self._duties.wake()  # it is due, and keeps its turn
