@@ -257,10 +257,8 @@ def _parts(message: Message) -> Iterator[tuple[str, str]]:
     role = dialect.role(message)
     for result in dialect.results(message):
         yield "error" if result.is_error else "result", clip(result.text, _TOOL_CHARS) or "[empty]"
-    said = clip(dialect.spoken(message).strip(), _SAID_CHARS) + "[image]" * len(
-        dialect.images(message)
-    )
-    yield "result" if role == "tool" else role, said
+    said = clip(dialect.spoken(message).strip(), _SAID_CHARS)
+    yield "result" if role == "tool" else role, said + "[image]" * len(dialect.images(message))
     for call in dialect.calls(message):
         yield "call", f"{call.name} {clip(as_text(call.arguments), _TOOL_CHARS)}"
 

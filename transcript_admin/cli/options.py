@@ -1,4 +1,4 @@
-"""Options that several commands take. `--db`, `--json` and `--config` may precede the command."""
+"""Options that several commands take. `--db` and `--json` may precede the command."""
 
 import os
 from collections.abc import Callable
