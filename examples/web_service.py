@@ -2,7 +2,7 @@
 
     TRANSCRIPT_DB=postgresql://... uvicorn examples.web_service:app
     curl -N localhost:8000/chats/7/messages -H 'Idempotency-Key: a1' --json '{"text": "refund"}'
-    curl -N localhost:8000/chats/7/approval -H 'Idempotency-Key: a1' --json '{"approved": true}'
+    curl -N localhost:8000/chats/7/approval -H 'Idempotency-Key: a1' --json '{"call_0": true}'
 
 A real service would check that the caller owns the chat.
 """
@@ -48,13 +48,13 @@ async def model(context: Context) -> AsyncIterator[str | Message]:
 
 
 async def events(
-    begin: AbstractAsyncContextManager[Turn], approved: bool | None
+    begin: AbstractAsyncContextManager[Turn], approved: dict[str, bool]
 ) -> AsyncGenerator[Event]:
     async with begin as turn:
         yield {"started": turn.advancement_key}
-        if approved is not None:
-            for call in turn.pending_calls:
-                await turn.add_result(call, "refunded" if approved else "refused")
+        for call in turn.pending_calls:
+            if call.id in approved:  # by id, or a retry could approve the model's next call
+                await turn.add_result(call, "refunded" if approved[call.id] else "refused")
         while not turn.done and not turn.pending_calls:
             async for piece in model(await turn.assemble()):
                 if isinstance(piece, str):
@@ -85,7 +85,7 @@ class Stream(StreamingResponse):
             await super().__call__(*arguments)
 
 
-async def stream(begin: AbstractAsyncContextManager[Turn], approved: bool | None = None) -> Stream:
+async def stream(begin: AbstractAsyncContextManager[Turn], approved: dict[str, bool]) -> Stream:
     source = events(begin, approved)
     return Stream(await anext(source), source)  # so that a refusal is a status, not a broken stream
 
@@ -94,13 +94,11 @@ async def stream(begin: AbstractAsyncContextManager[Turn], approved: bool | None
 async def send(
     request: Request, chat: str, key: Key, text: Annotated[str, Body(embed=True)]
 ) -> Stream:
-    return await stream(request.state.host.turn(chat, text, advancement_key=key))
+    return await stream(request.state.host.turn(chat, text, advancement_key=key), {})
 
 
 @app.post("/chats/{chat}/approval")
-async def approve(
-    request: Request, chat: str, key: Key, approved: Annotated[bool, Body(embed=True)]
-) -> Stream:
+async def approve(request: Request, chat: str, key: Key, approved: dict[str, bool]) -> Stream:
     return await stream(request.state.host.resume(chat, advancement_key=key), approved)
 
 

@@ -157,9 +157,10 @@ async def test_two_replicas_share_retries_approvals_and_a_client_that_disconnect
 
         [call] = (await post(one, "messages", "b", text="refund"))[-1]["needs_approval"]
         assert call["arguments"] == {"amount": 20}
+        assert (await post(two, "approval", "b", another=True))[-1] == {"needs_approval": [call]}
         for status in ("committed", "duplicate"):
-            assert (await post(two, "approval", "b", approved=True))[-1]["status"] == status
-        assert await post(one, "approval", "unknown", approved=True) == 404
+            assert (await post(two, "approval", "b", call_0=True))[-1]["status"] == status
+        assert await post(one, "approval", "unknown", call_0=True) == 404
 
         long = " ".join(["word"] * 40)
         request = {"json": {"text": long}, "headers": {"Idempotency-Key": "c"}}
