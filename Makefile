@@ -2,7 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c requirements.lock
-PARALLEL := --numprocesses=auto --maxprocesses=8 --dist=worksteal
+# One more than the cores, since tests also wait for servers and leases.
+PARALLEL := --numprocesses=$$(($$(getconf _NPROCESSORS_ONLN) + 1)) --maxprocesses=8 --dist=worksteal
 
 # Tests start hundreds of processes, and each would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -15,7 +16,7 @@ demo: .venv/has-base
 test: lint
 	$(BIN)/pytest $(PARALLEL) -m "not slow" $(ARGS)
 
-# The browser, the embedding model, the examples, the manual's code, large stores, real transcripts.
+# The browser, models and SDKs, the examples, the manual's code, long histories, real transcripts.
 test-slow: .venv/has-dev
 	$(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
 

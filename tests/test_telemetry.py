@@ -2,7 +2,11 @@
 
 import json
 
+import pytest
+
 from tests.test_examples import python
+
+pytestmark = pytest.mark.slow
 
 WORK = """
 import asyncio, contextlib, logging, sys

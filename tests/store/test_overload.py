@@ -63,6 +63,7 @@ OUTLIVING = ["turn", "metadata", "admission", "step"]  # PostgreSQL drops others
 
 
 @pytest.mark.parametrize("kind", [*OUTLIVING, "note", "rewrite", "summary", "state", "call"])
+@pytest.mark.slow
 async def test_large_writes_count_for_as_long_as_they_wait(store, location, monkeypatch, kind):
     monkeypatch.setattr(limits, "WAITING_BYTES", ROOM)
     entry = (await fill(store, 1))[1]

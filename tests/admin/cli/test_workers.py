@@ -5,9 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.messages import user
 from tests.support.stores import fill
 from tests.support.workers import tallied
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[3]
 

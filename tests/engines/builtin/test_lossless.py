@@ -12,6 +12,8 @@ from tests.support.stores import fill
 from transcript import Replacement
 from transcript.messages import count_text
 
+pytestmark = pytest.mark.slow
+
 
 class TestConformance(EngineConformance):
     engine = "lossless"

@@ -8,6 +8,8 @@ from tests.support.providers import SERVED, Provider, Say
 from transcript import InvalidMessage
 from transcript.messages import DIALECTS, dialect_of, text_of
 
+pytestmark = pytest.mark.slow
+
 each_provider = pytest.mark.parametrize("dialect", SERVED)
 streamed_or_not = pytest.mark.parametrize("stream", [False, True])
 
