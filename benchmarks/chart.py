@@ -28,7 +28,12 @@ def draw(run: Path, picture: Path) -> None:
         places = [names.index(name) + offset for name in found]
         lengths = [ratio - 1 for ratio in found.values()]
         bars = axes.barh(places, lengths, 0.38, left=1, color=colour, label=label)
-        axes.bar_label(bars, [f"{ratio:.2g}x" for ratio in found.values()], padding=3, size=8)
+        axes.bar_label(
+            bars,
+            [f"{ratio:.{0 if ratio >= 10 else 1}f}x" for ratio in found.values()],
+            padding=3,
+            size=8,
+        )
     axes.set_xscale("log")
     axes.set_xticks(_TICKS, [f"{tick:g}x" for tick in _TICKS])
     axes.set_xticks([], minor=True)
