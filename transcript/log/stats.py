@@ -6,6 +6,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, func, literal_column, select
 
 from transcript.db import schema, upkeep
+from transcript.db.paging import Paged
 from transcript.log import sizes
 from transcript.log.scopes import Scope
 from transcript.models import Model, to_datetime
@@ -67,17 +68,15 @@ def measure(connection: Connection, scope: Scope) -> Stats:
     empty = dict.fromkeys(sizes.PARTS, 0)
     found = Stats(0, 0, 0, 0, empty, upkeep.size(connection), [], by_model, by_day)
     rows = select(*_v["session_key", "turns", "messages", "head_seq"], *sizes.PARTS.values())
-    rows, key = rows.where(inside).order_by(_v.session_key).limit(_PAGE), ""
-    while page := connection.execute(rows.where(_v.session_key > key)).all():
-        for key, turns, messages, entries, *parts in page:
-            found.conversations += 1
-            found.turns += turns
-            found.messages += messages
-            found.entries += entries
-            for name, size in zip(sizes.PARTS, parts, strict=True):
-                found.sizes[name] += size
-            found.largest.append(Large(key, sum(parts)))
-        found.largest = sorted(found.largest, key=lambda each: -each.size)[:_LARGEST]
+    for key, turns, messages, entries, *parts in Paged(rows.where(inside), _PAGE).rows(connection):
+        found.conversations += 1
+        found.turns += turns
+        found.messages += messages
+        found.entries += entries
+        for name, size in zip(sizes.PARTS, parts, strict=True):
+            found.sizes[name] += size
+        largest = [*found.largest, Large(key, sum(parts))]
+        found.largest = sorted(largest, key=lambda each: -each.size)[:_LARGEST]
     return found
 
 
