@@ -70,14 +70,20 @@ def copier(value: Any) -> Callable[[], Any]:
     nested = [(place, copier(item)) for place, item in members if type(item) in (dict, list)]
     if not nested:
         return shallow
+    only, copy_only = nested[0]
 
-    def deep() -> Any:
+    def with_one() -> Any:  # the usual shape, in half the time of the loop
+        fresh = shallow()
+        fresh[only] = copy_only()
+        return fresh
+
+    def with_all() -> Any:
         fresh = shallow()
         for place, copy in nested:
             fresh[place] = copy()
         return fresh
 
-    return deep
+    return with_one if len(nested) == 1 else with_all
 
 
 def _left(container: Any, levels: int, room: int) -> int:

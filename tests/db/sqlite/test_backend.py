@@ -1,6 +1,7 @@
 import asyncio
 import os
 import sqlite3
+import subprocess
 import time
 import traceback
 from contextlib import closing, contextmanager
@@ -13,6 +14,7 @@ from tests.support.messages import exchange, user
 from tests.support.stores import fill, run_sql, stored
 from transcript import Busy, Store, StoreClosed, Unavailable
 from transcript.db.sqlite import wal
+from transcript.db.sqlite.thread import Thread
 from transcript.db.sqlite.write_lock import WriteLock
 
 forks = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
@@ -208,13 +210,49 @@ async def test_the_wal_stays_small_while_reads_overlap_without_a_gap(store, loca
     assert max(sizes) < 10 << 20
 
 
+async def test_a_wal_grown_ahead_of_its_commits_gives_them_all_back_after_a_crash(
+    store, location, tmp_path
+):
+    sizes = []
+    for n in range(40):
+        await fill(store, 1, start=n)
+        sizes.append(Path(f"{location}-wal").stat().st_size)
+    # By another process, since closing a descriptor of the file here would drop our locks.
+    for suffix in ("", "-wal"):
+        subprocess.run(["cp", f"{location}{suffix}", tmp_path / f"crashed{suffix}"], check=True)
+
+    assert sizes[0] < wal.CYCLE_BYTES and set(sizes[20:]) == {wal.CYCLE_BYTES}
+    async with Store.open(tmp_path / "crashed") as recovered:
+        assert (await recovered.conversation("chat")).turns == 40
+        assert (await recovered.verify()).problems == []
+
+
+async def test_writers_that_were_answered_together_share_their_next_sync(store, monkeypatch):
+    batches, transact = [], Thread._transact
+
+    async def write(key):
+        for n in range(10):
+            await store.commit_turn(key, [user("hi")], advancement_key=str(n))
+            time.sleep(0.001)  # lets the writer's thread run, as any system call may
+
+    def counting(thread, batch):
+        batches.append(len(batch))
+        return transact(thread, batch)
+
+    monkeypatch.setattr(Thread, "_transact", counting)
+    await asyncio.gather(*(write(f"chat-{n}") for n in range(16)))
+
+    assert sum(batches) == 160 and len(batches) < 40
+
+
 async def test_a_reader_that_never_ends_holds_writers_up_only_as_the_wal_doubles(
     store, location, monkeypatch
 ):
-    waits, empty = [], wal._empty
+    waits, empty = [], wal.empty
     monkeypatch.setattr(wal, "KEPT_BYTES", 1 << 19)
     monkeypatch.setattr(wal, "_LOOK_EVERY", 0)
-    monkeypatch.setattr(wal, "_empty", lambda driver, _: waits.append(empty(driver, 0)))
+    monkeypatch.setattr(wal, "_RESERVE_AFTER", 0)
+    monkeypatch.setattr(wal, "empty", lambda driver, _: waits.append(empty(driver, 0)))
     await fill(store, 1)
 
     with closing(sqlite3.connect(location, isolation_level=None)) as theirs:

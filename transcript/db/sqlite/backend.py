@@ -32,8 +32,11 @@ class SQLite(Backend):
         super().__init__(path, read_only=read_only, timeout=timeout)
         self.path = Path(path)
         self._reads: SimpleQueue[Job | None] = SimpleQueue()
+        # A read with no other beside it always goes to one thread, whose caches then stay warm.
+        self._lone_reads: SimpleQueue[Job | None] = SimpleQueue()
         self._writes: SimpleQueue[Job | None] = SimpleQueue()
         self._threads: list[Thread] = []
+        self._gathering: list[Job] | None = None  # writes that are to reach the writer together
         self._unanswered = 0  # writes
         self._asked_at = 0.0  # when that last rose from none
         self._watching: asyncio.TimerHandle | None = None
@@ -53,7 +56,8 @@ class SQLite(Backend):
         new = partial(Thread, self.path, self.read_only, self.timeout)
         soon: Callable[..., object] = self._loop.call_soon_threadsafe
         answer = partial(soon, self._answer_reads)
-        self._threads = [new(self._reads, answer, None) for _ in range(_READERS)]
+        queues = [self._lone_reads] + [self._reads] * _READERS
+        self._threads = [new(queue, answer, None) for queue in queues]
         if not self.read_only:
             lock = WriteLock(self.path)
             self._threads.append(new(self._writes, partial(soon, self._answer_writes), lock))
@@ -66,7 +70,8 @@ class SQLite(Backend):
         self.check(writing=False)
         self.reading.enter()
         future: asyncio.Future[T] = self._loop.create_future()
-        self._reads.put(Job(future, operation, args, "BEGIN" if snapshot else None))
+        queue = self._lone_reads if self.reading.operations == 1 else self._reads
+        queue.put(Job(future, operation, args, "BEGIN" if snapshot else None))
         return await future
 
     async def write(
@@ -99,7 +104,11 @@ class SQLite(Backend):
         self.check(writing=True)
         self.writing.enter(size)
         future = self._loop.create_future()
-        self._writes.put(Job(future, operation, args, begin, turn, size))
+        job = Job(future, operation, args, begin, turn, size)
+        if self._gathering is None:
+            self._writes.put(job)
+        else:
+            self._gathering.append(job)
         if not self._unanswered:
             self._asked_at = time.monotonic()
         self._unanswered += 1
@@ -113,6 +122,16 @@ class SQLite(Backend):
     def _answer_writes(self, outcomes: list[Outcome]) -> None:
         self._unanswered -= len(outcomes)
         _answer(outcomes, self.writing)
+        # These callers run next, and many write again. A writer that set off with the first of
+        # them would spend a sync on it, and fight the rest for the GIL.
+        if len(outcomes) > 1 and self._gathering is None:
+            self._gathering = []
+            self._loop.call_soon(self._hand_over, self._gathering)
+
+    def _hand_over(self, jobs: list[Job]) -> None:
+        self._gathering = None
+        for job in jobs:
+            self._writes.put(job)
 
     def _watch(self) -> None:
         """The writer cannot stop waiting for the lock, so its jobs are taken from it and failed."""
@@ -132,8 +151,8 @@ class SQLite(Backend):
             await asyncio.sleep(0.001)
         if self._watching is not None:
             self._watching.cancel()
-        self._reads.put(None)
-        self._writes.put(None)
+        for queue in (self._lone_reads, self._reads, self._writes):
+            queue.put(None)
         await asyncio.to_thread(self._stop)
 
     def _stop(self) -> None:

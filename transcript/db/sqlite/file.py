@@ -25,6 +25,7 @@ from transcript.errors import (
 
 APPLICATION_ID = 0x5452_4E53  # "TRNS"
 
+_PAGE_BYTES = 2048  # a commit changes a few bytes in each of five pages, and syncs them whole
 _OLDEST = (3, 32)  # the first to allow 32,766 parameters
 _PROBES = {
     "FTS5": "CREATE VIRTUAL TABLE probe USING fts5(text)",
@@ -132,16 +133,17 @@ def connect(path: Path, *, read_only: bool, writer: bool, timeout: float) -> Dri
     try:
         if not writer:
             driver.execute("PRAGMA query_only=ON")
+            # Every commit empties a reader's cache, and a long scan is quicker through a small one.
+            driver.execute("PRAGMA cache_size=-512")
         # Any connection may be the last to close, and so the one that checkpoints.
         driver.execute("PRAGMA synchronous=FULL")
         driver.execute("PRAGMA fullfsync=ON")  # on macOS, a plain sync stops short of the disk
         if writer:
             if driver.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
-                # A commit changes a few bytes in each of five pages, and syncs them whole.
-                driver.execute("PRAGMA page_size=2048")
+                driver.execute(f"PRAGMA page_size={_PAGE_BYTES}")
                 driver.execute(f"PRAGMA application_id={APPLICATION_ID}")  # before WAL hides it
             driver.execute("PRAGMA journal_mode=WAL")
-            driver.execute("PRAGMA wal_autocheckpoint=2000")  # SQLite's usual 4 MB, in our pages
+            driver.execute(f"PRAGMA wal_autocheckpoint={wal.CYCLE_BYTES // _PAGE_BYTES}")
             driver.execute(f"PRAGMA journal_size_limit={wal.KEPT_BYTES}")
     except BaseException:
         driver.close()

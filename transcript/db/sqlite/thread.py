@@ -138,7 +138,7 @@ class Thread(threading.Thread):
         connection = self._connection or self._connect()
         driver: Any = connection.connection.dbapi_connection
         if self.lock:
-            self._wal.trim(driver)
+            self._wal.tend(driver)
         begin = batch[0].begin
         if begin:
             driver.execute(begin)
