@@ -14,7 +14,7 @@ from benchmarks.bench import Bench
 from benchmarks.survey import stores
 from benchmarks.survey.findings import Finding
 from benchmarks.survey.inputs import FACTOR, KEY, Input
-from benchmarks.survey.site import Job, Operation, Site
+from benchmarks.survey.site import Job, Operation, Site, Stage
 from benchmarks.survey.timing import Clock, Timing, measure
 from transcript import Store
 
@@ -33,13 +33,15 @@ class Survey:
 
     async def take(self, bench: Bench, made: Input) -> None:
         operations, start = self.paired_with(made), perf_counter()
-        jobs = [each.job for each in operations]
-        async with site_of(bench, made, made.size) as site:
-            small = await self._time(jobs, site, rehearse=True)
-        async with site_of(bench, made, made.size * FACTOR) as site:
-            distinct = {each.floor.name: each.floor for each in operations}
-            floors = await self._time([*distinct.values()], site)
-            large = await self._time(jobs, site)
+        small: dict[str, Timing] = {}
+        large, floors = small.copy(), small.copy()
+        for jobs in _sharing(operations, made):
+            async with site_of(bench, made, made.size) as site:
+                small |= await self._time(jobs, site, rehearse=True)
+            async with site_of(bench, made, made.size * FACTOR) as site:
+                distinct = {each.floor.name: each.floor for each in operations}
+                floors = floors or await self._time([*distinct.values()], site)
+                large |= await self._time(jobs, site)
         self.findings += [
             Finding(each, made, bench.backend, small[name], large[name], floors[each.floor.name])
             for each in operations
@@ -62,6 +64,13 @@ class Survey:
                 self.failures.append(f"{job.name} on {where}: {error!r:.300}")
                 print(self.failures[-1], file=sys.stderr)
         return timings
+
+
+def _sharing(operations: list[Operation], made: Input) -> list[list[Job]]:
+    """The jobs for each site. Bulky turns pile up, which work on a whole store would pay for."""
+    alone = [each for each in operations if made.bulky and each.whole and each.stage > Stage.READS]
+    shared = [each.job for each in operations if each not in alone]
+    return [*filter(None, [shared]), *([each.job] for each in alone)]
 
 
 @asynccontextmanager

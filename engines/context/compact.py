@@ -160,15 +160,14 @@ class Compactor:
         if window.summary is None:
             return None
         key = window.target.session_key
-        sessions = {each.session_id: each for each in await self.store.sessions(key)}
-        start = live = sessions.get(window.target.session_id)
+        start = live = await self.store.session(key, window.target.session_id)
         if start is None or live is None:
             return None
         for _ in range(_REDONE):
-            before = sessions.get(start.predecessor_id)
-            if before is None or start.metadata.get("method") != "extractive":
+            if start.predecessor_id is None or start.metadata.get("method") != "extractive":
                 break
-            if live.first_kept_seq - before.first_kept_seq > _AT_ONCE:
+            before = await self.store.session(key, start.predecessor_id)
+            if before is None or live.first_kept_seq - before.first_kept_seq > _AT_ONCE:
                 break
             start = before
         if start is live:
@@ -180,10 +179,11 @@ class Compactor:
     async def _backlog(self, window: Window, earlier: list[str]) -> list[str]:
         """Fold in the session's messages that lie before the window, with no model."""
         key = window.target.session_key
-        sessions = await self.store.sessions(key)
-        first = next(s.first_kept_seq for s in sessions if s.session_id == window.target.session_id)
+        session = await self.store.session(key, window.target.session_id)
+        if session is None:  # it was deleted, so the successor will be refused
+            return earlier
         end = window.entries[0].seq if window.entries else math.inf
-        async for messages in self._pages(key, first, end):
+        async for messages in self._pages(key, session.first_kept_seq, end):
             size = 2 * self.summary_tokens
             folded = await summarise(messages, summariser=None, max_tokens=size, earlier=earlier)
             earlier = [folded.text]

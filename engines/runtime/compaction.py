@@ -133,7 +133,7 @@ async def _adopt(
     live = scope.target.session_id
     if live != before.session_id and names <= {live}:
         return result
-    if names and names <= {each.session_id for each in await scope.store.sessions(scope.key)}:
+    if names and await scope.store.session(scope.key, *names):
         return result if live != before.session_id else refuse("names a session that has ended")
     if not made.summary:
         return refuse("names a session that this store does not have") if names else result

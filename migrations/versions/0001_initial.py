@@ -54,7 +54,7 @@ def upgrade() -> None:
         sqlite_autoincrement=True,
     )
     index("conversations_by_key", "conversations", "session_key", unique=True)
-    index("conversations_by_time", "conversations", "updated_at", "id")
+    index("conversations_by_time", "conversations", "updated_at", "id", "created_at")
     index("conversations_by_parent", "conversations", "parent_id", where="parent_id IS NOT NULL")
     index("conversations_changed", "conversations", "id", where="(changed)")
 
@@ -227,9 +227,7 @@ def upgrade() -> None:
 
     op.create_table(
         "transcript_documents",
-        part_of_key("conversation_id"),
-        part_of_key("seq"),
-        required("length", sa.SmallInteger),
+        part_of_key("posting", sa.BigInteger().with_variant(sa.Integer, "sqlite")),
         required("codes", sa.LargeBinary().with_variant(sa.ARRAY(sa.Integer), "postgresql")),
     )
     op.create_table(

@@ -20,19 +20,13 @@ from transcript import Store
 from transcript.db import schema
 from transcript.db.query import Query
 from transcript.db.sqlite import file as sqlite_file
+from transcript.log import lookups
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("soon_wide")]
 
-# Each reads in proportion to its scope. The survey reports by how much.
+# Each reads in proportion to the number of conversations. The survey reports by how much.
 GROWING = {
-    "store.conversations (until)": "No index has the time at which a conversation began.",
-    "store.search (rare word, prefix)": "Ranking needs the size of each conversation in scope.",
-    "store.search (rare word, everywhere)": "The same.",
-    "store.search (common words, everywhere)": "The same.",
-    "transcript search": "The same.",
-    "transcript search (--any)": "The same.",
-    "page / (search)": "The same.",
-    "mcp search": "The same.",
+    "store.conversations (until)": "It passes over, in the index, those begun too late.",
 }
 READS = [
     each
@@ -41,6 +35,13 @@ READS = [
     and {"long", "many"} & set(each.inputs.split())
     and not (each.whole or each.name in GROWING or "as a process" in each.name)
 ]
+
+
+@pytest.fixture
+def soon_wide(monkeypatch):
+    """So that both stores here are past the size at which a scope is sampled."""
+    monkeypatch.setattr(lookups, "_WIDE", 100)
+    monkeypatch.setattr(lookups, "_SAMPLE", 50)
 
 
 async def hot_operations(store, key):

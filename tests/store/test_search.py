@@ -11,9 +11,7 @@ from tests.support.stores import dump, fill
 from transcript import InvalidInput, Replacement, Store
 from transcript.db import search_index
 from transcript.log import ranking
-from transcript.log import search as looking
 from transcript.messages import terms
-from transcript.store import search as searching
 
 
 async def say(store, *texts, key="chat"):
@@ -194,30 +192,3 @@ async def test_a_reader_tokenises_a_backlog_once_and_a_writer_indexes_it(
 
     assert await seqs(store, "pear") == [1]
     assert (await store.consumers.get("chat", "index")).lag == 0
-
-
-async def test_among_too_many_matches_the_rarest_words_are_scored_as_ever(store, monkeypatch):
-    await say(store, "beans", "beans zanzibar", "zanzibar", *["beans again"] * 30)
-    exact = await store.search.scores("zanzibar beans", conversation="chat", limit=40)
-    monkeypatch.setattr(searching, "SCORED", 1)
-
-    best = await store.search.scores("zanzibar beans", conversation="chat", limit=3)
-    early = await store.search.scores("beans", conversation="chat", limit=2, before={"chat": 3})
-
-    assert best == {("chat", seq): exact["chat", seq] for seq in (2, 3, 33)}
-    assert list(early) == [("chat", 1), ("chat", 2)]
-
-
-@pytest.mark.parametrize(("few", "wide"), [(1, 100), (1, 2)])
-async def test_a_prefix_gives_the_same_hits_however_wide_it_is(store, monkeypatch, few, wide):
-    for key in ("ada/1", "ada/2", "ada/3", "adam/1"):
-        await say(store, f"beans {key}", key=key)
-    await store.index()
-    for key in ("ada/1", "ada/4", "adam/2"):
-        await say(store, "more beans", key=key)
-    expected = await store.search("beans", prefix="ada/")
-    monkeypatch.setattr(looking, "_FEW", few)
-    monkeypatch.setattr(looking, "_WIDE", wide)
-
-    assert await store.search("beans", prefix="ada/") == expected
-    assert sorted(hit.session_key for hit in expected) == [f"ada/{n}" for n in "11234"]

@@ -17,7 +17,9 @@ from transcript.messages.queries import Question
 
 async def postings(store, word):
     codes = ranking.codes(Question(word, "all"))
-    return sum(map(len, await store.backend.read(search_index.postings, codes, None)))
+    return sum(
+        map(len, await store.backend.read(search_index.postings, codes, [search_index.Part()]))
+    )
 
 
 async def waiting(store):
@@ -132,7 +134,9 @@ async def test_a_check_names_each_kind_of_damage_and_a_rebuild_mends_it(store):
     }
     if store.backend.name == "sqlite":
         damages["INSERT INTO transcript_search (transcript_search) VALUES ('delete-all')"] = "Look"
-    damages["DELETE FROM transcript_documents WHERE seq = 2"] = "at 1 entries, from 2"
+    damages["DELETE FROM transcript_documents WHERE (posting >> 6) % 256 = 2"] = (
+        "at 1 entries, from 2"
+    )
     for damage, named in damages.items():
         await store.index()
         await run_sql(store, damage)

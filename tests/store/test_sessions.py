@@ -131,6 +131,26 @@ async def test_sessions_form_one_lineage_in_one_conversation(store):
     assert await stored(store) == messages_of(entries)
 
 
+async def test_one_session_is_found_by_its_id_and_nothing_else_is_taken_for_one(store):
+    assert await store.session("chat") is None
+    entries = await fill(store, 3)
+    await compact(store, "chat", entries[2], "first")
+    await compact(store, "chat", entries[4], "second")
+    await store.retract("chat", from_entry_id=entries[4].id)
+    await fill(store, 1, start=3)
+    await store.reset("chat")
+    await fill(store, 1, key="other")
+
+    sessions = await store.sessions("chat")
+
+    assert [await store.session("chat", each.session_id) for each in sessions] == sessions
+    assert await store.session("chat") == sessions[-1]
+    kept = [each.first_kept_entry_id for each in sessions]
+    assert kept == [entries[0].id, entries[2].id, None, None]
+    for name in (entries[0].id, (await store.session("other")).session_id, "", "live", 7):
+        assert await store.session("chat", name) is None
+
+
 async def test_a_reset_starts_an_empty_session_and_a_key_makes_it_safe_to_retry(store):
     await fill(store, 1)
     old = await compact(store, "chat")

@@ -46,7 +46,7 @@ DAMAGE = [
     ("calls", "UPDATE transcript_calls SET number = 2"),
     ("calls", "UPDATE transcript_calls SET request = replace(request, 'hosted', 'unknown')"),
     ("state", "UPDATE transcript_consumers SET position = 99"),
-    ("index", "DELETE FROM transcript_documents WHERE seq = 3"),
+    ("index", "DELETE FROM transcript_documents WHERE (posting >> 6) % 256 = 3"),
     ("index", "UPDATE transcript_totals SET messages = 1"),
     ("database", "DELETE FROM transcript_conversations"),
 ]
@@ -95,7 +95,7 @@ async def test_a_damaged_page_of_the_file_is_caught(sqlite_path):
 
 async def test_a_rebuild_mends_the_index_and_on_request_restarts_consumers(store):
     await lived_in(store)
-    await run_sql(store, "DELETE FROM transcript_documents WHERE seq = 3")
+    await run_sql(store, "DELETE FROM transcript_documents WHERE (posting >> 6) % 256 = 3")
 
     async def count(turn, lease):
         lease.state.put("turns", await lease.state.get("turns", 0) + 1)

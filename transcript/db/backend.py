@@ -3,7 +3,8 @@
 import asyncio
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, TypeVarTuple
 
@@ -14,6 +15,7 @@ from transcript.db.records import Appended, NewTurn
 from transcript.errors import ReadOnly, StoreClosed
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 Args = TypeVarTuple("Args")
 
 
@@ -24,6 +26,7 @@ class Backend(ABC):
     """
 
     name: ClassVar[str]
+    overlap: ClassVar[int] = 1  # operations that one job gains by having under way together
 
     def __init__(self, location: str, *, read_only: bool, timeout: float) -> None:
         self.location = location  # never holds a password
@@ -91,6 +94,17 @@ class Backend(ABC):
         task = self.spawn(write())
         task.add_done_callback(lambda _: self.writing.leave(size))
         return await asyncio.shield(task)
+
+    async def overlapping(
+        self, work: Callable[[Item], Coroutine[Any, Any, T]], items: Iterable[Item]
+    ) -> AsyncIterator[T]:
+        """What `work` gives for each item, in order. It goes by groups of `overlap`, in turn."""
+        waiting = iter(items)
+        while some := list(islice(waiting, self.overlap)):
+            for outcome in await asyncio.gather(*map(work, some), return_exceptions=True):
+                if isinstance(outcome, BaseException):
+                    raise outcome
+                yield outcome
 
     async def close(self) -> None:
         self._check_owner()

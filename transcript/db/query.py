@@ -1,12 +1,21 @@
 """Core statements compiled once and run on the driver, which halves the cost of a commit."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from operator import call
+from typing import Any, TypeVar, TypeVarTuple
 
 from sqlalchemy import ClauseElement, Connection, Dialect
 from sqlalchemy.sql.compiler import SQLCompiler
 
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 Row = Sequence[Any]
+
+
+def compute(connection: Connection, work: Callable[[*Args], T], *args: *Args) -> T:
+    """Do long work within an operation. A backend that runs those on the event loop moves it."""
+    result: T = connection.get_execution_options().get("compute", call)(work, *args)
+    return result
 
 
 class Query:

@@ -2,7 +2,7 @@
 
 Times are microseconds since 1970 and never decide the order of entries. Bodies are JSON text
 that SQL never parses. There are no foreign keys, which would cost a lookup per row: a writer
-holds the conversation's row, and `delete` clears every table that has a `conversation_id`.
+holds the conversation's row, and `delete` clears every table whose key leads with it.
 """
 
 from typing import Any
@@ -17,7 +17,6 @@ from sqlalchemy import (
     Integer,
     LargeBinary,
     MetaData,
-    SmallInteger,
     Table,
     Text,
     literal_column,
@@ -69,7 +68,8 @@ conversations = Table(
     Column("forked_at_seq", BigInteger),
     Column("metadata", Text),
     Index("transcript_conversations_by_key", "session_key", unique=True),
-    Index("transcript_conversations_by_time", "updated_at", "id"),
+    # With `created_at`, a listing passes over those begun too late without reading their rows.
+    Index("transcript_conversations_by_time", "updated_at", "id", "created_at"),
     sqlite_autoincrement=True,
 )
 
@@ -244,9 +244,8 @@ removals = Table(  # conversations that are gone. Only a pruned one stays here o
 documents = Table(
     "transcript_documents",
     metadata,
-    _part_of_key("conversation_id"),
-    _part_of_key("seq"),
-    _required("length", SmallInteger),
+    # The conversation is its high bits. As SQLite's rowid, it needs no index.
+    _part_of_key("posting", BigInteger().with_variant(Integer, "sqlite")),
     _required("codes", LargeBinary().with_variant(ARRAY(Integer), "postgresql")),
 )
 # On SQLite this name is an FTS5 table, which only the migration can describe.

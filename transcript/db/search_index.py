@@ -12,9 +12,21 @@ from collections.abc import Collection, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from sqlalchemy import Connection, Executable, bindparam, delete, insert, select, text
+import msgspec
+from sqlalchemy import (
+    Connection,
+    Executable,
+    bindparam,
+    delete,
+    func,
+    insert,
+    literal_column,
+    select,
+    text,
+)
 
-from transcript.db.query import Query
+from transcript.db.expressions import Among, array_of
+from transcript.db.query import Query, Row
 from transcript.db.schema import documents
 
 # A posting is one number: the conversation, the `seq`, and the class of the message's length.
@@ -22,17 +34,34 @@ from transcript.db.schema import documents
 LENGTH_BITS, SEQ_BITS, CONVERSATION_BITS = 6, 27, 30
 LENGTH_MASK, LAST_SEQ = (1 << LENGTH_BITS) - 1, (1 << SEQ_BITS) - 1
 CONVERSATION_SHIFT = LENGTH_BITS + SEQ_BITS
+STRETCH = 1 << 13  # entries, the least part of a conversation that can be looked in by itself
+
+OWNER = documents.c.posting.bitwise_rshift(literal_column(str(CONVERSATION_SHIFT)))
 
 
 class Document(NamedTuple):
-    conversation: int
-    seq: int
-    length: int  # its class
+    posting: int
     codes: Sequence[int]  # ascending
 
     @property
-    def posting(self) -> int:
-        return self.conversation << CONVERSATION_SHIFT | self.seq << LENGTH_BITS | self.length
+    def seq(self) -> int:
+        return place(self.posting)[1]
+
+    @property
+    def length(self) -> int:
+        """Its class."""
+        return self.posting & LENGTH_MASK
+
+
+class Part(NamedTuple):
+    """Where to look: the whole index, one conversation, or its stretch of that number."""
+
+    conversation: int | None = None
+    stretch: int | None = None
+
+
+def posting(conversation: int, seq: int, length: int = 0) -> int:
+    return conversation << CONVERSATION_SHIFT | seq << LENGTH_BITS | length
 
 
 def place(posting: int) -> tuple[int, int]:
@@ -41,21 +70,22 @@ def place(posting: int) -> tuple[int, int]:
 
 
 _d = documents.c
-_between = (_d.conversation_id == bindparam("conversation")) & _d.seq.between(
-    bindparam("first"), bindparam("last")
-)
+_between = _d.posting.between(bindparam("low"), bindparam("high"))
 _INSERT = Query(insert(documents))
 _DELETE = Query(delete(documents).where(_between))
-_stored = select(documents).where(_between).order_by(_d.seq)
+_stored = select(documents).where(_between).order_by(_d.posting)
 _STORED = Query(_stored)
-_LENGTHS = Query(select(_d.seq, _d.length).where(_between))
+_NAMED = Query(select(documents).where(Among(_d.posting, bindparam("postings"))))
+_FIRST = Query(
+    _stored.with_only_columns(_d.posting).limit(bindparam("most", type_=_d.posting.type))
+)
+_LAST = Query(select(func.max(_d.posting)).where(_between))
 
 # Many rows to a statement, since on SQLite each statement waits its turn for the GIL.
 _INSERT_PACKED = Query(
     text(
         "INSERT INTO transcript_documents SELECT json_extract(value, '$[0]'),"
-        " json_extract(value, '$[1]'), json_extract(value, '$[2]'),"
-        " substr(:packed, json_extract(value, '$[3]'), json_extract(value, '$[4]'))"
+        " substr(:packed, json_extract(value, '$[1]'), json_extract(value, '$[2]'))"
         " FROM json_each(:rows)"
     )
 )
@@ -69,22 +99,26 @@ _FTS_REMOVE = Query(
 )
 _FTS_FIND = Query(
     text(
-        "SELECT (SELECT json_group_array(rowid) FROM transcript_search"
-        " WHERE transcript_search MATCH value AND rowid BETWEEN :low AND :high)"
-        " FROM json_each(:tokens) ORDER BY key"
+        "SELECT (SELECT json_group_array(posting) FROM ("
+        "SELECT found.rowid AS posting"
+        " FROM json_each(:parts) AS part CROSS JOIN transcript_search AS found"
+        " WHERE transcript_search MATCH asked.value AND found.rowid"
+        " BETWEEN json_extract(part.value, '$.low') AND json_extract(part.value, '$.high')"
+        " LIMIT :most)) FROM json_each(:tokens) AS asked ORDER BY asked.key"
     )
 )
 
-# A row also holds its conversation's id as a code, so GIN itself narrows a search to it. The
-# `+ 0` keeps the planner off the primary key, by which it would read the whole conversation.
-_gin = (
-    f"SELECT ARRAY(SELECT (conversation_id << {CONVERSATION_SHIFT}) | (seq << {LENGTH_BITS})"
-    " | length FROM transcript_documents WHERE {})"
-    " FROM unnest(CAST(:codes AS integer[])) WITH ORDINALITY AS asked(code, n) ORDER BY n"
-)
-_GIN_FIND = Query(text(_gin.format("codes @> ARRAY[code]")))
-_GIN_FIND_IN = Query(
-    text(_gin.format("codes @> ARRAY[code, :mark] AND conversation_id + 0 = :conversation"))
+# A row's codes end in two marks, for its conversation and its stretch, by which GIN itself narrows
+# a lookup: it leaps between separate conditions, and would step through the members of one array.
+# A part that has no mark asks for the code again.
+_GIN_FIND = Query(
+    text(
+        "SELECT ARRAY(SELECT posting FROM"
+        " unnest(CAST(:conversations AS integer[]), CAST(:stretches AS integer[])) AS part(c, s)"
+        " JOIN transcript_documents ON codes @> ARRAY[code]"
+        " AND codes @> ARRAY[coalesce(s, code)] AND codes @> ARRAY[coalesce(c, code)] LIMIT :most)"
+        " FROM unnest(CAST(:codes AS integer[])) WITH ORDINALITY AS asked(code, n) ORDER BY n"
+    )
 )
 _GIN_ON = Query(text("SET LOCAL enable_bitmapscan = on"))
 _GIN_OFF = Query(text("SET LOCAL enable_bitmapscan = off"))
@@ -99,13 +133,16 @@ def add(connection: Connection, new: Collection[Document]) -> None:
     if _is_sqlite(connection):
         packed = [_packed(each.codes) for each in ordered]
         starts = accumulate(map(len, packed), initial=1)
-        cuts = [(*d[:3], at, 4 * len(d.codes)) for d, at in zip(ordered, starts, strict=False)]
+        cuts = [(d.posting, at, 4 * len(d.codes)) for d, at in zip(ordered, starts, strict=False)]
         # The last byte is spare, since `substr` of an empty blob is NULL.
         _INSERT_PACKED.run(connection, rows=json.dumps(cuts), packed=b"".join([*packed, b"\0"]))
         tokens = {d.posting: _tokens(codes) for d, codes in zip(ordered, packed, strict=True)}
         _FTS_ADD.run(connection, tokens=json.dumps(tokens))
         return
-    rows = [(*each[:3], [*each.codes, each.conversation]) for each in ordered]
+    rows = []
+    for each in ordered:
+        conversation, seq = place(each.posting)
+        rows.append((each.posting, [*each.codes, conversation, _mark(seq // STRETCH)]))
     # Every lookup reads GIN's pending list through, so the last row has a long one merged.
     _GIN_GATHER.run(connection)
     _INSERT.many(connection, rows[:-1])
@@ -115,7 +152,7 @@ def add(connection: Connection, new: Collection[Document]) -> None:
 
 def remove(connection: Connection, conversation: int, first: int = 0, last: int = LAST_SEQ) -> None:
     """Forget a run of documents. On SQLite their codes stay in the file until `scrub`."""
-    where = {"conversation": conversation, "first": first, "last": last}
+    where = _bounds(conversation, first, last)
     if _is_sqlite(connection):
         _feed(connection, _FTS_REMOVE, _stored, **where)
     _DELETE.run(connection, **where)
@@ -133,42 +170,82 @@ def repair(connection: Connection) -> None:
         connection.execute(text("REINDEX INDEX transcript_search"))
         return
     _command(connection, "delete-all")
-    _feed(connection, _FTS_ADD, select(documents).order_by(_d.conversation_id, _d.seq))
+    _feed(connection, _FTS_ADD, select(documents).order_by(_d.posting))
 
 
-def lengths(connection: Connection, conversation: int, first: int, last: int) -> dict[int, int]:
-    rows = _LENGTHS.rows(connection, conversation=conversation, first=first, last=last)
-    return {row[0]: row[1] for row in rows}
+def lengths(
+    connection: Connection, conversation: int, first: int, last: int, most: int = LAST_SEQ
+) -> dict[int, int]:
+    """The classes of length of a run's documents, or of its first ones, by `seq` and in order."""
+    rows = _FIRST.rows(connection, most=most, **_bounds(conversation, first, last))
+    return {place(found)[1]: found & LENGTH_MASK for (found,) in rows}
+
+
+def reach(connection: Connection, conversation: int) -> int:
+    """The `seq` of a conversation's last document, or 0."""
+    return place(_LAST.rows(connection, **_bounds(conversation, 0, LAST_SEQ))[0][0] or 0)[1]
 
 
 def stored(connection: Connection, conversation: int, first: int, last: int) -> list[Document]:
-    rows = _STORED.rows(connection, conversation=conversation, first=first, last=last)
-    if _is_sqlite(connection):
-        return [Document(c, seq, n, _unpacked(codes)) for c, seq, n, codes in rows]
-    return [Document(c, seq, n, codes[:-1]) for c, seq, n, codes in rows]
+    return _documents(connection, _STORED.rows(connection, **_bounds(conversation, first, last)))
+
+
+def named(connection: Connection, postings: list[int]) -> list[Document]:
+    return _documents(connection, _NAMED.rows(connection, postings=array_of(connection, postings)))
 
 
 def postings(
-    connection: Connection, codes: Sequence[int], conversation: int | None
+    connection: Connection, codes: Sequence[int], parts: Sequence[Part], most: int = 1 << 62
 ) -> list[list[int]]:
-    """For each code, the documents that have it, in one conversation or in all."""
+    """For each code, the documents in those parts that have it, or any `most` of them."""
+    if not codes or not parts:
+        return [[] for _ in codes]
     if _is_sqlite(connection):
-        low = (conversation or 0) << CONVERSATION_SHIFT
-        high = low + (1 << (63 if conversation is None else CONVERSATION_SHIFT)) - 1
         tokens = json.dumps(_tokens(_packed(codes)).split())
-        rows = _FTS_FIND.rows(connection, tokens=tokens, low=low, high=high)
-        return [json.loads(found) for (found,) in rows]
+        bounds = json.dumps(list(map(_bounds_of, parts)))
+        rows = _FTS_FIND.rows(connection, tokens=tokens, parts=bounds, most=most)
+        return [msgspec.json.decode(found) for (found,) in rows]
     _GIN_ON.run(connection)
-    query = _GIN_FIND if conversation is None else _GIN_FIND_IN
-    rows = query.rows(connection, codes=list(codes), mark=conversation, conversation=conversation)
+    rows = _GIN_FIND.rows(
+        connection,
+        codes=list(codes),
+        conversations=[part.conversation for part in parts],
+        stretches=[None if part.stretch is None else _mark(part.stretch) for part in parts],
+        most=most,
+    )
     _GIN_OFF.run(connection)
     return [found for (found,) in rows]
 
 
+def _mark(stretch: int) -> int:
+    return 1 << CONVERSATION_BITS | stretch  # above every conversation's
+
+
+def _bounds(conversation: int, first: int, last: int) -> dict[str, int]:
+    """Of a run's postings. What lies past the index's limits has none, and overflows nothing."""
+    if conversation >> CONVERSATION_BITS or first > LAST_SEQ:
+        return {"low": 0, "high": -1}
+    high = posting(conversation, min(last, LAST_SEQ), LENGTH_MASK)
+    return {"low": posting(conversation, first), "high": high}
+
+
+def _bounds_of(part: Part) -> dict[str, int]:
+    if part.conversation is None:
+        return {"low": 0, "high": (1 << 63) - 1}
+    if part.stretch is None:
+        return _bounds(part.conversation, 0, LAST_SEQ)
+    return _bounds(part.conversation, part.stretch * STRETCH, (part.stretch + 1) * STRETCH - 1)
+
+
+def _documents(connection: Connection, rows: list[Row]) -> list[Document]:
+    if _is_sqlite(connection):
+        return [Document(found, _unpacked(codes)) for found, codes in rows]
+    return [Document(found, codes[:-2]) for found, codes in rows]
+
+
 def _feed(connection: Connection, to: Query, selected: Executable, **where: int) -> None:
     for rows in connection.execute(selected, where).partitions(1000):
-        tokens = {Document(*row).posting: _tokens(row.codes) for row in rows}
-        to.run(connection, tokens=json.dumps(tokens))
+        to.run(connection, tokens=json.dumps({row.posting: _tokens(row.codes) for row in rows}))
 
 
 def _command(connection: Connection, name: str) -> None:

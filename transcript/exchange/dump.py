@@ -7,6 +7,8 @@ stays behind, and consumers make it again.
 import asyncio
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from itertools import cycle
 from tempfile import TemporaryFile
 from typing import IO
 
@@ -81,18 +83,23 @@ async def export(store: Store, keys: Iterable[str], out: IO[bytes]) -> int:
     Damage stops nothing: all that can be read is written, and then `DamagedExport` is raised.
     """
     wanted, written = [inputs.session_key(key) for key in inputs.listed(keys, "keys")], 0
-    damage: dict[str, str] = {}
+    backend, damage = store.backend, dict[str, str]()
     out.write(_line({"type": FORMAT, "version": VERSION, "conversations": len(wanted)}))
-    with TemporaryFile() as spool:
-        for key in wanted:
-            spool.seek(0)
-            spool.truncate()
-            try:
-                reason = await store.backend.read(_dump, key, spool)
-            except StoreError as error:
-                if not verify.is_damage(error):
-                    raise
-                reason = str(error)
+
+    async def spooled(job: tuple[str, IO[bytes]]) -> tuple[str, IO[bytes], str | None]:
+        key, spool = job
+        spool.seek(0)
+        spool.truncate()
+        try:
+            return key, spool, await backend.read(_dump, key, spool)
+        except StoreError as error:
+            if not verify.is_damage(error):
+                raise
+            return key, spool, str(error)
+
+    with ExitStack() as stack:
+        spools = [stack.enter_context(TemporaryFile()) for _ in range(backend.overlap)]
+        async for key, spool, reason in backend.overlapping(spooled, zip(wanted, cycle(spools))):
             if reason:
                 damage[key] = reason
             written += spool.tell() > 0

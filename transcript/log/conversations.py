@@ -2,16 +2,14 @@
 
 import re
 from itertools import accumulate, pairwise
-from math import isqrt
 
-from sqlalchemy import Connection, func, select, update
+from sqlalchemy import Connection, select, update
 
 from transcript import limits
-from transcript.db.expressions import under
 from transcript.db.query import Row
 from transcript.db.schema import conversations
 from transcript.errors import InvalidCursor
-from transcript.log import heads, inputs
+from transcript.log import heads, inputs, scopes
 from transcript.log.cursors import tag
 from transcript.log.heads import Head
 from transcript.messages.codec import decode
@@ -57,12 +55,11 @@ def listing(
     carry, the rest follow by id, which never changes.
     """
     if cursor is None:
-        below, listed = (connection.scalar(select(func.max(_c.id))) or 0) + 1, set[int]()
+        below, listed = scopes.last_id(connection) + 1, set[int]()
     else:
         below, listed = _parse(cursor, prefix)
     by_time = len(listed) < RECENT
-    wide = bool(prefix) and _has_over(connection, prefix, isqrt(below * (len(listed) + limit)))
-    ours = _described.where(under(_c.session_key + "" if wide else _c.session_key, prefix))
+    ours = _described.where(scopes.for_a_page(connection, prefix, len(listed) + limit))
     ours = ours if since is None else ours.where(_c.updated_at >= since)
     ours = ours if until is None else ours.where(_c.created_at < until)
     if by_time:  # the sum keeps the planner on the index of times
@@ -87,15 +84,6 @@ def update_metadata(connection: Connection, target: SessionTarget, changes: Json
     merged = {name: value for name, value in merged.items() if value is not None}
     connection.execute(update(conversations).where(ours).values(metadata=inputs.metadata(merged)))
     return merged
-
-
-def _has_over(connection: Connection, prefix: str, count: int) -> bool:
-    """Few keys are best found by their index and sorted, and many by going through all in order.
-
-    The planner cannot know which it faces. The costs meet at the root of the page times the store.
-    """
-    keys = select(_c.session_key).where(under(_c.session_key, prefix)).order_by(_c.session_key)
-    return connection.scalar(keys.offset(count).limit(1)) is not None
 
 
 def _cursor(prefix: str, below: int, listed: set[int]) -> str:

@@ -19,7 +19,7 @@ STEP_ROWS, STEP_BYTES = 1_000, 16 * limits.MIB
 OWNED = [table for table in schema.metadata.tables.values() if "conversation_id" in table.c]
 # These have few rows, and are read across conversations.
 _AT_ONCE = [schema.drafts, schema.consumers, schema.subagents, schema.totals]
-_IN_STEPS = [schema.documents, *(t for t in OWNED if t not in (*_AT_ONCE, schema.documents))]
+_IN_STEPS = [table for table in OWNED if table not in _AT_ONCE]
 
 _c, _r = schema.conversations.c, removals.c
 
@@ -62,10 +62,20 @@ def purge(connection: Connection) -> bool:
     conversation = connection.scalar(pending)
     if conversation is None:
         return False
-    if all(_purge(connection, table, conversation) for table in _IN_STEPS):
+    if _unindex(connection, conversation) and all(
+        _purge(connection, table, conversation) for table in _IN_STEPS
+    ):
         connection.execute(delete(removals).where(_r.id == conversation, _r.rule.is_(None)))
         connection.execute(update(removals).where(_r.id == conversation).values(pending=false()))
     return True
+
+
+def _unindex(connection: Connection, conversation: int) -> bool:
+    """Remove a conversation's first documents. Returns whether those were all."""
+    seqs = search_index.lengths(connection, conversation, 0, search_index.LAST_SEQ, STEP_ROWS)
+    if seqs:
+        search_index.remove(connection, conversation, 0, max(seqs))
+    return len(seqs) < STEP_ROWS
 
 
 def _purge(connection: Connection, table: Table, conversation: int) -> bool:
@@ -80,8 +90,5 @@ def _purge(connection: Connection, table: Table, conversation: int) -> bool:
             break
     if last is None:
         return True
-    if table is schema.documents:
-        search_index.remove(connection, conversation, 0, *last)
-    else:
-        connection.execute(delete(table).where(ours, tuple_(*keys) <= last))
+    connection.execute(delete(table).where(ours, tuple_(*keys) <= last))
     return len(rows) < STEP_ROWS and size < STEP_BYTES

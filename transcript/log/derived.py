@@ -2,8 +2,9 @@
 
 from sqlalchemy import Connection, delete, false, func, select, update
 
+from transcript.db import search_index
 from transcript.db.expressions import Now
-from transcript.db.schema import consumers, documents
+from transcript.db.schema import consumers
 from transcript.db.schema import state as values
 from transcript.log import heads, indexing, state
 from transcript.log.heads import Head
@@ -13,11 +14,8 @@ STEP = 1_000  # entries whose derived data one transaction drops
 
 def reach(connection: Connection, conversation: int) -> int:
     """The last entry from which anything was derived."""
-    found = [
-        connection.scalar(select(func.max(seq)).where(seq.table.c.conversation_id == conversation))
-        for seq in (documents.c.seq, values.c.through_seq)
-    ]
-    return max(seq or 0 for seq in found)
+    sources = select(func.max(values.c.through_seq)).where(values.c.conversation_id == conversation)
+    return max(connection.scalar(sources) or 0, search_index.reach(connection, conversation))
 
 
 def rewind(connection: Connection, session_key: str, seq: int, with_state: bool) -> None:

@@ -19,6 +19,7 @@ from sqlalchemy import (
 )
 
 from transcript import limits
+from transcript.db.expressions import Among, array_of
 from transcript.db.query import Query, Row
 from transcript.db.schema import IS_EVENT, entries, revisions
 from transcript.errors import NotFound
@@ -87,6 +88,21 @@ def at(connection: Connection, conversation: int, seq: int) -> Row | None:
 def id_at(connection: Connection, conversation: int, seq: int) -> str | None:
     row = _NONCE_AT.first(connection, conversation=conversation, seq=seq)
     return None if row is None else entry_id(seq, row[0])
+
+
+_nonces = select(entries.c.seq, entries.c.nonce).where(
+    OURS, Among(entries.c.seq, bindparam("seqs"))
+)
+_NONCES, _VISIBLE_NONCES = Query(_nonces), Query(_nonces.where(VISIBLE))
+
+
+def ids_at(
+    connection: Connection, conversation: int, seqs: list[int], *, visible: bool = False
+) -> dict[int, str]:
+    """By `seq`, the ids of those entries or, with `visible`, of those that readers see."""
+    query = _VISIBLE_NONCES if visible else _NONCES
+    rows = query.rows(connection, conversation=conversation, seqs=array_of(connection, seqs))
+    return {seq: entry_id(seq, nonce) for seq, nonce in rows}
 
 
 def find(connection: Connection, conversation: int, name: str) -> Row | None:

@@ -1,17 +1,18 @@
 """Checking a conversation's search index against its log, as far as the index claims to reach."""
 
-from collections.abc import Callable
-from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, select
 
 from transcript.db import search_index
-from transcript.db.query import Query
+from transcript.db.query import Query, compute
 from transcript.db.schema import conversations, totals
-from transcript.db.search_index import LAST_SEQ
+from transcript.db.search_index import LAST_SEQ, Document, Part
 from transcript.errors import StoreError
 from transcript.log import indexing
+
+_CODES = 1024  # to a lookup
 
 _STANDING = Query(indexing.STANDINGS.where(conversations.c.session_key == bindparam("key")))
 _TOTALS = Query(
@@ -26,10 +27,8 @@ class _Sum(NamedTuple):
     length: int = 0
 
 
-def problems(
-    connection: Connection, session_key: str, compute: Callable[[Callable[[], None]], None]
-) -> list[str]:
-    """One sentence for each kind of damage. `compute` chooses where the tokenising runs."""
+def problems(connection: Connection, session_key: str) -> list[str]:
+    """One sentence for each kind of damage."""
     if (row := _STANDING.first(connection, key=session_key)) is None:
         return []
     standing = indexing.Standing._make(row)
@@ -51,22 +50,15 @@ def problems(
     start = standing._replace(position=0, head_seq=position)
     while start.position < LAST_SEQ:
         [step] = indexing.read(connection, [start])
-        try:
-            compute(partial(indexing.tokenise, step))
-        except StoreError as error:
-            return [str(error)]
         first = start.position + 1
         last = step.through if start.position < step.through < position else LAST_SEQ
-        due = {each.seq: (each.length, *each.codes) for each in step.documents if each.seq >= first}
         stored = search_index.stored(connection, conversation, first, last)
-        held = {each.seq: (each.length, *each.codes) for each in stored}
-        wrong.update(seq for seq in due.keys() | held.keys() if due.get(seq) != held.get(seq))
+        try:
+            wrong |= compute(connection, _compare, step, stored, expected)
+        except StoreError as error:
+            return [str(error)]
         weight = indexing.weight([each.length for each in stored])
         counted = _Sum(counted.messages + len(stored), counted.length + weight)
-        for each in stored:
-            posting = each.posting
-            for code in each.codes:
-                expected[code] = expected.get(code, 0) + posting
         start = start._replace(position=last)
 
     found = []
@@ -74,10 +66,20 @@ def problems(
         found.append(f"The index differs from the log at {len(wrong)} entries, from {min(wrong)}.")
     if _Sum(*_TOTALS.first(connection, conversation=conversation) or ()) != counted:
         found.append("The index's totals are not those of its documents.")
-    codes = sorted(expected)
-    for offset in range(0, len(codes), 256):
-        some = codes[offset : offset + 256]
-        answers = search_index.postings(connection, some, conversation)
+    codes = iter(expected)
+    while some := sorted(islice(codes, _CODES)):
+        answers = search_index.postings(connection, some, [Part(conversation)])
         if list(map(sum, answers)) != [expected[code] for code in some]:
             return [*found, "Looking up a term does not give the documents that have it."]
     return found
+
+
+def _compare(step: indexing.Step, stored: list[Document], expected: dict[int, int]) -> set[int]:
+    """The `seq`s whose documents are not what the log gives. It adds to `expected` too."""
+    indexing.tokenise(step)
+    due = {d.seq: (d.posting, *d.codes) for d in step.documents if d.seq > step.start.position}
+    held = {d.seq: (d.posting, *d.codes) for d in stored}
+    for posting, codes in stored:
+        for code in codes:
+            expected[code] = expected.get(code, 0) + posting
+    return {seq for seq in due.keys() | held.keys() if due.get(seq) != held.get(seq)}

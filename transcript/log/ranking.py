@@ -11,11 +11,13 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import chain
+from typing import NamedTuple, TypeVar
 
-from transcript.db.search_index import LENGTH_MASK, Document
+from transcript.db.search_index import LENGTH_MASK, Document, posting
 from transcript.messages import terms
 from transcript.messages.queries import Question
 
+T = TypeVar("T")
 Postings = list[list[int]]  # for each of `codes(question)`, the documents that have it
 
 LENGTHS = [round(2 ** (rank / 3)) for rank in range(LENGTH_MASK + 1)]  # in terms, by class
@@ -24,6 +26,24 @@ _LEVEL_OF = (0, 0, 1, 2, 2)
 _LEVELS = len(_COUNTS)
 _K1, _B = 1.2, 0.75
 _REMEMBERED = 1 << 16  # runs
+
+
+class Found(NamedTuple):
+    """A document is in all the lists that it belongs in, or in none."""
+
+    postings: Postings
+    unread: list[int]  # for each term, about how many documents have it and are in none
+
+    @classmethod
+    def whole(cls, postings: Postings) -> "Found":
+        return cls(postings, [0] * (len(postings) // _LEVELS))
+
+    @property
+    def counts(self) -> list[int]:
+        """Of the documents that have each term."""
+        return [
+            having(lists) + n for lists, n in zip(by_term(self.postings), self.unread, strict=True)
+        ]
 
 
 def _code(term: str) -> int:
@@ -53,17 +73,22 @@ def document(conversation: int, seq: int, text: str) -> Document:
     length = min(LENGTH_MASK, round(3 * math.log2(counts.total() or 1)))
     found = [code + (_LEVEL_OF[count] if count < 5 else 3) for code, count in counts.items()]
     found.sort()
-    return Document(conversation, seq, length, array("i", found))
+    return Document(posting(conversation, seq, length), array("i", found))
 
 
 def codes(question: Question) -> list[int]:
     return [_code(term) + level for term in question.terms for level in range(_LEVELS)]
 
 
-def include(postings: Postings, asked: list[int], unindexed: Iterable[Document]) -> None:
-    """Add what the index would hold of these documents."""
+def by_term(each_code: list[T]) -> list[list[T]]:
+    """What is listed for each of `codes(question)`, in a group for each term."""
+    return [each_code[at : at + _LEVELS] for at in range(0, len(each_code), _LEVELS)]
+
+
+def include(postings: Postings, asked: list[int], documents: Iterable[Document]) -> None:
+    """Add what the index has, or would have, of these documents."""
     firsts = list(enumerate(asked))[::_LEVELS]
-    for each in unindexed:
+    for each in documents:
         held, size = each.codes, len(each.codes)
         for number, code in firsts:
             at = bisect_left(held, code)
@@ -71,51 +96,55 @@ def include(postings: Postings, asked: list[int], unindexed: Iterable[Document])
                 postings[number + level].append(each.posting)
 
 
-def scores(
-    question: Question, postings: Postings, messages: int, length: int, most: int | None = None
-) -> dict[int, float]:
-    """The documents that may match, or `most` of them, scored within a scope of that size."""
-    levels = {
-        term: postings[number * _LEVELS : (number + 1) * _LEVELS]
-        for number, term in enumerate(question.terms)
-    }
+def rarity(having: int, messages: int) -> float:
+    return math.log(1 + (max(messages - having, 0) + 0.5) / (having + 0.5))
+
+
+def scores(question: Question, found: Found, messages: int, length: int) -> dict[int, float]:
+    """The documents that may match, scored within a scope of that size."""
+    levels = dict(zip(question.terms, by_term(found.postings), strict=True))
     average = max(length, 1) / max(messages, 1)
     norms = [_K1 * (1 - _B + _B * each / average) for each in LENGTHS]
-    allowed = _candidates(question, levels, most if most and _having(postings) > most else None)
+    allowed = _candidates(question, levels)
     totals: dict[int, float] = {}
     so_far = totals.get
-    for lists in levels.values():
-        having = _having(lists)
-        rarity = math.log(1 + (max(messages - having, 0) + 0.5) / (having + 0.5))
-        for count, found in zip(_COUNTS, lists, strict=True):
-            if found:
-                worth = [rarity * count * (_K1 + 1) / (count + norm) for norm in norms]
-                for posting in found if allowed is None else allowed.intersection(found):
-                    totals[posting] = so_far(posting, 0.0) + worth[posting & LENGTH_MASK]
+    for lists, documents in zip(levels.values(), found.counts, strict=True):
+        weight = rarity(documents, messages)
+        for count, some in zip(_COUNTS, lists, strict=True):
+            if some:
+                worth = [weight * count * (_K1 + 1) / (count + norm) for norm in norms]
+                for at in some if allowed is None else allowed.intersection(some):
+                    totals[at] = so_far(at, 0.0) + worth[at & LENGTH_MASK]
     return totals
 
 
-def _candidates(
-    question: Question, levels: dict[str, Postings], most: int | None
-) -> set[int] | None:
-    """The documents with every term of the clauses that they need. None if any term will do.
-
-    `most` are taken from the rarest clauses and, of the clause that fills it, from the newest.
-    """
-    needs = [question.terms] if question.needs_all else [each.terms for each in question.clauses]
-    alone = {need[0] for need in needs if len(need) == 1}
-    if most is None and alone.issuperset(chain(*(each.words for each in question.clauses))):
-        return None
-    known = ([levels[term] for term in need if term in levels] for need in needs)
-    rarest_first = [sorted(lists, key=_having) for lists in known if lists]
-    chosen: set[int] = set()
-    for first, *others in sorted(rarest_first, key=lambda lists: _having(lists[0])):
-        found = set(chain(*first)).intersection(*(chain(*each) for each in others)) - chosen
-        if most is not None and len(chosen) + len(found) >= most:
-            return chosen.union(sorted(found)[len(chosen) - most :])
-        chosen |= found
-    return chosen
+def is_whole(question: Question, unread: list[int]) -> bool:
+    """Whether every match is a candidate, since it needs some term that was read in full."""
+    left = dict(zip(question.terms, unread, strict=True))
+    return not any(all(left[term] for term in need) for need in _needs(question))
 
 
-def _having(lists: Postings) -> int:
+def having(lists: Postings) -> int:
     return sum(map(len, lists))
+
+
+def _needs(question: Question) -> list[list[str]]:
+    """A match has all the terms of one of these."""
+    if question.needs_all:
+        return [question.terms]
+    ranked = set(question.terms)
+    known = ([term for term in each.terms if term in ranked] for each in question.clauses)
+    return list(filter(None, known))
+
+
+def _candidates(question: Question, levels: dict[str, Postings]) -> set[int] | None:
+    """The documents with every term of some need. None if any term will do."""
+    needs = _needs(question)
+    alone = {need[0] for need in needs if len(need) == 1}
+    if alone.issuperset(word for each in question.clauses for word in each.words if word in levels):
+        return None
+    chosen: set[int] = set()
+    for need in needs:
+        rarest, *others = sorted((levels[term] for term in need), key=having)
+        chosen |= set(chain(*rarest)).intersection(*(chain(*each) for each in others))
+    return chosen

@@ -1,8 +1,9 @@
-"""Going through many conversations, a page at a time."""
+"""Naming many conversations in a query, and going through them a page at a time."""
 
+from math import isqrt
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, select
+from sqlalchemy import ColumnElement, Connection, func, select
 
 from transcript.db.expressions import under
 from transcript.db.schema import conversations, subagents
@@ -40,6 +41,32 @@ def page(connection: Connection, scope: Scope, after: str = "") -> list[Member]:
     """The next conversations of a scope, by key. One that has only a draft counts."""
     rows = _members.where(scope.inside, _c.session_key > after).order_by(_c.session_key)
     return [Member(*row) for row in connection.execute(rows.limit(_PAGE))]
+
+
+def key_after(connection: Connection, prefix: str, count: int) -> str | None:
+    """The key that follows the first `count` under a prefix, if there are more than that."""
+    keys = select(_c.session_key).where(under(_c.session_key, prefix)).order_by(_c.session_key)
+    found: str | None = connection.scalar(keys.offset(count).limit(1))
+    return found
+
+
+def filtering(prefix: str) -> ColumnElement[bool]:
+    """Keys under a prefix too wide to read by its index, from which the sum keeps the planner."""
+    return under(_c.session_key + "", prefix)
+
+
+def for_a_page(connection: Connection, prefix: str, count: int) -> ColumnElement[bool]:
+    """Keys under a prefix, for a query that takes the first `count` in some other order.
+
+    Few keys are best found by their index and sorted, and many by going through all in order.
+    The planner cannot know which it faces. The costs meet at the root of the page times the store.
+    """
+    wide = prefix and key_after(connection, prefix, isqrt(last_id(connection) * count))
+    return filtering(prefix) if wide else under(_c.session_key, prefix)
+
+
+def last_id(connection: Connection) -> int:
+    return connection.scalar(select(func.max(_c.id))) or 0
 
 
 def forks(connection: Connection, parent: Member) -> list[Member]:

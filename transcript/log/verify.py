@@ -16,7 +16,7 @@ from sqlalchemy import (
     select,
 )
 
-from transcript.db import schema, upkeep
+from transcript.db import schema, search_index, upkeep
 from transcript.db.paging import Paged
 from transcript.db.query import Query
 from transcript.db.schema import IS_PENDING
@@ -93,8 +93,9 @@ def is_damage(error: StoreError) -> bool:
 def orphans(connection: Connection) -> list[str]:
     """Rows of no conversation, other than those of a removal that is under way."""
     found = []
-    for table in deletion.OWNED:
-        owners = select(table.c.conversation_id.label("id")).distinct().subquery()
+    for table in (*deletion.OWNED, schema.documents):
+        owner = table.c.get("conversation_id", search_index.OWNER)
+        owners = select(owner.label("id")).distinct().subquery()
         owned = exists().where(schema.conversations.c.id == owners.c.id)
         leaving = exists().where(schema.removals.c.id == owners.c.id, IS_PENDING)
         if count := connection.scalar(select(func.count(owners.c.id)).where(~owned, ~leaving)):

@@ -7,9 +7,9 @@ from transcript.db import upkeep
 from transcript.errors import StoreError
 from transcript.log import derived, heads, inputs, verify
 from transcript.log.inputs import Place
-from transcript.log.scopes import EVERYWHERE, Scope
+from transcript.log.scopes import EVERYWHERE, Member, Scope
 from transcript.models import Problem, Verification
-from transcript.store.scopes import members, shed
+from transcript.store.scopes import pages, shed
 
 if TYPE_CHECKING:
     from transcript.store.facade import Store
@@ -21,24 +21,21 @@ async def verified(store: "Store", conversation: Place | None, prefix: str) -> V
     backend, scope = store.backend, await _scope(store, conversation, prefix)
     result = Verification(0, 0, [])
 
-    async def check(name: str, key: str | None, finding: Awaitable[list[str]]) -> None:
-        try:
-            texts = await finding
-        except verify.UNREADABLE:
-            texts = [verify.CANNOT_BE_READ]
-        result.problems += [Problem(name, key, text) for text in texts]
+    async def check(member: Member) -> tuple[int, list[Problem]]:
+        key = member.session_key
+        found = await backend.read(verify.problems, key)
+        return member.head_seq, found + await _problems("index", key, store.index.check(key))
 
     try:
-        if scope == EVERYWHERE:
-            await check("database", None, backend.read(upkeep.faults))
-            await check("database", None, backend.read(verify.orphans))
-        async for member in members(backend, scope):
-            result.conversations += 1
-            result.entries += member.head_seq
-            result.problems += await backend.read(verify.problems, member.session_key)
-            await check("index", member.session_key, store.index.check(member.session_key))
-            if len(result.problems) >= _MOST_PROBLEMS:
-                break
+        for whole in (upkeep.faults, verify.orphans) if scope == EVERYWHERE else ():
+            result.problems += await _problems("database", None, backend.read(whole))
+        async for page in pages(backend, scope):
+            async for entries, problems in backend.overlapping(check, page):
+                result.conversations += 1
+                result.entries += entries
+                result.problems += problems
+                if len(result.problems) >= _MOST_PROBLEMS:
+                    return result
     except StoreError as error:
         if not verify.is_damage(error):
             raise
@@ -50,12 +47,21 @@ async def rebuild(store: "Store", conversation: Place | None, prefix: str, state
     backend, scope = store.backend, await _scope(store, conversation, prefix)
     await store.index.repair()
     count = 0
-    async for member in members(backend, scope):
-        await shed(backend, member, with_state=state)
-        await backend.write(derived.drop_by_key, member.session_key, state)
-        await store.index([member.session_key])
-        count += 1
+    async for page in pages(backend, scope):
+        for member in page:
+            await shed(backend, member, with_state=state)
+            await backend.write(derived.drop_by_key, member.session_key, state)
+        await store.index([member.session_key for member in page])
+        count += len(page)
     return count
+
+
+async def _problems(check: str, key: str | None, finding: Awaitable[list[str]]) -> list[Problem]:
+    try:
+        texts = await finding
+    except verify.UNREADABLE:
+        texts = [verify.CANNOT_BE_READ]
+    return [Problem(check, key, text) for text in texts]
 
 
 async def _scope(store: "Store", conversation: Place | None, prefix: str) -> Scope:

@@ -242,6 +242,11 @@ class Store:
         """The conversation's sessions, oldest first. Exactly one is live."""
         return await self.backend.read(lineage.sessions, inputs.session_key(conversation))
 
+    async def session(self, conversation: Place, session_id: str | None = None) -> Session | None:
+        """The session with that id, by default the live one, or None if there is none."""
+        key = inputs.session_key(conversation)
+        return await self.backend.read(lineage.session, key, session_id)
+
     async def conversation(self, conversation: Place) -> Conversation | None:
         """A conversation's totals and metadata, or None if nothing was written to it."""
         return await self.backend.read(conversations.find, inputs.session_key(conversation))

@@ -1,9 +1,7 @@
 """Keeping the search index: the one path for workers, hosts and searches."""
 
 import asyncio
-from collections.abc import Callable, Iterable
-
-from sqlalchemy.util import await_
+from collections.abc import Iterable
 
 from transcript.db import search_index
 from transcript.db.backend import Backend
@@ -58,16 +56,7 @@ class Index:
 
     async def check(self, conversation: Place) -> list[str]:
         """What is wrong with a conversation's index, if anything. Trailing the log is no fault."""
-
-        def compute(work: Callable[[], None]) -> None:
-            # SQLite's operations have a thread already; PostgreSQL's run on the event loop.
-            if self._backend.name == "sqlite":
-                work()
-            else:
-                await_(asyncio.to_thread(work))
-
-        session_key = inputs.session_key(conversation)
-        return await self._backend.read(index_check.problems, session_key, compute)
+        return await self._backend.read(index_check.problems, inputs.session_key(conversation))
 
     async def _all_due(self) -> int:
         await sweep(self._backend)

@@ -25,12 +25,6 @@ async def pages(backend: Backend, scope: Scope) -> AsyncIterator[list[Member]]:
         after = page[-1].session_key
 
 
-async def members(backend: Backend, scope: Scope) -> AsyncIterator[Member]:
-    async for page in pages(backend, scope):
-        for member in page:
-            yield member
-
-
 async def shed(backend: Backend, member: Member, *, with_state: bool) -> None:
     """Drop most of a long conversation's derived data, so that one transaction can do the rest."""
     reach = await backend.read(derived.reach, member.id)

@@ -1,21 +1,24 @@
 """A search: rank from the index and the backlog, then confirm the best against their text."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime
-from typing import get_args
+from functools import partial
+from typing import NamedTuple, TypeVar, get_args
 
 from transcript import limits
 from transcript.db.backend import Backend
 from transcript.db.query import Row
 from transcript.db.search_index import CONVERSATION_SHIFT, place
 from transcript.errors import InvalidInput, StoreError
-from transcript.log import indexing, inputs, ranking, search
+from transcript.log import indexing, inputs, lookups, ranking, search
 from transcript.log.entries import to_entries
 from transcript.log.inputs import Place
+from transcript.log.lookups import Indexed
+from transcript.log.ranking import Found
 from transcript.log.scopes import EVERYWHERE, Scope
-from transcript.log.search import Filters, Indexed
+from transcript.log.search import Filters
 from transcript.messages.queries import Match, Question
 from transcript.messages.terms import searchable
 from transcript.models import Entry, Hit, Role
@@ -24,10 +27,18 @@ from transcript.store.index import Index
 from transcript.store.scopes import scope_of
 
 HITS = 10_000
-SCORED = 10_000  # messages, for an engine that asks on every model call
+_DEEPER = 8  # times as many candidates on each further try
 _BACKLOG = 500  # entries; a search that may write indexes a longer one first
 _PAGE = 2048  # candidates
 _INLINE = 2000  # characters; a longer query is parsed off the event loop
+
+T = TypeVar("T")
+
+
+class Ranked(NamedTuple):
+    order: list[int]  # the candidates, best and then newest first
+    scores: dict[int, float]
+    whole: bool  # whether every match is among them
 
 
 class Search:
@@ -75,7 +86,8 @@ class Search:
             question = await asyncio.to_thread(Question, query, match)
         else:
             question = Question(query, match)
-        return await self._answer(question, scope, filters, limit) if question.terms else []
+        answer = partial(self._answer, question, filters, limit)
+        return await self._find(question, scope, limit, answer)
 
     async def scores(
         self,
@@ -89,36 +101,12 @@ class Search:
         """The best matches of any word since the last reset, by session key and `seq`.
 
         It reads the index alone, so a quoted phrase may be matched by its words in any order.
-        `before` gives, for some conversations, the `seq` at which to stop. Where over 10,000
-        messages match, it scores those with the rarest words.
+        `before` gives, for some conversations, the `seq` at which to stop.
         """
         scope, ends = scope_of(conversation, prefix, False), before or {}
         inputs.number(limit, "limit", 1, HITS)
         question = await asyncio.to_thread(Question, query, "any")
-        most = max(SCORED, 4 * limit)
-        order, scores = await self._ranked(question, scope, most) if question.terms else ([], {})
-        best = await self._best(order, scores, ends, limit)
-        if len(best) < limit and len(order) == most:  # too many were out of bounds
-            best = await self._best(*await self._ranked(question, scope), ends, limit)
-        return best
-
-    async def _best(
-        self, order: list[int], scores: dict[int, float], ends: Mapping[str, int], limit: int
-    ) -> dict[tuple[str, int], float]:
-        names: dict[int, tuple[str, int]] = {}
-        best: dict[tuple[str, int], float] = {}
-        for start in range(0, len(order), _PAGE):
-            page = order[start : start + _PAGE]
-            if unknown := {at >> CONVERSATION_SHIFT for at in page} - names.keys():
-                names |= await self._backend.read(search.named, list(unknown), snapshot=False)
-            for at in page:
-                number, seq = place(at)
-                key, reset = names.get(number, ("", seq))  # deleted meanwhile
-                if reset < seq < ends.get(key, seq + 1):
-                    best[key, seq] = scores[at]
-                    if len(best) == limit:
-                        return best
-        return best
+        return dict(await self._find(question, scope, limit, partial(self._best, ends, limit)))
 
     async def entries(self, places: Iterable[tuple[str, int]]) -> list[tuple[str, Entry]]:
         """The messages at these session keys and `seq`s, in that order, up to one page's bytes.
@@ -133,11 +121,26 @@ class Search:
         decoded = await asyncio.to_thread(to_entries, [row for _, row in found])
         return [(key, entry) for (key, _), entry in zip(found, decoded, strict=True)]
 
-    async def _ranked(
-        self, question: Question, scope: Scope, most: int | None = None
-    ) -> tuple[list[int], dict[int, float]]:
+    async def _find(
+        self,
+        question: Question,
+        scope: Scope,
+        limit: int,
+        choose: Callable[[Ranked], Awaitable[list[T]]],
+    ) -> list[T]:
+        """Choose among ever more candidates, until `limit` are chosen or no match is left out."""
+        depth = 1
+        while question.terms:
+            ranked = await self._ranked(question, scope, depth)
+            chosen = await choose(ranked)
+            if ranked.whole or len(chosen) == limit:
+                return chosen
+            depth *= _DEEPER
+        return []
+
+    async def _ranked(self, question: Question, scope: Scope, depth: int) -> Ranked:
         read, codes = self._backend.read, ranking.codes(question)
-        indexed = await read(search.look_up, scope, codes)
+        indexed = await read(lookups.look_up, scope, codes, depth)
         due = [each for each in indexed.lagging if not each.resting]
         backlog = sum([each.head_seq - each.position for each in due])
         if backlog > _BACKLOG and not self._backend.read_only:
@@ -145,15 +148,32 @@ class Search:
                 # Indexing all that is due also clears the flags that a search of all must read.
                 keys = None if scope == EVERYWHERE else [each.session_key for each in due]
                 await self._index(keys)
-            indexed = await read(search.look_up, scope, codes)
+            indexed = await read(lookups.look_up, scope, codes, depth)
         backlogs = await self._backlogs.of(indexed.lagging)
-        return await asyncio.to_thread(_rank, question, codes, indexed, backlogs, most)
+        return await asyncio.to_thread(_rank, question, codes, indexed, backlogs)
+
+    async def _best(
+        self, ends: Mapping[str, int], limit: int, ranked: Ranked
+    ) -> list[tuple[tuple[str, int], float]]:
+        names: dict[int, tuple[str, int]] = {}
+        best = []
+        for start in range(0, len(ranked.order), _PAGE):
+            page = ranked.order[start : start + _PAGE]
+            if unknown := {at >> CONVERSATION_SHIFT for at in page} - names.keys():
+                names |= await self._backend.read(search.named, list(unknown), snapshot=False)
+            for at in page:
+                number, seq = place(at)
+                key, reset = names.get(number, ("", seq))  # deleted meanwhile
+                if reset < seq < ends.get(key, seq + 1):
+                    best.append(((key, seq), ranked.scores[at]))
+                    if len(best) == limit:
+                        return best
+        return best
 
     async def _answer(
-        self, question: Question, scope: Scope, filters: Filters, limit: int
+        self, question: Question, filters: Filters, limit: int, ranked: Ranked
     ) -> list[Hit]:
-        read = self._backend.read
-        order, scores = await self._ranked(question, scope)
+        read, (order, scores, _) = self._backend.read, ranked
         hits: list[Hit] = []
         done, size = 0, min(limit, _PAGE)
         while len(hits) < limit and (candidates := order[done : done + size]):
@@ -167,14 +187,10 @@ class Search:
 
 
 def _rank(
-    question: Question,
-    codes: list[int],
-    indexed: Indexed,
-    backlogs: dict[int, Backlog],
-    most: int | None,
-) -> tuple[list[int], dict[int, float]]:
-    """Candidates, best and then newest first, exactly as if the backlogs had been indexed."""
-    postings, messages, length, _ = indexed
+    question: Question, codes: list[int], indexed: Indexed, backlogs: dict[int, Backlog]
+) -> Ranked:
+    """As if the backlogs had been indexed."""
+    (postings, unread), messages, length, _ = indexed
     if outdated := {(key, seq) for key, each in backlogs.items() for seq in each.outdated}:
         postings = [[at for at in found if place(at) not in outdated] for found in postings]
     for each in backlogs.values():
@@ -183,8 +199,9 @@ def _rank(
         messages += len(documents) - len(each.outdated)
         length += indexing.weight([document.length for document in documents])
         length -= indexing.weight(each.outdated.values())
-    scores = ranking.scores(question, postings, messages, length, most)
-    return sorted(sorted(scores, reverse=True), key=scores.__getitem__, reverse=True), scores
+    scores = ranking.scores(question, Found(postings, unread), messages, length)
+    order = sorted(sorted(scores, reverse=True), key=scores.__getitem__, reverse=True)
+    return Ranked(order, scores, ranking.is_whole(question, unread))
 
 
 def _confirm(question: Question, scored: list[tuple[str, Row, float]], wanted: int) -> list[Hit]:

@@ -21,13 +21,17 @@ from transcript.messages import dialect_of, role_of
 PROMPT = "What did we decide about the return value of the function?"
 
 
-def hosted(engine: str) -> Interface:
+def hosted(engine: str, **options: Any) -> Interface:
     @asynccontextmanager
     async def host(s: Site) -> AsyncIterator[Host]:
-        async with Host(s.store, engine, dialect=dialect_of(s.turn[-1])) as opened:
+        async with Host(s.store, engine, dialect=dialect_of(s.turn[-1]), **options) as opened:
             yield opened
 
     return host
+
+
+async def _summarise(_: object) -> str:
+    return "They talked."
 
 
 async def _start(s: Site) -> None:
@@ -132,6 +136,7 @@ TABLE = [
         _Legacy("host.spawn + host.end_subagent", HISTORY, f.SYNC, _subagent),
         Op("worker.run_once (the shrink job, from the start)", "result steps", f.EVERYTHING, lambda s: _work(s, jobs=[shrink], prefix=s.ready), _copied, whole=True),
     ),
+    Op("host.compact (with a summariser)", "long", f.COUNTED, lambda s: s.via.compact(KEY, force=True), refill, hosted("legacy", summariser=_summarise), stage=Stage.HIDES),
     _Legacy("turn.recover + turn.discard", "long", f.COUNTED, _overflow, refill, stage=Stage.HIDES),
 ]
 # fmt: on

@@ -178,6 +178,7 @@ TABLE = [
     Op("store.entry", "long images result", f.MESSAGE, lambda s: s.store.entry(KEY, s.entry.id)),
     Op("store.revisions", "long result", f.MESSAGE, lambda s: s.store.revisions(KEY, s.entry.id)),
     Op("store.turn", "long steps", f.newest(4), lambda s: s.store.turn(KEY, s.turn_key)),
+    Op("store.session", "long", f.ROW, lambda s: s.store.session(KEY)),
     Whole("store.sessions", "long", f.EVENTS, lambda s: s.store.sessions(KEY)),
     Op("store.seq_at", "long", f.ROW, lambda s: s.store.seq_at(KEY, s.entry.created_at)),
     Op("store.conversation", HISTORY, f.ROW, lambda s: s.store.conversation(KEY)),

@@ -4,7 +4,7 @@ from tests.support.stores import fill, run_sql
 async def test_verify_exits_with_six_until_the_index_is_rebuilt(store, call, ask, tmp_path):
     await fill(store, 2)
     await store.index()
-    await run_sql(store, "DELETE FROM transcript_documents WHERE seq = 2")
+    await run_sql(store, "DELETE FROM transcript_documents WHERE (posting >> 6) % 256 = 2")
 
     damaged = await call("verify")
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from sqlalchemy import Connection, NullPool
 from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
+from sqlalchemy.util import await_
 
 from transcript.db.backend import Args, Backend, T
 from transcript.db.postgres import upkeep
@@ -34,6 +35,8 @@ _SETTINGS = {
     # sorted. Every query here has an index that gives its order.
     "enable_seqscan": "off",
     "enable_bitmapscan": "off",
+    "enable_hashjoin": "off",  # and every join is a lookup by key
+    "enable_mergejoin": "off",
     "jit_above_cost": "-1",  # not `jit`, whose local value the driver would make the session's
     "default_transaction_isolation": "read committed",
     "client_min_messages": "warning",
@@ -47,6 +50,7 @@ _Use = Callable[[AsyncConnection, Driver], Awaitable[T]]
 
 class Postgres(Backend):
     name = "postgresql"
+    overlap = 4  # so that round trips are waited for together, and connections are left for others
 
     def __init__(self, url: str, *, read_only: bool, timeout: float) -> None:
         super().__init__(without_secrets(url), read_only=read_only, timeout=timeout)
@@ -62,6 +66,7 @@ class Postgres(Backend):
             poolclass=NullPool,
             isolation_level="AUTOCOMMIT",
             hide_parameters=True,
+            execution_options={"compute": _in_a_thread},
         )
         self._idle: list[tuple[AsyncConnection, Driver]] = []
         self._slots = asyncio.Semaphore(_CONNECTIONS)
@@ -268,6 +273,10 @@ def _terms_of_a_write(timeout: float) -> str:
         " CASE current_setting('synchronous_commit') WHEN 'off'"
         f" THEN set_config('synchronous_commit', 'on', true) END, {writer_mark(frozen)}"
     )
+
+
+def _in_a_thread(work: Callable[..., T], *args: Any) -> T:
+    return await_(asyncio.to_thread(work, *args))
 
 
 def _call(operation: Callable[..., T], args: Any) -> _Use[T]:
