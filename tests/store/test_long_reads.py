@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.support.messages import user
-from tests.support.stores import messages_of, run_sql
+from tests.support.stores import fill, messages_of, run_sql
 from transcript import Damaged, limits
 
 ODD = ["\t\r", "null", '"}\n{"', "\0", "半个", "x" * 70_000]
@@ -63,3 +63,26 @@ async def test_a_damaged_body_never_shifts_its_neighbours(store, body):
 
     with pytest.raises(Damaged):
         await store.read("chat")
+
+
+@pytest.mark.parametrize("newest_first", [False, True])
+@pytest.mark.parametrize("limit", [64, 100, 299, 1000])
+async def test_pages_are_full_across_long_runs_of_hidden_entries(store, newest_first, limit):
+    def hundred(turn):
+        return [user(f"{turn}.{n}") for n in range(100)]
+
+    shown = []
+    for start in (0, 10):
+        entries = await fill(store, 9, make=hundred, start=start)
+        await store.retract("chat", from_entry_id=entries[150].id)
+        await store.add_note("chat", {})
+        shown += entries[:150]
+
+    pages = [await store.read("chat", limit=limit, newest_first=newest_first)]
+    while pages[-1].has_more:
+        cursor = pages[-1].cursor
+        pages.append(await store.read("chat", cursor, limit=limit, newest_first=newest_first))
+
+    assert [each for page in pages for each in page.entries] == shown[:: -1 if newest_first else 1]
+    assert all(len(page.entries) == limit for page in pages[:-1])
+    assert (await store.window("chat", last=limit)).entries == shown[-limit:]

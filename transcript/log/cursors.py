@@ -11,7 +11,7 @@ from transcript import limits
 from transcript.db.query import Row
 from transcript.errors import InvalidCursor, NotFound, StaleCursor
 from transcript.log import entries, heads, inputs
-from transcript.log.entries import END, SEQ, Kinds
+from transcript.log.entries import SEQ, Kinds
 from transcript.log.ids import seq_of
 from transcript.log.packs import Pack
 from transcript.messages.quoting import brief
@@ -68,8 +68,10 @@ def read(
     if head is None:
         return [], False
 
+    end = head.head_seq + 1
+
     def beyond(seq: int | None) -> tuple[int, int]:
-        return (0, seq or END) if what.newest_first else (seq or 0, END)
+        return (0, seq or end) if what.newest_first else (seq or 0, end)
 
     after, before = beyond(seq_of(what.last_id))
     packs = []

@@ -145,27 +145,34 @@ def packs(
     """Rows between two positions. Past `max_bytes` it stops early, though never before one."""
     scans, room, least = _scans(kinds, newest_first), END if max_bytes is None else max_bytes, 1
     most = min(max(limit // 4, _PACK_ROWS), 4 * _PACK_ROWS)
+    # Positions have no gaps, so a run of them bounds a fold. LIMIT would cost it a sixth more.
+    folds = connection.dialect.name == "sqlite" and kinds in ("messages", "all") and before < END
     while count := min(limit, most):
         # Bodies that cannot pass the bound together come at once. Larger ones follow, if they fit.
         small = min(room, limits.PAGE_BYTES) // count
         where = {"conversation": conversation, "small": small}
-        long = connection.dialect.name == "sqlite" and min(count, before - after) >= _FOLD_ROWS
-        kind, query = (Folded, scans.folded) if long else (Pack, scans.small)
-        pack = kind(query.rows(connection, after=after, before=before, limit=count, **where))
-        totals = list(accumulate(pack.sizes))
-        del pack.sizes[max(least, bisect_right(totals, room)) :]
-        if not pack.sizes:
-            return
-        if max(pack.sizes) > small:
+        run = range(after + 1, before)
+        run = run[-count:] if newest_first else run[:count]
+        if folds and len(run) >= _FOLD_ROWS:
+            [folded] = scans.folded.rows(connection, low=run[0], high=run[-1], **where)
+            pack: Pack = Folded(folded, newest_first)
+            reached = run[0] if newest_first else run[-1]
+        else:
+            found = scans.small.rows(connection, after=after, before=before, limit=count, **where)
+            pack, reached = Pack(found), found[-1][SEQ] if len(found) == count else 0
+        fetched, totals = len(pack.sizes), [0, *accumulate(pack.sizes)]
+        del pack.sizes[max(least, bisect_right(totals, room) - 1) :]
+        if max(pack.sizes, default=0) > small:
             index_of = {seq: index for index, seq in enumerate(pack.column(SEQ))}
             large = scans.large.rows(connection, low=min(index_of), high=max(index_of), **where)
             pack.large = {index_of[seq]: body for seq, body in large}
-        yield pack
-        if len(pack.sizes) < count or totals[-1] >= room:
+        if pack.sizes:
+            yield pack
+            least = 0
+        if not reached or (fetched and totals[-1] >= room):
             return
-        last = pack.column(SEQ)[-1]
-        after, before = (after, last) if newest_first else (last, before)
-        limit, room, least = limit - count, room - totals[-1], 0
+        after, before = (after, reached) if newest_first else (reached, before)
+        limit, room = limit - fetched, room - totals[-1]
 
 
 def exist(connection: Connection, conversation: int, after: int, before: int, kinds: Kinds) -> bool:
@@ -216,8 +223,9 @@ def _scans(kinds: Kinds, newest_first: bool) -> _Scans:
         wanted = wanted if kinds == "message" else wanted & IS_EVENT
     seq, small = entries.c.seq, entries.c.size <= bindparam("small")
     body = case((small, entries.c.body), else_=literal_column("'null'"))
+    columns = (*entries.c[:BODY], body.label("body"))
     ordered = (
-        select(*entries.c[:BODY], body.label("body"))
+        select(*columns)
         .where(OURS, seq > bindparam("after"), seq < bindparam("before"), wanted)
         .order_by(seq.desc() if newest_first else seq)
     )
@@ -225,7 +233,7 @@ def _scans(kinds: Kinds, newest_first: bool) -> _Scans:
     within = seq.between(bindparam("low"), bindparam("high"))
     return _Scans(
         Query(limited),
-        Query(fold(limited)),
+        Query(fold(*columns).where(OURS, within, wanted)),
         Query(select(seq, entries.c.body).where(OURS, within, wanted, not_(small))),
         Query(ordered.with_only_columns(seq).limit(literal_column("1"))),
     )

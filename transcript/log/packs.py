@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import msgspec
-from sqlalchemy import LargeBinary, Select, cast, func, select
+from sqlalchemy import ColumnElement, LargeBinary, Select, cast, func, select
 
 from transcript.db.query import Row
 from transcript.errors import Damaged
@@ -53,15 +53,16 @@ class Pack:
 
 
 class Folded(Pack):
-    """The same, from the one row of `fold`."""
+    """The same, from the one row of `fold`, which has them oldest first."""
 
-    def __init__(self, found: list[Row]) -> None:
-        *self._columns, sizes, self._bodies = found[0]
-        self.sizes, self.large = _json.decode(sizes), {}
+    def __init__(self, found: Row, newest_first: bool) -> None:
+        *self._columns, sizes, self._bodies = found
+        self._step = -1 if newest_first else 1
+        self.sizes, self.large = _json.decode(sizes)[:: self._step], {}
         self._count = len(self.sizes)
 
     def column(self, place: int) -> list[Any]:
-        return list(_json.decode(self._columns[place])[: len(self.sizes)])
+        return self._kept(_json.decode(self._columns[place]))
 
     def outlines(self) -> Iterable[Row]:
         return self._beside(self.sizes)
@@ -70,7 +71,7 @@ class Folded(Pack):
         if not self.large:
             with suppress(ValueError):  # a lone surrogate or damage, which `decode` can tell
                 if len(messages := _objects.decode_lines(self._bodies)) == self._count:
-                    return messages[: len(self.sizes)]
+                    return self._kept(messages)
         return super().messages()
 
     def _rows(self) -> list[Row]:
@@ -78,14 +79,16 @@ class Folded(Pack):
         bodies = self._bodies.decode(errors="surrogateescape").split(_SEAM)
         if len(bodies) != self._count:
             raise Damaged("A stored message")
-        return list(self._beside(bodies))
+        return list(self._beside(self._kept(bodies)))
 
     def _beside(self, bodies: Sequence[Any]) -> Iterable[Row]:
-        return zip(*map(_json.decode, self._columns), self.sizes, bodies, strict=False)
+        return zip(*map(self.column, range(len(self._columns))), self.sizes, bodies, strict=False)
+
+    def _kept(self, values: list[Any]) -> list[Any]:
+        return values[:: self._step][: len(self.sizes)]
 
 
-def fold(rows: Select[*tuple[Any, ...]]) -> Select[*tuple[Any, ...]]:
-    """`rows` needs a limit, which makes SQLite feed the aggregates in its order."""
-    *columns, body = rows.subquery().c
-    bodies = cast(func.group_concat(body, _SEAM), LargeBinary)
-    return select(*map(func.json_group_array, columns), bodies)
+def fold(*columns: ColumnElement[Any]) -> Select[*tuple[Any, ...]]:
+    """SQLite feeds the aggregates in the order of the index by which it finds the rows."""
+    bodies = cast(func.group_concat(columns[-1], _SEAM), LargeBinary)
+    return select(*map(func.json_group_array, columns[:-1]), bodies)

@@ -176,7 +176,7 @@ def load(
             count, size = count + len(known.held), None
     if tail.complete:
         return tail
-    before = tail.held[0].row[SEQ] if tail.held else before
+    before = tail.held[0].row[SEQ] if tail.held else min(before, head.head_seq + 1)
     after = tail.first_kept - 1
     older: list[Held] = []
     for pack in entries.packs(
