@@ -221,7 +221,7 @@ async def test_a_wal_grown_ahead_of_its_commits_gives_them_all_back_after_a_cras
     for suffix in ("", "-wal"):
         subprocess.run(["cp", f"{location}{suffix}", tmp_path / f"crashed{suffix}"], check=True)
 
-    assert sizes[0] < wal.CYCLE_BYTES and set(sizes[20:]) == {wal.CYCLE_BYTES}
+    assert sizes[0] < wal.CYCLE_BYTES and set(sizes[32:]) == {wal.CYCLE_BYTES}
     async with Store.open(tmp_path / "crashed") as recovered:
         assert (await recovered.conversation("chat")).turns == 40
         assert (await recovered.verify()).problems == []

@@ -8,9 +8,11 @@ from pathlib import Path
 from transcript import limits
 from transcript.db import disk
 
-CYCLE_BYTES = 4 * limits.MIB  # of pages, after which it is checkpointed and starts over
+# Of pages, after which it is checkpointed and starts over. Twice SQLite's usual, so that a page
+# which many commits changed is copied half as often.
+CYCLE_BYTES = 8_000_000
 KEPT_BYTES = 16 * limits.MIB  # of the file, once it starts over
-_RESERVE_AFTER = 16  # transactions, whose growing has cost about half as much as reserving does
+_RESERVE_AFTER = 32  # transactions, whose growing has cost about half as much as reserving does
 # Seconds:
 _LOOK_EVERY = 0.1
 _LEAST_WAIT, LONGEST_WAIT = 0.25, 2.0  # for readers, while every writer waits for us
