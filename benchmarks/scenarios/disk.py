@@ -16,6 +16,7 @@ from transcript.messages.codec import encode
 
 _ENGINES = ("legacy", "lossless", "retrieval")
 _CONTEXT_WINDOW = 32_000  # small, so that there are many compactions
+_FILLING = 40  # turns
 
 
 async def space(bench: Bench) -> list[Line]:
@@ -35,13 +36,18 @@ async def _committed(bench: Bench) -> Line:
 
 
 async def _hosted(bench: Bench, engine: str) -> Line:
-    """Whole turns, with call records and compactions. The last third may take no more room."""
+    """Whole turns, with call records and compactions. The last third may take no more room.
+
+    The window is filled beforehand, since until then nothing is summarised or recalled.
+    """
     count, costs = bench.size(200, quick=40), []
     async with (
         bench.location() as location,
         Store.open(location) as store,
         Host(store, engine, context_window=_CONTEXT_WINDOW) as host,
     ):
+        for turn in make_turns(_FILLING, seed=3):
+            await play(host, "chat", turn)
         for seed in range(3):
             before, turns = await _size(store), make_turns(count, seed)
             for turn in turns:

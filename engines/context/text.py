@@ -14,6 +14,8 @@ _FIRST_WORD = re.compile(r"\A[!-~]{0,80}(?:\s|\Z)")
 
 def valid(text: str) -> str:
     """The text with each lone surrogate replaced, since providers refuse those."""
+    if text.isascii():  # which a string knows of itself
+        return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
