@@ -147,13 +147,14 @@ def packs(
     most = min(max(limit // 4, _PACK_ROWS), 4 * _PACK_ROWS)
     # Positions have no gaps, so a run of them bounds a fold. LIMIT would cost it a sixth more.
     folds = connection.dialect.name == "sqlite" and kinds in ("messages", "all") and before < END
+    fetched = most  # by the last query. After a run that had none, LIMIT finds the next row.
     while count := min(limit, most):
         # Bodies that cannot pass the bound together come at once. Larger ones follow, if they fit.
         small = min(room, limits.PAGE_BYTES) // count
         where = {"conversation": conversation, "small": small}
         run = range(after + 1, before)
         run = run[-count:] if newest_first else run[:count]
-        if folds and len(run) >= _FOLD_ROWS:
+        if folds and fetched and len(run) >= _FOLD_ROWS:
             [folded] = scans.folded.rows(connection, low=run[0], high=run[-1], **where)
             pack: Pack = Folded(folded, newest_first)
             reached = run[0] if newest_first else run[-1]
