@@ -81,6 +81,20 @@ async def test_a_missing_part_of_the_schema_is_caught(store):
     assert problem.text == "The schema lacks transcript_notices."
 
 
+async def test_a_check_that_stops_at_the_index_keeps_what_it_found_in_the_log(store):
+    await fill(store, 2)
+    await run_sql(store, "DELETE FROM transcript_entries WHERE seq = 3")
+    await run_sql(store, "ALTER TABLE transcript_documents RENAME TO elsewhere")
+    try:
+        checked = await store.verify("chat")
+    finally:
+        await run_sql(store, "ALTER TABLE elsewhere RENAME TO transcript_documents")
+
+    assert (checked.conversations, checked.entries) == (1, 4)
+    assert checked.problems[0].check == "log"
+    assert checked.problems[-1].text.startswith("The check stopped.")
+
+
 async def test_a_damaged_page_of_the_file_is_caught(sqlite_path):
     async with Store.open(sqlite_path) as store:
         await fill(store, 200)

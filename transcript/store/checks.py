@@ -21,19 +21,26 @@ async def verified(store: "Store", conversation: Place | None, prefix: str) -> V
     backend, scope = store.backend, await _scope(store, conversation, prefix)
     result = Verification(0, 0, [])
 
-    async def check(member: Member) -> tuple[int, list[Problem]]:
-        key = member.session_key
-        found = await backend.read(verify.problems, key)
-        return member.head_seq, found + await _problems("index", key, store.index.check(key))
+    async def check(member: Member) -> tuple[int, list[Problem], StoreError | None]:
+        """An error comes with what was found before it, which may be its cause."""
+        key, found = member.session_key, list[Problem]()
+        try:
+            found += await backend.read(verify.problems, key)
+            found += await _problems("index", key, store.index.check(key))
+        except StoreError as error:
+            return member.head_seq, found, error
+        return member.head_seq, found, None
 
     try:
         for whole in (upkeep.faults, verify.orphans) if scope == EVERYWHERE else ():
             result.problems += await _problems("database", None, backend.read(whole))
         async for page in pages(backend, scope):
-            async for entries, problems in backend.overlapping(check, page):
+            async for entries, problems, failure in backend.overlapping(check, page):
                 result.conversations += 1
                 result.entries += entries
                 result.problems += problems
+                if failure:
+                    raise failure
                 if len(result.problems) >= _MOST_PROBLEMS:
                     return result
     except StoreError as error:
