@@ -3,6 +3,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import pytest
 from sqlalchemy import text
 
 from tests.support.children import child
@@ -178,3 +179,16 @@ async def test_a_conversation_with_a_damaged_event_keeps_no_other_from_being_ind
     assert await store.index() == 2
     [failing] = await store.consumers.failing()
     assert (failing.session_key, failing.failures) == ("bad", 1)
+
+
+@pytest.mark.parametrize("number", [1 << search_index.CONVERSATION_BITS, 1 << 40])
+async def test_a_conversation_past_the_index_s_limit_is_given_no_one_else_s_hits(store, number):
+    await store.drafts.admit("late", [user("under way")], advancement_key="first")
+    await store.commit_turn("chat", [user("beans")], advancement_key="first")
+    await store.index()
+    await run_sql(
+        store, f"UPDATE transcript_conversations SET id = {number} WHERE session_key = 'late'"
+    )
+
+    assert await store.search("beans", conversation="late") == []
+    assert await store.search("beans", prefix="la") == []

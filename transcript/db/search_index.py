@@ -198,6 +198,8 @@ def postings(
     connection: Connection, codes: Sequence[int], parts: Sequence[Part], most: int = 1 << 62
 ) -> list[list[int]]:
     """For each code, the documents in those parts that have it, or any `most` of them."""
+    # A conversation past the limit has none, and GIN would take its number for a stretch's mark.
+    parts = [part for part in parts if not (part.conversation or 0) >> CONVERSATION_BITS]
     if not codes or not parts:
         return [[] for _ in codes]
     if _is_sqlite(connection):
