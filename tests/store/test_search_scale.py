@@ -154,7 +154,8 @@ async def test_a_prefix_does_not_pay_for_the_matches_of_others(store, read):
 
 async def test_a_wide_scope_is_ranked_by_an_estimate_of_its_size(store, monkeypatch):
     keys = [f"{owner}/{n}" for n in range(150) for owner in ("ada", "bob")]
-    await asyncio.gather(*(say(store, "rice", "more rice", key=key) for key in keys))
+    for key in keys:  # in turn, since the sample is of ids, and these must not vary
+        await say(store, "rice", "more rice", key=key)
     await say(store, "zanzibar", key="ada/last")
     await store.index()
     [exact] = await store.search("zanzibar", prefix="ada/")
