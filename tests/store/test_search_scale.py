@@ -143,7 +143,8 @@ async def test_a_prefix_gives_the_same_hits_however_wide_it_is(
     assert sorted(hit.session_key for hit in expected) == [f"ada/{n}" for n in "11122334"]
 
 
-async def test_a_prefix_does_not_pay_for_the_matches_of_others(store, read):
+async def test_a_prefix_does_not_pay_for_the_matches_of_others(store, read, monkeypatch):
+    monkeypatch.setattr(lookups, "_LOOKUP", 32)
     await asyncio.gather(*(say(store, "beans", key=f"ada/{n}") for n in range(10)))
     await fill(store, 4, key="bob", make=lambda _: [user("beans")] * 500)
     await store.index()
@@ -170,7 +171,7 @@ async def test_a_wide_scope_is_ranked_by_an_estimate_of_its_size(store, monkeypa
 class TestAWideScope:
     @pytest.fixture(autouse=True)
     def soon_wide(self, monkeypatch):
-        for name, value in {"_WIDE": 10, "_NEWEST": 4}.items():
+        for name, value in {"_WIDE": 10, "_NEWEST": 4, "_EXACT": 20}.items():
             monkeypatch.setattr(lookups, name, value)
         monkeypatch.setattr(skimming, "_POSTINGS", 20)
 

@@ -1,7 +1,7 @@
 """What the search index has for a scope, and how large that scope is.
 
 A narrow scope is read from its keys. A wide one is read from the matches, the work due and
-samples, so that its cost does not depend on how many conversations it has.
+samples, and never by going through its conversations.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,6 @@ from random import Random
 from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, func, select, union_all
-from sqlalchemy.types import NullType
 
 from transcript.db import search_index
 from transcript.db.expressions import Among, array_of
@@ -22,16 +21,18 @@ from transcript.db.search_index import CONVERSATION_SHIFT, Part
 from transcript.log import scopes, search, skimming
 from transcript.log.due import INDEX
 from transcript.log.indexing import POSITION, STANDINGS, Standing
-from transcript.log.ranking import Found, Postings
+from transcript.log.ranking import Found, Postings, by_term
 from transcript.log.scopes import Scope
 
 # Conversations:
 _FEW = 8  # up to which each is looked in by itself
 _WIDE = 2_000
-_SAMPLE = 1_000  # of the store, for a wide scope's size
-_NEWEST = 256  # of a wide scope, which are read in full at a depth of 1
+_SAMPLE = 500  # of the store, for a wide scope's size
+_NEWEST = 64  # of a wide scope, which are read in full at a depth of 1
 
-_LOOKUP = 32  # postings, which cost about as much to read as looking in one conversation does
+# Postings:
+_LOOKUP = 128  # which cost about as much to read as looking in one conversation does
+_EXACT = 100_000  # of a wide scope's query, up to which skimming would save nothing
 
 
 class Indexed(NamedTuple):
@@ -48,6 +49,11 @@ _members = STANDINGS.add_columns(
     func.coalesce(_t.messages, 0), func.coalesce(_t.length, 0)
 ).outerjoin(totals, _t.conversation_id == _v.id)
 _ONE = Query(_members.where(_v.session_key == bindparam("key")))
+_SUMS = Query(
+    select(func.sum(_t.messages), func.sum(_t.length)).where(
+        Among(_t.conversation_id, bindparam("ids"))
+    )
+)
 # Whichever conversation the index trails is among these: see `due`.
 _UNSETTLED = union_all(
     select(_v.id).where(IS_CHANGED).correlate(None),
@@ -60,8 +66,8 @@ def look_up(connection: Connection, scope: Scope, codes: list[int], depth: int) 
     """A greater `depth` passes over fewer matches, and at last over none. See `skimming`."""
     if scope.session_key is not None:
         return _narrow(connection, _ONE.rows(connection, key=scope.session_key), codes, depth)
-    if beyond := scopes.key_after(connection, scope.prefix, _WIDE):
-        return _wide(connection, scope.prefix, beyond, codes, depth)
+    if scopes.has_over(connection, scope.prefix, _WIDE):
+        return _wide(connection, scope.prefix, codes, depth)
     return _narrow(connection, connection.execute(_members.where(scope.inside)).all(), codes, depth)
 
 
@@ -90,12 +96,12 @@ def _postings_of(connection: Connection, ids: list[int], codes: list[int]) -> Po
     return _within(set(ids), list(map(ours.get, codes, anywhere)))
 
 
-def _wide(
-    connection: Connection, prefix: str, beyond: str, codes: list[int], depth: int
-) -> Indexed:
-    messages, length = _estimate(connection, prefix, beyond)
+def _wide(connection: Connection, prefix: str, codes: list[int], depth: int) -> Indexed:
+    messages, length = _estimate(connection, prefix)
     inside = partial(_under, connection, prefix)
-    if (postings := skimming.if_few(connection, codes, depth)) is not None:
+    share = max(1, depth * _EXACT // len(by_term(codes)))
+    postings = search_index.postings(connection, codes, [Part()], share)
+    if max(map(len, postings)) < share:
         found = Found.whole(inside(postings))
     else:
         count = depth * _NEWEST
@@ -120,20 +126,20 @@ def _within(ids: set[int], postings: Postings) -> Postings:
     return [[at for at in found if at >> CONVERSATION_SHIFT in ids] for found in postings]
 
 
-def _estimate(connection: Connection, prefix: str, beyond: str) -> tuple[int, int]:
-    """A scope's messages and their length: counted up to one key, and sampled from there on."""
+def _estimate(connection: Connection, prefix: str) -> tuple[int, int]:
+    """A wide scope's messages and their length: of its first keys, and a sample of the rest."""
+    keys = select(_v.id, _v.session_key).where(_v.session_key >= prefix).order_by(_v.session_key)
+    counted = connection.execute(keys.limit(min(_SAMPLE, _WIDE))).all()
     ids = range(1, scopes.last_id(connection) + 1)
     sample = Random(0).sample(ids, min(len(ids), _SAMPLE))
-    counted = select(_v.id).where(_v.session_key >= prefix).order_by(_v.session_key).limit(_WIDE)
-    sampled = select(_v.id).where(
-        Among(_v.id, bindparam("ids", array_of(connection, sample), NullType())),
-        scopes.filtering(prefix),
-        _v.session_key + "" >= beyond,
-    )
-    sums = select(func.sum(_t.messages), func.sum(_t.length))
-    first, rest = (
-        connection.execute(sums.where(_t.conversation_id.in_(each))).one()
-        for each in (counted, sampled)
+    sampled = [
+        number
+        for number, (key, _) in search.named(connection, sample).items()
+        if key.startswith(prefix) and key > counted[-1].session_key
+    ]
+    first, rest = (  # not by a join, for which PostgreSQL would read every total
+        _SUMS.rows(connection, ids=array_of(connection, some))[0]
+        for some in ([row.id for row in counted], sampled)
     )
     messages, length = (
         int(known or 0) + int(some or 0) * len(ids) // len(sample)

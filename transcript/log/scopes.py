@@ -43,11 +43,9 @@ def page(connection: Connection, scope: Scope, after: str = "") -> list[Member]:
     return [Member(*row) for row in connection.execute(rows.limit(_PAGE))]
 
 
-def key_after(connection: Connection, prefix: str, count: int) -> str | None:
-    """The key that follows the first `count` under a prefix, if there are more than that."""
+def has_over(connection: Connection, prefix: str, count: int) -> bool:
     keys = select(_c.session_key).where(under(_c.session_key, prefix)).order_by(_c.session_key)
-    found: str | None = connection.scalar(keys.offset(count).limit(1))
-    return found
+    return connection.scalar(keys.offset(count).limit(1)) is not None
 
 
 def filtering(prefix: str) -> ColumnElement[bool]:
@@ -61,7 +59,7 @@ def for_a_page(connection: Connection, prefix: str, count: int) -> ColumnElement
     Few keys are best found by their index and sorted, and many by going through all in order.
     The planner cannot know which it faces. The costs meet at the root of the page times the store.
     """
-    wide = prefix and key_after(connection, prefix, isqrt(last_id(connection) * count))
+    wide = prefix and has_over(connection, prefix, isqrt(last_id(connection) * count))
     return filtering(prefix) if wide else under(_c.session_key, prefix)
 
 

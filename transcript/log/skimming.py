@@ -1,4 +1,4 @@
-"""Looking up terms among very many messages, at a cost that does not depend on how many.
+"""Looking up terms among very many messages, at a cost that only the depth asked for sets.
 
 The newest messages are read in full, and show which terms are too common to read further. Of the
 older ones, those with the most of the rarer terms are candidates, and their own documents say what
@@ -28,13 +28,6 @@ _OLDER = 1_000  # candidates
 
 def is_long(standing: Standing, depth: int) -> bool:
     return standing.position > depth * _LONG * search_index.STRETCH
-
-
-def if_few(connection: Connection, codes: list[int], depth: int) -> Postings | None:
-    """All that the store has of these codes, unless one has more than its term's share."""
-    share = max(1, depth * _POSTINGS // len(by_term(codes)))
-    found = search_index.postings(connection, codes, [Part()], share)
-    return found if max(map(len, found)) < share else None
 
 
 def conversation(connection: Connection, long: Standing, codes: list[int], depth: int) -> Found:

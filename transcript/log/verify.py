@@ -52,15 +52,11 @@ _STATE_AHEAD = _counting(schema.state, schema.state.c.through_seq > bindparam("h
 _CONSUMERS_AHEAD = Query(
     _ours(schema.consumers.c.name).where(schema.consumers.c.position > bindparam("head"))
 )
+# No join, which stale statistics would turn into a pass over all turns for each entry.
+_its_turn = (_t.conversation_id == _e.conversation_id) & (_t.advancement_key == _e.advancement_key)
+_span = [select(end).where(_its_turn).scalar_subquery() for end in (_t.first_seq, _t.last_seq)]
 _KEYED = Paged(
-    _ours(_e.seq, _e.advancement_key, _t.first_seq, _t.last_seq)
-    .outerjoin_from(
-        schema.entries,
-        schema.turns,
-        (_t.conversation_id == _e.conversation_id) & (_t.advancement_key == _e.advancement_key),
-    )
-    .where(_e.kind == "message"),
-    _PAGE,
+    _ours(_e.seq, _e.advancement_key).add_columns(*_span).where(_e.kind == "message"), _PAGE
 )
 _REVISED = Paged(_ours(_e.seq, _e.revision).where(_e.revision != 1), _PAGE)
 _OLD = Paged(_ours(_r.revision, _r.body).where(_r.seq == bindparam("seq")), 8)
@@ -93,8 +89,8 @@ def is_damage(error: StoreError) -> bool:
 def orphans(connection: Connection) -> list[str]:
     """Rows of no conversation, other than those of a removal that is under way."""
     found = []
-    for table in (*deletion.OWNED, schema.documents):
-        owner = table.c.get("conversation_id", search_index.OWNER)
+    owning = {table: table.c.conversation_id for table in deletion.OWNED}
+    for table, owner in [*owning.items(), (schema.documents, search_index.OWNER)]:
         owners = select(owner.label("id")).distinct().subquery()
         owned = exists().where(schema.conversations.c.id == owners.c.id)
         leaving = exists().where(schema.removals.c.id == owners.c.id, IS_PENDING)

@@ -35,8 +35,6 @@ _SETTINGS = {
     # sorted. Every query here has an index that gives its order.
     "enable_seqscan": "off",
     "enable_bitmapscan": "off",
-    "enable_hashjoin": "off",  # and every join is a lookup by key
-    "enable_mergejoin": "off",
     "jit_above_cost": "-1",  # not `jit`, whose local value the driver would make the session's
     "default_transaction_isolation": "read committed",
     "client_min_messages": "warning",

@@ -14,7 +14,8 @@ def vacuum(connection: Connection) -> bool:
     search_index.scrub(connection)
     connection.exec_driver_sql("VACUUM")
     driver: Any = connection.connection.dbapi_connection
-    return wal.empty(driver, wal.LONGEST_WAIT)
+    timeout = connection.exec_driver_sql("PRAGMA busy_timeout").scalar_one() / 1000
+    return wal.empty(driver, min(timeout, wal.LONGEST_WAIT))
 
 
 def copy(connection: Connection, destination: Path) -> None:
