@@ -5,6 +5,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
+from hashlib import shake_128
 from typing import Any
 
 from benchmarks.survey import floors as f
@@ -15,13 +16,14 @@ from benchmarks.survey.site import Interface, Site, Stage, fresh
 from benchmarks.survey.site import Operation as Op
 from engines import Host, Worker
 from engines.builtin.jobs import shrink
+from engines.builtin.retrieval import Retrieval
 from engines.testing import ScriptedModel
 from transcript.messages import dialect_of, role_of
 
 PROMPT = "What did we decide about the return value of the function?"
 
 
-def hosted(engine: str, **options: Any) -> Interface:
+def hosted(engine: Any, **options: Any) -> Interface:
     @asynccontextmanager
     async def host(s: Site) -> AsyncIterator[Host]:
         async with Host(s.store, engine, dialect=dialect_of(s.turn[-1]), **options) as opened:
@@ -32,6 +34,16 @@ def hosted(engine: str, **options: Any) -> Interface:
 
 async def _summarise(_: object) -> str:
     return "They talked."
+
+
+def _embed(texts: list[str]) -> list[list[int]]:
+    return [[byte - 128 for byte in shake_128(text.encode()).digest(256)] for text in texts]
+
+
+async def _embedded(s: Site) -> None:
+    await s.via.compact(KEY)
+    await s.via.catch_up(KEY)
+    await s.via.idle()
 
 
 async def _start(s: Site) -> None:
@@ -136,6 +148,7 @@ TABLE = [
         _Legacy("host.spawn + host.end_subagent", HISTORY, f.SYNC, _subagent),
         Op("worker.run_once (the shrink job, from the start)", "result steps", f.EVERYTHING, lambda s: _work(s, jobs=[shrink], prefix=s.ready), _copied, whole=True),
     ),
+    Op("host.assemble (retrieval, with vectors)", "plain", f.newest(20), lambda s: s.via.assemble(KEY, prompt=PROMPT), _embedded, hosted(partial(Retrieval, embed=_embed)), stage=Stage.HIDES),
     Op("host.compact (with a summariser)", "long", f.COUNTED, lambda s: s.via.compact(KEY, force=True), refill, hosted("legacy", summariser=_summarise), stage=Stage.HIDES),
     _Legacy("turn.recover + turn.discard", "long", f.COUNTED, _overflow, refill, stage=Stage.HIDES),
 ]
