@@ -62,7 +62,6 @@ KILLED = """
 import os, signal, sys
 from transcript import Store
 from transcript.db.postgres import backend as postgres
-from transcript.db.sqlite import batch as sqlite_batch
 from transcript.log import turns
 from examples import with_dbos
 

@@ -35,8 +35,9 @@ def new_turn(
 
 
 async def commit(backend: Backend, turn: NewTurn) -> CommitResult:
-    size = size_of(turn.records)
+    if not telemetry.is_set_up():  # what a span is told takes time to work out
+        return turns.receipt(turn, await backend.commit(turn, turns.commit))
     with telemetry.span("commit", turn.session_key) as about:
         result = turns.receipt(turn, await backend.commit(turn, turns.commit))
-        about.update(outcome=result.status, messages=len(turn.records), bytes=size)
+        about.update(outcome=result.status, messages=len(turn.records), bytes=size_of(turn.records))
         return result

@@ -261,3 +261,27 @@ async def test_a_reader_that_never_ends_holds_writers_up_only_as_the_wal_doubles
             await store.commit_turn("chat", [user("x" * 100_000)], advancement_key=str(n))
 
     assert waits == [False] * 3  # at 1, 2 and 4 MiB
+
+
+async def test_one_batch_of_every_kind_of_commit_keeps_each_conversation_s_order(store):
+    keys = [f"chat-{n}" for n in range(100)]
+    await asyncio.gather(*(fill(store, 1, key=key) for key in keys[:90]))
+
+    def commit(key, turn, **options):
+        return store.commit_turn(key, [user(turn)], advancement_key=turn, **options)
+
+    outcomes = await asyncio.gather(
+        *(commit(key, "a") for key in keys),
+        *(commit(key, "a") for key in keys[::2]),
+        *(commit(key, "b", after_key="ba"[n % 3 > 0]) for n, key in enumerate(keys)),
+        *(store.reset(key) for key in keys[::5]),
+        *(commit(key, "c") for key in keys),
+        return_exceptions=True,
+    )
+
+    assert {each.status for each in outcomes[100:150]} == {"duplicate"}
+    for n, key in enumerate(keys):
+        said = [message["content"] for message in await stored(store, key)][2 * (n < 90) :]
+        assert said == list("abc" if n % 3 else "ac")
+        assert len((await store.window(key)).messages) == (len(said) + 2 * (n < 90) if n % 5 else 1)
+    assert (await store.verify()).problems == []

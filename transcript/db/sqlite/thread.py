@@ -11,13 +11,14 @@ from functools import partial
 from itertools import groupby
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
 from sqlalchemy import Connection, NullPool, create_engine
 
 from transcript.db.records import NewTurn
 from transcript.db.sqlite import file
-from transcript.db.sqlite.batch import Appends
+from transcript.db.sqlite.batch import append
 from transcript.db.sqlite.wal import Wal
 from transcript.db.sqlite.write_lock import WriteLock
 from transcript.errors import Busy
@@ -25,7 +26,7 @@ from transcript.errors import Busy
 _BATCH = 256  # bounds how long other processes wait for the lock
 
 
-class Job(NamedTuple):
+class Job(Struct):
     future: asyncio.Future[Any]
     operation: Callable[..., Any]
     args: tuple[Any, ...]
@@ -144,16 +145,16 @@ class Thread(threading.Thread):
             driver.execute(begin)
         try:
             outcomes: list[Outcome] = []
-            appends = Appends(driver)
-            for job in batch:
-                if job.turn is None or (result := appends.accept(job.turn)) is None:
-                    appends.flush()
-                    try:
-                        result = job.operation(connection, *job.args)
-                    finally:
-                        driver.close_cursors()
-                outcomes.append((job, result, None))
-            appends.flush()
+            for run in _runs(batch):
+                turns = [job.turn for job in run if job.turn]
+                appended = append(driver, turns) if turns else {}
+                for job in run:
+                    if not (result := job.turn and appended.get(job.turn.session_key)):
+                        try:
+                            result = job.operation(connection, *job.args)
+                        finally:
+                            driver.close_cursors()
+                    outcomes.append((job, result, None))
             if begin:
                 driver.execute("COMMIT")
         except BaseException:
@@ -187,6 +188,20 @@ class Thread(threading.Thread):
 
     def _translate(self, error: BaseException) -> BaseException:
         return file.translate(error, self.path)
+
+
+def _runs(batch: list[Job]) -> list[list[Job]]:
+    """Commits to different conversations, whose order means nothing, or any other job alone."""
+    runs: list[list[Job]] = []
+    keys: set[str] = set()
+    for job in batch:
+        if job.turn and keys and job.turn.session_key not in keys:
+            runs[-1].append(job)
+            keys.add(job.turn.session_key)
+        else:
+            runs.append([job])
+            keys = {job.turn.session_key} if job.turn else set()
+    return runs
 
 
 # SQLite keeps its record of locks per process. A child that inherited an open connection would
