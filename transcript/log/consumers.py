@@ -282,8 +282,10 @@ def _batch(connection: Connection, head: Head, row: _Row, with_turns: bool) -> B
         max_bytes=_BATCH_BYTES,
     )
     through, found = rows[-1][SEQ], []
-    for key, group in groupby((r for r in rows if r[KIND] == "message"), lambda r: r[KEY]):
-        members, span = list(group), turns.require(connection, head, key)
+    messages = [each for each in rows if each[KIND] == "message"]
+    spans = turns.spans(connection, head, list({each[KEY] for each in messages}))
+    for key, group in groupby(messages, lambda each: each[KEY]):
+        members, span = list(group), spans.get(key) or turns.require(connection, head, key)
         if len(members) <= span.last_seq - span.first_seq:  # a page or a rewind cut into it
             members = turns.rows_of(connection, head, span)
             through = max(through, span.last_seq)

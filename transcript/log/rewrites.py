@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from sqlalchemy import Connection, bindparam, insert, select, update
+from sqlalchemy import BigInteger, Connection, bindparam, insert, select, update
 
 from transcript.db import schema
 from transcript.db.query import Query, Row
@@ -30,14 +30,11 @@ _one = update(schema.entries).where(entries.OURS, schema.entries.c.seq == bindpa
 _REPLACE = Query(_one.values({name: bindparam(name) for name in ("revision", "size", "body")}))
 _PIN = Query(_one.values(pinned=bindparam("pinned")))
 _KEEP = Query(insert(_revisions))
-_OLD = Query(
-    select(*_revisions.c["revision", "body", "replaced_at"])
-    .where(
-        _revisions.c.conversation_id == bindparam("conversation"),
-        _revisions.c.seq == bindparam("seq"),
-    )
-    .order_by(_revisions.c.revision)
+_old = select(*_revisions.c["revision", "body", "replaced_at"]).where(
+    _revisions.c.conversation_id == bindparam("conversation"), _revisions.c.seq == bindparam("seq")
 )
+_OLD = Query(_old.order_by(_revisions.c.revision))
+_ONE_OLD = Query(_old.where(_revisions.c.revision == bindparam("wanted", type_=BigInteger)))
 
 
 class Change(NamedTuple):
@@ -89,11 +86,11 @@ def restore(
     """Bring an old revision back as the newest. It was checked when it was first written."""
     head = heads.enter(connection, target)
     row = _message(connection, head, entry_id)
-    bodies = {n: body for n, body, _ in _OLD.rows(connection, conversation=head.id, seq=row[SEQ])}
-    bodies[row[REVISION]] = row[BODY]
-    if wanted not in bodies:
+    old = _ONE_OLD.first(connection, conversation=head.id, seq=row[SEQ], wanted=wanted)
+    if old is None and wanted != row[REVISION]:
         raise NotFound(f"Entry {entry_id} has revisions 1 to {row[REVISION]}, and no {wanted}.")
-    change = Change(entry_id, expected, bodies[wanted], len(bodies[wanted].encode()))
+    body: str = old[1] if old else row[BODY]
+    change = Change(entry_id, expected, body, len(body.encode()))
     if change.body != row[BODY]:
         _check_revision(row, change)
     return _apply(connection, head, [(row, change)])

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import BigInteger, Connection, Text, bindparam, delete, insert, select
 
 from transcript.db import schema
+from transcript.db.expressions import Among, array_of
 from transcript.db.query import Query, Row
 from transcript.db.records import Appended, NewTurn
 from transcript.errors import KeyConflict, LeaseLost, NotFound, TurnConflict
@@ -27,6 +28,12 @@ _KEY = bindparam("key", type_=Text)
 _TURN = Query(
     select(*_turns.c["first_seq", "last_seq", "metadata"]).where(
         _turns.c.conversation_id == _CONVERSATION, _turns.c.advancement_key == _KEY
+    )
+)
+_TURNS = Query(
+    select(*_turns.c["advancement_key", "first_seq", "last_seq", "metadata"]).where(
+        _turns.c.conversation_id == _CONVERSATION,
+        Among(_turns.c.advancement_key, bindparam("keys")),
     )
 )
 _INSERT = Query(insert(_turns))
@@ -99,6 +106,11 @@ def receipt(turn: NewTurn, outcome: Appended | CommitResult) -> CommitResult:
 def span(connection: Connection, head: Head, key: str) -> Span | None:
     row = _TURN.first(connection, conversation=head.id, key=key)
     return Span(*row) if row else None
+
+
+def spans(connection: Connection, head: Head, keys: list[str]) -> dict[str, Span]:
+    rows = _TURNS.rows(connection, conversation=head.id, keys=array_of(connection, keys))
+    return {key: Span(*known) for key, *known in rows}
 
 
 def require(connection: Connection, head: Head, key: str) -> Span:

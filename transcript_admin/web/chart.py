@@ -34,14 +34,25 @@ async def chart(store: Store, key: str, calls: list[ModelCall]) -> Chart | None:
     step = next(power * each for each in (1, 2, 5, 10, 20, 50) if power * each * 5 >= most)
     scale, width = 100 / (most * 1.08), 100 / max(len(calls), _FEWEST)
     bars: list[Bar] = []
+    known = await _compactions(store, key, calls)
     for index, call in enumerate(reversed(calls)):
         began = None
         # A retraction goes back to an older session, which is no compaction.
         if bars and _start(call) > _start(bars[-1].call):
-            began = await store.entry(key, call.session_id)
+            began = known.get(call.session_id) or await store.entry(key, call.session_id)
         bars.append(Bar(call, index * width, call.tokens * scale, call.budget * scale, began))
     ticks = [(_short(tick), tick * scale) for tick in range(0, most + 1, step)]
     return Chart(bars, width, ticks)
+
+
+async def _compactions(store: Store, key: str, calls: list[ModelCall]) -> dict[str, Entry]:
+    """By id, and in one read, those that most likely began these calls' sessions."""
+    oldest, later = calls[-1], len({call.session_id for call in calls}) - 1
+    if not later:
+        return {}
+    cursor = store.cursor_at(key, oldest.session_id) if _start(oldest) else None
+    page = await store.read(key, cursor, kinds="compaction", limit=later)
+    return {entry.id: entry for entry in page.entries}
 
 
 def _start(call: ModelCall) -> int:

@@ -1,0 +1,65 @@
+"""A server charges for each round trip, so work on many items makes no query for each."""
+
+import pytest
+
+from tests.support.stores import fill
+from transcript import Replacement
+from transcript.db.query import Query
+from transcript_admin.web.chart import chart
+
+
+@pytest.fixture
+def answers(monkeypatch):
+    """A list that gains the rows of each query."""
+    answers, rows = [], Query.rows
+
+    def recording(*arguments, **values):
+        answers.append(found := rows(*arguments, **values))
+        return found
+
+    monkeypatch.setattr(Query, "rows", recording)
+    return answers
+
+
+async def test_a_consumer_takes_a_batch_of_turns_in_a_few_queries(store, answers):
+    await fill(store, 100)
+    taken = []
+
+    async def take(turn, _):
+        taken.append(turn.advancement_key)
+
+    answers.clear()
+    await store.consumers.catch_up("chat", "job", take)
+
+    assert taken == [f"turn-{n}" for n in range(100)] and len(answers) < 20
+
+
+async def test_many_sessions_are_listed_and_charted_in_a_few_queries(store, answers):
+    for n in range(30):
+        [first, _] = await fill(store, 1, start=n)
+        if n == 10:
+            began = await store.reset("chat")
+        else:
+            began = await store.create_successor("chat", summary="s", first_kept_entry_id=first.id)
+        about = {"engine": "legacy", "model": None, "system_prompt": None, "tools": []}
+        await store.calls.start(began, [], advancement_key="k", tokens=1, budget=9, **about)
+    calls = await store.calls.list("chat")
+
+    answers.clear()
+    sessions, drawn = await store.sessions("chat"), await chart(store, "chat", calls)
+
+    assert [bar.began.id for bar in drawn.bars[1:]] == [each.session_id for each in sessions[2:]]
+    assert len(answers) < 20
+
+
+async def test_a_restore_reads_only_the_revision_that_it_brings_back(store, answers):
+    [entry, _] = await fill(store, 1)
+    for n in range(10):
+        edited = entry.message | {"content": f"edition {n}"}
+        await store.rewrite_transcript_entries("chat", [Replacement(entry.id, edited)])
+
+    answers.clear()
+    await store.restore("chat", entry.id, revision=4)
+
+    assert max(map(len, answers)) == 1
+    assert (await store.entry("chat", entry.id)).message["content"] == "edition 2"
