@@ -29,6 +29,7 @@ metadata = MetaData()
 
 # Keys sort by their bytes on both backends, which makes a prefix a range.
 Key = Text().with_variant(Text(collation="C"), "postgresql")
+Rowid = BigInteger().with_variant(Integer, "sqlite")  # as a table's key, it needs no index there
 
 # A partial index serves only a query that spells its condition alike, with no parameter.
 # These have no type, since SQLite would get a Boolean one as `(...) = 1`.
@@ -50,7 +51,7 @@ def _part_of_key(name: str, kind: Any = BigInteger) -> Column[Any]:
 conversations = Table(
     "transcript_conversations",
     metadata,
-    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("id", Rowid, primary_key=True),
     _required("session_key", Key),
     _required("nonce", BigInteger),  # of the imaginary entry 0, which begins the first session
     _required("head_seq", BigInteger),
@@ -244,8 +245,7 @@ removals = Table(  # conversations that are gone. Only a pruned one stays here o
 documents = Table(
     "transcript_documents",
     metadata,
-    # The conversation is its high bits. As SQLite's rowid, it needs no index.
-    _part_of_key("posting", BigInteger().with_variant(Integer, "sqlite")),
+    _part_of_key("posting", Rowid),  # 30 bits of conversation, 27 of `seq` and 6 of length
     _required("codes", LargeBinary().with_variant(ARRAY(Integer), "postgresql")),
 )
 # On SQLite this name is an FTS5 table, which only the migration can describe.
