@@ -168,6 +168,19 @@ async def test_a_wide_scope_is_ranked_by_an_estimate_of_its_size(store, monkeypa
     assert hit.score != exact.score and hit.score == pytest.approx(exact.score, rel=0.05)
 
 
+async def test_conversations_that_are_long_gone_do_not_thin_the_sample(store, monkeypatch):
+    await asyncio.gather(*(say(store, "rice", key=f"old/{n}") for n in range(100)))
+    await store.prune(max_bytes=1)
+    for n in range(7):
+        await say(store, *["beans"] * (n + 1), "rice", key=f"new/{n}")
+    await store.index()
+    exact = await store.search("rice", everywhere=True)
+    monkeypatch.setattr(lookups, "_WIDE", 2)
+    monkeypatch.setattr(lookups, "_SAMPLE", 7)
+
+    assert await store.search("rice", everywhere=True) == exact
+
+
 class TestAWideScope:
     @pytest.fixture(autouse=True)
     def soon_wide(self, monkeypatch):

@@ -130,7 +130,7 @@ def _estimate(connection: Connection, prefix: str) -> tuple[int, int]:
     """A wide scope's messages and their length: of its first keys, and a sample of the rest."""
     keys = select(_v.id, _v.session_key).where(_v.session_key >= prefix).order_by(_v.session_key)
     counted = connection.execute(keys.limit(min(_SAMPLE, _WIDE))).all()
-    ids = range(1, scopes.last_id(connection) + 1)
+    ids = range(connection.scalar(select(func.min(_v.id))), scopes.last_id(connection) + 1)
     sample = Random(0).sample(ids, min(len(ids), _SAMPLE))
     sampled = [
         number
