@@ -21,15 +21,15 @@ _BUCKETS = [0.0005 * 2**n for n in range(20)]  # seconds
 
 def span(operation: str, session_key: str) -> AbstractContextManager[Attributes]:
     """Time a block as `transcript.OPERATION`. What it puts in the dict describes it."""
-    return _span(operation, session_key) if is_set_up() else nullcontext({})
+    return _span(operation, session_key) if _is_set_up() else nullcontext({})
 
 
 def lag(consumer: str, entries: int) -> None:
-    if is_set_up():
+    if _is_set_up():
         _instruments()[2].record(entries, {"transcript.consumer": consumer})
 
 
-def is_set_up() -> bool:
+def _is_set_up() -> bool:
     if _SDK not in sys.modules:
         return False
     return any(type(provider()).__module__.startswith(_SDK) for provider in _providers())

@@ -35,8 +35,6 @@ def new_turn(
 
 
 async def commit(backend: Backend, turn: NewTurn) -> CommitResult:
-    if not telemetry.is_set_up():  # what a span is told takes time to work out
-        return turns.receipt(turn, await backend.commit(turn, turns.commit))
     with telemetry.span("commit", turn.session_key) as about:
         result = turns.receipt(turn, await backend.commit(turn, turns.commit))
         about.update(outcome=result.status, messages=len(turn.records), bytes=size_of(turn.records))
