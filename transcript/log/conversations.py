@@ -59,7 +59,7 @@ def listing(
     else:
         below, listed = _parse(cursor, prefix)
     by_time = len(listed) < RECENT
-    ours = _described.where(scopes.for_a_page(connection, prefix, len(listed) + limit))
+    ours = _described.where(scopes.for_a_page(connection, prefix, len(listed) + limit, below))
     ours = ours if since is None else ours.where(_c.updated_at >= since)
     ours = ours if until is None else ours.where(_c.created_at < until)
     if by_time:  # the sum keeps the planner on the index of times

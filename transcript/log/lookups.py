@@ -97,7 +97,8 @@ def _postings_of(connection: Connection, ids: list[int], codes: list[int]) -> Po
 
 
 def _wide(connection: Connection, prefix: str, codes: list[int], depth: int) -> Indexed:
-    messages, length = _estimate(connection, prefix)
+    last = scopes.last_id(connection)
+    messages, length = _estimate(connection, prefix, last)
     inside = partial(_under, connection, prefix)
     share = max(1, depth * _EXACT // len(by_term(codes)))
     postings = search_index.postings(connection, codes, [Part()], share)
@@ -105,7 +106,7 @@ def _wide(connection: Connection, prefix: str, codes: list[int], depth: int) -> 
         found = Found.whole(inside(postings))
     else:
         count = depth * _NEWEST
-        newest = _members.where(scopes.for_a_page(connection, prefix, count)).limit(count)
+        newest = _members.where(scopes.for_a_page(connection, prefix, count, last)).limit(count)
         rows = connection.execute(newest.order_by(_v.updated_at.desc(), _v.id.desc())).all()
         sample = _narrow(connection, rows, codes, depth)
         sizes = sample.messages, messages
@@ -126,11 +127,11 @@ def _within(ids: set[int], postings: Postings) -> Postings:
     return [[at for at in found if at >> CONVERSATION_SHIFT in ids] for found in postings]
 
 
-def _estimate(connection: Connection, prefix: str) -> tuple[int, int]:
+def _estimate(connection: Connection, prefix: str, last_id: int) -> tuple[int, int]:
     """A wide scope's messages and their length: of its first keys, and a sample of the rest."""
     keys = select(_v.id, _v.session_key).where(_v.session_key >= prefix).order_by(_v.session_key)
     counted = connection.execute(keys.limit(min(_SAMPLE, _WIDE))).all()
-    ids = range(connection.scalar(select(func.min(_v.id))), scopes.last_id(connection) + 1)
+    ids = range(connection.scalar(select(func.min(_v.id))), last_id + 1)
     sample = Random(0).sample(ids, min(len(ids), _SAMPLE))
     sampled = [
         number

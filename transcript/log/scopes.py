@@ -53,13 +53,14 @@ def filtering(prefix: str) -> ColumnElement[bool]:
     return under(_c.session_key + "", prefix)
 
 
-def for_a_page(connection: Connection, prefix: str, count: int) -> ColumnElement[bool]:
+def for_a_page(connection: Connection, prefix: str, count: int, of: int) -> ColumnElement[bool]:
     """Keys under a prefix, for a query that takes the first `count` in some other order.
 
     Few keys are best found by their index and sorted, and many by going through all in order.
-    The planner cannot know which it faces. The costs meet at the root of the page times the store.
+    The planner cannot know which it faces. The costs meet at the root of the page times the store,
+    whose size is about `of` conversations.
     """
-    wide = prefix and has_over(connection, prefix, isqrt(last_id(connection) * count))
+    wide = prefix and has_over(connection, prefix, isqrt(of * count))
     return filtering(prefix) if wide else under(_c.session_key, prefix)
 
 
