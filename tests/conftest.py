@@ -10,6 +10,7 @@ import pytest
 
 from tests.support import postgres
 from transcript import Store
+from transcript.db.query import Query
 from transcript.log import ids
 
 SAMPLES = Path(os.environ.get("TRANSCRIPT_SAMPLES") or Path(__file__).parents[2] / "shared/samples")
@@ -96,6 +97,19 @@ async def other(store, location):
     """A second store on the same database, with caches of its own."""
     async with Store.open(location) as opened:
         yield opened
+
+
+@pytest.fixture
+def answers(monkeypatch):
+    """A list that gains the rows of each query."""
+    answers, rows = [], Query.rows
+
+    def recording(*arguments, **values):
+        answers.append(found := rows(*arguments, **values))
+        return found
+
+    monkeypatch.setattr(Query, "rows", recording)
+    return answers
 
 
 @pytest.fixture

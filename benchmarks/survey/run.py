@@ -34,12 +34,13 @@ class Survey:
     async def take(self, bench: Bench, made: Input) -> None:
         operations, start = self.paired_with(made), perf_counter()
         small: dict[str, Timing] = {}
-        large, floors = small.copy(), small.copy()
+        large: dict[str, Timing] = {}
+        floors: dict[str, Timing] = {}
+        distinct = {each.floor.name: each.floor for each in operations}
         for jobs in _sharing(operations, made):
             async with site_of(bench, made, made.size) as site:
                 small |= await self._time(jobs, site, rehearse=True)
             async with site_of(bench, made, made.size * FACTOR) as site:
-                distinct = {each.floor.name: each.floor for each in operations}
                 floors = floors or await self._time([*distinct.values()], site)
                 large |= await self._time(jobs, site)
         self.findings += [

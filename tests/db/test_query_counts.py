@@ -1,24 +1,8 @@
 """A server charges for each round trip, so work on many items makes no query for each."""
 
-import pytest
-
 from tests.support.stores import fill
 from transcript import Replacement
-from transcript.db.query import Query
 from transcript_admin.web.chart import chart
-
-
-@pytest.fixture
-def answers(monkeypatch):
-    """A list that gains the rows of each query."""
-    answers, rows = [], Query.rows
-
-    def recording(*arguments, **values):
-        answers.append(found := rows(*arguments, **values))
-        return found
-
-    monkeypatch.setattr(Query, "rows", recording)
-    return answers
 
 
 async def test_a_consumer_takes_a_batch_of_turns_in_a_few_queries(store, answers):

@@ -7,7 +7,6 @@ import pytest
 from tests.support.messages import user
 from tests.support.stores import fill, messages_of, run_sql
 from transcript import Damaged, limits
-from transcript.db.query import Query
 
 ODD = ["\t\r", "null", '"}\n{"', "\0", "半个", "x" * 70_000]
 
@@ -90,19 +89,12 @@ async def test_pages_are_full_across_long_runs_of_hidden_entries(store, newest_f
 
 
 @pytest.mark.parametrize("newest_first", [False, True])
-async def test_a_head_far_past_the_log_is_not_approached_run_by_run(
-    store, monkeypatch, newest_first
-):
+async def test_a_head_far_past_the_log_is_not_approached_run_by_run(store, answers, newest_first):
     entries = await fill(store, 50)
     await run_sql(store, "UPDATE transcript_conversations SET head_seq = 1000000")
-    queries, rows = [], Query.rows
+    answers.clear()
 
-    def counting(query, connection, **values):
-        queries.append(query)
-        return rows(query, connection, **values)
-
-    monkeypatch.setattr(Query, "rows", counting)
     page = await store.read("chat", limit=1000, newest_first=newest_first)
 
     assert page.entries == entries[:: -1 if newest_first else 1]
-    assert len(queries) < 10
+    assert len(answers) < 10

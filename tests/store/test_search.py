@@ -7,21 +7,12 @@ import pytest
 from hypothesis import given, settings, strategies
 
 from tests.support.messages import calls, reply, result, user
+from tests.support.searching import say, seqs
 from tests.support.stores import dump, fill
 from transcript import InvalidInput, Replacement, Store
 from transcript.db import search_index
 from transcript.log import ranking
 from transcript.messages import terms
-
-
-async def say(store, *texts, key="chat"):
-    messages = [user(text) if isinstance(text, str) else text for text in texts]
-    turn = f"turn-{len((await store.read(key, kinds='all')).entries)}"
-    return (await store.commit_turn(key, messages, advancement_key=turn)).entries
-
-
-async def seqs(store, query, **options):
-    return [hit.entry.seq for hit in await store.search(query, conversation="chat", **options)]
 
 
 def marked(hit):

@@ -6,17 +6,11 @@ import random
 import pytest
 
 from tests.support.messages import user
+from tests.support.searching import say, seqs
 from tests.support.stores import fill
 from transcript import Replacement
 from transcript.db import search_index
 from transcript.log import lookups, skimming
-
-
-async def say(store, *texts, key="chat"):
-    known = await store.conversation(key)
-    turn = f"turn-{known.turns if known else 0}"
-    messages = [user(text) for text in texts]
-    return (await store.commit_turn(key, messages, advancement_key=turn)).entries
 
 
 @pytest.fixture
@@ -39,10 +33,6 @@ def short_stretches(monkeypatch):
     monkeypatch.setattr(search_index, "STRETCH", 16)
     monkeypatch.setattr(skimming, "_POSTINGS", 40)
     monkeypatch.setattr(skimming, "_OLDER", 5)
-
-
-async def seqs(store, query, **options):
-    return [hit.entry.seq for hit in await store.search(query, conversation="chat", **options)]
 
 
 @pytest.mark.usefixtures("short_stretches")
