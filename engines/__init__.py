@@ -7,10 +7,10 @@ from engines.base import (
     build_memory_system_prompt_addition,
     delegate_compaction_to_runtime,
 )
-from engines.context.compact import Compaction
+from engines.compaction.compactor import Compaction
+from engines.compaction.summarise import Summariser, SummaryRequest
 from engines.context.prune import Pruning
 from engines.context.request import CACHE_BOUNDARY, Context
-from engines.context.summarise import Summariser, SummaryRequest
 from engines.contract import (
     CAPABILITIES,
     AfterTurnParams,
@@ -45,13 +45,13 @@ from engines.contract import (
     TranscriptSemantics,
 )
 from engines.errors import ConfigError, ContextOverflow, EngineError, TurnStalled, UnmetRequirements
+from engines.host.compaction import CompactOutcome
+from engines.host.host import Host
+from engines.host.settings import Overrides
+from engines.host.turn import Turn
 from engines.plugins.registry import register_context_engine, register_memory_plugin
-from engines.runtime.compaction import CompactOutcome
-from engines.runtime.host import Host
-from engines.runtime.settings import Overrides
-from engines.runtime.slots import EngineStatus
-from engines.runtime.turn import Turn
-from engines.runtime.worker import Worker
+from engines.plugins.slots import EngineStatus
+from engines.worker import Worker
 
 __all__ = [
     "CACHE_BOUNDARY",

@@ -3,7 +3,7 @@
 from pydantic import ValidationError
 
 from transcript import InvalidInput, TranscriptError
-from transcript.log.inputs import error_text
+from transcript.validation import error_text
 
 
 class ConfigError(InvalidInput):

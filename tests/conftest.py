@@ -9,9 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support import postgres
-from transcript import Store
+from transcript import Store, ids
 from transcript.db.query import Query
-from transcript.log import ids
 
 SAMPLES = Path(os.environ.get("TRANSCRIPT_SAMPLES") or Path(__file__).parents[2] / "shared/samples")
 

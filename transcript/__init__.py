@@ -1,5 +1,8 @@
 """A transcript store for AI agents: each turn is stored once, whole and in order."""
 
+from transcript.consumers.runs import Lease, Progress
+from transcript.consumers.state import State
+from transcript.drafts.attempt import Attempt
 from transcript.errors import (
     Busy,
     Conflict,
@@ -56,7 +59,8 @@ from transcript.models import (
     Unreached,
     Verification,
 )
-from transcript.store import Attempt, Lease, Progress, State, Store, Window
+from transcript.store import Store
+from transcript.windows.window import Window
 
 __all__ = [
     "Attempt",

@@ -14,7 +14,7 @@ from benchmarks.measure import interleave, timed
 from benchmarks.workload import Message, corpus, flatten, make_turns
 from transcript import Store
 from transcript.messages import count_text
-from transcript.messages.terms import searchable
+from transcript.search.terms import searchable
 
 _LENGTH = 1000  # messages in each conversation
 _ROUNDS = 10  # in which they grow together, so that none lies in one piece

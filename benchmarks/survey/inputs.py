@@ -15,9 +15,9 @@ from benchmarks.workload import Message, Turn, corpus, make_turns
 from engines import Host
 from engines.testing import tool_call
 from transcript import Entry, SessionTarget, Store
+from transcript.calls.records import OpenCall
+from transcript.calls.requests import Sent, Source
 from transcript.exchange import import_paths
-from transcript.log.calls import Sent, Source
-from transcript.store.calls import OpenCall
 
 KEY = "chat"  # the conversation that operations are aimed at
 NEEDLE = "zanzibar"  # in the last turn of that conversation, and nowhere else

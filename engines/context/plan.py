@@ -12,10 +12,10 @@ from engines.context.pieces import Piece, Standing, is_request
 from engines.context.prepare import limit_turns, prepare
 from engines.context.prune import Marks, Pruner
 from transcript import Entry, Message, Window
+from transcript.calls.requests import Sent, Source
 from transcript.db.records import Record
-from transcript.log.calls import Sent, Source
+from transcript.ids import seq_of
 from transcript.log.entries import BODY, KEY, PINNED, REVISION, ROLE, SEQ
-from transcript.log.ids import seq_of
 from transcript.messages import Dialect, text_of
 
 _PROGRESS = "Steps already taken for the request that follows:\n{}"

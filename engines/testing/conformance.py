@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from engines.context.request import Context
 from engines.contract import Anchor, CommitTurnParams, CommitTurnResult
-from engines.runtime.host import Host
+from engines.host.host import Host
 from engines.testing.model import ScriptedModel, tool_call
 from transcript import Message, Replacement, Store
 

@@ -20,7 +20,7 @@ from transcript import Store
 from transcript.db import schema
 from transcript.db.query import Query
 from transcript.db.sqlite import file as sqlite_file
-from transcript.log import lookups
+from transcript.search import lookups
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("soon_wide")]
 

@@ -8,9 +8,9 @@ from tests.support.messages import exchange, user
 from tests.support.secrets import SECRET, holders
 from tests.support.stores import run_sql
 from transcript import Replacement, Store, StoreError
+from transcript.calls.requests import Sent
 from transcript.db import schema
 from transcript.exchange import dump, export, session_keys
-from transcript.log.calls import Sent
 
 ODD = {"role": "user", "content": "\0 \ud83d \u2028\n", "z": 10**30, "a": 0.1}
 

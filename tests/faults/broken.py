@@ -6,11 +6,13 @@ from dataclasses import replace
 
 from tests.faults import actors, script
 from transcript import CommitResult, LeaseLost, SessionTarget, Store, Unavailable
+from transcript.consumers import positions, state
 from transcript.db import schema
-from transcript.log import consumers, drafts, heads, state, turns
+from transcript.drafts import steps
+from transcript.ids import seq_of
+from transcript.log import heads, turns
 from transcript.log.append import append, append_event
-from transcript.log.ids import seq_of
-from transcript.store.windows import Windows
+from transcript.windows.window import Windows
 
 
 def no_key_check(_):
@@ -46,24 +48,24 @@ def no_fence_on_drafts(_):
 
     def held(connection, turn, locked=True):
         head = heads.find(connection, turn.session_key, locked=locked)
-        if (draft := drafts._state(connection, head)) is None:
+        if (draft := steps._state(connection, head)) is None:
             raise LeaseLost(turn.session_key, turn.advancement_key)
         return head, draft
 
     async def slow_tool(*_):
         await asyncio.sleep(random.uniform(0, 0.05))
 
-    drafts._held, actors.use_tool = held, slow_tool
+    steps._held, actors.use_tool = held, slow_tool
     turns._end_draft = lambda connection, head, _: turns.remove_draft(connection, head)
 
 
 def no_fence_on_consumers(_):
     """A holder that stalled past its lease still stores its output."""
-    move = consumers._move
+    move = positions._move
 
     def held(connection, hold):
         head = heads.find(connection, hold.session_key, locked=True)
-        return head, consumers._get(connection, head, hold.name)
+        return head, positions._get(connection, head, hold.name)
 
     def move_anyway(connection, hold, done, changes):
         position = held(connection, hold)[1].position
@@ -72,8 +74,8 @@ def no_fence_on_consumers(_):
     async def stall(*_):
         await asyncio.sleep(0.8 * (random.random() < 0.2))
 
-    consumers._held, consumers._move, script.think = held, move_anyway, stall
-    consumers.renew = lambda *_: None
+    positions._held, positions._move, script.think = held, move_anyway, stall
+    positions.renew = lambda *_: None
 
 
 def torn_turns(_):

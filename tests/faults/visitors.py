@@ -7,24 +7,24 @@ from functools import lru_cache
 
 from engines import Host
 from engines.context.items import Items
-from engines.runtime import scope
+from engines.host import scope
 from engines.testing import ScriptedModel
 from tests.faults import script
 from tests.faults.history import record
 from tests.support.messages import tool_turn
 from transcript import Store, TranscriptError
-from transcript.log import ranking
-from transcript.messages import terms
-from transcript.store import backlogs, calls, windows
+from transcript.calls import records
+from transcript.search import backlog, ranking, terms
+from transcript.windows import window
 
 _running = set()
 
 
 def arrive(location, pause, name):
     """A cluster's `setup`. Caches are made small, so that they are full early in the run."""
-    windows.CACHE_BYTES = backlogs._KEPT_BYTES = 1 << 19
+    window.CACHE_BYTES = backlog._KEPT_BYTES = 1 << 19
     Items.__init__.__defaults__ = (1 << 19,)
-    scope._REMEMBERED = calls._REMEMBERED = 20
+    scope._REMEMBERED = records._REMEMBERED = 20
     ranking._REMEMBERED = 500
     terms._analysed = lru_cache(500)(terms._analysed.__wrapped__)
     terms._remembered = lru_cache(500)(terms._remembered.__wrapped__)

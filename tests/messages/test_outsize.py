@@ -3,11 +3,11 @@ import json
 import pytest
 
 from tests.support.messages import calls, reply
-from transcript import InvalidInput, LimitExceeded, limits
-from transcript.log import inputs
-from transcript.messages import DIALECTS, dialect_of, queries, read_reply
+from transcript import InvalidInput, LimitExceeded, limits, validation
+from transcript.messages import DIALECTS, dialect_of, read_reply
 from transcript.messages.codec import plain
-from transcript.messages.queries import Question
+from transcript.search import queries
+from transcript.search.queries import Question
 
 
 def test_a_structure_that_is_small_only_because_it_is_shared_is_refused():
@@ -26,7 +26,11 @@ def test_what_is_shared_or_has_very_many_members_is_kept_within_the_limit():
 
 
 def test_an_integer_too_long_to_spell_is_refused_like_any_other():
-    for check in (lambda n: inputs.number(n, "limit", 1), inputs.key, lambda n: plain({n: 0})):
+    for check in (
+        lambda n: validation.number(n, "limit", 1),
+        validation.key,
+        lambda n: plain({n: 0}),
+    ):
         with pytest.raises(InvalidInput):
             check(10**5000)
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.stores import fill
 from tests.support.workers import tallied, tally
-from transcript.log import consumers, state
+from transcript.consumers import positions, state
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def once_after(monkeypatch, module, name, meanwhile):
 
 async def test_a_first_run_survives_a_worker_that_subscribes_meanwhile(store, other, monkeypatch):
     await fill(store, 1)
-    once_after(monkeypatch, consumers, "_get", lambda: other.work.subscribe("job:tally"))
+    once_after(monkeypatch, positions, "_get", lambda: other.work.subscribe("job:tally"))
 
     await store.consumers.catch_up("chat", "job:tally", tally)
 

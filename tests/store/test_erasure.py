@@ -18,8 +18,8 @@ from transcript import (
     StaleTarget,
     Store,
 )
-from transcript.log import derived, erasure
-from transcript.log.calls import Sent
+from transcript.calls.requests import Sent
+from transcript.maintenance import derived, erasure
 from transcript.messages import links_of, pair
 from transcript.messages.eraser import MARKER
 

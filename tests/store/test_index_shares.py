@@ -2,7 +2,7 @@ import asyncio
 
 from engines import Worker
 from tests.support.stores import fill, until
-from transcript.log import indexing, shares
+from transcript.search import indexer, indexing
 
 
 async def test_workers_do_not_tokenise_the_same_messages(store, other, monkeypatch):
@@ -15,7 +15,7 @@ async def test_workers_do_not_tokenise_the_same_messages(store, other, monkeypat
         tokenise(step)
 
     monkeypatch.setattr(indexing, "tokenise", counted)
-    monkeypatch.setattr(shares, "LONGEST", 10**9)
+    monkeypatch.setattr(indexer, "LONGEST", 10**9)
     async with Worker(store, lease=1000) as one, Worker(other, lease=1000) as another:
         await asyncio.gather(one.run_once(), another.run_once())
 
@@ -26,8 +26,8 @@ async def test_the_share_of_a_process_that_died_is_due_again_and_can_be_indexed_
     for key in ("brief", "long"):
         await fill(store, 1, key=key)
         await store.work.due(["index"])
-        duration = 1000 if key == "brief" else shares.LONGEST
-        assert key in await store.backend.write(shares.take, 10, 0, duration)
+        duration = 1000 if key == "brief" else indexer.LONGEST
+        assert key in await store.backend.write(indexer.take, 10, 0, duration)
         if key == "brief":
             await until(lambda: store.work.due(["index"]))
             assert await store.index.share(waited=0, lease=1) == 2

@@ -13,8 +13,8 @@ import pytest
 from tests.support.messages import reply, user
 from tests.support.stores import fill, stored, until
 from transcript import Busy, Replacement, Store, limits
+from transcript.calls.requests import Sent
 from transcript.db.sqlite.write_lock import WriteLock
-from transcript.log.calls import Sent
 
 ROOM, LARGE = 2 * limits.MIB, 250_000
 

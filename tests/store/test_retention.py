@@ -6,7 +6,7 @@ from tests.support.children import child, delete_and_die
 from tests.support.messages import exchange, reply, user
 from tests.support.stores import dump, fill, stored
 from transcript import InvalidInput, SessionTarget
-from transcript.log import deletion, retention
+from transcript.maintenance import deletion, retention
 
 DAY = 86_400
 MONTH = timedelta(days=30)

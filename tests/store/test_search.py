@@ -10,9 +10,7 @@ from tests.support.messages import calls, reply, result, user
 from tests.support.searching import say, seqs
 from tests.support.stores import dump, fill
 from transcript import InvalidInput, Replacement, Store
-from transcript.db import search_index
-from transcript.log import ranking
-from transcript.messages import terms
+from transcript.search import ranking, search_index, terms
 
 
 def marked(hit):

@@ -10,10 +10,11 @@ from tests.support.children import child
 from tests.support.messages import user
 from tests.support.stores import dump, fill, run_sql, until
 from transcript import Replacement, Store
-from transcript.db import search_index
-from transcript.log import consumers, due, heads, indexing, ranking
+from transcript.consumers import due, positions
+from transcript.log import heads
 from transcript.log.append import append_event
-from transcript.messages.queries import Question
+from transcript.search import indexing, ranking, search_index
+from transcript.search.queries import Question
 
 
 async def postings(store, word):
@@ -36,7 +37,7 @@ async def test_indexing_leaves_nothing_due_until_the_next_commit(store):
     assert {row.due_at for row in (await dump(store))["transcript_consumers"]} == {None}
 
     await fill(store, 1, key="b", start=2)
-    await store.backend.write(due.sweep, 10)
+    await store.backend.write(due._sweep, 10)
     assert await waiting(store) == ["b"]
     assert await store.index(["b"]) == 2
     assert await waiting(store) == []
@@ -115,7 +116,7 @@ async def test_a_failing_conversation_backs_off_and_parks_while_others_go_on(sto
     assert (failing.session_key, failing.failures, failing.backing_off) == ("bad", 1, True)
     assert "Entry 1 of 'bad' is damaged" in failing.error
 
-    monkeypatch.setattr(consumers, "ATTEMPTS", 2)
+    monkeypatch.setattr(positions, "ATTEMPTS", 2)
     await run_sql(store, "UPDATE transcript_consumers SET due_at = 0")
     await store.index()
     assert (await store.consumers.get("bad", due.INDEX)).parked

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.messages import user
 from transcript import Replacement, Store
-from transcript.log import indexing
+from transcript.search import indexing
 
 WORDS = ["red", "green", "blue", "cat", "dog", "fish", "42", "猫", "über"]
 KEYS = ["a/1", "a/2", "b"]

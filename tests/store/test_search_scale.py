@@ -9,8 +9,7 @@ from tests.support.messages import user
 from tests.support.searching import say, seqs
 from tests.support.stores import fill
 from transcript import Replacement
-from transcript.db import search_index
-from transcript.log import lookups, skimming
+from transcript.search import candidates, lookups, search_index
 
 
 @pytest.fixture
@@ -31,8 +30,8 @@ def read(monkeypatch):
 def short_stretches(monkeypatch):
     """Over 128 entries are long, and the newest 16 to 32 of those are read in full."""
     monkeypatch.setattr(search_index, "STRETCH", 16)
-    monkeypatch.setattr(skimming, "_POSTINGS", 40)
-    monkeypatch.setattr(skimming, "_OLDER", 5)
+    monkeypatch.setattr(candidates, "_POSTINGS", 40)
+    monkeypatch.setattr(candidates, "_OLDER", 5)
 
 
 @pytest.mark.usefixtures("short_stretches")
@@ -59,7 +58,7 @@ class TestALongConversation:
         skimmed = await store.search.scores("zanzibar beans", conversation="chat", limit=3)
         assert await seqs(store, "zanzibar beans") == [1]
         cost = len(read)
-        monkeypatch.setattr(skimming, "_LONG", 1000)
+        monkeypatch.setattr(candidates, "_LONG", 1000)
         exact = await store.search.scores("zanzibar beans", conversation="chat", limit=3)
 
         assert [seq for _, seq in skimmed] == [seq for _, seq in exact] == [1, 2, 601]
@@ -176,7 +175,7 @@ class TestAWideScope:
     def soon_wide(self, monkeypatch):
         for name, value in {"_WIDE": 10, "_NEWEST": 4, "_EXACT": 20}.items():
             monkeypatch.setattr(lookups, name, value)
-        monkeypatch.setattr(skimming, "_POSTINGS", 20)
+        monkeypatch.setattr(candidates, "_POSTINGS", 20)
 
     async def crowd(self, store, numbers):
         keys = [f"{owner}/{n}" for n in numbers for owner in ("ada", "bob")]

@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 from tests.support.messages import calls, exchange, reply, result, tool_turn, user
 from tests.support.stores import fill, messages_of
 from transcript import InvalidInput, NotFound, Replacement, Store
-from transcript.log import tails
 from transcript.messages import count_tokens, links_of, pair
-from transcript.store import windows
+from transcript.windows import tails, window
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 THOUGHT = {"type": "reasoning", "summary": []}
@@ -99,7 +98,7 @@ SHAPES += [result("a"), result("b"), user([{"type": "tool_result", "tool_use_id"
 
 
 async def test_no_window_or_successor_splits_a_group_wherever_it_is_cut(store, monkeypatch):
-    monkeypatch.setattr(windows, "_SLACK", 1)  # so that short conversations are read in pieces
+    monkeypatch.setattr(window, "_SLACK", 1)  # so that short conversations are read in pieces
     loop, keys = asyncio.get_running_loop(), map(str, itertools.count())
 
     async def check(messages, kept):
@@ -242,7 +241,7 @@ def kept():
 
 
 async def test_the_cache_is_bounded_however_many_conversations(sqlite_path, monkeypatch, kept):
-    monkeypatch.setattr(windows, "CACHE_BYTES", 2_000_000)
+    monkeypatch.setattr(window, "CACHE_BYTES", 2_000_000)
     async with Store.open(sqlite_path) as store:
         before = kept()
         for n in range(40):

@@ -9,7 +9,8 @@ from multiprocessing.connection import wait
 
 from tests.support.messages import exchange, reply, tool_turn, user
 from transcript import Store, TranscriptError
-from transcript.log import deletion, heads, turns
+from transcript.log import heads, turns
+from transcript.maintenance import deletion
 
 # Children fork from a server that has done the slow imports, and has opened no store.
 _context = multiprocessing.get_context("forkserver")

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar, TypeVarTuple
 
 from sqlalchemy import Connection
 
-from transcript.db.load import Load
+from transcript.db.backpressure import Load
 from transcript.db.records import Appended, NewTurn
 from transcript.errors import ReadOnly, StoreClosed
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from sqlalchemy import BigInteger, ColumnElement, Connection, true
+from sqlalchemy import BigInteger, ColumnElement, Connection, or_, true
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.expression import FunctionElement
@@ -68,3 +68,17 @@ def under(key: ColumnElement[Any], prefix: str) -> ColumnElement[bool]:
         return key >= prefix if prefix else true()
     following = ord(stem[-1]) + 1
     return (key >= prefix) & (key < stem[:-1] + chr(0xE000 if following == 0xD800 else following))
+
+
+_SLACK = 1_000_000  # microseconds by which a clock may be corrected without ending anything
+
+
+def is_ahead(deadline: ColumnElement[int], duration: ColumnElement[int]) -> ColumnElement[bool]:
+    return (deadline - Now()).between(1, duration + _SLACK)
+
+
+def is_past(
+    deadline: ColumnElement[int], duration: ColumnElement[int], by: int = 0
+) -> ColumnElement[bool]:
+    """It says that there is a deadline, so that an index of those that have one serves."""
+    return deadline.is_not(None) & or_(deadline <= Now() - by, deadline > Now() + duration + _SLACK)

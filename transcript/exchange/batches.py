@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from transcript import limits
+from transcript import limits, validation
 from transcript.errors import InvalidInput
 from transcript.exchange import report
 from transcript.exchange.report import Imported
 from transcript.exchange.steps import Problem, Step, Steps
-from transcript.log import inputs
 from transcript.messages import codec, links_of, role_of
 from transcript.models import Json, Role
 
@@ -42,8 +41,8 @@ def batches(steps: Steps, result: Imported) -> Iterator[list[Ready]]:
             report.problem(result, *step)
             continue
         try:
-            key = inputs.key(PREFIX + step.id, "id")
-            body, length = inputs.body(codec.plain(step.value, "record"), "The record")
+            key = validation.key(PREFIX + step.id, "id")
+            body, length = validation.body(codec.plain(step.value, "record"), "The record")
         except InvalidInput as error:
             report.problem(result, step.line, f"skipped: {error}")
             if step.kind == "message":

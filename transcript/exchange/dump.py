@@ -14,7 +14,7 @@ from typing import IO
 
 from sqlalchemy import Boolean, Connection, Table, bindparam, select
 
-from transcript import limits
+from transcript import limits, validation
 from transcript.db import schema
 from transcript.db.expressions import under
 from transcript.db.paging import Paged
@@ -22,7 +22,7 @@ from transcript.db.query import Query
 from transcript.errors import DamagedExport, StoreError
 from transcript.exchange.files import parse_line
 from transcript.exchange.steps import Problem
-from transcript.log import inputs, verify
+from transcript.maintenance import verify
 from transcript.messages.codec import encode
 from transcript.models import Json
 from transcript.store import Store
@@ -71,7 +71,7 @@ _RECORDS = {name: _Records(table) for name, table in TABLES.items()}
 
 async def session_keys(store: Store, prefix: str = "") -> list[str]:
     """Every key under a prefix, oldest first, with those that have only a draft."""
-    ours = under(_c.session_key, inputs.prefix(prefix))
+    ours = under(_c.session_key, validation.prefix(prefix))
     query = select(_c.session_key).where(ours).order_by(_c.id)
     return await store.backend.read(lambda connection: list(connection.scalars(query)))
 
@@ -82,7 +82,7 @@ async def export(store: Store, keys: Iterable[str], out: IO[bytes]) -> int:
     Each is read on one snapshot, and spooled so that a slow reader of `out` never holds that.
     Damage stops nothing: all that can be read is written, and then `DamagedExport` is raised.
     """
-    wanted, written = [inputs.session_key(key) for key in inputs.listed(keys, "keys")], 0
+    wanted, written = [validation.session_key(key) for key in validation.listed(keys, "keys")], 0
     backend, damage = store.backend, dict[str, str]()
     out.write(_line({"type": FORMAT, "version": VERSION, "conversations": len(wanted)}))
 

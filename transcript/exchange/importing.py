@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 
+from transcript import validation
 from transcript.errors import Conflict, InvalidInput, NotFound
 from transcript.exchange import report, restore, writer
 from transcript.exchange.files import File
@@ -20,7 +21,6 @@ from transcript.exchange.readers import (
 )
 from transcript.exchange.report import Imported
 from transcript.exchange.steps import LeftOut
-from transcript.log import inputs
 from transcript.store import Store
 
 # The first that `claims` a file reads it.
@@ -50,10 +50,10 @@ async def import_paths(
     `key` names the conversation of a single file, and `prefix` goes before every key. `progress`
     hears the bytes done and their total. A file that fails is reported, and the others go on.
     """
-    given = [Path(path) for path in inputs.listed(paths, "paths")]
+    given = [Path(path) for path in validation.listed(paths, "paths")]
     if key is not None and (len(given) != 1 or given[0].is_dir()):
         raise InvalidInput("A key names the conversation of one file. For more, give a prefix.")
-    inputs.key(prefix + (key or ""), "session key", may_be_empty=key is None)
+    validation.key(prefix + (key or ""), "session key", may_be_empty=key is None)
     files = await asyncio.to_thread(list, _find(given, key, prefix, store.backend.path))
     done, total = 0, sum(file.size for file in files)
     named = set(given)

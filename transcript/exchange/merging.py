@@ -12,6 +12,7 @@ from functools import cached_property
 from msgspec import structs
 from sqlalchemy import Connection, bindparam, literal_column, select
 
+from transcript import validation
 from transcript.db import bulk, schema
 from transcript.db.expressions import Among, array_of
 from transcript.db.query import Query, Row
@@ -19,9 +20,9 @@ from transcript.errors import Conflict
 from transcript.exchange.batches import PREFIX, Ready
 from transcript.exchange.erased import Content, Erased
 from transcript.exchange.steps import Problem
-from transcript.log import entries, events, heads, inputs, lineage, retractions, sessions, turns
+from transcript.ids import new_nonce, seq_of
+from transcript.log import entries, events, heads, lineage, retractions, sessions, turns
 from transcript.log.entries import KEY, KIND, RETRACTED, SEQ
-from transcript.log.ids import new_nonce, seq_of
 from transcript.messages.codec import decode, encode
 from transcript.models import Json, Kind, Role, SessionTarget
 
@@ -155,7 +156,7 @@ class Merge:
         if not self._before.erased:
             return ready
         _, value, summary = self._before.erased.applied_to(_content(ready))
-        body, size = inputs.body(value, "The record")
+        body, size = validation.body(value, "The record")
         step = structs.replace(ready.step, value=value, summary=summary)
         return structs.replace(ready, step=step, body=body, size=size)
 

@@ -8,22 +8,24 @@ from typing import Any, get_args
 
 from sqlalchemy import BigInteger, Connection, Table, bindparam, insert, select, update
 
-from transcript import limits
+from transcript import limits, validation
 from transcript.db import schema
 from transcript.db.query import Query, Row
+from transcript.drafts import steps
 from transcript.errors import Conflict, InvalidInput
 from transcript.exchange import report
 from transcript.exchange.dump import FORMAT, JSON_COLUMNS, LOCAL_COLUMNS, TABLES, VERSION
 from transcript.exchange.files import File, Line
 from transcript.exchange.report import Imported
 from transcript.exchange.steps import LATEST
-from transcript.log import deletion, drafts, events, heads, inputs, turns, verify
+from transcript.ids import entry_id
+from transcript.log import events, heads, turns
 from transcript.log.heads import Head
-from transcript.log.ids import entry_id
+from transcript.maintenance import deletion, verify
+from transcript.maintenance.retention import purge
 from transcript.messages import codec
 from transcript.models import Json, Kind, Role, SessionTarget
 from transcript.store import Store
-from transcript.store.retention import purge
 
 _BATCH_BYTES = 4 * limits.MIB
 _KEYS = ("session_key", "forked_from", "parent_key")
@@ -94,11 +96,11 @@ def _restore(
     number, offset, record = start
     values = _values(schema.conversations, record, file, number)
     values["session_key"] = key
-    head = heads.lock(connection, inputs.session_key(key), create_at=values["created_at"])
+    head = heads.lock(connection, validation.session_key(key), create_at=values["created_at"])
     theirs = entry_id(values["head_seq"], values["head_nonce"])
     if heads.holds(connection, head, theirs):
         return Counter()
-    old, draft = head, drafts.find(connection, key)
+    old, draft = head, steps.find(connection, key)
     forks = connection.scalars(select(_c.id).where(_c.parent_id == old.id)).all()
     if old.head_seq or draft:  # it may be an earlier state of the same log, which rows will show
         deletion.remove(connection, SessionTarget(key), False, False)
@@ -114,7 +116,7 @@ def _restore(
     kept = draft is None or any(
         each and each.advancement_key == draft.advancement_key
         for each in (
-            drafts.find(connection, key),
+            steps.find(connection, key),
             turns.find(connection, key, draft.advancement_key),
         )
     )
@@ -186,11 +188,11 @@ def _values(table: Table, record: Json, file: File, number: int) -> Json:
         if name in LOCAL_COLUMNS or (value is None and nullable):
             value = None if nullable else kind()
         elif name in JSON_COLUMNS and type(value) is dict:
-            value, size = inputs.body(codec.plain(value, f"Line {number}"), f"Line {number}")
+            value, size = validation.body(codec.plain(value, f"Line {number}"), f"Line {number}")
         elif name in JSON_COLUMNS or type(value) is not kind or not _fits(table, name, value):
             raise _damaged(number)
         elif name in _KEYS:
-            value = inputs.session_key(file.key_for(str(value)))
+            value = validation.session_key(file.key_for(str(value)))
         values[name] = value
     return values | {"size": size} if "size" in values else values
 
@@ -202,7 +204,7 @@ def _fits(table: Table, name: str, value: object) -> bool:
         return isinstance(value, int) and 0 <= value < LATEST
     if isinstance(value, str):
         indexed = name in ("advancement_key", "digest")
-        return inputs.label(value, limits.KEY_BYTES if indexed else len(value)) == value
+        return validation.label(value, limits.KEY_BYTES if indexed else len(value)) == value
     bits = 62 if isinstance(table.c[name].type, BigInteger) else 30  # with room to count on
     return isinstance(value, int) and 0 <= value < 1 << bits
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from sqlalchemy import BigInteger, Connection, case, literal, update
 
+from transcript import subagents, validation
 from transcript.db import schema
 from transcript.errors import Conflict
 from transcript.exchange import report
@@ -17,8 +18,8 @@ from transcript.exchange.batches import Ready, batches
 from transcript.exchange.merging import ELSEWHERE, Merge, Progress
 from transcript.exchange.report import Imported
 from transcript.exchange.steps import Source
-from transcript.log import conversations, heads, inputs, subagents, turns
-from transcript.log.ids import now
+from transcript.ids import now
+from transcript.log import conversations, heads, turns
 from transcript.models import SessionTarget
 from transcript.store import Store
 
@@ -27,7 +28,7 @@ _c = schema.conversations.c
 
 async def write(store: Store, source: Source, result: Imported, tick: Callable[[], None]) -> None:
     """Store what the log lacks of a source, counting in `result` as each batch is committed."""
-    inputs.session_key(source.session_key)
+    validation.session_key(source.session_key)
     progress, pending = Progress(), batches(source.steps, result)
     batch = await asyncio.to_thread(next, pending, None)
     while batch:
@@ -84,7 +85,7 @@ def _widen(connection: Connection, before: heads.Head, times: list[int]) -> None
 
 
 def _claim(connection: Connection, source: Source, head: heads.Head, batch: list[Ready]) -> None:
-    key, origin = source.session_key, inputs.label(source.origin)
+    key, origin = source.session_key, validation.label(source.origin)
     existing = conversations.find(connection, key)
     held = existing and existing.metadata.get("imported_from")
     if held == origin:
@@ -96,7 +97,9 @@ def _claim(connection: Connection, source: Source, head: heads.Head, batch: list
     if head.head_seq and not repaired:
         raise Conflict(f"{key!r} holds another conversation. {ELSEWHERE}")
     if source.parent_key is not None and not existing:
-        subagents.spawn(connection, inputs.session_key(source.parent_key), key, "isolated", None)
+        subagents.spawn(
+            connection, validation.session_key(source.parent_key), key, "isolated", None
+        )
         subagents.end(connection, key, "completed")
         subagents.acknowledge(connection, key, "")  # no engine saw it start
     metadata = {**(source.metadata or {}), "imported_from": origin}

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, insert
 
+from transcript import validation
 from transcript.db.query import Query, Row
 from transcript.db.records import Record
 from transcript.db.schema import entries
-from transcript.log import heads, inputs
+from transcript.ids import entry_id, new_nonce, now
+from transcript.log import heads
 from transcript.log.heads import Head
-from transcript.log.ids import entry_id, new_nonce, now
 from transcript.models import Json, Kind
 
 _INSERT = Query(insert(entries))
@@ -61,6 +62,6 @@ def append_event(
     at: int | None = None,
 ) -> Row:
     """Record that something happened. It names entries by `seq`, which a fork keeps."""
-    body, size = inputs.body(what, f"The {kind}")
+    body, size = validation.body(what, f"The {kind}")
     record = Record(None, now() if at is None else at, False, size, body)
     return append(connection, head, new_nonce(), kind, key, [record])[0]

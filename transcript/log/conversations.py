@@ -5,11 +5,11 @@ from itertools import accumulate, pairwise
 
 from sqlalchemy import Connection, select, update
 
-from transcript import limits
+from transcript import limits, validation
 from transcript.db.query import Row
 from transcript.db.schema import conversations
 from transcript.errors import InvalidCursor
-from transcript.log import heads, inputs, scopes
+from transcript.log import heads, scopes
 from transcript.log.cursors import tag
 from transcript.log.heads import Head
 from transcript.messages.codec import decode
@@ -82,7 +82,9 @@ def update_metadata(connection: Connection, target: SessionTarget, changes: Json
     ours = _c.id == heads.enter(connection, target, create=True).id
     merged = decode(connection.scalar(select(_c.metadata).where(ours)) or "{}") | changes
     merged = {name: value for name, value in merged.items() if value is not None}
-    connection.execute(update(conversations).where(ours).values(metadata=inputs.metadata(merged)))
+    connection.execute(
+        update(conversations).where(ours).values(metadata=validation.metadata(merged))
+    )
     return merged
 
 

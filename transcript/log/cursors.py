@@ -7,12 +7,12 @@ from typing import NamedTuple, get_args
 
 from sqlalchemy import Connection
 
-from transcript import limits
+from transcript import limits, validation
 from transcript.db.query import Row
 from transcript.errors import InvalidCursor, NotFound, StaleCursor
-from transcript.log import entries, heads, inputs
+from transcript.ids import seq_of
+from transcript.log import entries, heads
 from transcript.log.entries import SEQ, Kinds
-from transcript.log.ids import seq_of
 from transcript.log.packs import Pack
 from transcript.messages.quoting import brief
 from transcript.models import Kind
@@ -40,8 +40,8 @@ def cursor_at(session_key: str, last_id: str, newest_first: bool) -> str:
 def reading(
     session_key: str, cursor: object, kinds: Kinds, newest_first: bool, limit: int
 ) -> Reading:
-    inputs.limit(limit)
-    inputs.choice(kinds, "kinds", _KINDS)
+    validation.limit(limit)
+    validation.choice(kinds, "kinds", _KINDS)
     if cursor is None:
         return Reading(session_key, "", kinds, bool(newest_first), limit)
     parsed = _CURSOR.fullmatch(cursor) if isinstance(cursor, str) else None

@@ -23,7 +23,7 @@ from transcript.db.expressions import Among, array_of
 from transcript.db.query import Query, Row
 from transcript.db.schema import IS_EVENT, entries, revisions
 from transcript.errors import NotFound
-from transcript.log.ids import entry_id, seq_of
+from transcript.ids import entry_id, seq_of
 from transcript.log.packs import Folded, Pack, fold
 from transcript.messages.codec import decode
 from transcript.models import Entry, Kind, Message, to_datetime

@@ -5,11 +5,12 @@ from typing import Any
 from sqlalchemy import BigInteger, Connection, Table, func, insert, literal, select, update
 
 from transcript.db import schema
+from transcript.drafts import steps
 from transcript.errors import Conflict, InvalidInput
-from transcript.log import conversations, drafts, entries, heads, retractions, turns
+from transcript.ids import new_nonce, now
+from transcript.log import conversations, entries, heads, retractions, turns
 from transcript.log.entries import SEQ
 from transcript.log.heads import Head
-from transcript.log.ids import new_nonce, now
 from transcript.models import Conversation, SessionTarget
 
 _c = schema.conversations.c
@@ -36,7 +37,7 @@ def fork(
         return existing  # a retry
     # One that never held more than a draft can still have forks, and the parent may be among them.
     has_forks = connection.scalar(select(_c.id).where(_c.parent_id == child.id).limit(1))
-    if existing or has_forks or drafts.find(connection, child_key):
+    if existing or has_forks or steps.find(connection, child_key):
         raise Conflict(f"{child_key!r} exists already. Give the fork a new key, or delete it.")
 
     def copy(table: Table, position: str, **changed: int) -> None:

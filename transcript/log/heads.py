@@ -8,8 +8,8 @@ from sqlalchemy import Connection, bindparam, select, text, true, update
 from transcript.db.query import Query
 from transcript.db.schema import conversations
 from transcript.errors import NotFound, StaleTarget
+from transcript.ids import entry_id, new_nonce, now, seq_of
 from transcript.log import entries
-from transcript.log.ids import entry_id, new_nonce, now, seq_of
 from transcript.models import SessionTarget
 
 

@@ -2,9 +2,9 @@
 
 from sqlalchemy import Connection
 
+from transcript.ids import now
 from transcript.log import entries, heads
 from transcript.log.append import append_event
-from transcript.log.ids import now
 from transcript.models import Entry, Json, SessionTarget
 
 

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from sqlalchemy import Connection, bindparam, func, select, true, update
 
+from transcript.consumers import state
 from transcript.db import schema
 from transcript.db.query import Query
 from transcript.errors import InvalidInput
-from transcript.log import entries, heads, lineage, state
+from transcript.log import entries, heads, lineage
 from transcript.log.append import append_event
 from transcript.log.entries import KEY, KIND, RETRACTED, SEQ
 from transcript.log.heads import Head

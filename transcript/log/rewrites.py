@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 from sqlalchemy import BigInteger, Connection, bindparam, insert, select, update
 
+from transcript import validation
+from transcript.consumers import state
 from transcript.db import schema
 from transcript.db.query import Query, Row
 from transcript.errors import InvalidInput, NotFound, RewriteRefused, StaleRewrite
-from transcript.log import entries, heads, inputs, state
+from transcript.ids import now
+from transcript.log import entries, heads
 from transcript.log.append import append_event
 from transcript.log.entries import BODY, KIND, PINNED, REVISION, ROLE, SEQ, SIZE
 from transcript.log.heads import Head
-from transcript.log.ids import now
 from transcript.messages import dialect_of, links_of
 from transcript.messages.codec import decode, plain
 from transcript.models import (
@@ -56,11 +58,11 @@ def changes(replacements: Iterable[Replacement]) -> list[Change]:
         if each.entry_id in planned:
             raise RewriteRefused(each.entry_id, "it is replaced twice; name each entry once")
         if each.expected_revision is not None:
-            inputs.number(each.expected_revision, f"{name}.expected_revision", 0)
-        body, size = inputs.body(plain(each.message, f"{name}.message"), f"{name}.message")
+            validation.number(each.expected_revision, f"{name}.expected_revision", 0)
+        body, size = validation.body(plain(each.message, f"{name}.message"), f"{name}.message")
         planned[each.entry_id] = Change(each.entry_id, each.expected_revision, body, size)
         total += size
-        inputs.check_turn_size(len(planned), total)
+        validation.check_turn_size(len(planned), total)
     return list(planned.values())
 
 

@@ -1,12 +1,18 @@
 """Naming many conversations in a query, and going through them a page at a time."""
 
+from collections.abc import AsyncIterator
 from math import isqrt
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, func, select
 
+from transcript import validation
+from transcript.db.backend import Backend
 from transcript.db.expressions import under
 from transcript.db.schema import conversations, subagents
+from transcript.errors import InvalidInput
+from transcript.maintenance import derived
+from transcript.validation import Place
 
 _PAGE = 500
 _c = conversations.c
@@ -86,3 +92,26 @@ def relatives(connection: Connection, member: Member) -> list[Member]:
 
 def _where(connection: Connection, which: ColumnElement[bool]) -> list[Member]:
     return [Member(*row) for row in connection.execute(_members.where(which).order_by(_c.id))]
+
+
+def scope_of(conversation: Place | None, prefix: str | None, everywhere: bool) -> Scope:
+    """An empty prefix is refused: a missing user id must not widen a scope to every user."""
+    if [conversation is not None, prefix is not None, everywhere is True].count(True) != 1:
+        raise InvalidInput("Name exactly one scope: conversation=, prefix= or everywhere=True.")
+    if conversation is not None:
+        return Scope(validation.session_key(conversation), "")
+    return Scope(None, "" if prefix is None else validation.key(prefix, "prefix"))
+
+
+async def pages(backend: Backend, scope: Scope) -> AsyncIterator[list[Member]]:
+    after = ""
+    while members := await backend.read(page, scope, after):
+        yield members
+        after = members[-1].session_key
+
+
+async def shed(backend: Backend, member: Member, *, with_state: bool) -> None:
+    """Drop most of a long conversation's derived data, so that one transaction can do the rest."""
+    reach = await backend.read(derived.reach, member.id)
+    for seq in range(reach - derived.STEP, 0, -derived.STEP):
+        await backend.write(derived.rewind, member.session_key, seq, with_state)

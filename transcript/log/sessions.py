@@ -7,12 +7,13 @@ from typing import NamedTuple
 from sqlalchemy import Connection
 
 from transcript.db.query import Row
+from transcript.drafts import steps
 from transcript.errors import InvalidInput, StaleTarget
-from transcript.log import drafts, entries, events, heads, lineage
+from transcript.ids import now, seq_of
+from transcript.log import entries, events, heads, lineage
 from transcript.log.append import append_event
 from transcript.log.entries import BODY, RETRACTED, SEQ
 from transcript.log.heads import Head
-from transcript.log.ids import now, seq_of
 from transcript.messages.codec import decode
 from transcript.messages.cuts import nearest_cuts
 from transcript.messages.pairing import Links, links_of
@@ -63,7 +64,7 @@ def reset(
     row = entries.keyed(connection, head.id, "reset", key)
     if row is None:
         heads.check_session(connection, head, target.session_id)
-        drafts.abort_any(connection, head)  # or its end would land in the empty successor
+        steps.abort_any(connection, head)  # or its end would land in the empty successor
         head.reset_seq = head.head_seq + 1
         what = {"predecessor_seq": seq_of(head.session_id), "metadata": metadata}
         row = append_event(connection, head, "reset", what, key=key, at=at)

@@ -12,10 +12,10 @@ from transcript.db.expressions import Among, array_of
 from transcript.db.query import Query, Row
 from transcript.db.records import Appended, NewTurn
 from transcript.errors import KeyConflict, LeaseLost, NotFound, TurnConflict
+from transcript.ids import entry_id
 from transcript.log import entries, events, heads, retractions
 from transcript.log.append import append, rows_for
 from transcript.log.heads import Head
-from transcript.log.ids import entry_id
 from transcript.messages import role_of, text_of
 from transcript.messages.codec import decode
 from transcript.messages.eraser import MARKER

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from engines.errors import ConfigError
+from engines.host.host import Host
 from engines.plugins.choice import Plugins
 from engines.plugins.config import Config, File, load_config
 from engines.plugins.documents import closest
-from engines.runtime.host import Host
-from engines.runtime.slots import EngineStatus
+from engines.plugins.slots import EngineStatus
 from transcript import Store
 from transcript.models import Consumer, Draft, Json, Model, Notice
 from transcript_admin.reports.plugins import listing

@@ -6,8 +6,8 @@ from typing import Literal
 
 from engines.context.recall import cursor_before
 from transcript import Entry, ModelRequest, Page, Store
+from transcript.ids import seq_of
 from transcript.log import events
-from transcript.log.ids import seq_of
 from transcript.messages import dialect_of
 from transcript.models import Message, Model
 from transcript_admin.text import counted

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from engines.builtin.lossless.graph import Node, Nodes, published
 from transcript import Conversation, Entry, NotFound, SessionTarget, Store
+from transcript.ids import seq_of
 from transcript.log import events
-from transcript.log.ids import seq_of
 
 _OWNER = "engine:lossless"
 _NODES = 32  # loaded for one view, from the top down

@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from engines.adapters.openclaw.bridge import Bridge, gateway_summariser
 from engines.adapters.openclaw.wire import Wire
-from engines.runtime.host import Host
+from engines.host.host import Host
 from transcript import Store, TranscriptError
 
 

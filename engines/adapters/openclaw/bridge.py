@@ -12,10 +12,10 @@ from pydantic import PositiveInt
 from engines.adapters.openclaw.mirror import Accepted, Mirror
 from engines.adapters.openclaw.source import Ask, NoTranscript, Resets, Source
 from engines.adapters.openclaw.wire import GatewayError, InvalidFrame, checked
-from engines.context.summarise import Summariser, SummaryRequest
+from engines.compaction.summarise import Summariser, SummaryRequest
 from engines.contract import CitationsMode, ContextMode, EndReason, WireModel
-from engines.runtime.host import Host
-from engines.runtime.settings import Overrides
+from engines.host.host import Host
+from engines.host.settings import Overrides
 from transcript import Conflict, Message, NotFound
 from transcript.messages import DIALECTS, count_text, role_of, text_of
 from transcript.models import Json

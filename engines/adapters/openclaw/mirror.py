@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from engines.adapters.openclaw.source import Diverged, Resets, Said, Source
 from engines.adapters.openclaw.wire import GatewayError
-from engines.runtime.delivery import HEARTBEAT
+from engines.host.delivery import HEARTBEAT
 from transcript import Entry, Store
 from transcript.messages import role_of
 

@@ -15,7 +15,7 @@ from engines.errors import ConfigError
 from transcript import Entry, Message, Store
 from transcript.log.entries import END
 from transcript.messages import TokenCounter, count_text
-from transcript.messages.queries import Question
+from transcript.search.queries import Question
 
 if TYPE_CHECKING:
     from engines.builtin.retrieval.vectors import Vectors

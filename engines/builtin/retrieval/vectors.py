@@ -23,7 +23,7 @@ from engines.builtin.retrieval.embedding import Embedder
 from engines.context import recall
 from engines.context.text import shorten, valid
 from transcript import Conflict, Entry, Lease, NotFound, SessionTarget, StaleTarget, State, Store
-from transcript.log.ids import seq_of
+from transcript.ids import seq_of
 from transcript.models import Json
 
 log = logging.getLogger("engines")

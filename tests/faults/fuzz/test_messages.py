@@ -9,7 +9,7 @@ from tests.messages.test_dialects import EXCHANGES, SHAPES, read_everything
 from tests.support.stores import stored
 from transcript import InvalidMessage
 from transcript.messages import DIALECTS, dialect_of, read_reply
-from transcript.messages.terms import searchable
+from transcript.search.terms import searchable
 
 shapes = st.sampled_from(SHAPES)
 exchanges = st.builds(

@@ -16,8 +16,8 @@ from transcript.db.postgres import upkeep
 from transcript.db.postgres.batch import Batcher
 from transcript.db.postgres.driver import Dialler, Driver
 from transcript.db.postgres.errors import is_outage, translate
-from transcript.db.postgres.stalls import END_FROZEN_WRITERS, Watch, writer_mark
 from transcript.db.postgres.url import Url, without_secrets
+from transcript.db.postgres.watchdog import END_FROZEN_WRITERS, Watch, writer_mark
 from transcript.db.records import Appended, NewTurn
 from transcript.errors import Busy, StoreError, TranscriptError
 

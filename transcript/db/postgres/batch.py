@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from transcript import limits
 from transcript.db.backend import settle
-from transcript.db.load import Load
+from transcript.db.backpressure import Load
 from transcript.db.postgres.errors import is_outage
 from transcript.db.records import Appended, NewTurn, size_of
 from transcript.errors import StoreError

@@ -14,7 +14,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from transcript.db.backend import Args, Backend, T, settle
-from transcript.db.load import Load
+from transcript.db.backpressure import Load
 from transcript.db.records import Appended, NewTurn
 from transcript.db.sqlite import file, upkeep
 from transcript.db.sqlite.thread import Job, Outcome, Thread, no_fork

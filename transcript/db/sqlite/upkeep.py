@@ -5,8 +5,8 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from transcript.db import search_index
 from transcript.db.sqlite import wal
+from transcript.search import search_index
 
 
 def vacuum(connection: Connection) -> bool:

@@ -13,8 +13,8 @@ from transcript_admin.text import counted, safe, safe_line
 
 if TYPE_CHECKING:
     from engines.context.request import Context
-    from engines.runtime.compaction import CompactOutcome
-    from engines.runtime.host import Host
+    from engines.host.compaction import CompactOutcome
+    from engines.host.host import Host
     from transcript import Store
 
 _engine = click.option("--engine", metavar="ID", help="Default: the selected one.")
@@ -92,9 +92,9 @@ def compact(
 
 
 def _host(store: "Store", engine: str | None, **options: Any) -> "Host":
+    from engines.host.host import Host
     from engines.plugins.choice import Plugins
     from engines.plugins.config import load_config
-    from engines.runtime.host import Host
 
     config = load_config(given_config())
     if engine is not None and (reason := Plugins(config).why_off("engine", engine)):

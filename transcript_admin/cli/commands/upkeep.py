@@ -13,7 +13,7 @@ from transcript_admin.text import counted, safe_line
 
 if TYPE_CHECKING:
     from transcript import Store, Verification
-    from transcript.log.stats import Usage
+    from transcript.maintenance.stats import Usage
 
 
 @click.command()

@@ -1,0 +1,1 @@
+"""Making a session smaller: choosing what a summary covers, and writing it."""

@@ -1,0 +1,1 @@
+"""What runs an engine over a store: the host, its turns, and its background work."""

@@ -1,0 +1,328 @@
+"""Assembling a context: the engine chooses, and the host makes that valid and makes it fit."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import NamedTuple
+
+from engines.context.fit import newest_that_fit, tokens
+from engines.context.items import Item
+from engines.context.pieces import is_request
+from engines.context.plan import Fold, Plan, Scene
+from engines.context.prune import Pruner
+from engines.context.request import Context, system_prompt_with
+from engines.contract import AssembleParams, AssembleResult
+from engines.errors import ContextOverflow, EngineError
+from engines.host import compaction, pruning_state
+from engines.host.memory import Memory
+from engines.host.scope import Scope
+from engines.plugins.guard import NOT_ITS_FAULT
+from transcript import Entry, InvalidInput, Window, telemetry
+from transcript.calls.requests import Sent
+from transcript.db.records import Record
+from transcript.ids import now
+from transcript.log.entries import BODY, ROLE, TIME
+from transcript.messages import dialect_for, text_of, tool_name
+from transcript.messages.codec import encode, plain
+from transcript.models import Json
+from transcript.validation import error_text
+
+_ROOMY = 0.8  # of the budget; a remedy that leaves less room would soon be needed again
+
+
+class Assembled(NamedTuple):
+    context: Context
+    sent: Callable[[], list[Sent]]
+
+
+@dataclass(frozen=True, slots=True)
+class _Proposal:
+    plan: Plan
+    result: AssembleResult
+    system_prompt: str | None
+    tools: list[Json]
+    room: int  # for the history
+    pressure: int  # the tokens that decide on compaction
+
+    def with_plan(self, plan: Plan) -> "_Proposal":
+        eased = self.plan.tokens - plan.tokens
+        return replace(self, plan=plan, pressure=self.pressure - eased)
+
+
+class Assembly:
+    """The assemblies of one turn, or a single one outside any."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        turn: str | None,
+        *,
+        before_key: str | None = None,
+        compact: bool = True,
+        fence: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        self._scope, self._turn, self._before_key = scope, turn, before_key
+        self._writable = compact and not scope.store.backend.read_only
+        # A window from before a replaced turn is not the live one, which compaction works on.
+        self._may_compact = self._writable and before_key is None
+        self._memory = Memory(scope, before_key)
+        self._fence = fence  # awaited after each reading of the window
+        self.ceiling: int | None = None  # a lower budget, after the provider refused a request
+
+    async def assemble(self, records: Sequence[Record], draft: Sequence[Item]) -> Assembled:
+        with telemetry.span("assemble", self._scope.key) as about:
+            assembled = await self._assemble(records, draft)
+            context = assembled.context
+            about.update(
+                engine=context.engine, tokens=context.estimated_tokens, budget=context.token_budget
+            )
+            return assembled
+
+    async def _assemble(self, records: Sequence[Record], draft: Sequence[Item]) -> Assembled:
+        scope = self._scope
+        await scope.check()
+        if scope.memo.overflowed and self._may_compact:
+            scope.memo.overflowed = False
+            await compaction.compact(scope, force=True, token_budget=scope.budget)
+        budget = min(scope.budget, self.ceiling or scope.budget)
+        proposal = start = await self._propose(records, draft, budget)
+        if self._cache_lapsed(proposal.plan) and proposal.plan.tokens >= 0.3 * budget:
+            proposal = await self._pruned(proposal, budget)
+        if proposal.pressure > budget:
+            proposal = await self._relieve(proposal, budget)
+        plan = proposal.plan
+        if self._writable and (plan.marks, plan.fold) != (start.plan.marks, start.plan.fold):
+            await pruning_state.save(scope.store, plan.scene, plan.marks, plan.fold)
+        if plan.tokens <= budget:
+            return self._finish(proposal, budget)
+        try:
+            return await asyncio.to_thread(self._finish, proposal, budget)
+        except ContextOverflow:
+            if not proposal.result.system_prompt_addition or not scope.engine.has("assemble"):
+                raise
+        scope.fall_back(f"what {scope.engine.id!r} adds leaves no room for the request")
+        return await self._assemble(records, draft)
+
+    async def _relieve(self, proposal: _Proposal, budget: int) -> _Proposal:
+        """Prune if that is enough. Otherwise compact, prune, and summarise the turn so far."""
+        pruned = await self._pruned(proposal, budget)
+        if pruned.pressure <= _ROOMY * budget:
+            return pruned
+        if await self._compact(proposal):
+            scene = proposal.plan.scene
+            proposal = await self._propose(scene.records, scene.draft, budget)
+            if proposal.plan.tokens <= _ROOMY * budget:
+                return proposal
+            pruned = await self._pruned(proposal, budget)
+        if pruned.plan.tokens > _ROOMY * budget and self._writable:
+            pruned = await self._folded(pruned, budget)
+        # Pruning that wins little would change the cached prefix again on every call.
+        return pruned if pruned.plan.tokens <= 0.9 * proposal.plan.tokens else proposal
+
+    async def _compact(self, proposal: _Proposal) -> bool:
+        """Returns whether to assemble again. An engine that makes no progress is asked once."""
+        scope = self._scope
+        engine, session = scope.engine, scope.target.session_id
+        if not self._may_compact:
+            return False
+        owned = engine.info.owns_compaction
+        outcome = await compaction.compact(
+            scope,
+            by="engine" if owned else "runtime",
+            force=owned,
+            token_budget=proposal.room,
+            current_token_count=proposal.pressure,
+            context={"trigger": "budget", "current_token_count": proposal.pressure},
+        )
+        if scope.engine is not engine:  # it failed, so `legacy` compacts and assembles instead
+            if not outcome.compacted:
+                await self._compact(proposal)
+            return True
+        moved = outcome.session_target.session_id != session
+        self._may_compact = moved or not owned
+        return outcome.compacted or moved
+
+    async def _pruned(self, proposal: _Proposal, budget: int) -> _Proposal:
+        return await asyncio.to_thread(
+            lambda: proposal.with_plan(proposal.plan.pruned(budget // 2))
+        )
+
+    async def _folded(self, proposal: _Proposal, budget: int) -> _Proposal:
+        """No successor can cover a draft, which is outside the log. It gets its own summary."""
+        plan, compactor = proposal.plan, self._scope.compactor
+        scene, base = plan.scene, len(plan.scene.window.rows)
+        start = max(scene.opening, plan.fold.through)
+        steps = [piece.item for piece in plan.pieces if piece.place > base + start]
+        through = start + newest_that_fit(steps, budget // 4)
+        size = tokens(steps[: through - start])
+        if size < budget // 10:
+            return proposal
+        summary = await compactor.summarise(
+            [item.message() for item in scene.draft[start:through]],
+            min(compactor.summary_tokens, budget // 6, max(size // 2, len(plan.fold.summary) // 4)),
+            [plan.fold.summary] if plan.fold.through else [],
+        )
+        folded = replace(plan, fold=Fold(through, summary.text))
+        return await asyncio.to_thread(proposal.with_plan, folded)
+
+    async def _propose(
+        self, records: Sequence[Record], draft: Sequence[Item], budget: int
+    ) -> _Proposal:
+        scope, settings = self._scope, self._scope.settings
+        window, stored = await asyncio.gather(
+            scope.window(self._before_key), pruning_state.load(scope.store, scope.key)
+        )
+        if self._fence:
+            await self._fence()
+        newest = [scope.runtime.items.of_body(row[BODY]) for row in window.rows[-32:]]
+        recent = [item.value for item in (*newest, *draft[-32:])]
+        scene = Scene(
+            scope.runtime.items,
+            settings.dialect or dialect_for(recent),
+            window,
+            self._turn,
+            records,
+            draft,
+            await self._older_request(window, draft),
+            settings.model,
+            settings.turn_limit,
+            budget,
+        )
+        prompt = None if scene.asked is None else text_of(draft[scene.asked].value)
+        await self._memory.prepare(prompt)
+        pruned, fold = pruning_state.restore(stored, scene)
+        engine, tools = scope.engine, self._tools(scene)
+        hint = getattr(engine.instance, "reading_hint", None)
+        pruner = Pruner(scope.runtime.pruning, settings.context_window, hint)
+
+        def plan_for(result: AssembleResult, *, whole: bool = False) -> tuple[Plan, str | None]:
+            system_prompt = system_prompt_with(
+                settings.system_prompt, result.system_prompt_addition
+            )
+            overhead = self._overhead(system_prompt, tools)
+            history = scene.history(None if whole else result.messages)
+            recalled = result.recalled or self._memory.recalled
+            return Plan(scene, history, pruner, pruned, fold, recalled, overhead), system_prompt
+
+        def room() -> int:
+            bare = plan_for(AssembleResult(messages=[]))[0]
+            return max(1, budget - bare.tokens + bare.recalled_tokens)
+
+        def propose(result: AssembleResult, *, whole: bool = False) -> _Proposal:
+            plan, system_prompt = plan_for(result, whole=whole)
+            pressure = plan.tokens
+            if result.prompt_authority == "preassembly_may_overflow":
+                pressure = max(
+                    pressure, plan_for(AssembleResult(messages=[]), whole=True)[0].tokens
+                )
+            wanted_more = pressure > plan.tokens or any(p.place == 1 for p in plan.history[:2])
+            if not window.complete and wanted_more:
+                pressure = 1 << 40  # the session is longer than any request could be
+            left = max(1, room() - plan.recalled_tokens) if pressure > budget else budget
+            return _Proposal(plan, result, system_prompt, tools, left, pressure)
+
+        if not engine.has("assemble"):
+            own = AssembleResult(messages=[], system_prompt_addition=scope.memory(None, None))
+            return await asyncio.to_thread(propose, own, whole=True)
+        summary = [] if scene.summary is None else [scene.summary.message()]
+        try:
+            answer = await scope.call(
+                "assemble",
+                AssembleParams,
+                context={
+                    "may_compact": self._may_compact,
+                    "replaces": self._before_key,
+                    "replies": sum(item.links.role == "assistant" for item in draft),
+                },
+                messages=summary + window.messages,
+                token_budget=await asyncio.to_thread(room),
+                available_tools=frozenset(map(tool_name, tools)),
+                citations_mode=settings.citations_mode,
+                model=settings.model,
+                prompt=prompt,
+                window=window,
+                dialect=scene.dialect,
+            )
+            result = scope.checked("assemble", AssembleResult, answer)
+            try:
+                return await asyncio.to_thread(propose, result)
+            except InvalidInput as error:
+                raise EngineError(engine.id, "assemble", error_text(error)) from error
+        except EngineError as error:
+            await scope.blame(error)
+        except NOT_ITS_FAULT as error:
+            scope.fall_back(error_text(error))
+        return await self._propose(records, draft, budget)
+
+    def _finish(self, proposal: _Proposal, budget: int) -> Assembled:
+        scope, plan = self._scope, proposal.plan
+        items, pieces = plan.finish(budget)
+        size = plan.overhead + tokens(items)
+        if size > scope.budget:
+            raise ContextOverflow(
+                f"What has to be sent takes {size:,} tokens ({plan.overhead:,} of them the system "
+                f"prompt and tools), and the budget is {scope.budget:,}. Shorten the "
+                "request, unpin messages with store.pin, or use a larger context_window."
+            )
+        scene, system_prompt = plan.scene, proposal.system_prompt
+        if not scene.dialect.system_in_messages:
+            said = [text_of(item.message()) for item in items if item.links.role == "system"]
+            system_prompt = "\n\n".join(filter(None, [system_prompt, *said])) or None
+            items = [item for item in items if item.links.role != "system"]
+        stated, rows = proposal.result.estimated_tokens, len(scene.window.rows)
+        chosen = [piece for piece in pieces if piece.place <= rows]
+        context = Context(
+            messages=[item.message() for item in items],
+            system_prompt=system_prompt,
+            tools=proposal.tools,
+            estimated_tokens=size,
+            token_budget=budget,
+            dialect=scene.dialect.name,
+            engine=scope.engine.id,
+            engine_tokens=tokens([piece.item for piece in chosen]) if stated is None else stated,
+            fallback_reason=scope.reason,
+            context_projection=proposal.result.context_projection,
+            left_out=rows - sum([piece.stored for piece in chosen]),
+            target=scene.window.target,
+        )
+        return Assembled(context, lambda: plan.sent(items, pieces))
+
+    def _tools(self, scene: Scene) -> list[Json]:
+        """The caller's tools, then those of the engine whose names are free."""
+        given = self._scope.settings.tools
+        tools = [self._scope.runtime.items.of(tool).message() for tool in given]
+        taken = set(map(tool_name, tools))
+        own = [tool for tool in self._scope.engine.tools if tool.name not in taken]
+        return tools + [scene.dialect.tool(t.name, t.description, plain(t.parameters)) for t in own]
+
+    def _overhead(self, system_prompt: str | None, tools: list[Json]) -> int:
+        texts = [system_prompt, encode({"tools": tools})[0] if tools else None]
+        of = self._scope.runtime.items.of
+        return sum(of({"role": "system", "content": text}).tokens for text in texts if text)
+
+    def _cache_lapsed(self, plan: Plan) -> bool:
+        scene = plan.scene
+        steps = (each.created_at for each in reversed(scene.records) if each.role == "assistant")
+        replies = (row[TIME] for row in reversed(scene.window.rows) if row[ROLE] == "assistant")
+        last = next(chain(steps, replies), None)
+        return last is not None and now() - last > self._scope.runtime.pruning.ttl * 1e6
+
+    async def _older_request(self, window: Window, draft: Sequence[Item]) -> Entry | None:
+        """The newest request, where compaction has summarised it and none has come since."""
+        if window.summary is None or any(map(is_request, draft)) or self._before_key:
+            return None
+        if any(row[ROLE] == "user" for row in window.rows):
+            return None
+        cursor = None
+        for _ in range(10):
+            page = await self._scope.store.read(
+                self._scope.key, cursor, kinds="all", newest_first=True
+            )
+            for entry in page.entries:
+                if entry.kind == "reset" or (entry.role == "user" and not entry.retracted):
+                    return entry if entry.role else None
+            if not page.has_more:
+                break
+            cursor = page.cursor
+        return None

@@ -1,0 +1,91 @@
+"""What the host knows of the model, set on the host and overridden on a turn or an assembly."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypedDict, get_args
+
+from engines.contract import CitationsMode
+from transcript import InvalidInput, limits
+from transcript.messages import DIALECTS, Dialect
+from transcript.messages.codec import plain
+from transcript.models import Json
+from transcript.validation import choice, listed, number
+
+
+class Overrides(TypedDict, total=False):
+    """Settings that a host takes, and that any one of its calls may give again.
+
+    A request may take `context_window` less room for `max_output_tokens`, or else `token_budget`.
+    `dialect` defaults to that of the conversation's messages. `turn_limit` keeps about that many
+    of the user's turns, and `model` names the model in call records.
+    """
+
+    context_window: int
+    max_output_tokens: int | None
+    token_budget: int | None
+    dialect: str | Dialect | None
+    system_prompt: str | None
+    tools: Sequence[Any] | None
+    model: str | None
+    turn_limit: int | None
+    citations_mode: CitationsMode | None
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    context_window: int = 128_000
+    max_output_tokens: int | None = None
+    token_budget: int | None = None
+    dialect: Dialect | None = None  # by default, that of the conversation's messages
+    system_prompt: str | None = None
+    tools: Sequence[Json] = ()
+    model: str | None = None
+    turn_limit: int | None = None
+    citations_mode: CitationsMode | None = None
+
+    @property
+    def budget(self) -> int:
+        """The tokens that a request may take. The rest is for the reply, and a margin of error."""
+        if self.token_budget is not None:
+            return self.token_budget
+        window = self.context_window
+        reserve = min(20_000, window // 4)
+        return window - max(reserve, (self.max_output_tokens or 0) + window // 20)
+
+    def overridden(self, overrides: Overrides) -> "Settings":
+        if not overrides:
+            return self
+        values: dict[str, Any] = dict(overrides)
+        known = [field.name for field in fields(self)]
+        for name, value in values.items():
+            if name not in known:
+                raise InvalidInput(f"There is no setting {name!r}. There are: {', '.join(known)}.")
+            if name == "tools":
+                tools = listed(value or (), "tools", limits.TOOLS)
+                values[name] = [plain(each, f"tools[{n}]") for n, each in enumerate(tools)]
+            elif value is None and name != "context_window":
+                continue
+            elif name == "dialect":
+                values[name] = _dialect(value)
+            elif name == "citations_mode":
+                choice(value, name, get_args(CitationsMode))
+            elif name in ("system_prompt", "model"):
+                if not isinstance(value, str):
+                    raise InvalidInput(f"{name} is {type(value).__name__}. Pass text.")
+            else:
+                number(value, name, 0 if name == "turn_limit" else 1)
+        settings = replace(self, **values)
+        if settings.budget <= 0:
+            raise InvalidInput(
+                f"max_output_tokens={settings.max_output_tokens} leaves no room for a prompt in "
+                f"context_window={settings.context_window}. Lower the one or raise the other."
+            )
+        return settings
+
+
+def _dialect(value: object) -> Dialect:
+    if isinstance(value, Dialect):
+        return value
+    if not isinstance(value, str) or value not in DIALECTS:
+        raise InvalidInput(f"There is no dialect {value!r}. There are: {', '.join(DIALECTS)}.")
+    return DIALECTS[value]

@@ -1,0 +1,405 @@
+"""A turn under way: its steps go into a durable draft, and into the log when it is done."""
+
+import asyncio
+import inspect
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import cache
+from typing import Any, Unpack
+
+from engines.context.items import Item
+from engines.context.overflow import Overflow, overflow_of, silent_overflow
+from engines.context.request import Context
+from engines.errors import ContextOverflow, TurnStalled
+from engines.host import compaction, delivery, tools
+from engines.host.assembly import Assembly
+from engines.host.scope import Scope
+from engines.host.settings import Overrides
+from transcript import Attempt, CommitResult, InvalidInput, LeaseLost, Message
+from transcript.calls.records import OpenCall
+from transcript.drafts.attempt import add_with
+from transcript.leases import let_go
+from transcript.messages import Call, Reply, dialect_of, links_of, pair, read_reply, tool_name
+from transcript.messages.codec import decode, plain
+from transcript.messages.parts import Extra
+
+ModelFunction = Callable[[Context], Awaitable[Any]]
+
+_ROUNDS = 3  # of compaction for one overflow; one more try follows, with the request cut down
+_IDLE_REPLIES = 5  # in a row; a provider that pauses a long turn may send a few
+_PLAUSIBLE = 1.5  # the most that a provider's count of a request has been seen to exceed ours by
+
+
+class Turn:
+    """One attempt at a turn, from `host.turn` or `host.resume`."""
+
+    def __init__(self, scope: Scope, attempt: Attempt) -> None:
+        self._scope, self._attempt = scope, attempt
+        self._assembly = Assembly(
+            scope, attempt.advancement_key, before_key=attempt.replaces, fence=self._fence
+        )
+        self._checked_at: str | None = None
+        self._items: list[Item] = []
+        self._call: asyncio.Task[OpenCall] | None = None
+        self._last: Context | None = None
+        self._answering = asyncio.Lock()
+        self._overflows = self._idle_replies = 0
+        self._finished = self._discarded = False
+        self.session_key: str = attempt.session_key
+        self.advancement_key: str = attempt.advancement_key
+
+    @property
+    def messages(self) -> list[Message]:
+        """The turn so far or, once it is in the log, as the log holds it."""
+        return self._attempt.messages
+
+    @property
+    def result(self) -> CommitResult | None:
+        """The commit's receipt. It is there from the start if the key was committed before."""
+        return self._attempt.result
+
+    @property
+    def engine(self) -> str:
+        """The id of the engine that serves this turn."""
+        return self._scope.engine.id
+
+    @property
+    def fallback_reason(self) -> str | None:
+        """Why `engine` is not the selected one."""
+        return self._scope.reason
+
+    @property
+    def done(self) -> bool:
+        """Whether the last reply is final, or the turn was finished or ended."""
+        if self._finished or self._discarded or self.result is not None:
+            return True
+        last = self._draft()[-1].message()
+        return dialect_of(last).is_final(last) and not self._unanswered()
+
+    @property
+    def pending_calls(self) -> list[Call]:
+        """The calls of the last reply that have no result. The host answers the engine's own."""
+        if self._discarded or self.result is not None:
+            return []
+        own = self._engine_tools()
+        return [call for call, _ in self._unanswered() if call.name not in own]
+
+    async def call_model(self, model: ModelFunction) -> list[Message]:
+        """Assemble, await `model(context)` and add its reply. An overflow is recovered from."""
+        if self._idle_replies >= _IDLE_REPLIES:
+            raise TurnStalled(
+                f"The model's last {_IDLE_REPLIES} replies had neither a tool call nor a final "
+                "answer. Check them for errors, raise the output limit, or call turn.finish()."
+            )
+        while True:
+            context = await self.assemble()
+            try:
+                reply = read_reply(await _asked(model, context))
+                if reply.stop_reason == "length" and self._overflowed(reply):
+                    raise ContextOverflow("The prompt is too long: it left no room for a reply.")
+                if (failure := _failure(reply)) and overflow_of(failure):
+                    raise failure
+            except asyncio.CancelledError as error:
+                await self._end_call(error=error)
+                raise
+            except Exception as error:
+                if await self.recover(error):
+                    continue
+                if (overflow := overflow_of(error)) and not isinstance(error, ContextOverflow):
+                    raise ContextOverflow(_still_too_large(overflow)) from error
+                raise
+            await self._add(reply)
+            await self._end_call(reply)  # if its shape is unfamiliar
+            called = any(links_of(message).calls for message in reply.messages)
+            self._idle_replies = 0 if called or self.done else self._idle_replies + 1
+            return reply.messages
+
+    async def assemble(self, **overrides: Unpack[Overrides]) -> Context:
+        """The context for the next model call, which is recorded as sent.
+
+        Settings given here hold for the rest of the turn.
+        """
+        self._check_open()
+        self._scope.settings = self._scope.settings.overridden(overrides)
+        await self._answer_engine_calls()
+        await self._end_call()
+        context, sent = await self._assembly.assemble(self._attempt.records, self._draft())
+        start = self._scope.store.calls.start(
+            context.target,
+            sent(),
+            advancement_key=self.advancement_key,
+            engine=context.engine,
+            model=self._scope.settings.model,
+            tokens=context.estimated_tokens,
+            budget=context.token_budget,
+            system_prompt=context.system_prompt,
+            tools=context.tools,
+        )
+        # A cancellation must not leave a record stored that this turn does not know to end.
+        self._call = self._scope.store.backend.spawn(start)
+        await asyncio.shield(self._call)
+        self._last = context
+        return context
+
+    async def add(self, messages: Any) -> None:
+        """Add a message, a list of them, or a whole SDK response. It is on disk on return."""
+        await self._add(read_reply(messages))
+
+    async def add_result(self, call: Call, content: Any, *, is_error: bool = False) -> None:
+        """Answer a pending call with text, a value to send as JSON, or a whole result message."""
+        if not isinstance(content, str):
+            content = plain({"result": content}, "the tool's")["result"]
+        async with self._answering:
+            self._check_open()
+            ours = (item for item, at in self._open_places() if item.links.calls[at] == call.id)
+            asked = next(ours, None)
+            if asked is None:
+                raise InvalidInput(f"Call {call.id!r} is not pending. Answer each call once.")
+            await self._attempt.add([_answer(asked, call, content, is_error)])
+
+    async def recover(self, error: BaseException) -> bool:
+        """Record a failed call. True means that it overflowed, and a new assembly may help."""
+        await self._end_call(error=error)
+        overflow, scope = overflow_of(error), self._scope
+        if overflow is None or not overflow.recoverable or self._overflows > _ROUNDS:
+            return False
+        self._overflows += 1
+        ours = self._last.estimated_tokens if self._last else scope.budget
+        share = 0.7
+        if overflow.tokens and overflow.limit:
+            room = overflow.limit - min(scope.settings.max_output_tokens or 0, overflow.limit // 2)
+            share = max(0.1, min(0.85, 0.85 * room / overflow.tokens))
+        ceiling = self._assembly.ceiling = max(1, int(ours * share))
+        if self._overflows > _ROUNDS or self._attempt.replaces is not None:
+            return True
+        scope.degraded = "context_overflow"
+        count = overflow.tokens or ours
+        context = {"trigger": "overflow", "attempt": self._overflows, "max_attempts": _ROUNDS}
+        try:
+            await compaction.compact(
+                scope,
+                force=True,
+                token_budget=ceiling,
+                current_token_count=count,
+                context={**context, "current_token_count": count},
+            )
+        finally:
+            scope.degraded = None
+        return True
+
+    def finish(self) -> "_Done":
+        """Call the turn done as it stands, so that leaving the block commits it."""
+        self._finished = True
+        return _Done()
+
+    async def abort(self) -> CommitResult:
+        """Commit the turn as it stands, marked aborted."""
+        return await self._attempt.abort()
+
+    async def discard(self) -> None:
+        """Drop the draft. Nothing of it reaches the log, and its key is free again."""
+        await self._attempt.discard()
+        self._discarded = True
+
+    async def _leave(self, error: BaseException | None) -> None:
+        """Commit if done, and otherwise leave the draft waiting."""
+
+        async def end() -> None:
+            try:
+                await self._end_call(error=error)
+                if self.done and not self._discarded:
+                    await self._attempt.commit()
+            finally:
+                await self._attempt.release()
+
+        backend = self._scope.store.backend
+        if error is None:
+            await asyncio.shield(backend.spawn(end()))
+        else:
+            await let_go(backend, end())
+
+    async def _add(self, reply: Reply) -> None:
+        self._check_open()
+        if not any(links_of(message).role == "assistant" for message in reply.messages):
+            return await self._attempt.add(reply.messages)
+        self._learn(reply)
+        self._overflows = 0
+        call, self._call = self._call, None
+        started = call and call.done() and not call.cancelled() and not call.exception()
+        ending = self._ending(call.result(), reply) if call and started else None
+        try:
+            await add_with(self._attempt, reply.messages, ending)
+            call = None if ending else call
+        finally:  # a call that did not end with its reply ends alone
+            await self._end(call, reply)
+        return await self._answer_engine_calls()
+
+    async def _end_call(
+        self, reply: Reply | None = None, error: BaseException | None = None
+    ) -> None:
+        call, self._call = self._call, None
+        await self._end(call, reply, error)
+
+    async def _end(
+        self,
+        call: Awaitable[OpenCall] | None,
+        reply: Reply | None,
+        error: BaseException | None = None,
+    ) -> None:
+        async def end(call: Awaitable[OpenCall]) -> None:
+            await backend.write(self._ending(await call, reply, error))
+
+        backend = self._scope.store.backend
+        if call is not None:  # if the store fails, the record shows no end; the reply matters more
+            await let_go(backend, end(call))
+
+    def _ending(
+        self, call: OpenCall, reply: Reply | None, error: BaseException | None = None
+    ) -> Callable[[Any], None]:
+        model, usage = (reply.model, reply.usage) if reply else (None, None)
+        failure = _failure(reply) if reply else error
+        return self._scope.store.calls.ending(call, model=model, usage=usage, error=failure)
+
+    def _learn(self, reply: Reply) -> None:
+        """Let the provider's own count correct the budget of the calls to come."""
+        scope, sent = self._scope, self._last
+        if reply.usage is None or sent is None or _ran_tools(reply):
+            return
+        scope.memo.overflowed = self._overflowed(reply)
+        ratio = (reply.usage.input_tokens or 0) / max(1, sent.estimated_tokens)
+        if sent.estimated_tokens >= scope.budget // 4 and 0 < ratio <= _PLAUSIBLE:
+            scope.memo.scale = max(1.0, round(ratio * 20) / 20)
+
+    def _overflowed(self, reply: Reply) -> bool:
+        return reply.usage is not None and silent_overflow(
+            stop_reason=reply.stop_reason,
+            input_tokens=reply.usage.input_tokens or 0,
+            output_tokens=reply.usage.output_tokens or 0,
+            context_window=max(self._scope.settings.context_window, self._scope.budget),
+        )
+
+    def _draft(self) -> list[Item]:
+        new = self._attempt.records[len(self._items) :]
+        self._items += [self._scope.runtime.items.of(decode(record.body)) for record in new]
+        return self._items.copy()
+
+    def _unanswered(self) -> list[tuple[Call, Item]]:
+        """The last reply's open calls, each with its message."""
+        calls = cache(_calls)
+        return [(calls(item)[position], item) for item, position in self._open_places()]
+
+    def _open_places(self) -> list[tuple[Item, int]]:
+        """Where those calls are, told without parsing them. A reply may span several messages."""
+        draft = self._draft()
+        start = len(draft)
+        for replying in (False, True):
+            while start and (draft[start - 1].links.role == "assistant") == replying:
+                start -= 1
+        tail = draft[start:]
+        answers = pair([item.links for item in tail]).answers
+        return [
+            (item, position)
+            for index, item in enumerate(tail)
+            for position in range(len(item.links.calls))
+            if (index, position) not in answers
+        ]
+
+    def _engine_tools(self) -> set[str]:
+        selected = self._scope.runtime.slots.selected
+        own = {tool.name for tool in selected.tools} if selected else set()
+        return own - set(map(tool_name, self._scope.settings.tools)) if own else own
+
+    async def _answer_engine_calls(self) -> None:
+        own, scope = self._engine_tools(), self._scope
+        for call, _ in self._unanswered() if own else ():
+            if call.name not in own:
+                continue
+            await scope.refresh()
+            await self._fence()
+            answer = await tools.use(scope, call.name, call.arguments, self._attempt.replaces)
+            if answer is None:
+                await self.add_result(call, tools.UNAVAILABLE, is_error=True)
+            else:
+                await self.add_result(call, answer)
+
+    async def _fence(self) -> None:
+        """An erasure ends the attempt, whose copy of the draft must then reach nothing.
+
+        If it still holds now, any erasure comes after the target just read, which refuses writes.
+        """
+        head = self._scope.target.head
+        if head is None or head != self._checked_at:
+            await self._attempt.check()
+            self._checked_at = head
+
+    def _check_open(self) -> None:
+        if self._discarded or self.result is not None:
+            raise LeaseLost(self.session_key, f"turn {self.advancement_key!r}")
+
+
+@asynccontextmanager
+async def running(scope: Scope, attempt: Attempt) -> AsyncIterator[Turn]:
+    """The block of a turn: the engine catches up before it, and is given the turn after it."""
+    turn, known = Turn(scope, attempt), attempt.result is not None
+    try:
+        with attempt.renewing():
+            await delivery.ready(scope)
+            yield turn
+    except BaseException as error:
+        await turn._leave(error)
+        raise
+    await turn._leave(None)
+    if attempt.result is not None and not known:
+        async with delivery.tolerated(scope):  # the turn is stored, and the rest stays due
+            await delivery.after_commit(scope, attempt.result)
+
+
+class _Done:
+    """`finish` has nothing to wait for, but stands among methods that do, so it may be awaited."""
+
+    def __await__(self) -> Any:
+        return iter(())
+
+
+def _ran_tools(reply: Reply) -> bool:
+    """A provider that runs tools itself reports the sum of all its passes over the prompt."""
+    parts = (part for each in reply.messages for part in dialect_of(each).parts(each))
+    return any(isinstance(part, Extra) for part in parts)
+
+
+def _asked(model: ModelFunction, context: Context) -> Awaitable[Any]:
+    answer = model(context)
+    if not inspect.isawaitable(answer):
+        raise InvalidInput(
+            f"The model function returned {type(answer).__name__}, which cannot be awaited. Make "
+            "it `async def`, and put a client that blocks in asyncio.to_thread."
+        )
+    return answer
+
+
+def _failure(reply: Reply) -> Exception | None:
+    """Some hosts, such as pi, report a provider's error as a reply."""
+    if reply.stop_reason != "error":
+        return None
+    return RuntimeError(reply.messages[-1].get("errorMessage") or "The reply is an error.")
+
+
+def _answer(asked: Item, call: Call, content: Any, is_error: bool) -> Message:
+    if isinstance(content, dict) and call.id in links_of(content).results:
+        return content
+    text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+    return dialect_of(asked.message()).result_message(call, text, is_error=is_error)
+
+
+def _calls(item: Item) -> list[Call]:
+    message = item.message()
+    return dialect_of(message).calls(message)
+
+
+def _still_too_large(overflow: Overflow) -> str:
+    limit = f" Its limit is {overflow.limit:,} tokens." if overflow.limit else ""
+    return (
+        f"The provider refuses the request as too large, and compaction did not help.{limit} "
+        "Set context_window to the model's own, or shorten the system prompt, tools or request."
+    )

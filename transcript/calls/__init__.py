@@ -1,0 +1,1 @@
+"""The record of each model call, and of exactly what it sent."""

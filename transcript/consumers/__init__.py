@@ -1,0 +1,1 @@
+"""Named positions in a conversation, by which all derived data is made."""

@@ -1,0 +1,196 @@
+"""Finding the work that is due, without looking at idle conversations.
+
+An append only flags its conversation. A sweep clears the flag and, in the same transaction, makes
+due each of its consumers that trails the head. So a consumer with work to do, unless it is parked,
+always has either a flagged conversation or a `due_at`.
+"""
+
+from collections.abc import Collection
+
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    bindparam,
+    delete,
+    exists,
+    false,
+    func,
+    insert,
+    literal,
+    not_,
+    select,
+    update,
+)
+from sqlalchemy.dialects import postgresql, sqlite
+
+from transcript import validation
+from transcript.consumers.positions import failing, is_due, status
+from transcript.db.backend import Backend
+from transcript.db.expressions import Among, Now, array_of, under
+from transcript.db.query import Query
+from transcript.db.schema import IS_CHANGED, consumers, conversations, state, subscriptions
+from transcript.errors import InvalidInput
+from transcript.models import Consumer
+
+INDEX = "index"  # the search index's consumer, to which every store subscribes
+_SWEEPING = 0x5452_5357  # an advisory lock
+
+_c, _v, _s = consumers.c, conversations.c, subscriptions.c
+_ANY_CHANGED = Query(select(exists().select_from(conversations).where(IS_CHANGED)))
+_ANY_DUE = Query(select(exists().where(_c.name == bindparam("consumer"), is_due())))
+KEY_OF = select(_v.session_key).where(_v.id == _c.conversation_id).scalar_subquery()
+_head_of = select(_v.head_seq).where(_v.id == _c.conversation_id).scalar_subquery()
+
+
+def any_changed(connection: Connection) -> bool:
+    return bool(_ANY_CHANGED.rows(connection)[0][0])
+
+
+def _sweep(connection: Connection, limit: int) -> int:
+    """Returns how many conversations were swept. One that a writer holds waits for the next."""
+    _take_turns(connection)
+    changed = select(_v.id).where(IS_CHANGED).order_by(_v.id).limit(limit)
+    ids = connection.scalars(changed.with_for_update(key_share=True, skip_locked=True)).all()
+    if ids:
+        for name, prefix in [(INDEX, ""), *connection.execute(select(_s.name, _s.prefix))]:
+            _enrol(connection, name, _v.id.in_(ids) & under(_v.session_key, prefix))
+        _wake(connection, _c.conversation_id.in_(ids))
+        connection.execute(update(conversations).values(changed=false()).where(_v.id.in_(ids)))
+    return len(ids)
+
+
+def subscribe(connection: Connection, name: str, prefix: str) -> None:
+    """Give a consumer every conversation under a prefix, from its start, now and from now on."""
+    _take_turns(connection)
+    if connection.scalar(select(_s.name).where(_s.name == name, _s.prefix == prefix)) is None:
+        connection.execute(insert(subscriptions).values(name=name, prefix=prefix))
+        _enrol(connection, name, under(_v.session_key, prefix) & (_v.head_seq > 0))
+
+
+def forget(connection: Connection, name: str) -> int:
+    """Remove a consumer that is no longer run, with its positions and state. Returns how many."""
+    if name == INDEX:
+        raise InvalidInput("The search index is part of the store, and cannot be removed.")
+    _take_turns(connection)
+    connection.execute(delete(subscriptions).where(_s.name == name))
+    # First, since it waits for a holder who is storing state, and fences off any that comes later.
+    removed = connection.execute(delete(consumers).where(_c.name == name)).rowcount
+    connection.execute(delete(state).where(state.c.owner == name))
+    return removed
+
+
+def any_due(connection: Connection, names: Collection[str]) -> bool:
+    return any(_ANY_DUE.rows(connection, consumer=name)[0][0] for name in names)
+
+
+def due(
+    connection: Connection,
+    names: Collection[str],
+    prefix: str,
+    limit: int,
+    waited: int = 0,
+    among: list[str] | None = None,
+) -> list[tuple[str, str]]:
+    """The session keys and names of the consumers that have waited longest."""
+    found: list[tuple[str, str]] = []
+    values = {"keys": array_of(connection, among or [])}
+    for name in names:
+        query = select(KEY_OF).where(_c.name == name, is_due(waited))
+        if prefix and name != INDEX:
+            query = query.where(under(KEY_OF, prefix))
+        if among is not None and name != INDEX:
+            query = query.where(Among(KEY_OF, bindparam("keys")))
+        keys = connection.scalars(query.order_by(_c.due_at).limit(limit), values)
+        found += [(key, name) for key in keys]
+    return found
+
+
+def listing(connection: Connection, prefix: str, limit: int) -> list[Consumer]:
+    """It writes nothing, so it also works out what the next sweep would make due."""
+    found = {(each.session_key, each.name): each for each in failing(connection, prefix, limit)}
+    waiting = select(KEY_OF, _c.name).where(_c.due_at.is_not(None), under(KEY_OF, prefix))
+    pairs = [(key, name) for key, name in connection.execute(waiting.limit(limit))]
+    subscribed = [(INDEX, ""), *connection.execute(select(_s.name, _s.prefix))]
+    changed = select(_v.id, _v.session_key).where(IS_CHANGED, under(_v.session_key, prefix))
+    for conversation, key in connection.execute(changed.limit(limit)).all():
+        own = connection.scalars(select(_c.name).where(_c.conversation_id == conversation))
+        pairs += [(key, name) for name in own]
+        pairs += [(key, name) for name, start in subscribed if key.startswith(start)]
+    for pair in pairs:
+        if len(found) < limit and pair not in found and (each := status(connection, *pair)).lag:
+            found[pair] = each
+    return list(found.values())
+
+
+def _take_turns(connection: Connection) -> None:
+    """Or a sweep could clear a flag for the old subscribers while a new one is being enrolled."""
+    if connection.dialect.name == "postgresql":
+        connection.execute(select(func.pg_advisory_xact_lock(_SWEEPING)))
+
+
+def _enrol(connection: Connection, name: str, which: ColumnElement[bool]) -> None:
+    zeros = ("position", "reached", "token", "lease_until", "failures")
+    values = select(_v.id, literal(name), *(literal(0) for _ in zeros), false(), Now())
+    adding = (postgresql if connection.dialect.name == "postgresql" else sqlite).insert(consumers)
+    columns = ["conversation_id", "name", *zeros, "parked", "due_at"]
+    connection.execute(adding.from_select(columns, values.where(which)).on_conflict_do_nothing())
+
+
+def _wake(connection: Connection, which: ColumnElement[bool]) -> None:
+    asleep = _c.due_at.is_(None) & not_(_c.parked) & (_c.position < func.coalesce(_head_of, 0))
+    connection.execute(update(consumers).values(due_at=Now()).where(which, asleep))
+
+
+_SWEEP = 500  # conversations to a transaction
+
+
+class Work:
+    """`store.work`."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    async def subscribe(self, name: str, *, prefix: str = "") -> None:
+        """Make a consumer due in every conversation under a prefix that it trails, from now on."""
+        await self._backend.write(subscribe, validation.consumer(name), validation.prefix(prefix))
+
+    async def forget(self, name: str) -> int:
+        """Remove a consumer that is no longer run, with its state. Returns in how many it was."""
+        return await self._backend.write(forget, validation.consumer(name))
+
+    async def due(
+        self,
+        names: Collection[str],
+        *,
+        prefix: str = "",
+        among: Collection[str] | None = None,
+        limit: int = 256,
+        waited: float = 0,
+    ) -> list[tuple[str, str]]:
+        """Session keys and names of work that has been due for `waited` seconds, oldest first.
+
+        `prefix` and `among` narrow the conversations, for every consumer but the index.
+        """
+        read, micros = self._backend.read, validation.micros(waited, "waited", may_be_zero=True)
+        names = [validation.consumer(name) for name in validation.listed(names, "names")]
+        prefix, limit = validation.prefix(prefix), validation.limit(limit)
+        await sweep(self._backend)
+        if not await read(any_due, names, snapshot=False):
+            return []
+        keys = (
+            None
+            if among is None
+            else [*map(validation.session_key, validation.listed(among, "among"))]
+        )
+        return await read(due, names, prefix, limit, micros, keys)
+
+    async def list(self, *, prefix: str = "", limit: int = 1000) -> list[Consumer]:
+        """The consumers that are failing or parked, then those that are running or due."""
+        return await self._backend.read(listing, validation.prefix(prefix), validation.limit(limit))
+
+
+async def sweep(backend: Backend) -> None:
+    """Make due the consumers of the conversations that have changed."""
+    while await backend.read(any_changed, snapshot=False):
+        if await backend.write(_sweep, _SWEEP) < _SWEEP:
+            break

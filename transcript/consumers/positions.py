@@ -1,0 +1,294 @@
+"""Named positions in a conversation, each moved by one lease holder at a time.
+
+A holder's output and its new position are one transaction that checks its token, so the effect
+of each turn lands once, however holders die or freeze.
+"""
+
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    bindparam,
+    false,
+    func,
+    select,
+    text,
+    update,
+)
+
+from transcript import limits
+from transcript.consumers import state
+from transcript.db.expressions import Now, is_ahead, is_past, under
+from transcript.db.query import Query
+from transcript.db.schema import IS_FAILING, consumers, conversations
+from transcript.errors import LeaseLost, StaleTarget
+from transcript.log import entries, heads, rewrites, turns
+from transcript.log.entries import KEY, KIND, RETRACTED, SEQ
+from transcript.log.heads import Head
+from transcript.log.rewrites import Change
+from transcript.messages.codec import decode
+from transcript.models import Consumer, RewriteResult, SessionTarget, Turn
+
+ATTEMPTS = 5  # failures in a row that park a consumer
+BACKOFF = 1_000_000  # microseconds after the first failure; each further one quadruples it
+_BATCH_ENTRIES = 512
+_BATCH_BYTES = 4 * limits.MIB
+
+
+class Hold(NamedTuple):
+    session_key: str
+    name: str
+    token: int
+    lease: int  # microseconds
+
+    @property
+    def owner(self) -> str:
+        """Consumers whose names agree up to a slash share their state."""
+        return self.name.partition("/")[0]
+
+
+class Batch(NamedTuple):
+    """The turns between two positions, as the log stood at `target`."""
+
+    target: SessionTarget
+    position: int
+    through: int
+    reached: int
+    turns: list[Turn]
+
+
+class _Row(NamedTuple):
+    position: int = 0
+    reached: int = 0
+    token: int = 0
+    failures: int = 0
+    parked: bool = False
+    error: str | None = None
+    running: bool = False
+    waiting: bool = False
+
+
+_c = consumers.c
+WAITING = func.coalesce(is_ahead(_c.due_at, _c.duration), false())
+_COLUMNS = (
+    *_c[_Row._fields[:-2]],
+    is_ahead(_c.lease_until, _c.duration),
+    WAITING,
+)
+_ours = (_c.conversation_id == bindparam("conversation")) & (_c.name == bindparam("consumer"))
+_lease = bindparam("lease", type_=BigInteger)
+_until = Now() + _lease
+_GET = Query(select(*_COLUMNS).where(_ours))
+# Subscribing and forgetting add and remove these rows without their conversations' locks.
+_LOCK = Query(select(*_COLUMNS).where(_ours).with_for_update())
+_CREATE = Query(
+    text(
+        "INSERT INTO transcript_consumers (conversation_id, name, position, reached, token,"
+        " lease_until, failures, parked) VALUES (:conversation, :consumer, 0, 0, 0, 0, 0, false)"
+        " ON CONFLICT DO NOTHING"
+    )
+)
+
+
+def _setting(*names: str, **values: Any) -> Query:
+    given: dict[str, Any] = {name: bindparam(name) for name in names}
+    return Query(update(consumers).values(given | values).where(_ours))
+
+
+# While held it falls due when its lease ends, so that a worker finds it if the holder dies.
+_HOLD = _setting("token", lease_until=_until, due_at=_until, duration=_lease)
+_MOVE = _setting("position", "reached", failures=0, error=None)
+_FREE = _setting(token=0, lease_until=0, due_at=None, duration=0)
+_FREE_UNTIL = _setting(token=0, lease_until=0, due_at=_until, duration=_lease)
+_FAIL = _setting("failures", "parked", "error")
+
+
+def is_due(waited: int = 0) -> ColumnElement[bool]:
+    return is_past(_c.due_at, _c.duration, waited)
+
+
+def status(connection: Connection, session_key: str, name: str) -> Consumer:
+    head = heads.find(connection, session_key)
+    row = _get(connection, head, name) if head else None
+    return _describe(session_key, name, head.head_seq if head else 0, row or _Row())
+
+
+def claim(
+    connection: Connection, hold: Hold, eager: bool, with_turns: bool
+) -> tuple[Consumer, Batch | None]:
+    """Take the lease if work is due and nobody has it. `eager` does not wait out a backoff."""
+    head = heads.find(connection, hold.session_key, locked=True)
+    if head is None:
+        return Consumer(hold.session_key, hold.name, 0, 0), None
+    row = _get(connection, head, hold.name)
+    if row is None:
+        row = _Row()
+        _CREATE.run(connection, conversation=head.id, consumer=hold.name)
+    before = _describe(head.session_key, hold.name, head.head_seq, row)
+    if before.running or before.parked or (before.backing_off and not eager):
+        return before, None
+    if not before.lag:
+        _FREE.run(connection, conversation=head.id, consumer=hold.name)
+        return before, None
+    _renew(connection, head, hold)
+    return before, _batch(connection, head, row, with_turns)
+
+
+def renew(connection: Connection, hold: Hold) -> None:
+    _renew(connection, _held(connection, hold)[0], hold)
+
+
+def advance(
+    connection: Connection, hold: Hold, done: Batch, changes: state.Changes, go_on: bool
+) -> Batch | None:
+    """Store the output of `done` with its position. Returns the next batch, or frees the lease."""
+    head, row = _move(connection, hold, done, changes)
+    if go_on and row.position < head.head_seq:
+        _renew(connection, head, hold)
+        return _batch(connection, head, row, with_turns=True)
+    _free(connection, head, hold, 0 if row.position < head.head_seq else None)
+    return None
+
+
+def finish(
+    connection: Connection, hold: Hold, done: Batch, changes: state.Changes, own: int
+) -> None:
+    """End a whole run. If only its `own` entries came since, they do not make it due again."""
+    if own and _held(connection, hold)[0].head_seq == done.through + own:
+        done = done._replace(through=done.through + own)
+    advance(connection, hold, done, changes, False)
+
+
+def fail(
+    connection: Connection, hold: Hold, done: Batch, changes: state.Changes, error: str
+) -> Consumer:
+    """Keep what was done before the failing turn, then back off or park. Nothing is skipped."""
+    head, row = _held(connection, hold)
+    if done.through > done.position:
+        head, row = _move(connection, hold, done, changes)
+    failures = row.failures + 1
+    parked = failures >= ATTEMPTS
+    ours = {"conversation": head.id, "consumer": hold.name}
+    _FAIL.run(connection, failures=failures, parked=parked, error=error, **ours)
+    _free(connection, head, hold, None if parked else BACKOFF * 4 ** (failures - 1))
+    return status(connection, hold.session_key, hold.name)
+
+
+def release(connection: Connection, hold: Hold) -> None:
+    head = heads.find(connection, hold.session_key, locked=True)
+    row = _get(connection, head, hold.name) if head else None
+    if head and row and row.token == hold.token:
+        _free(connection, head, hold, 0)
+
+
+def save(connection: Connection, hold: Hold, read: SessionTarget, changes: state.Changes) -> None:
+    """Store state under the lease without moving, for work too long to lose whole."""
+    head, _ = _held(connection, hold)
+    state.apply(connection, head, read, hold.owner, changes, replay=hold.name == hold.owner)
+
+
+def rewrite(connection: Connection, hold: Hold, planned: list[Change]) -> RewriteResult:
+    return rewrites.rewrite_locked(connection, _held(connection, hold)[0], planned)
+
+
+def retry(connection: Connection, session_key: str, name: str) -> bool:
+    """Make a parked or failing consumer due now, with its attempts restored."""
+    head = heads.get(connection, session_key, locked=True)
+    row = _get(connection, head, name)
+    if row is None or not row.failures or row.running:
+        return False
+    _FAIL.run(connection, conversation=head.id, consumer=name, failures=0, parked=False, error=None)
+    _FREE_UNTIL.run(connection, conversation=head.id, consumer=name, lease=0)
+    return True
+
+
+def failing(connection: Connection, prefix: str, limit: int) -> list[Consumer]:
+    key = conversations.c.session_key
+    rows = connection.execute(
+        select(key, _c.name, conversations.c.head_seq, *_COLUMNS)
+        .join_from(consumers, conversations, conversations.c.id == _c.conversation_id)
+        .where(IS_FAILING, under(key, prefix))
+        .order_by(_c.conversation_id, _c.name)
+        .limit(limit)
+    )
+    return [_describe(key, name, head_seq, _Row(*row)) for key, name, head_seq, *row in rows]
+
+
+def _get(connection: Connection, head: Head, name: str, *, locked: bool = False) -> _Row | None:
+    row = (_LOCK if locked else _GET).first(connection, conversation=head.id, consumer=name)
+    return _Row(*row) if row else None
+
+
+def _describe(session_key: str, name: str, head_seq: int, row: _Row) -> Consumer:
+    running = bool(row.running)
+    backing_off = bool(row.failures and row.waiting) and not running
+    return Consumer(
+        session_key,
+        name,
+        row.position,
+        head_seq,
+        running,
+        row.failures,
+        backing_off,
+        bool(row.parked),
+        row.error,
+    )
+
+
+def _held(connection: Connection, hold: Hold) -> tuple[Head, _Row]:
+    head = heads.find(connection, hold.session_key, locked=True)
+    row = _get(connection, head, hold.name, locked=True) if head else None
+    if head is None or row is None or row.token != hold.token:
+        raise LeaseLost(hold.session_key, f"consumer {hold.name!r}")
+    return head, row
+
+
+def _renew(connection: Connection, head: Head, hold: Hold) -> None:
+    _HOLD.run(
+        connection, conversation=head.id, consumer=hold.name, token=hold.token, lease=hold.lease
+    )
+
+
+def _free(connection: Connection, head: Head, hold: Hold, due_in: int | None) -> None:
+    query = _FREE if due_in is None else _FREE_UNTIL
+    query.run(connection, conversation=head.id, consumer=hold.name, lease=due_in)
+
+
+def _move(
+    connection: Connection, hold: Hold, done: Batch, changes: state.Changes
+) -> tuple[Head, _Row]:
+    head, row = _held(connection, hold)
+    if row.position != done.position:
+        raise StaleTarget(head.session_key, f"consumer {hold.name!r} was rewound")
+    state.apply(connection, head, done.target, hold.owner, changes, replay=hold.name == hold.owner)
+    row = row._replace(position=done.through, reached=max(row.reached, done.through), failures=0)
+    ours = {"conversation": head.id, "consumer": hold.name}
+    _MOVE.run(connection, position=row.position, reached=row.reached, **ours)
+    return head, row
+
+
+def _batch(connection: Connection, head: Head, row: _Row, with_turns: bool) -> Batch:
+    if not with_turns:
+        return Batch(head.target, row.position, head.head_seq, row.reached, [])
+    rows = entries.scan(
+        connection,
+        head.id,
+        after=row.position,
+        kinds="all",
+        limit=_BATCH_ENTRIES,
+        max_bytes=_BATCH_BYTES,
+    )
+    through, found = rows[-1][SEQ], []
+    messages = [each for each in rows if each[KIND] == "message"]
+    spans = turns.spans(connection, head, list({each[KEY] for each in messages}))
+    for key, group in groupby(messages, lambda each: each[KEY]):
+        members, span = list(group), spans.get(key) or turns.require(connection, head, key)
+        if len(members) <= span.last_seq - span.first_seq:  # a page or a rewind cut into it
+            members = turns.rows_of(connection, head, span)
+            through = max(through, span.last_seq)
+        if visible := [member for member in members if not member[RETRACTED]]:
+            found.append(Turn(key, entries.to_entries(visible), decode(span.metadata or "{}")))
+    return Batch(head.target, row.position, through, row.reached, found)

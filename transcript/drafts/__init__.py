@@ -1,0 +1,1 @@
+"""Turns under way: durable, outside the log, and written by one attempt at a time."""

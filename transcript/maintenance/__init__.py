@@ -1,0 +1,1 @@
+"""Looking after a store: erasing, deleting, verifying, measuring and backing up."""

@@ -1,0 +1,95 @@
+"""Removing a conversation, with everything that is keyed by it.
+
+One short transaction removes its row, and so makes all the rest unreachable: ids are never used
+again. It leaves a pending removal, whose rows any process may then purge a step at a time.
+"""
+
+from sqlalchemy import Connection, Table, delete, false, insert, literal, select, tuple_, update
+
+from transcript import limits
+from transcript.db import schema
+from transcript.db.schema import IS_PENDING, removals
+from transcript.ids import now
+from transcript.log import forks, heads
+from transcript.log.heads import Head
+from transcript.models import DeleteResult, SessionTarget
+from transcript.search import search_index
+
+STEP_ROWS, STEP_BYTES = 1_000, 16 * limits.MIB
+
+OWNED = [table for table in schema.metadata.tables.values() if "conversation_id" in table.c]
+# These have few rows, and are read across conversations.
+_AT_ONCE = [schema.drafts, schema.consumers, schema.subagents, schema.totals]
+_IN_STEPS = [table for table in OWNED if table not in _AT_ONCE]
+
+_c, _r = schema.conversations.c, removals.c
+
+
+def remove(
+    connection: Connection, target: SessionTarget, with_forks: bool, dry_run: bool
+) -> DeleteResult:
+    head = heads.find(connection, target.session_key, locked=not dry_run)
+    if head is None:
+        return DeleteResult([], 0, [], dry_run)
+    heads.check_session(connection, head, target.session_id)
+    copies = forks.descendants(connection, head, locked=not dry_run)
+    doomed, surviving = ([head, *copies], []) if with_forks else ([head], copies)
+    for each in () if dry_run else reversed(doomed):
+        unlink(connection, each)
+    return DeleteResult(
+        [each.session_key for each in doomed],
+        sum(each.head_seq for each in doomed),
+        [each.session_key for each in surviving],
+        dry_run,
+    )
+
+
+def unlink(connection: Connection, head: Head, rule: str | None = None, size: int = 0) -> None:
+    """Take a locked conversation out of the store. With the `rule` of a pruning, record that."""
+    # Its forks pass to its own parent, whose entries they may hold too.
+    heir = connection.scalar(select(_c.parent_id).where(_c.id == head.id))
+    orphans = update(schema.conversations).where(_c.parent_id == head.id)
+    connection.execute(orphans.values(parent_id=heir))
+    for table in _AT_ONCE:
+        connection.execute(delete(table).where(table.c.conversation_id == head.id))
+    connection.execute(delete(schema.conversations).where(_c.id == head.id))
+    removal = (head.id, head.session_key, head.head_seq, size, head.updated_at, now(), rule, True)
+    connection.execute(insert(removals).values(removal))
+
+
+def purge(connection: Connection) -> bool:
+    """Delete some rows of a pending removal. Returns False once there is none."""
+    pending = select(_r.id).where(IS_PENDING).order_by(_r.id).limit(1).with_for_update()
+    conversation = connection.scalar(pending)
+    if conversation is None:
+        return False
+    if _unindex(connection, conversation) and all(
+        _purge(connection, table, conversation) for table in _IN_STEPS
+    ):
+        connection.execute(delete(removals).where(_r.id == conversation, _r.rule.is_(None)))
+        connection.execute(update(removals).where(_r.id == conversation).values(pending=false()))
+    return True
+
+
+def _unindex(connection: Connection, conversation: int) -> bool:
+    """Remove a conversation's first documents. Returns whether those were all."""
+    seqs = search_index.lengths(connection, conversation, 0, search_index.LAST_SEQ, STEP_ROWS)
+    if seqs:
+        search_index.remove(connection, conversation, 0, max(seqs))
+    return len(seqs) < STEP_ROWS
+
+
+def _purge(connection: Connection, table: Table, conversation: int) -> bool:
+    """Delete a conversation's first rows in one table. Returns whether those were all."""
+    ours, keys = table.c.conversation_id == conversation, list(table.primary_key)[1:]
+    first = select(table.c.get("size", literal(0)), *keys).where(ours).order_by(*keys)
+    rows = connection.execute(first.limit(STEP_ROWS)).all()
+    size, last = 0, None
+    for row in rows:
+        size, last = size + row[0], tuple(row[1:])
+        if size >= STEP_BYTES:
+            break
+    if last is None:
+        return True
+    connection.execute(delete(table).where(ours, tuple_(*keys) <= last))
+    return len(rows) < STEP_ROWS and size < STEP_BYTES

@@ -1,0 +1,158 @@
+"""Dividing due indexing among processes, which would otherwise all tokenise the same messages.
+
+A share only puts off `due_at`, which indexing sets anew. It fences nothing: positions do that.
+"""
+
+import asyncio
+from collections.abc import Iterable
+
+from sqlalchemy import Connection, select, update
+
+from transcript import validation
+from transcript.consumers import due
+from transcript.consumers.due import INDEX, KEY_OF, sweep
+from transcript.consumers.positions import is_due
+from transcript.db.backend import Backend
+from transcript.db.expressions import Now
+from transcript.db.schema import consumers
+from transcript.errors import Damaged
+from transcript.maintenance import derived
+from transcript.search import index_check, indexing, search_index
+from transcript.search.indexing import Standing, Step
+from transcript.validation import Place
+
+LONGEST = 10_000_000  # microseconds for which a share is kept from others
+
+_c = consumers.c
+
+
+def take(connection: Connection, limit: int, waited: int, duration: int) -> list[str]:
+    """The session keys of the conversations that have waited longest, and that nobody has taken."""
+    due = select(_c.conversation_id, KEY_OF).where(_c.name == INDEX, is_due(waited))
+    found = connection.execute(
+        due.order_by(_c.due_at).limit(limit).with_for_update(skip_locked=True)
+    ).all()
+    # After a failure, a `due_at` that lies ahead would mean a backoff.
+    ours = _c.conversation_id.in_([row[0] for row in found]), _c.name == INDEX, _c.failures == 0
+    connection.execute(
+        update(consumers).values(due_at=Now() + duration, duration=duration).where(*ours)
+    )
+    return [key for _, key in found if key is not None]
+
+
+_CONVERSATIONS = 256  # to a batch
+_SHARE = 128  # conversations
+_WORTH_HALVING = 16
+
+
+class Index:
+    """`store.index`. Await a call of it to index; a search is complete without that, but slower."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    async def __call__(self, session_keys: Iterable[Place] | None = None) -> int:
+        """Index these conversations, or all that are due. Returns how many messages it indexed.
+
+        One that fails backs off and is at last parked, like any consumer, and the others go on.
+        """
+        self._backend.check(writing=True)
+        if session_keys is None:
+            return await self._all_due()
+        given = validation.listed(session_keys, "session_keys")
+        keys = list(dict.fromkeys(map(validation.session_key, given)))
+        indexed = 0
+        for start in range(0, len(keys), _CONVERSATIONS):
+            indexed += await self._catch_up(keys[start : start + _CONVERSATIONS])
+        return indexed
+
+    async def share(self, *, waited: float, lease: float) -> int:
+        """Index some of what has been due for `waited` seconds, which others then leave alone."""
+        wait = validation.micros(waited, "waited", may_be_zero=True)
+        duration = min(validation.micros(lease, "lease"), LONGEST)
+        return await self(await self._backend.write(take, _SHARE, wait, duration))
+
+    async def drop(self, conversation: Place) -> None:
+        """Remove a conversation's index, which is then due to be built again."""
+        await self._backend.write(derived.drop_by_key, validation.session_key(conversation), False)
+
+    async def repair(self) -> None:
+        """Rebuild the database's own lookup structure, which all conversations share.
+
+        To mend whatever `check` found: this, then `drop` each such conversation, then index.
+        """
+        await self._backend.write(search_index.repair)
+
+    async def check(self, conversation: Place) -> list[str]:
+        """What is wrong with a conversation's index, if anything. Trailing the log is no fault."""
+        return await self._backend.read(index_check.problems, validation.session_key(conversation))
+
+    async def _all_due(self) -> int:
+        await sweep(self._backend)
+        indexed, seen = 0, set[str]()  # each once, or steady commits would never let it return
+        while True:
+            # Looking ahead takes in the shares of others, who may be slow or gone.
+            found = await self._backend.read(due.due, [due.INDEX], "", _CONVERSATIONS, -LONGEST)
+            if not (keys := [key for key, _ in found if key not in seen]):
+                return indexed
+            seen.update(keys)
+            indexed += await self._catch_up(keys)
+
+    async def _catch_up(self, keys: list[str]) -> int:
+        """A server stores one half's batch while we tokenise the other's."""
+        if self._backend.name == "sqlite" or len(keys) < _WORTH_HALVING:
+            return await self._advance(keys)
+        halves = [asyncio.create_task(self._advance(half)) for half in (keys[::2], keys[1::2])]
+        try:
+            return sum(await asyncio.gather(*halves))
+        finally:
+            for half in halves:
+                half.cancel()
+
+    async def _advance(self, keys: list[str]) -> int:
+        """Take each conversation as far as its head is now."""
+        read, write = self._backend.read, self._backend.write
+        waiting = [each for each in await read(indexing.standings, keys) if not each.resting]
+        goals = {each.conversation: each.head_seq for each in waiting}
+        indexed = 0
+        while waiting:
+            try:
+                steps = await read(indexing.read, waiting)
+            except Damaged as damage:
+                return indexed + await self._isolate(waiting, damage)
+            del waiting[: len(steps)]
+            ready, failed = await asyncio.to_thread(_tokenise, steps)
+            for session_key, error in failed:
+                await write(indexing.fail, session_key, error)
+            landed = {step.start: step for step in await write(indexing.write, ready)}
+            indexed += sum([len(step.documents) for step in landed.values()])
+            moved = [start._replace(position=step.through) for start, step in landed.items()]
+            overtaken = [
+                step.start.session_key
+                for step in ready
+                if step.start not in landed and step.through > step.start.position
+            ]
+            moved += await read(indexing.standings, overtaken) if overtaken else []
+            waiting += [each for each in moved if each.position < goals.get(each.conversation, 0)]
+        return indexed
+
+    async def _isolate(self, suspects: list[Standing], damage: Damaged) -> int:
+        """Index each alone, so that only the conversation that cannot be read fails."""
+        if len(suspects) > 1:
+            return sum([await self._advance([each.session_key]) for each in suspects])
+        await self._backend.write(
+            indexing.fail, suspects[0].session_key, validation.error_text(damage)
+        )
+        return 0
+
+
+def _tokenise(steps: list[Step]) -> tuple[list[Step], list[tuple[str, str]]]:
+    ready, failed = [], []
+    for step in steps:
+        try:
+            indexing.tokenise(step)
+        except Exception as error:
+            failed.append((step.start.session_key, validation.error_text(error)))
+        else:
+            ready.append(step)
+    return ready, failed

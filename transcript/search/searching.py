@@ -1,0 +1,217 @@
+"""A search: rank from the index and the backlog, then confirm the best against their text."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
+from datetime import datetime
+from functools import partial
+from typing import NamedTuple, TypeVar, get_args
+
+from transcript import limits, validation
+from transcript.db.backend import Backend
+from transcript.db.query import Row
+from transcript.errors import InvalidInput, StoreError
+from transcript.log.entries import to_entries
+from transcript.log.scopes import EVERYWHERE, Scope, scope_of
+from transcript.models import Entry, Hit, Role
+from transcript.search import fetching, indexing, lookups, ranking
+from transcript.search.backlog import Backlog, Backlogs
+from transcript.search.fetching import Filters
+from transcript.search.indexer import Index
+from transcript.search.lookups import Indexed
+from transcript.search.queries import Match, Question
+from transcript.search.ranking import Found
+from transcript.search.search_index import CONVERSATION_SHIFT, place
+from transcript.search.terms import searchable
+from transcript.validation import Place
+
+HITS = 10_000
+_DEEPER = 8  # times as many candidates on each further try
+_BACKLOG = 500  # entries; a search that may write indexes a longer one first
+_PAGE = 2048  # candidates
+_INLINE = 2000  # characters; a longer query is parsed off the event loop
+
+T = TypeVar("T")
+
+
+class Ranked(NamedTuple):
+    order: list[int]  # the candidates, best and then newest first
+    scores: dict[int, float]
+    whole: bool  # whether every match is among them
+
+
+class Search:
+    """`store.search`. Await a call of it to search."""
+
+    def __init__(self, backend: Backend, index: Index) -> None:
+        self._backend, self._index = backend, index
+        self._backlogs = Backlogs(backend)
+
+    async def __call__(
+        self,
+        query: str,
+        *,
+        conversation: Place | None = None,
+        prefix: str | None = None,
+        everywhere: bool = False,
+        limit: int = 20,
+        role: Role | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        match: Match = "all",
+        current: bool = False,
+        before_seq: int | None = None,
+    ) -> list[Hit]:
+        """The best matches among the original messages of one scope, as of the last commit.
+
+        `match="any"` takes a whole prompt. `since` is included and `until` is not. `current`
+        leaves out what precedes the last reset.
+        """
+        scope = scope_of(conversation, prefix, everywhere)
+        validation.number(limit, "limit", 1, HITS)
+        if not isinstance(query, str):
+            raise InvalidInput(f"The query is {type(query).__name__}. Pass text.")
+        validation.choice(match, "match", get_args(Match))
+        if role is not None:
+            validation.choice(role, "role", get_args(Role))
+        if before_seq is not None:
+            validation.number(before_seq, "before_seq", 0)
+            if conversation is None:
+                raise InvalidInput("before_seq is a place in one log. Pass conversation= with it.")
+        times = (
+            validation.optional_moment(since, "since"),
+            validation.optional_moment(until, "until"),
+        )
+        filters = Filters(role, *times, before_seq, bool(current))
+        self._backend.check(writing=False)
+        if len(query) > _INLINE:
+            question = await asyncio.to_thread(Question, query, match)
+        else:
+            question = Question(query, match)
+        answer = partial(self._answer, question, filters, limit)
+        return await self._find(question, scope, limit, answer)
+
+    async def scores(
+        self,
+        query: str,
+        *,
+        conversation: Place | None = None,
+        prefix: str | None = None,
+        limit: int = 20,
+        before: Mapping[str, int] | None = None,
+    ) -> dict[tuple[str, int], float]:
+        """The best matches of any word since the last reset, by session key and `seq`.
+
+        It reads the index alone, so a quoted phrase may be matched by its words in any order.
+        `before` gives, for some conversations, the `seq` at which to stop.
+        """
+        scope, ends = scope_of(conversation, prefix, False), before or {}
+        validation.number(limit, "limit", 1, HITS)
+        question = await asyncio.to_thread(Question, query, "any")
+        return dict(await self._find(question, scope, limit, partial(self._best, ends, limit)))
+
+    async def entries(self, places: Iterable[tuple[str, int]]) -> list[tuple[str, Entry]]:
+        """The messages at these session keys and `seq`s, in that order, up to one page's bytes.
+
+        What is no message, was retracted or precedes the last reset is left out.
+        """
+        wanted = [
+            (validation.session_key(key), validation.number(seq, "seq", 0))
+            for key, seq in validation.listed(places, "places", limits.PAGE_ENTRIES)
+        ]
+        found = await self._backend.read(fetching.current, wanted) if wanted else []
+        decoded = await asyncio.to_thread(to_entries, [row for _, row in found])
+        return [(key, entry) for (key, _), entry in zip(found, decoded, strict=True)]
+
+    async def _find(
+        self,
+        question: Question,
+        scope: Scope,
+        limit: int,
+        choose: Callable[[Ranked], Awaitable[list[T]]],
+    ) -> list[T]:
+        """Choose among ever more candidates, until `limit` are chosen or no match is left out."""
+        depth = 1
+        while question.terms:
+            ranked = await self._ranked(question, scope, depth)
+            chosen = await choose(ranked)
+            if ranked.whole or len(chosen) == limit:
+                return chosen
+            depth *= _DEEPER
+        return []
+
+    async def _ranked(self, question: Question, scope: Scope, depth: int) -> Ranked:
+        read, codes = self._backend.read, ranking.codes(question)
+        indexed = await read(lookups.look_up, scope, codes, depth)
+        due = [each for each in indexed.lagging if not each.resting]
+        backlog = sum([each.head_seq - each.position for each in due])
+        if backlog > _BACKLOG and not self._backend.read_only:
+            with suppress(StoreError):  # a full disk or a replica: the backlog serves instead
+                # Indexing all that is due also clears the flags that a search of all must read.
+                keys = None if scope == EVERYWHERE else [each.session_key for each in due]
+                await self._index(keys)
+            indexed = await read(lookups.look_up, scope, codes, depth)
+        backlogs = await self._backlogs.of(indexed.lagging)
+        return await asyncio.to_thread(_rank, question, codes, indexed, backlogs)
+
+    async def _best(
+        self, ends: Mapping[str, int], limit: int, ranked: Ranked
+    ) -> list[tuple[tuple[str, int], float]]:
+        names: dict[int, tuple[str, int]] = {}
+        best = []
+        for start in range(0, len(ranked.order), _PAGE):
+            page = ranked.order[start : start + _PAGE]
+            if unknown := {at >> CONVERSATION_SHIFT for at in page} - names.keys():
+                names |= await self._backend.read(fetching.named, list(unknown), snapshot=False)
+            for at in page:
+                number, seq = place(at)
+                key, reset = names.get(number, ("", seq))  # deleted meanwhile
+                if reset < seq < ends.get(key, seq + 1):
+                    best.append(((key, seq), ranked.scores[at]))
+                    if len(best) == limit:
+                        return best
+        return best
+
+    async def _answer(
+        self, question: Question, filters: Filters, limit: int, ranked: Ranked
+    ) -> list[Hit]:
+        read, (order, scores, _) = self._backend.read, ranked
+        hits: list[Hit] = []
+        done, size = 0, min(limit, _PAGE)
+        while len(hits) < limit and (candidates := order[done : done + size]):
+            page = await read(fetching.fetch, candidates, filters)
+            scored = [
+                (*found, scores[at]) for at, found in zip(candidates, page, strict=False) if found
+            ]
+            hits += await asyncio.to_thread(_confirm, question, scored, limit - len(hits))
+            done, size = done + len(page), min(size * 4, _PAGE)
+        return hits
+
+
+def _rank(
+    question: Question, codes: list[int], indexed: Indexed, backlogs: dict[int, Backlog]
+) -> Ranked:
+    """As if the backlogs had been indexed."""
+    (postings, unread), messages, length, _ = indexed
+    if outdated := {(key, seq) for key, each in backlogs.items() for seq in each.outdated}:
+        postings = [[at for at in found if place(at) not in outdated] for found in postings]
+    for each in backlogs.values():
+        documents = each.documents.values()
+        ranking.include(postings, codes, documents)
+        messages += len(documents) - len(each.outdated)
+        length += indexing.weight([document.length for document in documents])
+        length -= indexing.weight(each.outdated.values())
+    scores = ranking.scores(question, Found(postings, unread), messages, length)
+    order = sorted(sorted(scores, reverse=True), key=scores.__getitem__, reverse=True)
+    return Ranked(order, scores, ranking.is_whole(question, unread))
+
+
+def _confirm(question: Question, scored: list[tuple[str, Row, float]], wanted: int) -> list[Hit]:
+    hits: list[Hit] = []
+    for session_key, row, score in scored:
+        [entry] = to_entries([row])
+        if found := question.snippet(searchable(entry.message)):
+            hits.append(Hit(entry, session_key, found[0], score, found[1]))
+            if len(hits) == wanted:
+                break
+    return hits
