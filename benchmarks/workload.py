@@ -9,6 +9,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+from transcript import CallOutcome, Store
+
 Message = dict[str, Any]
 Turn = list[Message]
 
@@ -54,3 +56,19 @@ def flatten(turns: Iterable[Turn]) -> list[Message]:
 def gist(message: Message) -> str:
     """What every contender's form of a message must preserve: its text, or its call's id."""
     return str(message["content"] or message["tool_calls"][0]["id"])
+
+
+async def record_call(
+    store: Store, key: str, *, last: int = 0, ending: CallOutcome | None = None, **about: Any
+) -> None:
+    """Record a model call that was sent the `last` messages, in a turn that is then discarded."""
+    attempt = await store.drafts.admit(
+        key, [{"role": "user", "content": ""}], advancement_key="call"
+    )
+    window = await store.window(key, last=last)
+    about = {"engine": "legacy", "model": None, "tokens": 1000, "budget": BUDGET} | about
+    bodies = [each.body for each in window.stored]
+    await attempt.start_call(window, bodies, range(len(bodies)), **about)
+    if ending:
+        await attempt.end_call(ending)
+    await attempt.discard()

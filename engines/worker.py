@@ -5,10 +5,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from engines.host.host import Host, Plugin
-from engines.host.scheduler import Duties, Job
+from engines.host.scheduler import Job, Scheduler
 from engines.plugins.notices import report_worker
-from transcript import InvalidInput, Store, validation
-from transcript.models import Json
+from transcript import InvalidInput, Json, Store, validation
 
 
 class Worker:
@@ -34,27 +33,27 @@ class Worker:
         self._store, self._prefix, self._grace = store, prefix, validation.seconds(grace, "grace")
         # Strict, since a worker that fell back to legacy would do none of its engine's work.
         self._host = Host(store, engine, background=False, strict=True, **host_options)
-        store.backend.check(writing=True)
+        store.check_writable()
         runtime = self._host._runtime
-        self._duties = Duties(
+        self._scheduler = Scheduler(
             runtime,
             self._host._settings,
             jobs=_named(jobs),
             prefix=validation.prefix(prefix),
             concurrency=validation.number(concurrency, "concurrency", 1, 1000),
         )
-        runtime.defer = lambda *_: self._duties.wake()  # it is due, and keeps its turn
+        runtime.defer = lambda *_: self._scheduler.wake()  # it is due, and keeps its turn
         self._stop = asyncio.Event()
 
     @property
     def done(self) -> int:
         """How many runs of an engine or a job on a conversation have succeeded."""
-        return self._duties.done
+        return self._scheduler.done
 
     @property
     def failed(self) -> int:
         """How many such runs have failed. `transcript jobs` has their errors."""
-        return self._duties.failed
+        return self._scheduler.failed
 
     async def __aenter__(self) -> Self:
         await self._host.__aenter__()
@@ -66,7 +65,7 @@ class Worker:
     async def close(self) -> None:
         """Cancel what is running, which stays due, and dispose of the engine."""
         try:
-            await self._duties.stop(0)
+            await self._scheduler.stop(0)
         finally:
             await self._host.close()
 
@@ -83,7 +82,7 @@ class Worker:
         self._stop.set()
 
     async def _until_stopped(self, *, once: bool) -> None:
-        duties, names = self._duties, await self._duties.names()
+        scheduler, names = self._scheduler, await self._scheduler.names()
         for name in names:
             await self._store.work.subscribe(name, prefix=self._prefix)
 
@@ -91,15 +90,17 @@ class Worker:
             counts = {"done": self.done, "failed": self.failed}
             return {"consumers": names, "prefix": self._prefix, **counts}
 
-        duties.wake()
-        poll = 1 if self._store.backend.name == "postgresql" else 0.2
-        work = asyncio.create_task(duties.drain() if once else duties.serve(poll, listen=True))
+        scheduler.wake()
+        poll = 1 if self._store.database == "postgresql" else 0.2
+        work = asyncio.create_task(
+            scheduler.drain() if once else scheduler.serve(poll, listen=True)
+        )
         others: list[asyncio.Task[Any]] = [asyncio.create_task(self._stop.wait())]
         others += [] if once else [asyncio.create_task(report_worker(self._store, details))]
         try:
             await asyncio.wait([work, others[0]], return_when=asyncio.FIRST_COMPLETED)
             if self._stop.is_set():
-                await duties.stop(self._grace)
+                await scheduler.stop(self._grace)
             else:
                 work.result()
         finally:

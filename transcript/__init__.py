@@ -1,7 +1,11 @@
 """A transcript store for AI agents: each turn is stored once, whole and in order."""
 
+from transcript.calls.recorder import CallOutcome
+from transcript.consumers.due import INDEX
 from transcript.consumers.runs import Lease, Progress
 from transcript.consumers.state import State
+from transcript.db.location import Location, absolute_location
+from transcript.db.schema import SCHEMA_REVISION
 from transcript.drafts.attempt import Attempt
 from transcript.errors import (
     Busy,
@@ -29,7 +33,12 @@ from transcript.errors import (
     TranscriptError,
     TurnConflict,
     Unavailable,
+    needs_extra,
 )
+from transcript.ids import seq_of
+from transcript.leases import LEASE
+from transcript.log.events import event_of
+from transcript.maintenance.stats import CallTotals, Large, Stats
 from transcript.models import (
     CommitResult,
     Consumer,
@@ -40,8 +49,10 @@ from transcript.models import (
     Entry,
     EraseResult,
     Hit,
+    Json,
     Listing,
     Message,
+    Model,
     ModelCall,
     ModelRequest,
     Notice,
@@ -52,19 +63,30 @@ from transcript.models import (
     Replacement,
     Revision,
     RewriteResult,
+    Role,
     Session,
     SessionTarget,
+    StoredEntry,
+    StoredMessage,
     Subagent,
     Turn,
     Unreached,
     Verification,
 )
+from transcript.search.queries import search_terms
 from transcript.store import Store
+from transcript.validation import Place
+from transcript.waits import Waits
 from transcript.windows.window import Window
 
 __all__ = [
+    "INDEX",
+    "LEASE",
+    "SCHEMA_REVISION",
     "Attempt",
     "Busy",
+    "CallOutcome",
+    "CallTotals",
     "CommitResult",
     "Conflict",
     "Consumer",
@@ -82,18 +104,23 @@ __all__ = [
     "InvalidInput",
     "InvalidKey",
     "InvalidMessage",
+    "Json",
     "KeyConflict",
+    "Large",
     "Lease",
     "LeaseLost",
     "LimitExceeded",
     "Listing",
+    "Location",
     "Message",
     "MissingExtra",
+    "Model",
     "ModelCall",
     "ModelRequest",
     "NotFound",
     "Notice",
     "Page",
+    "Place",
     "Problem",
     "Progress",
     "PruneResult",
@@ -103,6 +130,7 @@ __all__ = [
     "Revision",
     "RewriteRefused",
     "RewriteResult",
+    "Role",
     "SchemaMismatch",
     "Session",
     "SessionTarget",
@@ -110,9 +138,12 @@ __all__ = [
     "StaleRewrite",
     "StaleTarget",
     "State",
+    "Stats",
     "Store",
     "StoreClosed",
     "StoreError",
+    "StoredEntry",
+    "StoredMessage",
     "Subagent",
     "TranscriptError",
     "Turn",
@@ -120,5 +151,11 @@ __all__ = [
     "Unavailable",
     "Unreached",
     "Verification",
+    "Waits",
     "Window",
+    "absolute_location",
+    "event_of",
+    "needs_extra",
+    "search_terms",
+    "seq_of",
 ]

@@ -1,92 +1,60 @@
-"""Taking a lease and keeping it, for drafts and consumers alike."""
+"""Keeping leases, of drafts and consumers alike."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 from transcript.db.backend import Backend
-from transcript.errors import TranscriptError
-
-T = TypeVar("T")
+from transcript.db.steps import Step
 
 LEASE = 15.0  # seconds
 
 
-class Leases:
-    """One store's leases of one kind, by name.
+class Renewals:
+    """Those of one length fall due together, and so share statements however many there are.
 
-    A cancelled caller's lease goes back after that caller has gone. The next claim waits for that,
-    or a retry would be turned away by its own lease.
+    Each has at most one renewal under way, so a slow database is not sent more for being slow.
     """
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._returning: dict[Hashable, set[asyncio.Task[None]]] = {}
+    def __init__(self, backend: Backend, renew: Step[Any, Any]) -> None:
+        self._backend, self._renew = backend, renew
+        self._holds: dict[
+            int, dict[Any, int]
+        ] = {}  # by length, each with the ticks until it is due
 
-    async def take(
-        self,
-        name: Hashable,
-        claim: Callable[[], Coroutine[Any, Any, T]],
-        release: Callable[[], Awaitable[None]],
-    ) -> T:
-        """Claim a lease. If the caller is cancelled meanwhile, give it back once it is granted."""
-        if returning := self._returning.get(name):
-            await asyncio.wait(returning)
-        self._backend.check(writing=True)
-        claiming = self._backend.spawn(claim())
-
-        async def undo() -> None:
-            await claiming
-            await release()
-
+    @contextmanager
+    def renewing(self, hold: Any) -> Iterator[None]:
+        """Renew for the length of a block. A holder learns of a loss at its next write."""
+        if (holds := self._holds.get(hold.lease)) is None:
+            holds = self._holds[hold.lease] = {}
+            self._tick_later(hold.lease)
+        holds[hold] = _TICKS
         try:
-            return await asyncio.shield(claiming)
-        except asyncio.CancelledError:
-            self._return(name, undo)
-            raise
+            yield
+        finally:
+            holds.pop(hold, None)
 
-    async def give_back(self, name: Hashable, release: Callable[[], Awaitable[None]]) -> None:
-        """Release a lease even if the caller is cancelled again. Failing that, it runs out."""
-        await asyncio.shield(self._return(name, release))
+    def _tick_later(self, lease: int) -> None:
+        asyncio.get_running_loop().call_later(lease / 1e6 / 3 / _TICKS, self._tick, lease)
 
-    def _return(self, name: Hashable, release: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
-        async def run() -> None:
-            with suppress(TranscriptError):
-                await release()
-
-        def forget(task: asyncio.Task[None]) -> None:
-            self._returning[name].remove(task)
-            if not self._returning[name]:
-                del self._returning[name]
-
-        task = self._backend.spawn(run())
-        self._returning.setdefault(name, set()).add(task)
-        task.add_done_callback(forget)
-        return task
+    def _tick(self, lease: int) -> None:
+        if not (holds := self._holds[lease]):
+            del self._holds[lease]
+            return
+        self._tick_later(lease)
+        for hold in [*holds]:
+            holds[hold] -= 1
+            if not holds[hold]:
+                self._backend.step_unawaited(self._renew, hold, partial(_renewed, holds, hold))
 
 
-async def let_go(backend: Backend, work: Coroutine[Any, Any, object]) -> None:
-    """Tidy up even if the caller is cancelled again. A refusal by the store is let pass."""
-    with suppress(TranscriptError):
-        await asyncio.shield(backend.spawn(work))
+_TICKS = 3  # in a third of a lease, after which it is renewed
 
 
-@contextmanager
-def renewing(renew: Callable[[], Awaitable[None]], lease: float) -> Iterator[None]:
-    """Renew a lease for the length of a block. A holder learns of its loss at its next write."""
-
-    async def keep() -> None:
-        while True:
-            await asyncio.sleep(lease / 3)
-            try:
-                await renew()
-            except TranscriptError as error:
-                if not error.retryable:
-                    return
-
-    keeper = asyncio.create_task(keep())
-    try:
-        yield
-    finally:
-        keeper.cancel()
+def _renewed(holds: dict[Any, int], hold: Any, _: object, error: BaseException | None) -> None:
+    if error is not None and not getattr(error, "retryable", False):
+        holds.pop(hold, None)
+    elif hold in holds:
+        holds[hold] = _TICKS

@@ -10,6 +10,7 @@ METADATA_BYTES = 1 * MIB
 NESTING = 128
 INTEGER_DIGITS = 4_000  # Python itself refuses to parse more than 4,300
 TOOLS = 10_000  # that a host offers its model
+END = 1 << 62  # past any `seq`
 
 PAGE_ENTRIES = 100_000
 PAGE_BYTES = 16 * MIB  # a page ends here, but always holds one entry

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 Json = dict[str, Any]
 Message = dict[str, Any]
@@ -66,6 +66,34 @@ class Entry(Model):
     aborted: bool
     retracted: bool
     pinned: bool
+
+
+class StoredMessage(NamedTuple):
+    """A message of a draft. `body` is its JSON, of `size` bytes, and times are in microseconds."""
+
+    role: Role | None
+    created_at: int
+    pinned: bool
+    size: int
+    body: str
+
+
+class StoredEntry(NamedTuple):
+    """An entry as its row holds it. `body` is its JSON, and times are in microseconds."""
+
+    conversation_id: int
+    seq: int
+    nonce: int
+    kind: Kind
+    role: Role | None
+    advancement_key: str | None
+    created_at: int
+    revision: int
+    aborted: bool
+    retracted: bool
+    pinned: bool
+    size: int
+    body: str
 
 
 class _Deferring(Model):

@@ -1,40 +1,50 @@
 """`Store`, the one object that callers need."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection, Coroutine, Generator, Iterable, Mapping
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Collection,
+    Coroutine,
+    Generator,
+    Iterable,
+    Mapping,
+)
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from transcript import validation
+from transcript import telemetry, validation
 from transcript.calls.records import Calls
 from transcript.consumers.due import Work
 from transcript.consumers.runs import Consumers
+from transcript.db import upkeep
 from transcript.db.backend import Backend
 from transcript.db.location import Location, backend_for
 from transcript.db.migrate import ensure_schema
-from transcript.drafts.attempt import Drafts
+from transcript.drafts.drafts import Drafts
 from transcript.errors import InvalidInput
 from transcript.log import (
+    append,
     conversations,
     cursors,
     forks,
     lineage,
-    notes,
     retractions,
     rewrites,
     sessions,
     time_lookup,
     turns,
 )
-from transcript.log.ahead import Ahead
-from transcript.log.commit import commit, new_turn
+from transcript.log.commit import COMMIT, new_turn, receipt, size_of
 from transcript.log.entries import Kinds, to_entries, unpack
-from transcript.log.scopes import scope_of
+from transcript.log.packs import Ahead
+from transcript.log.scopes import Scope, scope_of
 from transcript.maintenance import backup, deletion, retention, verify
 from transcript.maintenance.erasure import Erasure
-from transcript.maintenance.retention import prune, purge
-from transcript.messages import TokenCounter, codec, count_tokens
+from transcript.maintenance.retention import prune
+from transcript.maintenance.stats import Stats, measure
+from transcript.messages import MessageCache, TokenCounter, codec, count_tokens
 from transcript.models import (
     CommitResult,
     Conversation,
@@ -50,6 +60,7 @@ from transcript.models import (
     Revision,
     RewriteResult,
     Session,
+    SessionTarget,
     Turn,
     Verification,
 )
@@ -60,18 +71,25 @@ from transcript.subagents import Subagents
 from transcript.validation import Place
 from transcript.windows.window import Window, Windows
 
+T = TypeVar("T")
+
 
 class Store:
     """Conversations in SQLite or PostgreSQL. It belongs to one process and one event loop.
 
-    Each method takes its conversation as a session key or a `SessionTarget`.
+    Each method takes its conversation as a session key or a `SessionTarget`. `location` never
+    holds a password, and `database` is "sqlite" or "postgresql".
     """
 
     def __init__(self, backend: Backend, token_counter: TokenCounter) -> None:
         self.backend = backend
         self.token_counter = token_counter
-        self._windows = Windows(backend, token_counter)
-        self.drafts = Drafts(backend)
+        self.location: str = backend.location
+        self.database: str = backend.name
+        self.read_only: bool = backend.read_only
+        self.cache = MessageCache(token_counter)
+        self._windows = Windows(backend, self.cache)
+        self.drafts = Drafts(backend, self._windows)
         self.consumers = Consumers(self)
         self.work = Work(backend)
         self.calls = Calls(backend)
@@ -87,17 +105,20 @@ class Store:
         *,
         read_only: bool = False,
         timeout: float = 30,
+        pool_size: int = 10,
         token_counter: TokenCounter = count_tokens,
     ) -> "Opening":
         """Open a path or a `postgresql://` URL, creating or migrating its schema if need be.
 
         Use it in `async with`, or await it and later `close`. `timeout` is how many seconds a
-        write waits for a lock before it raises `Busy`.
+        write waits for a lock before it raises `Busy`, and `pool_size` the most connections that
+        are kept to PostgreSQL.
         """
 
         async def connect() -> Store:
             patience = validation.seconds(timeout, "timeout")
-            backend = backend_for(location, read_only=read_only, timeout=patience)
+            most = validation.number(pool_size, "pool_size", 1, 10_000)
+            backend = backend_for(location, read_only=read_only, timeout=patience, pool_size=most)
             try:
                 await backend.connect()
                 await ensure_schema(backend, location)
@@ -121,6 +142,14 @@ class Store:
     def __repr__(self) -> str:
         return f"<Store {self.backend.location}>"
 
+    def check_writable(self) -> None:
+        """Raise `ReadOnly` or `StoreClosed` now, as a write would."""
+        self.backend.check(writing=True)
+
+    def shielded(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        """Start work that goes on if its caller is cancelled, and that closing waits for."""
+        return asyncio.shield(self.backend.spawn(work))
+
     # Writing
 
     async def commit_turn(
@@ -143,7 +172,13 @@ class Store:
         turn = new_turn(
             conversation, messages, advancement_key, after_key, replaces, metadata, pinned
         )
-        return await commit(self.backend, turn)
+        with telemetry.span("commit", turn.session_key) as about:
+            size = size_of(turn.records)
+            before = await self.backend.step(COMMIT, turn, turn.weight)
+            self._windows.extend(turn, before)
+            result = receipt(turn, before)
+            about.update(outcome=result.status, messages=len(turn.records), bytes=size)
+            return result
 
     async def add_note(
         self, conversation: Place, note: Mapping[str, Any], *, advancement_key: str | None = None
@@ -152,7 +187,7 @@ class Store:
         key = validation.optional_key(advancement_key)
         body, size = validation.body(codec.plain(note, "note"), "The note")
         target = validation.target(conversation)
-        return await self.backend.write(notes.add, target, codec.decode(body), key, size=size)
+        return await self.backend.write(append.add_note, target, codec.decode(body), key, size=size)
 
     async def update_metadata(self, conversation: Place, changes: Mapping[str, Any]) -> Json:
         """Merge into the conversation's metadata, where None removes a name. Returns the whole."""
@@ -214,17 +249,23 @@ class Store:
         token_budget: int | None = None,
         last: int | None = None,
         before_key: str | None = None,
+        as_of: SessionTarget | None = None,
     ) -> Window:
         """The live session's summary, and as many of its newest messages as the limits allow.
 
         A call and its results are in or out together. `before_key` gives the window that
-        retracting that turn would leave.
+        retracting that turn would leave. With `as_of`, a target just read or written, the window
+        may be that old, and then usually needs no query.
         """
+        key = validation.session_key(conversation)
+        if as_of is not None and (as_of := validation.target(as_of)).session_key != key:
+            raise InvalidInput(f"as_of is a target of another conversation. Pass one of {key!r}.")
         return await self._windows.window(
-            validation.session_key(conversation),
+            key,
             None if last is None else validation.number(last, "last", 0),
             None if token_budget is None else validation.number(token_budget, "token_budget", 0),
             validation.optional_key(before_key, "before_key"),
+            as_of,
         )
 
     async def entry(self, conversation: Place, id_or_seq: str | int) -> Entry:
@@ -394,7 +435,7 @@ class Store:
         for session_key in result.deleted:
             self._windows.forget(session_key)
         if not dry_run:
-            await purge(self.backend)
+            await deletion.purge(self.backend)
         return result
 
     async def erase(
@@ -446,13 +487,21 @@ class Store:
         """Build the search index again and, with `state`, have every consumer start afresh."""
         return await verify.rebuild(self, conversation, prefix, bool(state))
 
+    async def stats(self, conversation: Place | None = None, *, prefix: str = "") -> Stats:
+        """The sizes and usage of one conversation, or of all under a prefix. It reads them all."""
+        key = None if conversation is None else validation.session_key(conversation)
+        return await self.backend.read(measure, Scope(key, validation.prefix(prefix)))
+
+    async def size(self) -> int:
+        """The bytes that the store takes on disk, with its indexes and free space."""
+        return await self.backend.read(upkeep.size)
+
     async def vacuum(self, *, full: bool = False) -> bool:
         """Free the space of what was removed. False means that a reader kept SQLite from it.
 
         Writers wait on SQLite. With `full`, PostgreSQL rewrites its tables, and everyone waits.
         """
-        await purge(self.backend)
-        return await self.backend.vacuum(full=bool(full))
+        return await deletion.vacuum(self.backend, full=bool(full))
 
     async def backup(self, destination: Location) -> int:
         """Copy one moment of the store to a new file, while writers go on. Returns its size."""

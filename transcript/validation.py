@@ -6,12 +6,11 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from transcript import limits
-from transcript.db.records import Record
 from transcript.errors import InvalidInput, InvalidKey, InvalidMessage, LimitExceeded
 from transcript.ids import now, seq_of
 from transcript.messages import codec, role_of
 from transcript.messages.quoting import brief
-from transcript.models import Json, SessionTarget, to_micros
+from transcript.models import Json, SessionTarget, StoredMessage, to_micros
 
 T = TypeVar("T")
 Place = str | SessionTarget  # how callers name a conversation
@@ -51,6 +50,14 @@ def prefix(value: object) -> str:
 
 def consumer(value: object) -> str:
     return key(value, "consumer's name")
+
+
+def state_name(value: object) -> tuple[str | None, str | None]:
+    if value is None:
+        return None, None
+    if not isinstance(value, tuple) or len(value) != 2:
+        raise InvalidInput(f"with_state is {brief(value)}. Pass an owner and a name, as a tuple.")
+    return key(value[0], "owner"), key(value[1], "state's name")
 
 
 def target(conversation: Place) -> SessionTarget:
@@ -137,7 +144,7 @@ def metadata(value: object) -> str | None:
     return body(codec.plain(value, "metadata"), "metadata", limits.METADATA_BYTES)[0]
 
 
-def records(messages: Iterable[Any], pinned: Collection[int] = ()) -> list[Record]:
+def records(messages: Iterable[Any], pinned: Collection[int] = ()) -> list[StoredMessage]:
     """The messages of a turn or of one step, as they will be stored."""
     if type(messages) is not list:
         single = isinstance(messages, Mapping | str | bytes) or hasattr(messages, "model_dump")
@@ -154,7 +161,7 @@ def records(messages: Iterable[Any], pinned: Collection[int] = ()) -> list[Recor
         if not codec.is_plain(message):
             message = codec.plain(message, f"messages[{index}]")
         text, size = codec.encode(message)
-        result.append(Record(role_of(message), at, False, size, text))
+        result.append(StoredMessage(role_of(message), at, False, size, text))
         total += size
         if size > limits.MESSAGE_BYTES or total > limits.TURN_BYTES:
             _check_size(size, f"messages[{index}]", limits.MESSAGE_BYTES)

@@ -8,9 +8,7 @@ from pydantic import Field
 
 from engines.context import recall
 from engines.context.text import clip, valid
-from transcript import Entry, InvalidInput, NotFound, Store, TranscriptError
-from transcript.errors import needs_extra
-from transcript.models import Json
+from transcript import Entry, InvalidInput, Json, NotFound, Store, TranscriptError, needs_extra
 
 with needs_extra("mcp"):
     from mcp.server import MCPServer

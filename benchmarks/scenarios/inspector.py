@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from benchmarks.bench import Bench
 from benchmarks.lines import Line, growth
 from benchmarks.measure import interleave, timed
-from benchmarks.workload import make_turns
+from benchmarks.workload import make_turns, record_call
 from engines import Host
 from engines.testing import ScriptedModel
 from transcript import Store
@@ -92,17 +92,7 @@ async def _fill(location: str, entries: int) -> dict[str, str]:
                 store.commit_turn("chat", filler, advancement_key=key),
                 store.commit_turn(f"other/{number}", filler, advancement_key=key),
             )
-            await store.calls.start(
-                result.target,
-                [],
-                advancement_key=key,
-                engine="legacy",
-                model=None,
-                tokens=1000,
-                budget=8000,
-                system_prompt=None,
-                tools=[],
-            )
+            await record_call(store, "chat", budget=8000)
             if number % 2:
                 await store.create_successor(result.target, summary="Steps were taken.")
         async with Host(store, "lossless", token_budget=8_000) as host:

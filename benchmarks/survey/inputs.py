@@ -11,12 +11,10 @@ from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.workload import Message, Turn, corpus, make_turns
+from benchmarks.workload import Message, Turn, corpus, make_turns, record_call
 from engines import Host
 from engines.testing import tool_call
-from transcript import Entry, SessionTarget, Store
-from transcript.calls.records import OpenCall
-from transcript.calls.requests import Sent, Source
+from transcript import Store
 from transcript.exchange import import_paths
 
 KEY = "chat"  # the conversation that operations are aimed at
@@ -47,24 +45,10 @@ async def fill(store: Store, made: Input, size: int) -> None:
     for number, turn in enumerate(made.turns(size)):
         await store.commit_turn(KEY, turn, advancement_key=f"turn-{number}")
     closing = [_said("user", f"Is {NEEDLE} far?"), _said("assistant", "It is.")]
-    result = await store.commit_turn(KEY, closing, advancement_key="closing")
+    await store.commit_turn(KEY, closing, advancement_key="closing")
     await store.index()
     window = await store.window(KEY, token_budget=100_000)
-    await record_call(store, result.target, window.entries)
-
-
-async def record_call(store: Store, target: SessionTarget, entries: list[Entry]) -> OpenCall:
-    return await store.calls.start(
-        target,
-        [Sent("", Source(entry.seq, entry.revision, "")) for entry in entries],
-        advancement_key="closing",
-        engine="legacy",
-        model=None,
-        tokens=1000,
-        budget=100_000,
-        system_prompt="Be brief.",
-        tools=[],
-    )
+    await record_call(store, KEY, last=len(window.stored), system_prompt="Be brief.")
 
 
 def _said(role: str, content: object) -> Message:
@@ -81,13 +65,13 @@ async def _long_past(store: Store, entries: int) -> None:
     """Short messages, with a call record and a compaction for each thousand. Engines saw it."""
     rng = random.Random(0)
     for stretch in range(entries // 1000):
-        results = await asyncio.gather(
+        await asyncio.gather(
             *(
                 store.commit_turn(KEY, _chatter(rng, _SHORT_TURN), advancement_key=f"{stretch}.{n}")
                 for n in range(1000 // _SHORT_TURN)
             )
         )
-        await record_call(store, results[-1].target, [])
+        await record_call(store, KEY)
         await store.create_successor(KEY, summary=f"Stretch {stretch} was small talk.")
     await show_to_engines(store)
 

@@ -107,7 +107,3 @@ class Operation:
     @property
     def job(self) -> Job:
         return Job(self.name, self.run, self.before, self.through)
-
-    @property
-    def calls(self) -> list[str]:
-        return self.name.partition(" (")[0].split(" + ")

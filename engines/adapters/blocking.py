@@ -8,8 +8,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, Self, TypeVar
 
 from engines import Host
-from transcript import InvalidInput, Store
-from transcript.db.location import Location
+from transcript import InvalidInput, Location, Store
 
 T = TypeVar("T")
 

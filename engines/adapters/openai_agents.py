@@ -9,8 +9,7 @@ from inspect import isawaitable
 from typing import Any
 
 from engines import Host, Turn
-from transcript import InvalidInput, Store
-from transcript.errors import needs_extra
+from transcript import InvalidInput, Store, needs_extra
 from transcript.messages import DIALECTS, links_of, role_of, text_of
 
 with needs_extra("openai-agents"):

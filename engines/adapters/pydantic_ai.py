@@ -9,8 +9,7 @@ from typing import Any
 
 from engines import Host, Turn
 from engines.context.text import valid
-from transcript import InvalidInput, Message
-from transcript.errors import needs_extra
+from transcript import InvalidInput, Message, needs_extra
 from transcript.messages import DIALECTS, read_reply
 
 with needs_extra("pydantic-ai"):

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from engines.contract import HostedParams
-from transcript import Entry, Store
-from transcript.log.entries import END
+from transcript import Store, StoredEntry, seq_of
+from transcript.limits import END
 
 
 def hosted(params: HostedParams) -> tuple[Store, str, int]:
@@ -19,10 +19,11 @@ def replaced(params: HostedParams) -> str | None:
     return params.runtime_context.replaces if params.runtime_context else None
 
 
-async def boundary(params: HostedParams, shown: Sequence[Entry]) -> int:
+async def boundary(params: HostedParams, shown: Sequence[StoredEntry]) -> int:
     """The `seq` from which the log is either shown or about to be replaced."""
     if not shown and (advancement_key := replaced(params)):
         store, key, _ = hosted(params)
         turn = await store.turn(key, advancement_key)
         return turn.entries[0].seq if turn and turn.entries else 0
-    return shown[0].seq if shown else END
+    head = getattr(params.session_target, "head", None)
+    return shown[0].seq if shown else END if head is None else (seq_of(head) or 0) + 1

@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from engines.compaction.summarise import Summariser, Summary, summarise
 from engines.context import recall
 from engines.context.fit import newest_that_fit, tokens
-from engines.context.items import Item, Items
-from engines.context.pieces import Piece, is_request
-from engines.context.prune import Marks, Pruner, Pruning
+from engines.context.pieces import RequestMessage, is_request
+from engines.context.prune import PrunedTo, Pruner, Pruning
 from engines.contract import Compacted, CompactParams, CompactResult, SessionTarget
 from transcript import InvalidInput, Message, StaleTarget, Store, Window, validation
-from transcript.messages import DIALECTS
+from transcript.messages import DIALECTS, CachedMessage
 
 _AT_ONCE = 10_000  # messages held in memory; an older backlog is condensed a page at a time
 _REDONE = 3  # extractive summaries in a row; a message that the model refuses falls out of reach
@@ -45,7 +44,6 @@ class Compaction:
 @dataclass(frozen=True, slots=True)
 class Compactor:
     store: Store
-    items: Items
     summariser: Summariser | None
     policy: Compaction
     context_window: int
@@ -128,10 +126,10 @@ class Compactor:
         )
         return CompactResult(ok=True, compacted=True, reason=summary.reason, result=result)
 
-    def _plan(self, window: Window, room: int, force: bool) -> tuple[list[Item], int, int]:
+    def _plan(self, window: Window, room: int, force: bool) -> tuple[list[CachedMessage], int, int]:
         """The messages as they would be sent, the old summary's tokens, and where to cut."""
-        pieces = [Piece(self.items.of(message), 0) for message in window.messages]
-        capped = Pruner(Pruning(), self.context_window).apply(pieces, Marks())
+        pieces = [RequestMessage(self.store.cache.of_body(row.body), 0) for row in window.stored]
+        capped = Pruner(Pruning(), self.context_window).apply(pieces, PrunedTo())
         items = [piece.item for piece in capped]
         old, total = self._summary_size(window.summary), tokens(items)
         if self.policy.share is not None:
@@ -151,7 +149,9 @@ class Compactor:
 
     def _summary_size(self, summary: str | None) -> int:
         return (
-            self.items.of(DIALECTS["openai-chat"].summary_message(summary)).tokens if summary else 0
+            self.store.cache.of(DIALECTS["openai-chat"].summary_message(summary)).tokens
+            if summary
+            else 0
         )
 
     async def _behind_extractive(self, window: Window) -> tuple[list[str], list[Message]] | None:
@@ -176,7 +176,7 @@ class Compactor:
         return [start.summary] if start.summary else [], messages
 
     async def _backlog(self, window: Window, earlier: list[str]) -> list[str]:
-        """Fold in the session's messages that lie before the window, with no model."""
+        """DraftSummary in the session's messages that lie before the window, with no model."""
         key = window.target.session_key
         session = await self.store.session(key, window.target.session_id)
         if session is None:  # it was deleted, so the successor will be refused

@@ -18,8 +18,8 @@ from engines.compaction.facts import (
     Section,
 )
 from engines.context.text import abridge
+from transcript import Message
 from transcript.messages import count_text, count_tokens
-from transcript.models import Message
 
 _SMALL = 200  # tokens; a summary may reach this size even if its sources are smaller
 _MISSES = 8  # facts that did not fit, after which a section is closed

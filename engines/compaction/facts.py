@@ -13,9 +13,9 @@ from itertools import chain, zip_longest
 
 from engines.compaction.identifiers import identifiers
 from engines.context.text import shorten, valid
+from transcript import Message
 from transcript.messages import Call, Result, dialect_of, role_of
 from transcript.messages.parts import as_text, first, objects
-from transcript.models import Message
 
 LABEL = "[Extractive summary: excerpts, oldest first]"
 

@@ -1,8 +1,7 @@
 """A summariser from a `provider:model` string, through pydantic-ai (the `llm` extra)."""
 
 from engines.compaction.summarise import Summariser, SummaryRequest
-from transcript import InvalidInput
-from transcript.errors import needs_extra
+from transcript import InvalidInput, needs_extra
 
 _TIMEOUT = 60  # seconds for one request, so that a summary's deadline allows another
 

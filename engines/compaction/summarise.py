@@ -10,9 +10,9 @@ from engines.compaction.extract import extract
 from engines.compaction.facts import key_identifiers
 from engines.context.overflow import overflow_of
 from engines.context.text import abridge, clip, valid
+from transcript import Message
 from transcript.messages import count_text, dialect_of, groups, links_of
 from transcript.messages.parts import as_text
-from transcript.models import Message
 
 MAX_CHUNKS = 4  # what is older than these is reduced with no model
 MAX_CALLS = 6

@@ -3,21 +3,20 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from engines.context.items import Item
-from engines.context.pieces import Piece, Standing
+from engines.context.pieces import Protection, RequestMessage
 from engines.context.prune import Pruner
 from engines.context.text import clip
 from transcript import Message
-from transcript.messages import dialect_of, groups
+from transcript.messages import CachedMessage, dialect_of, groups
 
 _SHORTEST = 200  # characters
 
 
-def tokens(items: Sequence[Item]) -> int:
+def tokens(items: Sequence[CachedMessage]) -> int:
     return sum([item.counted or item.tokens for item in items])
 
 
-def newest_that_fit(items: Sequence[Item], budget: int, *, at_least: int = 1) -> int:
+def newest_that_fit(items: Sequence[CachedMessage], budget: int, *, at_least: int = 1) -> int:
     """The index from which whole groups fit the budget. `at_least` groups stay whatever it is."""
     start = len(items)
     for count, group in enumerate(reversed(groups([item.links for item in items]))):
@@ -29,8 +28,11 @@ def newest_that_fit(items: Sequence[Item], budget: int, *, at_least: int = 1) ->
 
 
 def fit(
-    pieces: Sequence[Piece], budget: int, measure: Callable[[Sequence[Piece]], int], pruner: Pruner
-) -> Sequence[Piece]:
+    pieces: Sequence[RequestMessage],
+    budget: int,
+    measure: Callable[[Sequence[RequestMessage]], int],
+    pruner: Pruner,
+) -> Sequence[RequestMessage]:
     """Drop the oldest groups, then shorten what must stay. It may still be too large after that.
 
     `measure` gives the tokens of the request that some pieces would make.
@@ -41,7 +43,7 @@ def fit(
     spare = [
         index
         for index, run in enumerate(runs)
-        if index not in newest and not any(piece.standing for piece in run)
+        if index not in newest and not any(piece.protection for piece in run)
     ]
     # Whole steps, counted from the oldest, so that the next few requests begin as this one does.
     step, gone, dropped = max(1, budget // 4), 0, set[int]()
@@ -62,18 +64,18 @@ def fit(
             limit = max(_SHORTEST, min(limit * 2 // 3, budget * 4))
             kept = [
                 piece
-                if piece.standing is Standing.VERBATIM or len(piece.item.body) <= limit
+                if piece.protection is Protection.VERBATIM or len(piece.item.body) <= limit
                 else shorten(piece, limit)
                 for piece in whole
             ]
     return kept
 
 
-def _shorter_results(pruner: Pruner, piece: Piece, limit: int) -> Piece:
+def _shorter_results(pruner: Pruner, piece: RequestMessage, limit: int) -> RequestMessage:
     return pruner.shorten(piece, limit) if piece.item.links.results else piece
 
 
-def _shorter_text(piece: Piece, limit: int) -> Piece:
+def _shorter_text(piece: RequestMessage, limit: int) -> RequestMessage:
     def make(message: Message) -> list[Message]:
         return [dialect_of(message).shorten(message, lambda text: clip(text, limit))]
 

@@ -4,10 +4,10 @@ from enum import IntEnum
 
 from msgspec import Struct
 
-from engines.context.items import Item
+from transcript.messages import CachedMessage
 
 
-class Standing(IntEnum):
+class Protection(IntEnum):
     """What the host may do to a message in order to make a request fit."""
 
     DROPPABLE = 0
@@ -15,25 +15,25 @@ class Standing(IntEnum):
     VERBATIM = 2
 
 
-class Piece(Struct, frozen=True, gc=False):
+class RequestMessage(Struct, frozen=True, gc=False):
     """`place` counts the window's messages and then the draft's, from 1.
 
     A message that an engine made is not `stored`, and takes the place of the one before it.
     Every call makes one for each message, and a struct costs a fraction of a named tuple.
     """
 
-    item: Item
+    item: CachedMessage
     place: int
     stored: bool = False
     turn: str | None = None
-    standing: Standing = Standing.DROPPABLE
+    protection: Protection = Protection.DROPPABLE
 
-    def holding(self, item: Item) -> "Piece":
-        return Piece(item, self.place, self.stored, self.turn, self.standing)
+    def holding(self, item: CachedMessage) -> "RequestMessage":
+        return RequestMessage(item, self.place, self.stored, self.turn, self.protection)
 
-    def ranked(self, standing: Standing) -> "Piece":
-        return Piece(self.item, self.place, self.stored, self.turn, standing)
+    def ranked(self, protection: Protection) -> "RequestMessage":
+        return RequestMessage(self.item, self.place, self.stored, self.turn, protection)
 
 
-def is_request(item: Item) -> bool:
+def is_request(item: CachedMessage) -> bool:
     return item.links.role == "user" and not item.links.results

@@ -7,16 +7,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from engines.context.fit import fit, tokens
-from engines.context.items import Item, Items
-from engines.context.pieces import Piece, Standing, is_request
+from engines.context.pieces import Protection, RequestMessage, is_request
 from engines.context.prepare import limit_turns, prepare
-from engines.context.prune import Marks, Pruner
-from transcript import Entry, Message, Window
-from transcript.calls.requests import Sent, Source
-from transcript.db.records import Record
-from transcript.ids import seq_of
-from transcript.log.entries import BODY, KEY, PINNED, REVISION, ROLE, SEQ
-from transcript.messages import Dialect, text_of
+from engines.context.prune import PrunedTo, Pruner
+from transcript import Entry, Message, StoredMessage, Window, seq_of
+from transcript.messages import CachedMessage, Dialect, MessageCache, text_of
 
 _PROGRESS = "Steps already taken for the request that follows:\n{}"
 _RECALLED = (
@@ -25,7 +20,7 @@ _RECALLED = (
 )
 
 
-class Fold(NamedTuple):
+class DraftSummary(NamedTuple):
     """A summary that stands in for the first steps of a turn too long to send."""
 
     through: int = 0  # messages of the draft
@@ -33,22 +28,22 @@ class Fold(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scene:
+class AssemblyInput:
     """All that the host adds to any engine's choice."""
 
-    items: Items
+    items: MessageCache
     dialect: Dialect
     window: Window
     turn: str | None
-    records: Sequence[Record]
-    draft: Sequence[Item]
+    records: Sequence[StoredMessage]
+    draft: Sequence[CachedMessage]
     request: Entry | None  # the newest one, where neither the window nor the draft has any
     model: str | None
     turn_limit: int | None
     budget: int
 
     @cached_property
-    def summary(self) -> Item | None:
+    def summary(self) -> CachedMessage | None:
         text = self.window.summary
         return None if text is None else self.items.of(self.dialect.summary_message(text))
 
@@ -64,52 +59,59 @@ class Scene:
         said = [index for index, item in enumerate(self.draft) if item.links.role == "user"]
         return next((index for index in reversed(said) if is_request(self.draft[index])), None)
 
-    def history(self, chosen: Sequence[Message] | None) -> list[Piece]:
+    def history(self, chosen: Sequence[Message] | None) -> list[RequestMessage]:
         """An engine's messages or, for None, the whole window, within the turn limit."""
         pieces = self._whole() if chosen is None else self._matched(chosen)
         if self.turn_limit and (start := limit_turns([p.item for p in pieces], self.turn_limit)):
-            pieces = [piece for piece in pieces[:start] if piece.standing] + pieces[start:]
+            pieces = [piece for piece in pieces[:start] if piece.protection] + pieces[start:]
         return pieces
 
-    def _whole(self) -> list[Piece]:
-        of_body, rows = self.items.of_body, enumerate(self.window.rows, 1)
-        first = [Piece(self.summary, 0, standing=Standing.SHORTENABLE)] if self.summary else []
-        return first + [Piece(of_body(row[BODY]), place, True, row[KEY]) for place, row in rows]
+    def _whole(self) -> list[RequestMessage]:
+        of_body, rows = self.items.of_body, enumerate(self.window.stored, 1)
+        first = (
+            [RequestMessage(self.summary, 0, protection=Protection.SHORTENABLE)]
+            if self.summary
+            else []
+        )
+        return first + [
+            RequestMessage(of_body(row.body), place, True, row.advancement_key)
+            for place, row in rows
+        ]
 
-    def _matched(self, chosen: Sequence[Message]) -> list[Piece]:
+    def _matched(self, chosen: Sequence[Message]) -> list[RequestMessage]:
         """Each message with the entry that it is, if it is one."""
-        rows, pieces, place = self.window.rows, [], 0
+        rows, pieces, place = self.window.stored, [], 0
         places: dict[str, list[int]] | None = None
         of_body, count = self.items.of_body, len(rows)
         for message in chosen:
             # Usually it is the next entry, and comparing is several times cheaper than encoding.
-            item = of_body(rows[place][BODY]) if place < count else None
+            item = of_body(rows[place].body) if place < count else None
             if item is None or item.value != message:
                 item = self.items.of(message)
                 if item is self.summary:
-                    pieces.append(Piece(item, place, standing=Standing.SHORTENABLE))
+                    pieces.append(RequestMessage(item, place, protection=Protection.SHORTENABLE))
                     continue
                 if places is None:
                     places = defaultdict(list)
                     for index, row in enumerate(rows):
-                        places[row[BODY]].append(index)
+                        places[row.body].append(index)
                 if item.body not in places:
-                    pieces.append(Piece(item, place))
+                    pieces.append(RequestMessage(item, place))
                     continue
                 same = places[item.body]
                 place = next((index for index in same if index >= place), same[-1])
             row, place = rows[place], place + 1
-            pieces.append(Piece(item, place, True, row[KEY]))
+            pieces.append(RequestMessage(item, place, True, row.advancement_key))
         return pieces
 
-    def pieces(self, history: list[Piece], fold: Fold) -> list[Piece]:
+    def pieces(self, history: list[RequestMessage], fold: DraftSummary) -> list[RequestMessage]:
         """Standing messages, the history, then the draft, with the newest request word for word."""
-        rows, opening, records = self.window.rows, self.opening, self.records
-        verbatim, first = Standing.VERBATIM, len(rows) + 1
+        rows, opening, records = self.window.stored, self.opening, self.records
+        verbatim, first = Protection.VERBATIM, len(rows) + 1
         draft = [
-            Piece(item, first + index, True, self.turn, verbatim)
+            RequestMessage(item, first + index, True, self.turn, verbatim)
             if index < opening or records[index].pinned
-            else Piece(item, first + index, True, self.turn)
+            else RequestMessage(item, first + index, True, self.turn)
             for index, item in enumerate(self.draft)
         ]
         if self.asked is not None:
@@ -118,31 +120,33 @@ class Scene:
             history = self._with_request(history)
         if fold.through:
             progress = self.items.of(self.dialect.summary_message(_PROGRESS.format(fold.summary)))
-            kept = [piece for piece in draft[: fold.through] if piece.standing]
+            kept = [piece for piece in draft[: fold.through] if piece.protection]
             draft[: fold.through] = [
-                Piece(progress, len(rows), standing=Standing.SHORTENABLE),
+                RequestMessage(progress, len(rows), protection=Protection.SHORTENABLE),
                 *kept,
             ]
         return self._with_standing(history) + draft
 
-    def _with_request(self, history: list[Piece]) -> list[Piece]:
-        rows = self.window.rows
-        place = next((n for n in range(len(rows), 0, -1) if rows[n - 1][ROLE] == "user"), 0)
+    def _with_request(self, history: list[RequestMessage]) -> list[RequestMessage]:
+        rows = self.window.stored
+        place = next((n for n in range(len(rows), 0, -1) if rows[n - 1].role == "user"), 0)
         for index, piece in enumerate(history):
             if piece.stored and piece.place == place:
-                protected = piece.ranked(Standing.VERBATIM)
+                protected = piece.ranked(Protection.VERBATIM)
                 return [*history[:index], protected, *history[index + 1 :]]
         entry = self.window.entries[place - 1] if place else self.request
         if entry is None:
             return history
-        missing = Piece(self.items.of(entry.message), place, bool(place), None, Standing.VERBATIM)
+        missing = RequestMessage(
+            self.items.of(entry.message), place, bool(place), None, Protection.VERBATIM
+        )
         at = sum(piece.place < place or piece.item is self.summary for piece in history)
         return [*history[:at], missing, *history[at:]]
 
-    def _with_standing(self, history: list[Piece]) -> list[Piece]:
+    def _with_standing(self, history: list[RequestMessage]) -> list[RequestMessage]:
         """Pinned messages and the opening system messages are sent once, whatever else goes."""
-        rows = self.window.rows
-        within = [n for n, row in enumerate(rows, 1) if row[PINNED] or row[ROLE] == "system"]
+        rows = self.window.stored
+        within = [n for n, row in enumerate(rows, 1) if row.pinned or row.role == "system"]
         standing = [(0, entry) for entry in self.window.pinned]
         standing += [(place, self.window.entries[place - 1]) for place in within]
         # An input that was refused as too large is aborted into the log, and must not refuse the
@@ -158,12 +162,12 @@ class Scene:
         first_turn = system[0].advancement_key if system else None
         shown = {piece.place: index for index, piece in enumerate(history) if piece.stored}
         seen = {item for item in self.draft if item.links.role == "system"}
-        added, result = [], list[Piece | None](history)
+        added, result = [], list[RequestMessage | None](history)
         for place, entry in standing:
             item = self.items.of(entry.message)
             # A host that adds a system message each turn must not fill its window with them.
             lasting = entry.pinned or entry.advancement_key == first_turn or entry is system[-1]
-            rank = Standing.VERBATIM if lasting else Standing.DROPPABLE
+            rank = Protection.VERBATIM if lasting else Protection.DROPPABLE
             if place in shown:
                 repeated = item in seen and entry.role == "system"
                 piece = history[shown[place]].ranked(rank)
@@ -171,7 +175,7 @@ class Scene:
             elif item not in seen:
                 if item.links.calls or item.links.results:  # its group is gone, so it goes as text
                     item = self.items.of(self.dialect.user_message(text_of(entry.message)))
-                added.append(Piece(item, place, bool(place), None, rank))
+                added.append(RequestMessage(item, place, bool(place), None, rank))
             seen.add(item)
         return added + [piece for piece in result if piece is not None]
 
@@ -180,24 +184,24 @@ class Scene:
 class Plan:
     """Counting may load the tokenizer or meet a large text, so use it from a thread."""
 
-    scene: Scene
-    history: list[Piece]
+    scene: AssemblyInput
+    history: list[RequestMessage]
     pruner: Pruner
-    marks: Marks
-    fold: Fold
+    marks: PrunedTo
+    fold: DraftSummary
     recalled: str | None
     overhead: int  # the tokens of the system prompt and the tools
 
     @cached_property
-    def whole(self) -> list[Piece]:
+    def whole(self) -> list[RequestMessage]:
         return self.scene.pieces(self.history, self.fold)
 
     @cached_property
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[RequestMessage]:
         return self.pruner.apply(self.whole, self.marks)
 
     @cached_property
-    def items(self) -> list[Item]:
+    def items(self) -> list[CachedMessage]:
         return self._prepare(self.pieces)
 
     @cached_property
@@ -213,7 +217,7 @@ class Plan:
         marks = self.pruner.round(self.whole, self.marks, self.tokens - goal)
         return self if marks == self.marks else replace(self, marks=marks)
 
-    def finish(self, budget: int) -> tuple[list[Item], Sequence[Piece]]:
+    def finish(self, budget: int) -> tuple[list[CachedMessage], Sequence[RequestMessage]]:
         """What to send, and the pieces that it came from. Recalled passages give way first."""
         if self.tokens <= budget:
             return self.items + self._recalled(self.recalled), self.pieces
@@ -222,49 +226,37 @@ class Plan:
         items, recalled = self._prepare(pieces), self._recalled(self.recalled)
         return items + recalled if tokens(items + recalled) <= room else items, pieces
 
-    def sent(self, items: Sequence[Item], pieces: Sequence[Piece]) -> list[Sent]:
-        """Each message with the stored one that it stands for, which keeps call records small."""
-        rows, records = self.scene.window.rows, self.scene.records
-        sent, logged = [], len(rows)
-        for item, place in zip(items, _places(items, pieces), strict=True):
-            source = None
-            if place > logged:
-                source = Source(place - logged - 1, None, records[place - logged - 1].body)
-            elif place:
-                row = rows[place - 1]
-                source = Source(row[SEQ], row[REVISION], row[BODY])
-            sent.append(Sent(item.body, source))
-        return sent
-
-    def _prepare(self, pieces: Sequence[Piece]) -> list[Item]:
+    def _prepare(self, pieces: Sequence[RequestMessage]) -> list[CachedMessage]:
         scene, stale = self.scene, 0
         if scene.window.summary is not None:  # reasoning signed over the old prefix is void
             compacted_at = seq_of(scene.window.target.session_id) or 0
-            older = sum(row[SEQ] < compacted_at for row in scene.window.rows)
+            older = sum(row.seq < compacted_at for row in scene.window.stored)
             stale = next((i for i, piece in enumerate(pieces) if piece.place > older), len(pieces))
         items = [piece.item for piece in pieces]
         return prepare(
             items, cache=scene.items, dialect=scene.dialect, stale=stale, model=scene.model
         )
 
-    def _recalled(self, text: str | None) -> list[Item]:
+    def _recalled(self, text: str | None) -> list[CachedMessage]:
         if not text:
             return []
         dialect = self.scene.dialect
         return list(map(self.scene.items.of, dialect.sendable(dialect.user_message(fenced(text)))))
 
 
-def _places(items: Sequence[Item], pieces: Sequence[Piece]) -> list[int]:
-    """The place of the stored piece that each item came from, or 0."""
+def sources_of(
+    items: Sequence[CachedMessage], pieces: Sequence[RequestMessage]
+) -> list[int | None]:
+    """For each item, the index in the window and then the draft of what it came from, if any."""
     roots = [item.root for item in items]
     if roots[: len(pieces)] == [piece.item.root for piece in pieces]:  # nothing was repaired
-        added = [0] * (len(items) - len(pieces))
-        return [piece.place if piece.stored else 0 for piece in pieces] + added
+        added = [None] * (len(items) - len(pieces))
+        return [*(piece.place - 1 if piece.stored else None for piece in pieces), *added]
     places: dict[str, list[int]] = defaultdict(list)
     for piece in reversed(pieces):
         if piece.stored:
-            places[piece.item.root].append(piece.place)
-    return [waiting.pop() if (waiting := places.get(root)) else 0 for root in roots]
+            places[piece.item.root].append(piece.place - 1)
+    return [waiting.pop() if (waiting := places.get(root)) else None for root in roots]
 
 
 def fenced(recalled: str) -> str:

@@ -11,13 +11,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from engines.context.items import Item, Items
 from engines.context.pieces import is_request
-from transcript.messages import Call, Dialect, Links, pair
+from transcript import Message
+from transcript.messages import CachedMessage, Call, Dialect, Links, MessageCache, pair
 from transcript.messages.dialects.base import SUMMARY
 from transcript.messages.mending import UNNAMED, portable_id
 from transcript.messages.parts import first, string
-from transcript.models import Message
 
 _OPENING = "(The conversation continues.)"
 _SUMMARY_MARK = SUMMARY.partition("\n")[0]
@@ -35,20 +34,20 @@ class _Form:
     One without an item stands for calls that were left out, and takes their results with it.
     """
 
-    item: Item | None
+    item: CachedMessage | None
     links: Links
     dangling: bool = False
     settled: bool = True  # it needs nothing from its call, and the ids are as in the item
 
 
 def prepare(
-    items: Sequence[Item],
+    items: Sequence[CachedMessage],
     *,
-    cache: Items,
+    cache: MessageCache,
     dialect: Dialect,
     stale: int = 0,
     model: str | None = None,
-) -> list[Item]:
+) -> list[CachedMessage]:
     """The items as `dialect` sends them, with each call followed by exactly one result.
 
     Reasoning is left out of the first `stale` items, and of replies from a model other than
@@ -64,7 +63,7 @@ def prepare(
     return ready
 
 
-def limit_turns(items: Sequence[Item], limit: int | None) -> int:
+def limit_turns(items: Sequence[CachedMessage], limit: int | None) -> int:
     """Where to start, so as to keep from `limit` to 1.5 times `limit` user turns.
 
     The start moves in steps, so that the prefix rarely changes. A leading summary is not a turn,
@@ -81,12 +80,12 @@ def limit_turns(items: Sequence[Item], limit: int | None) -> int:
     return turns[-(limit + (len(turns) - limit) % (most - limit + 1))]
 
 
-def _is_summary(item: Item) -> bool:
+def _is_summary(item: CachedMessage) -> bool:
     return _SUMMARY_MARK in item.body or '"role":"compactionSummary"' in item.body
 
 
 def _sendable(
-    items: Sequence[Item], dialect: Dialect, stale: int, model: str | None
+    items: Sequence[CachedMessage], dialect: Dialect, stale: int, model: str | None
 ) -> list[_Form]:
     spared = _open_reply(items)
     while 0 < stale < len(items) and _is_reply(items[stale - 1]) and _is_reply(items[stale]):
@@ -112,11 +111,11 @@ def _sendable(
     return [form for form in forms if form.item or form.links.calls]
 
 
-def _is_reply(item: Item) -> bool:
+def _is_reply(item: CachedMessage) -> bool:
     return item.links.role == "assistant"
 
 
-def _open_reply(items: Sequence[Item]) -> range:
+def _open_reply(items: Sequence[CachedMessage]) -> range:
     """The newest reply, if it made calls and only results have come since."""
     end = len(items)
     while end and items[end - 1].links.results:
@@ -127,7 +126,9 @@ def _open_reply(items: Sequence[Item]) -> range:
     return range(start, end) if any(item.links.calls for item in items[start:end]) else range(0)
 
 
-def _forms(item: Item, dialect: Dialect, reasoning: bool, model: str | None = None) -> list[_Form]:
+def _forms(
+    item: CachedMessage, dialect: Dialect, reasoning: bool, model: str | None = None
+) -> list[_Form]:
     def find() -> list[_Form]:
         kept = reasoning and _is_from(item.message(), model)
         made = item.derive((dialect.name, kept), partial(dialect.sendable, reasoning=kept))
@@ -139,7 +140,7 @@ def _forms(item: Item, dialect: Dialect, reasoning: bool, model: str | None = No
     return item.learn(f"{dialect.name} {model}" if reasoning else dialect.name, find)
 
 
-def _form(item: Item, dialect: Dialect) -> _Form:
+def _form(item: CachedMessage, dialect: Dialect) -> _Form:
     role, calls, results, leads = item.links
     links = Links(role, tuple(map(portable_id, calls)), tuple(map(portable_id, results)), leads)
     settled = not (results and UNNAMED in item.body)
@@ -204,10 +205,12 @@ def _in_order(forms: list[_Form], dialect: Dialect) -> bool:
 class _Repair:
     """Puts each reply's results after it, in the order of its calls."""
 
-    def __init__(self, forms: list[_Form], cache: Items, dialect: Dialect) -> None:
+    def __init__(self, forms: list[_Form], cache: MessageCache, dialect: Dialect) -> None:
         self._cache, self._dialect = cache, dialect
         self._forms: list[_Form] = []
-        self._wholes: dict[int, tuple[Item, int]] = {}  # by its first piece: a split item's pieces
+        self._wholes: dict[
+            int, tuple[CachedMessage, int]
+        ] = {}  # by its first piece: a split item's pieces
         for form in forms:
             role, _, results, _ = form.links
             if form.item and results and (len(results) > 1 or role != "tool"):
@@ -220,10 +223,10 @@ class _Repair:
         self._taken: set[int] = set()
         self._ids: dict[str, int] = {}
 
-    def items(self) -> list[Item]:
+    def items(self) -> list[CachedMessage]:
         runs = self._dialect.alternates or self._dialect.itemised
-        ready: list[Item] = []
-        reply: list[tuple[int, Item]] = []
+        ready: list[CachedMessage] = []
+        reply: list[tuple[int, CachedMessage]] = []
         for index, form in enumerate(self._forms):
             item = form.item
             if item is None:
@@ -242,7 +245,7 @@ class _Repair:
                     ready.append(item)
         return ready + self._exchange(reply)
 
-    def _pieces(self, item: Item) -> list[_Form]:
+    def _pieces(self, item: CachedMessage) -> list[_Form]:
         dialect = self._dialect
         return item.learn(
             ("pieces", dialect.name),
@@ -265,7 +268,7 @@ class _Repair:
                     answers[calls.pop(0)] = index
         return answers
 
-    def _exchange(self, reply: list[tuple[int, Item]]) -> list[Item]:
+    def _exchange(self, reply: list[tuple[int, CachedMessage]]) -> list[CachedMessage]:
         """A reply, then its results."""
         said, results, places = [], [], []
         for index, item in reply:
@@ -287,7 +290,7 @@ class _Repair:
             return self._joined(said) + self._joined(results)
         return said + results
 
-    def _with_unused_ids(self, item: Item) -> Item:
+    def _with_unused_ids(self, item: CachedMessage) -> CachedMessage:
         ids = []
         for call_id in item.links.calls:
             unused = call_id
@@ -300,7 +303,7 @@ class _Repair:
             return item
         return item.derive(("ids", *ids), lambda m: [self._dialect.with_call_ids(m, ids)])[0]
 
-    def _result(self, reply: Item, position: int, place: int) -> Item:
+    def _result(self, reply: CachedMessage, position: int, place: int) -> CachedMessage:
         dialect, call_id = self._dialect, reply.links.calls[position]
         form = self._forms[place] if place >= 0 else None
         if form and form.item and form.settled and form.item.links.results == (call_id,):
@@ -314,7 +317,7 @@ class _Repair:
         key = ("answer", call.id, call.name)
         return form.item.derive(key, lambda m: [dialect.readdressed(m, call)])[0]
 
-    def _joined(self, items: list[Item]) -> list[Item]:
+    def _joined(self, items: list[CachedMessage]) -> list[CachedMessage]:
         if len(items) < 2:
             return items
         head, *rest = items
@@ -323,5 +326,5 @@ class _Repair:
         )
 
 
-def _has_calls(reply: list[tuple[int, Item]]) -> bool:
+def _has_calls(reply: list[tuple[int, CachedMessage]]) -> bool:
     return any(item.links.calls for _, item in reply)

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from engines.context.items import Item
-from engines.context.pieces import Piece, Standing
+from engines.context.pieces import Protection, RequestMessage
 from engines.context.text import clip
 from transcript import InvalidInput, Message
-from transcript.messages import Result, dialect_of
+from transcript.messages import CachedMessage, Result, dialect_of
 
 _RECENT_REPLIES = 3  # results that follow the third-last reply are never pruned
 _TRIM_ABOVE, _TRIM_TO = 4_000, 3_000  # characters
@@ -43,7 +42,7 @@ class Pruning:
                 raise InvalidInput(f"{name} is text. Pass a list, such as [{tools!r}].")
 
 
-class Marks(NamedTuple):
+class PrunedTo(NamedTuple):
     """Results up to these places keep only their two ends, or only a reference."""
 
     trimmed: int = 0
@@ -63,11 +62,11 @@ class Pruner:
         by_size = 64_000 if window >= 200_000 else 32_000 if window >= 100_000 else 16_000
         return min(by_size, window * 4 * 3 // 10)
 
-    def apply(self, pieces: Sequence[Piece], marks: Marks) -> list[Piece]:
+    def apply(self, pieces: Sequence[RequestMessage], marks: PrunedTo) -> list[RequestMessage]:
         pruned, cap = list(pieces), self.cap
         eligible = set(self._eligible(pieces)) if marks.trimmed else ()
         for index, piece in enumerate(pieces):
-            if not piece.item.links.results or piece.standing is Standing.VERBATIM:
+            if not piece.item.links.results or piece.protection is Protection.VERBATIM:
                 continue
             if index in eligible and piece.place <= marks.cleared:
                 pruned[index] = self.shorten(piece, 0)
@@ -77,13 +76,13 @@ class Pruner:
                 pruned[index] = self.shorten(piece, cap, keep_files=True)
         return pruned
 
-    def round(self, pieces: Sequence[Piece], marks: Marks, excess: int) -> Marks:
+    def round(self, pieces: Sequence[RequestMessage], marks: PrunedTo, excess: int) -> PrunedTo:
         """Trim every old result. Then clear the oldest, until `excess` tokens have gone in all."""
         eligible = self._eligible(pieces)
         if not eligible:
             return marks
         before = self.apply(pieces, marks)
-        marks = Marks(max(marks.trimmed, pieces[eligible[-1]].place), marks.cleared)
+        marks = PrunedTo(max(marks.trimmed, pieces[eligible[-1]].place), marks.cleared)
         trimmed = self.apply(pieces, marks)
         excess -= sum(before[i].item.tokens - trimmed[i].item.tokens for i in eligible)
         size = sum(len(trimmed[i].item.body) for i in eligible if pieces[i].place > marks.cleared)
@@ -91,12 +90,17 @@ class Pruner:
             if excess <= 0:
                 break
             excess -= trimmed[index].item.tokens - self.shorten(pieces[index], 0).item.tokens
-            marks = Marks(marks.trimmed, max(marks.cleared, pieces[index].place))
+            marks = PrunedTo(marks.trimmed, max(marks.cleared, pieces[index].place))
         return marks
 
     def shorten(
-        self, piece: Piece, limit: int, *, above: int | None = None, keep_files: bool = False
-    ) -> Piece:
+        self,
+        piece: RequestMessage,
+        limit: int,
+        *,
+        above: int | None = None,
+        keep_files: bool = False,
+    ) -> RequestMessage:
         """With each result cut to `limit` characters, and a reference to where it is whole."""
         item, key = piece.item, ("prune", limit, above, keep_files, piece.turn, self.hint)
         if (shorter := item.facts.get(key)) is None:
@@ -120,7 +124,7 @@ class Pruner:
 
         return [dialect.shorten_results(message, shorter)]
 
-    def _eligible(self, pieces: Sequence[Piece]) -> list[int]:
+    def _eligible(self, pieces: Sequence[RequestMessage]) -> list[int]:
         """The results after the first request and before the recent replies."""
         if not self.policy.enabled:
             return []
@@ -142,12 +146,12 @@ class Pruner:
                 names = [tools.get(call_id, "") for call_id in piece.item.links.results]
                 if any(name in deny or (allow is not None and name not in allow) for name in names):
                     continue
-            if piece.item.links.results and piece.standing is not Standing.VERBATIM:
+            if piece.item.links.results and piece.protection is not Protection.VERBATIM:
                 found.append(index)
         return found
 
 
-def _tool_names(item: Item) -> dict[str, str]:
+def _tool_names(item: CachedMessage) -> dict[str, str]:
     if not item.links.calls:
         return {}
     message = item.message()

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from engines.contract import ContextProjection
-from transcript import Message, SessionTarget
+from transcript import Json, Message, Model, SessionTarget
 from transcript.messages import DIALECTS
-from transcript.models import Json, Model
 
 CACHE_BOUNDARY = "<!-- cache boundary -->"
 

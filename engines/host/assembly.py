@@ -1,15 +1,15 @@
 """Assembling a context: the engine chooses, and the host makes that valid and makes it fit."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from engines.context.fit import newest_that_fit, tokens
-from engines.context.items import Item
-from engines.context.pieces import is_request
-from engines.context.plan import Fold, Plan, Scene
+from engines.context.pieces import RequestMessage, is_request
+from engines.context.plan import AssemblyInput, DraftSummary, Plan
 from engines.context.prune import Pruner
 from engines.context.request import Context, system_prompt_with
 from engines.contract import AssembleParams, AssembleResult
@@ -18,22 +18,21 @@ from engines.host import compaction, pruning_state
 from engines.host.memory import Memory
 from engines.host.scope import Scope
 from engines.plugins.guard import NOT_ITS_FAULT
-from transcript import Entry, InvalidInput, Window, telemetry
-from transcript.calls.requests import Sent
-from transcript.db.records import Record
-from transcript.ids import now
-from transcript.log.entries import BODY, ROLE, TIME
-from transcript.messages import dialect_for, text_of, tool_name
-from transcript.messages.codec import encode, plain
-from transcript.models import Json
+from transcript import Entry, InvalidInput, Json, StoredMessage, Window, telemetry
+from transcript.messages import CachedMessage, dialect_for, encode, plain, text_of, tool_name
 from transcript.validation import error_text
 
+T = TypeVar("T")
+
+_QUICK = 32_000  # characters beside the messages, which may be counted on the event loop
 _ROOMY = 0.8  # of the budget; a remedy that leaves less room would soon be needed again
 
 
 class Assembled(NamedTuple):
     context: Context
-    sent: Callable[[], list[Sent]]
+    window: Window
+    messages: list[CachedMessage]
+    pieces: Sequence[RequestMessage]  # which they were made from
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,17 +59,21 @@ class Assembly:
         *,
         before_key: str | None = None,
         compact: bool = True,
+        state: Json | None = None,
         fence: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         self._scope, self._turn, self._before_key = scope, turn, before_key
-        self._writable = compact and not scope.store.backend.read_only
+        self._writable = compact and not scope.store.read_only
         # A window from before a replaced turn is not the live one, which compaction works on.
         self._may_compact = self._writable and before_key is None
         self._memory = Memory(scope, before_key)
+        self._state = state  # how far pruning has got, once that has been read
         self._fence = fence  # awaited after each reading of the window
         self.ceiling: int | None = None  # a lower budget, after the provider refused a request
 
-    async def assemble(self, records: Sequence[Record], draft: Sequence[Item]) -> Assembled:
+    async def assemble(
+        self, records: Sequence[StoredMessage], draft: Sequence[CachedMessage]
+    ) -> Assembled:
         with telemetry.span("assemble", self._scope.key) as about:
             assembled = await self._assemble(records, draft)
             context = assembled.context
@@ -79,7 +82,9 @@ class Assembly:
             )
             return assembled
 
-    async def _assemble(self, records: Sequence[Record], draft: Sequence[Item]) -> Assembled:
+    async def _assemble(
+        self, records: Sequence[StoredMessage], draft: Sequence[CachedMessage]
+    ) -> Assembled:
         scope = self._scope
         await scope.check()
         if scope.memo.overflowed and self._may_compact:
@@ -93,7 +98,7 @@ class Assembly:
             proposal = await self._relieve(proposal, budget)
         plan = proposal.plan
         if self._writable and (plan.marks, plan.fold) != (start.plan.marks, start.plan.fold):
-            await pruning_state.save(scope.store, plan.scene, plan.marks, plan.fold)
+            self._state = await pruning_state.save(scope.store, plan.scene, plan.marks, plan.fold)
         if plan.tokens <= budget:
             return self._finish(proposal, budget)
         try:
@@ -151,7 +156,7 @@ class Assembly:
     async def _folded(self, proposal: _Proposal, budget: int) -> _Proposal:
         """No successor can cover a draft, which is outside the log. It gets its own summary."""
         plan, compactor = proposal.plan, self._scope.compactor
-        scene, base = plan.scene, len(plan.scene.window.rows)
+        scene, base = plan.scene, len(plan.scene.window.stored)
         start = max(scene.opening, plan.fold.through)
         steps = [piece.item for piece in plan.pieces if piece.place > base + start]
         through = start + newest_that_fit(steps, budget // 4)
@@ -163,22 +168,22 @@ class Assembly:
             min(compactor.summary_tokens, budget // 6, max(size // 2, len(plan.fold.summary) // 4)),
             [plan.fold.summary] if plan.fold.through else [],
         )
-        folded = replace(plan, fold=Fold(through, summary.text))
+        folded = replace(plan, fold=DraftSummary(through, summary.text))
         return await asyncio.to_thread(proposal.with_plan, folded)
 
     async def _propose(
-        self, records: Sequence[Record], draft: Sequence[Item], budget: int
+        self, records: Sequence[StoredMessage], draft: Sequence[CachedMessage], budget: int
     ) -> _Proposal:
         scope, settings = self._scope, self._scope.settings
-        window, stored = await asyncio.gather(
-            scope.window(self._before_key), pruning_state.load(scope.store, scope.key)
-        )
+        window, cache = await scope.window(self._before_key), scope.store.cache
+        if self._state is None:
+            self._state = await pruning_state.load(scope.store, scope.key)
         if self._fence:
             await self._fence()
-        newest = [scope.runtime.items.of_body(row[BODY]) for row in window.rows[-32:]]
+        newest = [cache.of_body(row.body) for row in window.stored[-32:]]
         recent = [item.value for item in (*newest, *draft[-32:])]
-        scene = Scene(
-            scope.runtime.items,
+        scene = AssemblyInput(
+            cache,
             settings.dialect or dialect_for(recent),
             window,
             self._turn,
@@ -191,7 +196,7 @@ class Assembly:
         )
         prompt = None if scene.asked is None else text_of(draft[scene.asked].value)
         await self._memory.prepare(prompt)
-        pruned, fold = pruning_state.restore(stored, scene)
+        pruned, fold = pruning_state.restore(self._state, scene)
         engine, tools = scope.engine, self._tools(scene)
         hint = getattr(engine.instance, "reading_hint", None)
         pruner = Pruner(scope.runtime.pruning, settings.context_window, hint)
@@ -222,9 +227,15 @@ class Assembly:
             left = max(1, room() - plan.recalled_tokens) if pressure > budget else budget
             return _Proposal(plan, result, system_prompt, tools, left, pressure)
 
+        async def worked_out(work: Callable[[], T], *texts: str | None) -> T:
+            bodies = [row.body for row in window.stored] + [item.body for item in draft]
+            others = [window.summary, settings.system_prompt, self._memory.recalled, *texts]
+            quick = sum(map(len, filter(None, others))) < _QUICK and cache.is_quick(bodies)
+            return work() if quick else await asyncio.to_thread(work)
+
         if not engine.has("assemble"):
             own = AssembleResult(messages=[], system_prompt_addition=scope.memory(None, None))
-            return await asyncio.to_thread(propose, own, whole=True)
+            return await worked_out(lambda: propose(own, whole=True), own.system_prompt_addition)
         summary = [] if scene.summary is None else [scene.summary.message()]
         try:
             answer = await scope.call(
@@ -236,7 +247,7 @@ class Assembly:
                     "replies": sum(item.links.role == "assistant" for item in draft),
                 },
                 messages=summary + window.messages,
-                token_budget=await asyncio.to_thread(room),
+                token_budget=await worked_out(room),
                 available_tools=frozenset(map(tool_name, tools)),
                 citations_mode=settings.citations_mode,
                 model=settings.model,
@@ -246,7 +257,10 @@ class Assembly:
             )
             result = scope.checked("assemble", AssembleResult, answer)
             try:
-                return await asyncio.to_thread(propose, result)
+                if result.messages != summary + window.messages:
+                    return await asyncio.to_thread(propose, result)
+                added = result.system_prompt_addition, result.recalled
+                return await worked_out(lambda: propose(result), *added)
             except InvalidInput as error:
                 raise EngineError(engine.id, "assemble", error_text(error)) from error
         except EngineError as error:
@@ -270,7 +284,7 @@ class Assembly:
             said = [text_of(item.message()) for item in items if item.links.role == "system"]
             system_prompt = "\n\n".join(filter(None, [system_prompt, *said])) or None
             items = [item for item in items if item.links.role != "system"]
-        stated, rows = proposal.result.estimated_tokens, len(scene.window.rows)
+        stated, rows = proposal.result.estimated_tokens, len(scene.window.stored)
         chosen = [piece for piece in pieces if piece.place <= rows]
         context = Context(
             messages=[item.message() for item in items],
@@ -286,33 +300,35 @@ class Assembly:
             left_out=rows - sum([piece.stored for piece in chosen]),
             target=scene.window.target,
         )
-        return Assembled(context, lambda: plan.sent(items, pieces))
+        return Assembled(context, scene.window, items, pieces)
 
-    def _tools(self, scene: Scene) -> list[Json]:
+    def _tools(self, scene: AssemblyInput) -> list[Json]:
         """The caller's tools, then those of the engine whose names are free."""
         given = self._scope.settings.tools
-        tools = [self._scope.runtime.items.of(tool).message() for tool in given]
+        tools = [self._scope.store.cache.of(tool).message() for tool in given]
         taken = set(map(tool_name, tools))
         own = [tool for tool in self._scope.engine.tools if tool.name not in taken]
         return tools + [scene.dialect.tool(t.name, t.description, plain(t.parameters)) for t in own]
 
     def _overhead(self, system_prompt: str | None, tools: list[Json]) -> int:
         texts = [system_prompt, encode({"tools": tools})[0] if tools else None]
-        of = self._scope.runtime.items.of
+        of = self._scope.store.cache.of
         return sum(of({"role": "system", "content": text}).tokens for text in texts if text)
 
     def _cache_lapsed(self, plan: Plan) -> bool:
         scene = plan.scene
         steps = (each.created_at for each in reversed(scene.records) if each.role == "assistant")
-        replies = (row[TIME] for row in reversed(scene.window.rows) if row[ROLE] == "assistant")
+        replies = (
+            row.created_at for row in reversed(scene.window.stored) if row.role == "assistant"
+        )
         last = next(chain(steps, replies), None)
-        return last is not None and now() - last > self._scope.runtime.pruning.ttl * 1e6
+        return last is not None and time.time() - last / 1e6 > self._scope.runtime.pruning.ttl
 
-    async def _older_request(self, window: Window, draft: Sequence[Item]) -> Entry | None:
+    async def _older_request(self, window: Window, draft: Sequence[CachedMessage]) -> Entry | None:
         """The newest request, where compaction has summarised it and none has come since."""
         if window.summary is None or any(map(is_request, draft)) or self._before_key:
             return None
-        if any(row[ROLE] == "user" for row in window.rows):
+        if any(row.role == "user" for row in window.stored):
             return None
         cursor = None
         for _ in range(10):

@@ -1,15 +1,14 @@
 """Asking for a compaction, and adopting the successor whoever made it."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from engines.contract import Compacted, CompactParams, CompactResult
 from engines.errors import EngineError
 from engines.host import delivery
-from engines.host.background import Background
 from engines.host.scope import Scope
-from transcript import Conflict, InvalidInput, NotFound, SessionTarget, telemetry
-from transcript.models import Model
+from transcript import Conflict, InvalidInput, Model, NotFound, SessionTarget, telemetry
 
 
 @dataclass(slots=True)
@@ -31,7 +30,7 @@ class CompactOutcome(Model):
 
 async def compact_on_request(
     scope: Scope,
-    background: Background,
+    maintained: Callable[[Scope], Awaitable[None]],
     force: bool,
     instructions: str | None,
     share: float | None,
@@ -47,7 +46,7 @@ async def compact_on_request(
         await delivery.maintain(scope)
         await scope.refresh()
         return CompactOutcome(True, False, "queued as background maintenance", scope.target)
-    await background.finished(scope.key)  # which may be compacting too
+    await maintained(scope)  # which may be compacting too
     outcome = await compact(
         scope,
         by="engine" if share is None else "runtime",

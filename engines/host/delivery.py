@@ -20,7 +20,7 @@ from engines.contract import (
 from engines.errors import EngineError
 from engines.host.scope import Scope
 from engines.plugins.guard import NOT_ITS_FAULT
-from transcript import CommitResult, Consumer, Entry, Lease, Progress, Turn
+from transcript import CommitResult, Consumer, Entry, Lease, Progress, Turn, seq_of
 from transcript.messages import dialect_for
 
 log = logging.getLogger("engines")
@@ -34,7 +34,7 @@ async def ready(scope: Scope, *, upkeep: bool = True) -> None:
     Without `upkeep` it does not maintain, which could change the log.
     """
     engine, first_sight = scope.engine, not scope.memo.bootstrapped
-    writable = not scope.store.backend.read_only
+    writable = not scope.store.read_only
     consumer = None
     if engine.takes_turns:
         consumer = await scope.store.consumers.get(scope.key, engine.consumer)
@@ -45,7 +45,8 @@ async def ready(scope: Scope, *, upkeep: bool = True) -> None:
     if first_sight and engine is not scope.runtime.slots.legacy:
         async with tolerated(scope):
             await _bootstrap(scope)
-        if writable and upkeep:
+        empty = scope.as_of is not None and not seq_of(scope.as_of.head)
+        if writable and upkeep and not (empty and engine.in_background):
             await maintain(scope)
     if consumer and consumer.lag and writable and scope.engine is engine:
         last = await catch_up(scope, consumer.head_seq)
@@ -57,7 +58,7 @@ async def after_commit(scope: Scope, result: CommitResult) -> None:
     await scope.check()
     if not scope.engine.takes_turns:
         await maintain(scope)
-    elif last := await catch_up(scope, result.entries[-1].seq):
+    elif last := await catch_up(scope, seq_of(result.target.head) or 0):
         await follow_up(scope, last)
 
 
@@ -138,7 +139,8 @@ async def follow_up(scope: Scope, turn: Turn) -> None:
 
 async def maintain(scope: Scope) -> None:
     if scope.engine.in_background:
-        scope.runtime.defer(scope.key, partial(_in_background, replace(scope)))
+        name = scope.key, scope.engine.maintainer
+        scope.runtime.defer(name, partial(_in_background, replace(scope, as_of=None)))
     elif scope.engine.has("maintain"):
         await scope.refresh()
         async with tolerated(scope):

@@ -12,32 +12,41 @@ from typing import Any, Literal, Self, Unpack, get_args
 from engines.compaction.compactor import Compaction
 from engines.compaction.provider import provider_summariser
 from engines.compaction.summarise import Summariser
-from engines.context.items import Items
 from engines.context.prune import Pruning
 from engines.context.request import Context
 from engines.contract import CAPABILITIES, Capability, ContextMode, EndReason, EngineTool
-from engines.host import budgets, delivery, subagents, tools
+from engines.host import delivery, pruning_state, subagents, tools
 from engines.host.assembly import Assembly
-from engines.host.background import Background
 from engines.host.compaction import CompactOutcome, compact_on_request
-from engines.host.scheduler import Duties
+from engines.host.scheduler import Scheduler
 from engines.host.scope import Runtime, Scope
 from engines.host.settings import Overrides, Settings
 from engines.host.turn import Turn, running
 from engines.plugins.choice import Plugins
 from engines.plugins.config import Config, load_config
 from engines.plugins.slots import EngineStatus, Slots
-from transcript import Attempt, DraftBusy, InvalidInput, Store, StoreClosed, Subagent, validation
-from transcript.leases import LEASE
-from transcript.messages import DIALECTS, codec
+from transcript import (
+    LEASE,
+    Attempt,
+    DraftBusy,
+    InvalidInput,
+    Json,
+    Place,
+    Store,
+    StoreClosed,
+    Subagent,
+    validation,
+)
+from transcript.messages import DIALECTS, plain
 from transcript.messages.parts import RawCall
-from transcript.models import Json
-from transcript.validation import Place
 
 IfBusy = Literal["wait", "raise", "interrupt"]
 IfUnsupported = Literal["refuse", "degrade"]
 Claim = Callable[..., Awaitable[Attempt]]
 Plugin = str | Callable[..., Any] | None
+
+_STATE = pruning_state.OWNER, pruning_state.NAME
+_IF_BUSY = get_args(IfBusy)
 
 
 class Host:
@@ -101,25 +110,22 @@ class Host:
         self.store = store
         self._settings = Settings().overridden(settings)
         self._busy_timeout = validation.seconds(busy_timeout, "busy_timeout")
-        self._background = Background()
         self._closed = False
         self._runtime = Runtime(
             store,
             slots,
-            Items(store.token_counter),
             summariser,
             compaction or Compaction(),
             pruning or Pruning(),
             validation.seconds(maintenance_timeout, "maintenance_timeout"),
             validation.seconds(lease, "lease"),
-            self._background.request,
+            lambda name, work: self._scheduler.request(name, work),
         )
-        self._duties: Duties | None = None
+        self._scheduler = Scheduler(
+            self._runtime, self._settings, jobs={}, prefix=None, concurrency=2
+        )
+        self._finds_work = background and not store.read_only
         self._serving: asyncio.Task[None] | None = None
-        if background and not store.backend.read_only:
-            self._duties = Duties(
-                self._runtime, self._settings, jobs={}, prefix=None, concurrency=2
-            )
 
     async def __aenter__(self) -> Self:
         try:
@@ -138,29 +144,26 @@ class Host:
         self._closed = True
         try:
             if wait:
-                if self._duties is not None:
-                    await self._duties.stop(self._runtime.maintenance_timeout)
-                await self._background.idle()
+                await self._scheduler.stop_finding()
+                await self._scheduler.settle()
         finally:
             # It goes on however often the caller is cancelled, and closing the store waits for it.
-            await asyncio.shield(self.store.backend.spawn(self._wind_up()))
+            await self.store.shielded(self._wind_up())
 
     async def _wind_up(self) -> None:
-        if self._duties is not None:
-            await self._duties.stop(0)
+        await self._scheduler.stop(0)
         if self._serving is not None:
             self._serving.cancel()
             await asyncio.wait([self._serving])
-        await self._background.cancel()
         await self._runtime.slots.close()
 
     async def idle(self) -> None:
         """Wait for this host's background work, doing now whatever it would come to."""
-        await self._background.idle()
-        if self._duties is not None:
+        await self._scheduler.settle()
+        if self._finds_work:
             await self._runtime.slots.start()
-            await self._duties.drain()
-            await self._background.idle()
+            await self._scheduler.drain()
+            await self._scheduler.settle()
 
     async def status(self) -> EngineStatus:
         """Which engine would serve a turn now, and why."""
@@ -204,7 +207,7 @@ class Host:
         settings = self._settings.overridden(overrides)
         messages = _input(message, settings)
         if heartbeat:
-            metadata = {**codec.plain(metadata or {}, "metadata"), delivery.HEARTBEAT: True}
+            metadata = {**plain(metadata or {}, "metadata"), delivery.HEARTBEAT: True}
         admit = partial(
             self.store.drafts.admit,
             conversation,
@@ -247,23 +250,25 @@ class Host:
         one_off = "context_window" not in overrides and settings.budget < lasting.budget
         scope = await self._scope("agent-run", conversation, lasting if one_off else settings)
         records = [] if prompt is None else validation.records(_input(prompt, scope.settings))
-        draft = [self._runtime.items.of(codec.decode(record.body)) for record in records]
+        draft = [self.store.cache.of_body(record.body) for record in records]
         first_sight = not scope.memo.bootstrapped
         await delivery.ready(scope, upkeep=compact)
-        if compact and scope.engine.in_background and not self.store.backend.read_only:
+        if compact and scope.engine.in_background and not self.store.read_only:
             await self._warm_up(scope, first_sight)
         scope.settings = settings
         assembly = Assembly(scope, None, compact=compact and not one_off)
         context = (await assembly.assemble(records, draft)).context
         if compact and (scope.engine.in_background or scope.engine.takes_turns):
-            await budgets.note(self.store, scope.target, max(settings.budget, lasting.budget))
+            await pruning_state.note_budget(
+                self.store, scope.target, max(settings.budget, lasting.budget)
+            )
         return context
 
     async def catch_up(self, conversation: Place, **overrides: Unpack[Overrides]) -> None:
         """Give the engine the turns committed straight to the store, and await its maintenance."""
         scope = await self._scope("agent-run", conversation, self._settings.overridden(overrides))
         await delivery.ready(scope)
-        await self._background.finished(scope.key)
+        await self._scheduler.maintained(scope)
 
     async def compact(
         self,
@@ -280,8 +285,10 @@ class Host:
         """
         settings = self._settings.overridden(overrides)
         scope = await self._scope("manual-compact", conversation, settings)
-        self.store.backend.check(writing=True)
-        return await compact_on_request(scope, self._background, force, instructions, share)
+        self.store.check_writable()
+        return await compact_on_request(
+            scope, self._scheduler.maintained, force, instructions, share
+        )
 
     async def spawn(
         self,
@@ -320,11 +327,13 @@ class Host:
             yield turn
 
     async def _claim(self, claim: Claim, if_busy: IfBusy) -> Attempt:
-        validation.choice(if_busy, "if_busy", get_args(IfBusy))
+        validation.choice(if_busy, "if_busy", _IF_BUSY)
         deadline, pause = time.monotonic() + self._busy_timeout, 0.005
         while True:
             try:
-                return await claim(lease=self._runtime.lease, interrupt=if_busy == "interrupt")
+                return await claim(
+                    lease=self._runtime.lease, interrupt=if_busy == "interrupt", with_state=_STATE
+                )
             except DraftBusy:
                 if if_busy != "wait" or time.monotonic() > deadline:
                     raise
@@ -349,14 +358,14 @@ class Host:
             await delivery.maintain(scope)
         if patience := getattr(scope.engine.instance, "warm_up", 0):
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._background.finished(scope.key), patience)
+                await asyncio.wait_for(self._scheduler.maintained(scope), patience)
 
     def _use(self) -> None:
         if self._closed:
             raise StoreClosed("The host is closed. Make a new one.")
-        if self._duties is not None and self._serving is None:
+        if self._finds_work and self._serving is None:
             # It leaves alone what has only just come due, which a turn is about to do itself.
-            self._serving = asyncio.create_task(self._duties.serve(1, waited=1))
+            self._serving = asyncio.create_task(self._scheduler.serve(1, waited=1))
 
 
 def _input(message: Any, settings: Settings) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Finding due work and doing it. A worker and a host's background both run this."""
+"""All background work, of a host or a worker: what a turn asks for, and what is found due."""
 
 import asyncio
 import logging
@@ -9,21 +9,25 @@ from dataclasses import replace
 from functools import partial
 
 from engines.errors import EngineError, JobError, UnmetRequirements
-from engines.host import budgets, delivery, subagents
+from engines.host import delivery, pruning_state, subagents
 from engines.host.scope import Runtime, Scope
 from engines.host.settings import Settings
 from engines.plugins.guard import guarded
-from transcript import Lease, Progress, StoreClosed, TranscriptError, Turn
-from transcript.consumers.due import INDEX
+from transcript import INDEX, Lease, Progress, StoreClosed, TranscriptError, Turn
 
 log = logging.getLogger("engines")
 
 Job = Callable[[Turn, Lease], Awaitable[object]]
+Name = tuple[str, str]  # a session key and a consumer
+Work = Callable[[], Awaitable[object]]
 
+_ASKED_AT_ONCE = 16
 _BATCHES = 1  # of one conversation at a time, so that a long backlog holds up no other
 
 
-class Duties:
+class Scheduler:
+    """One run at a time for each name. What is asked for meanwhile merges into one more."""
+
     def __init__(
         self,
         runtime: Runtime,
@@ -41,8 +45,12 @@ class Duties:
         self._jobs, self._prefix, self._concurrency = jobs, prefix, concurrency
         self._round = asyncio.Lock()
         self._wake = asyncio.Event()
-        self._running: dict[tuple[str, str], asyncio.Task[None]] = {}
-        self._outage: Exception | None = None
+        self._running: dict[Name, asyncio.Task[None]] = {}
+        self._found: set[Name] = set()  # those of them that a round started
+        self._asked: dict[Name, Work] = {}
+        self._room = asyncio.Semaphore(_ASKED_AT_ONCE)
+        self._outage: Exception | None = None  # of work that was found, for the next round
+        self._error: Exception | None = None  # of work that was asked for, for `settle`
         self.stopping = False
         self.done = self.failed = 0  # runs of a consumer on a conversation
 
@@ -55,6 +63,24 @@ class Duties:
             names += [engine.maintainer] if engine.in_background else []
         return names
 
+    def request(self, name: Name, work: Work) -> None:
+        self._asked[name] = work
+        if name not in self._running:
+            self._running[name] = asyncio.create_task(self._run(name, None))
+
+    async def maintained(self, scope: Scope) -> None:
+        """Wait for the background maintenance of one conversation, if any runs."""
+        if task := self._running.get((scope.key, scope.engine.maintainer)):
+            await asyncio.wait([task])
+
+    async def settle(self) -> None:
+        """Wait until nothing runs. Raises the first error that requested work let out."""
+        while self._running:
+            await asyncio.wait(self._running.values())
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
     async def drain(self) -> None:
         """Work until nothing is due. What is backing off or held elsewhere is not waited for."""
         while not self.stopping and (await self._start(0) or self._running):
@@ -64,7 +90,7 @@ class Duties:
 
     async def serve(self, poll: float, *, waited: float = 0, listen: bool = False) -> None:
         """Work until stopped, sitting out the store's outages."""
-        backend, pause = self._runtime.store.backend, poll
+        pause = poll
         while not self.stopping:
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause):
@@ -73,7 +99,7 @@ class Duties:
             try:
                 self._raise_outage()
                 if listen:
-                    await backend.listen(self._wake.set)
+                    await self._runtime.store.work.listen(self._wake.set)
                 await self._start(waited)
                 pause = poll
             except StoreClosed:
@@ -85,18 +111,24 @@ class Duties:
     def wake(self) -> None:
         self._wake.set()
 
-    async def stop(self, grace: float) -> None:
-        """Take no more work, and let what runs finish. Cancelled work frees its lease."""
+    async def stop_finding(self) -> None:
         self.stopping = True
         self._wake.set()
+        async with self._round:
+            pass
+
+    async def stop(self, grace: float) -> None:
+        """Take no more work, and give what runs a while. Cancelled work frees its lease."""
         try:
-            async with self._round:
-                if self._running and grace:
-                    await asyncio.wait(self._running.values(), timeout=grace)
+            await self.stop_finding()
+            if self._running and grace:
+                await asyncio.wait(self._running.values(), timeout=grace)
         finally:
-            for task in self._running.values():
+            self._asked.clear()
+            running, self._running = self._running, {}
+            for task in running.values():
                 task.cancel()
-            await asyncio.gather(*self._running.values(), return_exceptions=True)
+            await asyncio.gather(*running.values(), return_exceptions=True)
 
     async def _start(self, waited: float) -> bool:
         """Start what is due, as room comes free. Returns whether there was anything."""
@@ -110,33 +142,42 @@ class Duties:
                 names, prefix=self._prefix or "", among=served, waited=waited
             )
             random.shuffle(due)  # every worker sees the same list
-            work: dict[tuple[str, str], Callable[[], Awaitable[object]]] = {}
+            work: dict[Name, Work] = {}
             if any(name == INDEX for _, name in due):
                 work["", INDEX] = partial(
-                    store.index.share, waited=waited, lease=self._runtime.lease
+                    store.index.claim, waited=waited, lease=self._runtime.lease
                 )
             work |= {each: partial(self._consume, *each) for each in due if each[1] != INDEX}
             await subagents.sweep(self._runtime, blame=False)
             for name in [name for name in work if name not in self._running]:
-                while len(self._running) >= self._concurrency and not self.stopping:
-                    await self._one_ends()
+                while len(self._found) >= self._concurrency and not self.stopping:
+                    self._wake.clear()
+                    await self._wake.wait()
                 if self.stopping or self._outage:
                     break
-                self._running[name] = asyncio.create_task(self._run(name, work[name]))
+                if name not in self._running:
+                    self._found.add(name)
+                    self._running[name] = asyncio.create_task(self._run(name, work[name]))
             return bool(work)
 
-    async def _one_ends(self) -> None:
-        self._wake.clear()
-        await self._wake.wait()
-
-    async def _run(self, name: tuple[str, str], work: Callable[[], Awaitable[object]]) -> None:
+    async def _run(self, name: Name, found: Work | None) -> None:
         try:
-            await work()
-        except Exception as error:
-            self._outage = error
+            if found:
+                try:
+                    await found()
+                except Exception as error:
+                    self._outage = error
+                self._found.discard(name)
+                self._wake.set()
+            while name in self._asked:
+                async with self._room:
+                    try:
+                        await self._asked.pop(name)()
+                    except Exception as error:
+                        log.error("Background work failed with %s", type(error).__name__)
+                        self._error = self._error or error
         finally:
-            del self._running[name]
-            self._wake.set()
+            self._running.pop(name, None)
 
     def _raise_outage(self) -> None:
         error, self._outage = self._outage, None
@@ -179,7 +220,7 @@ class Duties:
     async def _scope(self, key: str) -> Scope:
         """With the budget that the conversation's own host used last, if it has had one."""
         settings = self._settings
-        if budget := await budgets.last(self._runtime.store, key):
+        if budget := await pruning_state.last_budget(self._runtime.store, key):
             settings = replace(settings, token_budget=budget)
         scope = await self._runtime.scope("agent-run", key, settings)
         scope.unattended = True

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,11 +18,9 @@ from engines import contract
 from engines.base import Section, Services, services
 from engines.compaction.compactor import Compaction, Compactor
 from engines.compaction.summarise import Summariser
-from engines.context.items import Items
 from engines.context.prune import Pruning
 from engines.contract import HostedParams, Reason, WireModel
 from engines.errors import EngineError, reason_of
-from engines.host.background import Work
 from engines.host.llm import Models
 from engines.host.settings import Settings
 from engines.plugins.engine import Engine
@@ -39,7 +37,6 @@ from transcript import (
     Store,
     Window,
 )
-from transcript.log.entries import SIZE
 
 log = logging.getLogger("engines")
 
@@ -74,14 +71,13 @@ class Runtime:
 
     store: Store
     slots: Slots
-    items: Items
     summariser: Summariser | None
     compaction: Compaction
     pruning: Pruning
     maintenance_timeout: float
     lease: float
     # Takes background maintenance. A worker leaves it to be found due, like its other work.
-    defer: Callable[[Hashable, Work], object]
+    defer: Callable[[tuple[str, str], Callable[[], Awaitable[object]]], object]
     memos: OrderedDict[str, Memo] = field(default_factory=OrderedDict)
 
     async def scope(self, operation: contract.Operation, key: str, settings: Settings) -> "Scope":
@@ -105,6 +101,9 @@ class Scope:
     deadline: float = math.inf  # for the summariser, within an engine call
     unattended: bool = False  # no reply waits for this, and one conversation must not stop the rest
     memory: Section = lambda *_: None
+    # The log as a step has just found it. It spares the next window its read, unless the engine
+    # runs first, which may change the log.
+    as_of: SessionTarget | None = None
 
     @property
     def store(self) -> Store:
@@ -125,7 +124,6 @@ class Scope:
         runtime, window = self.runtime, self.settings.context_window
         return Compactor(
             self.store,
-            runtime.items,
             runtime.summariser,
             self.compaction,
             window,
@@ -150,19 +148,21 @@ class Scope:
             self.engine, self.reason = await self.runtime.slots.select("agent-run")
 
     async def refresh(self) -> None:
-        self.target = (await self.store.window(self.key, last=0)).target
+        self.target, self.as_of = (await self.store.window(self.key, last=0)).target, None
 
     async def window(self, before_key: str | None = None) -> Window:
         """The live session, or at least as much of it as could ever fit, with no tokens counted."""
         room = max(self.settings.context_window, self.budget)
-        last = max(256, room // 64)
+        last, as_of, self.as_of = max(256, room // 64), self.as_of, None
         while True:
-            window = await self.store.window(self.key, last=last, before_key=before_key)
+            window = await self.store.window(
+                self.key, last=last, before_key=before_key, as_of=as_of
+            )
             # A huge result is capped before it is sent, so it must not pass for a full window.
             if (
                 window.complete
                 or last >= _LONGEST_WINDOW
-                or sum([min(row[SIZE], room // 2, 16_000) for row in window.rows]) >= 8 * room
+                or sum([min(row.size, room // 2, 16_000) for row in window.stored]) >= 8 * room
             ):
                 self.target = window.target
                 return window
@@ -179,7 +179,7 @@ class Scope:
         **fields: Any,
     ) -> Any:
         """Call the engine, and store the changes to its state unless a lease will."""
-        engine, abort = self.engine, asyncio.Event()
+        engine, abort, self.as_of = self.engine, asyncio.Event(), None
         patience = timeout or self.runtime.slots.timeout
         deadline = time.monotonic() + patience * 2 / 3
         scope = replace(self, target=lease.target if lease else self.target, deadline=deadline)
@@ -203,7 +203,7 @@ class Scope:
             return getattr(engine.instance, method)(params)
 
         result = await guarded(engine.id, method, invoke, patience, abort)
-        if lease is None and not self.store.backend.read_only:
+        if lease is None and not self.store.read_only:
             with suppress(Conflict, NotFound):  # what it was derived from has changed or gone
                 await state.save()
         return result

@@ -5,10 +5,8 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, TypedDict, get_args
 
 from engines.contract import CitationsMode
-from transcript import InvalidInput, limits
-from transcript.messages import DIALECTS, Dialect
-from transcript.messages.codec import plain
-from transcript.models import Json
+from transcript import InvalidInput, Json, limits
+from transcript.messages import DIALECTS, Dialect, plain
 from transcript.validation import choice, listed, number
 
 

@@ -1,6 +1,5 @@
 """Spawning and ending subagents, with the engine told of each."""
 
-import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -68,7 +67,7 @@ async def spawn(
         if start is not None:
             await start(subagent)
     except BaseException:
-        await asyncio.shield(store.backend.spawn(undo()))
+        await store.shielded(undo())
         raise
     return subagent
 

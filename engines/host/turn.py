@@ -4,24 +4,39 @@ import asyncio
 import inspect
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import cache
 from typing import Any, Unpack
 
-from engines.context.items import Item
 from engines.context.overflow import Overflow, overflow_of, silent_overflow
+from engines.context.plan import sources_of
 from engines.context.request import Context
 from engines.errors import ContextOverflow, TurnStalled
 from engines.host import compaction, delivery, tools
 from engines.host.assembly import Assembly
 from engines.host.scope import Scope
 from engines.host.settings import Overrides
-from transcript import Attempt, CommitResult, InvalidInput, LeaseLost, Message
-from transcript.calls.records import OpenCall
-from transcript.drafts.attempt import add_with
-from transcript.leases import let_go
-from transcript.messages import Call, Reply, dialect_of, links_of, pair, read_reply, tool_name
-from transcript.messages.codec import decode, plain
+from transcript import (
+    Attempt,
+    CallOutcome,
+    CommitResult,
+    InvalidInput,
+    LeaseLost,
+    Message,
+    TranscriptError,
+)
+from transcript.messages import (
+    CachedMessage,
+    Call,
+    Reply,
+    dialect_of,
+    links_of,
+    pair,
+    plain,
+    read_reply,
+    role_of,
+    tool_name,
+)
 from transcript.messages.parts import Extra
 
 ModelFunction = Callable[[Context], Awaitable[Any]]
@@ -37,11 +52,15 @@ class Turn:
     def __init__(self, scope: Scope, attempt: Attempt) -> None:
         self._scope, self._attempt = scope, attempt
         self._assembly = Assembly(
-            scope, attempt.advancement_key, before_key=attempt.replaces, fence=self._fence
+            scope,
+            attempt.advancement_key,
+            before_key=attempt.replaces,
+            state=attempt.state or {},
+            fence=self._fence,
         )
+        scope.as_of = attempt.target
         self._checked_at: str | None = None
-        self._items: list[Item] = []
-        self._call: asyncio.Task[OpenCall] | None = None
+        self._items: list[CachedMessage] = []
         self._last: Context | None = None
         self._answering = asyncio.Lock()
         self._overflows = self._idle_replies = 0
@@ -101,7 +120,7 @@ class Turn:
                 if (failure := _failure(reply)) and overflow_of(failure):
                     raise failure
             except asyncio.CancelledError as error:
-                await self._end_call(error=error)
+                await self._attempt.end_call(CallOutcome(error=error))
                 raise
             except Exception as error:
                 if await self.recover(error):
@@ -110,7 +129,7 @@ class Turn:
                     raise ContextOverflow(_still_too_large(overflow)) from error
                 raise
             await self._add(reply)
-            await self._end_call(reply)  # if its shape is unfamiliar
+            await self._attempt.end_call(_outcome(reply))  # if its shape is unfamiliar
             called = any(links_of(message).calls for message in reply.messages)
             self._idle_replies = 0 if called or self.done else self._idle_replies + 1
             return reply.messages
@@ -123,22 +142,25 @@ class Turn:
         self._check_open()
         self._scope.settings = self._scope.settings.overridden(overrides)
         await self._answer_engine_calls()
-        await self._end_call()
-        context, sent = await self._assembly.assemble(self._attempt.records, self._draft())
-        start = self._scope.store.calls.start(
-            context.target,
-            sent(),
-            advancement_key=self.advancement_key,
-            engine=context.engine,
-            model=self._scope.settings.model,
-            tokens=context.estimated_tokens,
-            budget=context.token_budget,
-            system_prompt=context.system_prompt,
-            tools=context.tools,
-        )
-        # A cancellation must not leave a record stored that this turn does not know to end.
-        self._call = self._scope.store.backend.spawn(start)
-        await asyncio.shield(self._call)
+        await self._attempt.end_call(CallOutcome())
+        # A window taken on a step's word is checked as the call starts, and read again if need be.
+        for on_trust in (self._scope.as_of is not None, False):
+            context, window, messages, pieces = await self._assembly.assemble(
+                self._attempt.stored, self._draft()
+            )
+            if await self._attempt.start_call(
+                window,
+                [each.body for each in messages],
+                sources_of(messages, pieces),
+                engine=context.engine,
+                model=self._scope.settings.model,
+                tokens=context.estimated_tokens,
+                budget=context.token_budget,
+                system_prompt=context.system_prompt,
+                tools=context.tools,
+                if_current=on_trust,
+            ):
+                break
         self._last = context
         return context
 
@@ -156,11 +178,11 @@ class Turn:
             asked = next(ours, None)
             if asked is None:
                 raise InvalidInput(f"Call {call.id!r} is not pending. Answer each call once.")
-            await self._attempt.add([_answer(asked, call, content, is_error)])
+            await self._step([_answer(asked, call, content, is_error)])
 
     async def recover(self, error: BaseException) -> bool:
         """Record a failed call. True means that it overflowed, and a new assembly may help."""
-        await self._end_call(error=error)
+        await self._attempt.end_call(CallOutcome(error=error))
         overflow, scope = overflow_of(error), self._scope
         if overflow is None or not overflow.recoverable or self._overflows > _ROUNDS:
             return False
@@ -207,59 +229,31 @@ class Turn:
 
         async def end() -> None:
             try:
-                await self._end_call(error=error)
+                await self._attempt.end_call(CallOutcome(error=error))
                 if self.done and not self._discarded:
                     await self._attempt.commit()
             finally:
                 await self._attempt.release()
 
-        backend = self._scope.store.backend
-        if error is None:
-            await asyncio.shield(backend.spawn(end()))
-        else:
-            await let_go(backend, end())
+        with suppress(*() if error is None else (TranscriptError,)):
+            await self._scope.store.shielded(end())
 
     async def _add(self, reply: Reply) -> None:
         self._check_open()
-        if not any(links_of(message).role == "assistant" for message in reply.messages):
-            return await self._attempt.add(reply.messages)
+        if not any(role_of(message) == "assistant" for message in reply.messages):
+            return await self._step(reply.messages)
         self._learn(reply)
-        self._overflows = 0
-        call, self._call = self._call, None
-        started = call and call.done() and not call.cancelled() and not call.exception()
-        ending = self._ending(call.result(), reply) if call and started else None
+        self._overflows, outcome = 0, _outcome(reply)
         try:
-            await add_with(self._attempt, reply.messages, ending)
-            call = None if ending else call
-        finally:  # a call that did not end with its reply ends alone
-            await self._end(call, reply)
+            await self._step(reply.messages, outcome)
+        except BaseException:  # a call that did not end with its reply ends alone
+            await self._attempt.end_call(outcome)
+            raise
         return await self._answer_engine_calls()
 
-    async def _end_call(
-        self, reply: Reply | None = None, error: BaseException | None = None
-    ) -> None:
-        call, self._call = self._call, None
-        await self._end(call, reply, error)
-
-    async def _end(
-        self,
-        call: Awaitable[OpenCall] | None,
-        reply: Reply | None,
-        error: BaseException | None = None,
-    ) -> None:
-        async def end(call: Awaitable[OpenCall]) -> None:
-            await backend.write(self._ending(await call, reply, error))
-
-        backend = self._scope.store.backend
-        if call is not None:  # if the store fails, the record shows no end; the reply matters more
-            await let_go(backend, end(call))
-
-    def _ending(
-        self, call: OpenCall, reply: Reply | None, error: BaseException | None = None
-    ) -> Callable[[Any], None]:
-        model, usage = (reply.model, reply.usage) if reply else (None, None)
-        failure = _failure(reply) if reply else error
-        return self._scope.store.calls.ending(call, model=model, usage=usage, error=failure)
+    async def _step(self, messages: list[Message], ends_call: CallOutcome | None = None) -> None:
+        await self._attempt.add(messages, ends_call=ends_call)
+        self._scope.as_of = self._attempt.target
 
     def _learn(self, reply: Reply) -> None:
         """Let the provider's own count correct the budget of the calls to come."""
@@ -279,17 +273,17 @@ class Turn:
             context_window=max(self._scope.settings.context_window, self._scope.budget),
         )
 
-    def _draft(self) -> list[Item]:
-        new = self._attempt.records[len(self._items) :]
-        self._items += [self._scope.runtime.items.of(decode(record.body)) for record in new]
+    def _draft(self) -> list[CachedMessage]:
+        new = self._attempt.stored[len(self._items) :]
+        self._items += [self._scope.store.cache.of_body(record.body) for record in new]
         return self._items.copy()
 
-    def _unanswered(self) -> list[tuple[Call, Item]]:
+    def _unanswered(self) -> list[tuple[Call, CachedMessage]]:
         """The last reply's open calls, each with its message."""
         calls = cache(_calls)
         return [(calls(item)[position], item) for item, position in self._open_places()]
 
-    def _open_places(self) -> list[tuple[Item, int]]:
+    def _open_places(self) -> list[tuple[CachedMessage, int]]:
         """Where those calls are, told without parsing them. A reply may span several messages."""
         draft = self._draft()
         start = len(draft)
@@ -329,7 +323,7 @@ class Turn:
         If it still holds now, any erasure comes after the target just read, which refuses writes.
         """
         head = self._scope.target.head
-        if head is None or head != self._checked_at:
+        if head is None or head not in (self._checked_at, self._attempt.target.head):
             await self._attempt.check()
             self._checked_at = head
 
@@ -378,6 +372,10 @@ def _asked(model: ModelFunction, context: Context) -> Awaitable[Any]:
     return answer
 
 
+def _outcome(reply: Reply) -> CallOutcome:
+    return CallOutcome(reply.model, reply.usage, _failure(reply))
+
+
 def _failure(reply: Reply) -> Exception | None:
     """Some hosts, such as pi, report a provider's error as a reply."""
     if reply.stop_reason != "error":
@@ -385,14 +383,14 @@ def _failure(reply: Reply) -> Exception | None:
     return RuntimeError(reply.messages[-1].get("errorMessage") or "The reply is an error.")
 
 
-def _answer(asked: Item, call: Call, content: Any, is_error: bool) -> Message:
+def _answer(asked: CachedMessage, call: Call, content: Any, is_error: bool) -> Message:
     if isinstance(content, dict) and call.id in links_of(content).results:
         return content
     text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
     return dialect_of(asked.message()).result_message(call, text, is_error=is_error)
 
 
-def _calls(item: Item) -> list[Call]:
+def _calls(item: CachedMessage) -> list[Call]:
     message = item.message()
     return dialect_of(message).calls(message)
 

@@ -12,8 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from engines.errors import EngineError
-from transcript import Store, TranscriptError
-from transcript.models import Json
+from transcript import Json, Store, TranscriptError
 
 _QUARANTINE_LIFE, _WORKER_LIFE = 60, 30  # seconds
 
@@ -27,7 +26,7 @@ class Quarantines:
         self._renewing: asyncio.Task[None] | None = None
 
     async def add(self, error: EngineError) -> None:
-        if self._store.backend.read_only:
+        if self._store.read_only:
             return
         what = {"engine_id": error.engine_id, "operation": error.operation, "reason": error.reason}
         self._notices[uuid.uuid4().hex] = what | _this_process()

@@ -13,8 +13,7 @@ from engines.plugins.choice import Choice
 from engines.plugins.engine import Engine, faults
 from engines.plugins.guard import guarded
 from engines.plugins.notices import Quarantines
-from transcript import Store, TranscriptError
-from transcript.models import Model
+from transcript import Model, Store, TranscriptError
 
 log = logging.getLogger("engines")
 
@@ -67,7 +66,9 @@ class Slots:
     async def start(self) -> None:
         if self._starting is None:
             self._starting = asyncio.create_task(self._start())
-        await asyncio.shield(self._starting)
+        if not self._starting.done():
+            await asyncio.shield(self._starting)
+        self._starting.result()
 
     async def select(self, operation: Operation) -> tuple[Engine, str | None]:
         """The engine for one operation, and the reason if it is not the selected one."""

@@ -1,5 +1,6 @@
 """A server charges for each round trip, so work on many items makes no query for each."""
 
+from benchmarks.workload import record_call
 from tests.support.stores import fill
 from transcript import Replacement
 from transcript_admin.web.chart import chart
@@ -22,11 +23,10 @@ async def test_many_sessions_are_listed_and_charted_in_a_few_queries(store, answ
     for n in range(30):
         [first, _] = await fill(store, 1, start=n)
         if n == 10:
-            began = await store.reset("chat")
+            await store.reset("chat")
         else:
-            began = await store.create_successor("chat", summary="s", first_kept_entry_id=first.id)
-        about = {"engine": "legacy", "model": None, "system_prompt": None, "tools": []}
-        await store.calls.start(began, [], advancement_key="k", tokens=1, budget=9, **about)
+            await store.create_successor("chat", summary="s", first_kept_entry_id=first.id)
+        await record_call(store, "chat")
     calls = await store.calls.list("chat")
 
     answers.clear()

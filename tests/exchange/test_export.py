@@ -3,12 +3,12 @@ import json
 import pytest
 from sqlalchemy import select
 
+from benchmarks.workload import record_call
 from tests.exchange.files import jsonl, log, run
 from tests.support.messages import exchange, user
 from tests.support.secrets import SECRET, holders
 from tests.support.stores import run_sql
 from transcript import Replacement, Store, StoreError
-from transcript.calls.requests import Sent
 from transcript.db import schema
 from transcript.exchange import dump, export, session_keys
 
@@ -29,17 +29,7 @@ async def fill(store):
     await store.fork("chat", "chat/fork")
     await store.reset("chat/fork")
     await store.subagents.spawn("chat", "chat/agent", mode="isolated", ttl=None)
-    await store.calls.start(
-        (await store.window("chat")).target,
-        [Sent(json.dumps(user("hi"), separators=(",", ":")), None)],
-        advancement_key="t2",
-        engine="e",
-        model="m",
-        tokens=1,
-        budget=2,
-        system_prompt="Be kind.",
-        tools=[],
-    )
+    await record_call(store, "chat", last=1, model="m", system_prompt="Be kind.")
     for key in ("chat", "only a draft"):
         await (await store.drafts.admit(key, [user("more")], advancement_key="t2")).release()
 

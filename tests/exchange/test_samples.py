@@ -6,11 +6,10 @@ from collections import Counter
 
 import pytest
 
-from engines.context.items import Items
 from engines.context.prepare import prepare
 from tests.exchange.files import load, log, run
 from tests.support.providers import faults
-from transcript.messages import DIALECTS, links_of
+from transcript.messages import DIALECTS, MessageCache, links_of
 
 CLAUDE = "claude-code/8463c716-a2ea-4c14-9efa-87158ebd9f20"
 # Messages, calls, results, compactions, retracted messages.
@@ -56,7 +55,7 @@ async def test_a_sample_imports_whole_and_once_and_can_be_continued(store, sampl
     assert {(each.status, each.messages, each.notes, each.problem_count) for each in again} == {
         ("imported", 0, 0, 0)
     }
-    cache = Items(len)
+    cache = MessageCache(len)
     for result in results:
         stored = (await store.window(result.session_key)).messages
         items = [cache.of(message) for message in [*stored, {"role": "user", "content": "Go on."}]]

@@ -6,7 +6,6 @@ import traceback
 from functools import lru_cache
 
 from engines import Host
-from engines.context.items import Items
 from engines.host import scope
 from engines.testing import ScriptedModel
 from tests.faults import script
@@ -14,6 +13,7 @@ from tests.faults.history import record
 from tests.support.messages import tool_turn
 from transcript import Store, TranscriptError
 from transcript.calls import records
+from transcript.messages import MessageCache
 from transcript.search import backlog, ranking, terms
 from transcript.windows import window
 
@@ -23,7 +23,7 @@ _running = set()
 def arrive(location, pause, name):
     """A cluster's `setup`. Caches are made small, so that they are full early in the run."""
     window.CACHE_BYTES = backlog._KEPT_BYTES = 1 << 19
-    Items.__init__.__defaults__ = (1 << 19,)
+    MessageCache.__init__.__defaults__ = (1 << 19,)
     scope._REMEMBERED = records._REMEMBERED = 20
     ranking._REMEMBERED = 500
     terms._analysed = lru_cache(500)(terms._analysed.__wrapped__)

@@ -13,7 +13,6 @@ import pytest
 from tests.support.messages import reply, user
 from tests.support.stores import fill, stored, until
 from transcript import Busy, Replacement, Store, limits
-from transcript.calls.requests import Sent
 from transcript.db.sqlite.write_lock import WriteLock
 
 ROOM, LARGE = 2 * limits.MIB, 250_000
@@ -59,18 +58,29 @@ async def drained(store):
     assert store.backend.writing.bytes == 0
 
 
-OUTLIVING = ["turn", "metadata", "admission", "step"]  # PostgreSQL drops others with their callers
+OUTLIVING = [
+    "turn",
+    "metadata",
+    "admission",
+    "step",
+    "call",
+]  # PostgreSQL drops others with their callers
 
 
-@pytest.mark.parametrize("kind", [*OUTLIVING, "note", "rewrite", "summary", "state", "call"])
+@pytest.mark.parametrize("kind", [*OUTLIVING, "note", "rewrite", "summary", "state"])
 @pytest.mark.slow
 async def test_large_writes_count_for_as_long_as_they_wait(store, location, monkeypatch, kind):
     monkeypatch.setattr(limits, "WAITING_BYTES", ROOM)
     entry = (await fill(store, 1))[1]
-    attempt = await store.drafts.admit("chat", [user("go")], advancement_key="k")
     target = (await store.window("chat")).target
-    chats = [f"chat-{number}" for number in range(100 if kind == "admission" else 0)]
+    chats = [
+        f"chat-{number}" for number in range(100 if kind in ("admission", "step", "call") else 0)
+    ]
     await asyncio.gather(*(fill(store, 1, key=chat) for chat in chats))
+    drafted = chats if kind != "admission" else []
+    attempts = [await store.drafts.admit(c, [user("go")], advancement_key="k") for c in drafted]
+    windows = [await store.window(chat) for chat in drafted]
+    about = {"engine": "e", "model": None, "tokens": 1, "budget": 1}
 
     async def save(text):
         state = store.consumers.state(target, "owner")
@@ -87,23 +97,15 @@ async def test_large_writes_count_for_as_long_as_they_wait(store, location, monk
             "admission": lambda: store.drafts.admit(
                 chats[number], [user(text)], advancement_key=key
             ),
-            "step": lambda: attempt.add([reply(text)]),
+            "step": lambda: attempts[number].add([reply(text)]),
             "note": lambda: store.add_note("chat", {"text": text}),
             "rewrite": lambda: store.rewrite_transcript_entries(
                 "chat", [Replacement(entry.id, reply(text))]
             ),
             "summary": lambda: store.create_successor("chat", summary=text),
             "state": lambda: save(text),
-            "call": lambda: store.calls.start(
-                target,
-                [Sent(json.dumps(user(text)), None)],
-                advancement_key=key,
-                engine="e",
-                model=None,
-                tokens=1,
-                budget=1,
-                system_prompt=None,
-                tools=[],
+            "call": lambda: attempts[number].start_call(
+                windows[number], [json.dumps(user(text))], [None], **about
             ),
         }[kind]()
 

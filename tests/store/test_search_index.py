@@ -93,7 +93,7 @@ async def test_what_was_read_before_an_erasure_is_not_stored_or_served(store):
 
     await store.commit_turn("chat", [user("secret")], advancement_key="1")
     assert await store.search("secret", everywhere=True)
-    starts = await store.backend.read(indexing.standings, ["chat"])
+    starts = await store.backend.read(indexing.positions_of, ["chat"])
     [step] = await store.backend.read(indexing.read, starts)
     indexing.tokenise(step)
 
@@ -150,7 +150,7 @@ async def test_a_check_names_each_kind_of_damage_and_a_rebuild_mends_it(store):
 
 
 async def index_forever(pipe, location):
-    indexing._STEP_ENTRIES = 3
+    indexing._BATCH_ENTRIES = 3
     async with Store.open(location) as store:
         pipe.send("ready")
         while True:

@@ -57,7 +57,7 @@ async def change(rng, stores, step):
 async def test_both_backends_agree_with_reading_everything(
     seed, sqlite_path, postgres_url, monkeypatch
 ):
-    monkeypatch.setattr(indexing, "_STEP_ENTRIES", 5)
+    monkeypatch.setattr(indexing, "_BATCH_ENTRIES", 5)
     rng = random.Random(seed)
     async with Store.open(sqlite_path) as lite, Store.open(postgres_url) as postgres:
         for step in range(80):

@@ -7,9 +7,10 @@ import signal
 from contextlib import asynccontextmanager
 from multiprocessing.connection import wait
 
+import transcript.store
 from tests.support.messages import exchange, reply, tool_turn, user
 from transcript import Store, TranscriptError
-from transcript.log import heads, turns
+from transcript.log import lineage
 from transcript.maintenance import deletion
 
 # Children fork from a server that has done the slow imports, and has opened no store.
@@ -96,14 +97,14 @@ async def commit_until_killed(pipe, location):
 
 async def die_before_the_acknowledgement(_, location):
     async with Store.open(location) as store:
-        turns.receipt = _die
+        transcript.store.receipt = _die
         await store.commit_turn("chat", tool_turn(1), advancement_key="turn-1")
 
 
 async def die_in_mid_compaction(_, location, target, kept):
-    """The compaction entry is inserted, and the head does not name it yet."""
+    """The compaction is written, and not committed."""
     async with Store.open(location) as store:
-        heads.save = _die
+        lineage.describe = _die
         await store.create_successor(target, summary="lost", first_kept_entry_id=kept)
 
 
@@ -135,7 +136,7 @@ async def delete_and_die(pipe, location):
 
         async def once(operation, *arguments):
             outcome = await write(operation, *arguments)
-            return _die() if operation is deletion.purge else outcome
+            return _die() if operation is deletion.purge_some else outcome
 
         store.backend.write = once
         await store.delete("chat")

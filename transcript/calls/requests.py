@@ -1,102 +1,108 @@
-"""The record of each model call: exactly what was sent, in a few hundred bytes.
+"""Exactly what a model call sent, in a few hundred bytes.
 
 A request is stored as JSON that names its parts:
 
 - `base` and `shared`: it begins with that many messages of that earlier call;
 - `parts`: runs of messages, `from` one position `to` another, either in the log at one
   `revision` or in a `turn` that was then a draft, each `without` some top-level fields;
-- a part with `text`, `system_prompt` and `tools`: the digest of JSON that is stored once.
+- a part with `text`, `system_prompt` and `tools`: the digest of JSON that is stored once;
+- a text's `fills`: its long strings that a stored message holds, such as a translated image. Each
+  is the string's place among the text's, the part that holds it, and its place there.
 """
 
 from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from msgspec import Struct
-from sqlalchemy import (
-    Connection,
-    bindparam,
-    case,
-    func,
-    insert,
-    literal_column,
-    select,
-    text,
-    update,
-)
+from sqlalchemy import Connection, bindparam, select, text, update
 
 from transcript.db import schema
-from transcript.db.query import Query, Row
-from transcript.errors import NotFound
-from transcript.ids import now
-from transcript.log import entries, heads, turns
+from transcript.db.query import Query
+from transcript.log import entries, turns
 from transcript.log.heads import Head
 from transcript.messages.codec import decode, encode
-from transcript.messages.eraser import MARKER
-from transcript.models import Json, Message, ModelCall, ModelRequest, SessionTarget, to_datetime
+from transcript.models import Json, Message, StoredEntry, StoredMessage
+
+_LONG = 1_000  # characters of a string that is worth a reference
+_BASE64 = ";base64,"
+
+Stored = StoredEntry | StoredMessage
 
 
-class Source(Struct, frozen=True, gc=False):
-    """A stored message: at a `seq` and a revision or, with no revision, at a draft's position."""
-
-    position: int
-    revision: int | None
+class Text(NamedTuple):
+    digest: str
     body: str
 
 
-class Sent(Struct, frozen=True, gc=False):
-    """Every call makes one for each message, and a struct costs a fraction of a named tuple."""
-
-    body: str
-    source: Source | None
+Described = tuple[str, list[Text]]  # a request, and the texts that it names
 
 
-class Start(NamedTuple):
-    read: SessionTarget
-    nonce: int
-    advancement_key: str
-    engine: str
-    model: str | None
-    tokens: int
-    budget: int
-    system_prompt: str | None  # like `tools`, the JSON of an object that holds it as "value"
-    tools: str | None
-    messages: Sequence[Sent]
+class Sent(NamedTuple):
+    """A request. Each of its `sources` is an index into the window and then the draft, or None."""
 
+    messages: Sequence[str]
+    sources: Sequence[int | None]
+    window: Sequence[StoredEntry]
+    draft: Sequence[StoredMessage]
+    key: str
+    settings: dict[str, Text]  # the system prompt and the tools, by name
 
-class Base(NamedTuple):
-    number: int
-    nonce: int
-    shared: int
+    def describe(self, base: int | None = None, shared: int = 0) -> Described:
+        texts = dict[str, str]()
+        request: Json = {} if base is None else {"base": base, "shared": shared}
+        request |= {name: each.digest for name, each in self.settings.items()}
+        parts = request["parts"] = list[Json]()
+        for body, source in zip(self.messages[shared:], self.sources[shared:], strict=True):
+            part, last = self._part(body, source, texts), parts[-1] if parts else {}
+            follows = "text" not in part and last.get("to") == part["from"] - 1
+            if follows and last | {"from": part["from"], "to": part["to"]} == part:
+                last["to"] += 1
+            else:
+                parts.append(part)
+        return encode(request)[0], [*map(Text._make, texts.items())]
 
+    def _part(self, body: str, source: int | None, texts: dict[str, str]) -> Json:
+        part, original = ({}, "") if source is None else self._at(source)
+        if body == original:
+            return part
+        sent, stored = decode(body), decode(original or "{}")
+        if original and encode({name: stored[name] for name in stored if name in sent})[0] == body:
+            return part | {"without": [name for name in stored if name not in sent]}
+        if len(body) > _LONG and (fills := self._emptied(sent, source)):
+            part["fills"], body = fills, encode(sent)[0]
+        return part | {"text": _keep(texts, body)}
 
-class End(NamedTuple):
-    model: str | None
-    input_tokens: int | None
-    output_tokens: int | None
-    cache_read_tokens: int | None
-    cache_write_tokens: int | None
-    error: str | None
+    def _at(self, source: int) -> tuple[Json, str]:
+        if (position := source - len(self.window)) >= 0:
+            return {"turn": self.key, "from": position, "to": position}, self.draft[position].body
+        row = self.window[source]
+        return {"revision": row.revision, "from": row.seq, "to": row.seq}, row.body
+
+    def _emptied(self, sent: Message, source: int | None) -> list[Any]:
+        """Take out the long strings that are stored already. Returns the fills."""
+        fills, count = [], len(self.window) + len(self.draft)
+        for place, (holder, name) in enumerate(_strings(sent)):
+            prefix, content = _split(holder[name])
+            if len(content) < _LONG:
+                continue
+            # Media may come from any message, as where several are joined into the first.
+            reach = count if " " not in content else int(source is not None)
+            for index in range(source or 0, (source or 0) + reach):
+                part, body = self._at(index % count)
+                if index != source and (len(body) < len(content) or content[-64:] not in body):
+                    continue
+                contents = [_split(there[at])[1] for there, at in _strings(decode(body))]
+                if content in contents:
+                    fills.append([place, part, contents.index(content)])
+                    holder[name] = prefix
+                    break
+        return fills
 
 
 _c, _t = schema.calls.c, schema.texts.c
-_ours = _c.conversation_id == bindparam("conversation")
-_one = _ours & (_c.number == bindparam("call"))
-_DESCRIBED = _c[tuple(ModelCall.__dataclass_fields__)]
-_LAST = Query(
-    select(_c.number, _c.nonce).where(_ours).order_by(_c.number.desc()).limit(literal_column("1"))
-)
-_NONCE = Query(select(_c.nonce).where(_one))
-_REQUEST = Query(select(_c.request).where(_one))
-_INSERT = Query(insert(schema.calls))
-_END = Query(
-    update(schema.calls)
-    .values({name: bindparam(name) for name in ("ended_at", *End._fields[:-1])})
-    .values(error=case((_c.nonce > 0, bindparam("failure")), else_=bindparam("withheld")))
-    .where(
-        _c.conversation_id == heads.ID_OF_KEY.scalar_subquery(),
-        _c.number == bindparam("call"),
-        func.abs(_c.nonce) == bindparam("same"),
+_REQUEST = Query(
+    select(_c.request).where(
+        _c.conversation_id == bindparam("conversation"), _c.number == bindparam("call")
     )
 )
 _KEEP_TEXT = Query(
@@ -112,55 +118,10 @@ _TEXT = Query(
 )
 
 
-def start(connection: Connection, call: Start, base: Base | None) -> tuple[int, bool]:
-    """Returns the call's number, and whether it could build on `base`."""
-    head = heads.lock(connection, call.read.session_key, call.read.session_id)
-    if call.read.head is not None and call.read.head != head.target.head:
-        heads.check_read(connection, head, call.read)
-        heads.check_not_erased(connection, head, call.read)
-    last = found = _LAST.first(connection, conversation=head.id)
-    if base and last and last[0] != base.number:  # another process has called since
-        found = _NONCE.first(connection, conversation=head.id, call=base.number)
-    request: Json = {}
-    if base and found and found[-1] == base.nonce:
-        request = {"base": base.number, "shared": base.shared}
-    texts: dict[str, str] = {}
-    for name, body in (("system_prompt", call.system_prompt), ("tools", call.tools)):
-        if body is not None:
-            request[name] = _keep(texts, body)
-    request["parts"] = _parts(
-        call.messages[request.get("shared", 0) :], call.advancement_key, texts
-    )
-    _store_texts(connection, head, texts)
-    number: int = last[0] + 1 if last else 1
-    session_id = call.read.session_id or head.session_id
-    known = (head.id, number, call.nonce, call.advancement_key, session_id, call.engine)
-    counted = (call.tokens, call.budget, now(), None, call.model, None, None, None, None, None)
-    _INSERT.many(connection, [(*known, *counted, encode(request)[0])])
-    return number, "base" in request
-
-
-def end(connection: Connection, session_key: str, number: int, nonce: int, how: End) -> None:
-    """An erasure negates the nonce of a call under way, whose error might quote what it sent."""
-    errors = {"failure": how.error, "withheld": how.error and MARKER}
-    which = {"key": session_key, "call": number, "same": nonce}
-    _END.run(connection, ended_at=now(), **which, **errors, **how._asdict())
-
-
-def listing(connection: Connection, session_key: str, before: int, limit: int) -> list[ModelCall]:
-    head = heads.find(connection, session_key)
-    if head is None:
-        return []
-    query = select(*_DESCRIBED).where(_c.conversation_id == head.id, _c.number < before)
-    rows = connection.execute(query.order_by(_c.number.desc()).limit(limit))
-    return [_describe(row) for row in rows]
-
-
-def request(connection: Connection, session_key: str, number: int) -> ModelRequest:
-    head = heads.get(connection, session_key)
-    found = listing(connection, session_key, number + 1, 1)
-    if not found or found[0].number != number:
-        raise NotFound(f"{session_key!r} has no model call {number}. List its calls for a number.")
+def read(
+    connection: Connection, head: Head, number: int
+) -> tuple[str | None, list[Json], list[Message], list[int | None]]:
+    """A call's system prompt, tools and messages, and each message's `seq`, if it has one."""
     chain = [_request(connection, head, number)]
     while "base" in chain[-1]:
         chain.append(_request(connection, head, chain[-1]["base"]))
@@ -174,59 +135,44 @@ def request(connection: Connection, session_key: str, number: int) -> ModelReque
         return _text(connection, head, chain[0][name])["value"] if name in chain[0] else None
 
     messages, sources = [message for _, message in seen], [seq for seq, _ in seen]
-    return ModelRequest(found[0], value("system_prompt"), value("tools") or [], messages, sources)
+    return value("system_prompt"), value("tools") or [], messages, sources
+
+
+def with_fills(part: Json) -> list[Json]:
+    """A part, and those that it draws on."""
+    return [part, *(holder for _, holder, _ in part.get("fills", ()))]
 
 
 def detach(connection: Connection, head: Head, key: str) -> None:
     """Copy what calls saw of a draft that is about to be discarded."""
-    recent = select(*_c["number", "request"]).where(
-        _c.conversation_id == head.id, _c.advancement_key == key
-    )
-    texts: dict[str, str] = {}
+    ours = _c.conversation_id == head.id
+    recent = select(*_c["number", "request"]).where(ours, _c.advancement_key == key)
     for number, body in connection.execute(recent).all():
         stored, parts = decode(body), []
         for part in stored["parts"]:
-            if "turn" not in part:
+            if not any("turn" in each for each in with_fills(part)):
                 parts.append(part)
                 continue
             for _, message in _messages(connection, head, part):
-                parts.append({"text": _keep(texts, encode(message)[0])})
+                parts.append({"text": keep_text(connection, head, encode(message)[0])})
         changed = update(schema.calls).values(request=encode(stored | {"parts": parts})[0])
-        connection.execute(changed.where(_c.conversation_id == head.id, _c.number == number))
-    _store_texts(connection, head, texts)
+        connection.execute(changed.where(ours, _c.number == number))
+
+
+def text_of(body: str) -> Text:
+    return Text(blake2b(body.encode(), digest_size=12).hexdigest(), body)
 
 
 def keep_text(connection: Connection, head: Head, body: str) -> str:
     """Store a text for requests to name. Returns its digest."""
-    texts: dict[str, str] = {}
-    digest = _keep(texts, body)
-    _store_texts(connection, head, texts)
+    kept = text_of(body)
+    _KEEP_TEXT.many(connection, [(head.id, *kept)])
+    return kept.digest
+
+
+def _keep(texts: dict[str, str], body: str) -> str:
+    texts[digest := text_of(body).digest] = body
     return digest
-
-
-def _parts(messages: Sequence[Sent], key: str, texts: dict[str, str]) -> list[Json]:
-    parts: list[Json] = []
-    for message in messages:
-        body, source = message.body, message.source
-        if source is None:
-            parts.append({"text": _keep(texts, body)})
-            continue
-        part: Json = {"turn": key} if source.revision is None else {"revision": source.revision}
-        if body != source.body:
-            stored, sent = decode(source.body), decode(body)
-            if encode({name: stored[name] for name in stored if name in sent})[0] == body:
-                part["without"] = [name for name in stored if name not in sent]
-            else:
-                part["text"] = _keep(texts, body)
-        last = parts[-1] if parts else {}
-        if "text" not in part and last == part | {
-            "from": last.get("from"),
-            "to": source.position - 1,
-        }:
-            last["to"] = source.position
-        else:
-            parts.append(part | {"from": source.position, "to": source.position})
-    return parts
 
 
 def _messages(
@@ -238,11 +184,11 @@ def _messages(
     elif "turn" in part:
         first = last = None
     if "text" in part:
-        yield first, _text(connection, head, part["text"])
+        yield first, _filled(connection, head, part)
         return
     if first is None or last is None:
-        steps = turns.DRAFT_RECORDS.rows(connection, conversation=head.id)
-        bodies = [row[-1] for row in steps[part["from"] : part["to"] + 1]]
+        steps = turns.draft_records(connection, head)[part["from"] : part["to"] + 1]
+        bodies = [step.body for step in steps]
     else:
         bodies = entries.bodies(connection, head.id, first, last, part.get("revision", 1))
     without = part.get("without", ())
@@ -251,27 +197,34 @@ def _messages(
         yield None if first is None else first + offset, message
 
 
+def _filled(connection: Connection, head: Head, part: Json) -> Message:
+    message = _text(connection, head, part["text"])
+    gaps = [*_strings(message)] if "fills" in part else []
+    for place, source, place_there in part.get("fills", ()):
+        [(_, original)] = _messages(connection, head, source)
+        (holder, name), (there, at) = gaps[place], [*_strings(original)][place_there]
+        holder[name] += _split(there[at])[1]
+    return message
+
+
+def _strings(value: Any) -> Iterator[tuple[Any, Any]]:
+    """Where each string stands, in order. An erasure changes strings, and never their places."""
+    for name, member in value.items() if type(value) is dict else enumerate(value):
+        if type(member) is str:
+            yield value, name
+        elif type(member) in (dict, list):
+            yield from _strings(member)
+
+
+def _split(string: str) -> tuple[str, str]:
+    """The header of a data URL, if it is one, and the content."""
+    at = string.find(_BASE64, 0, 200) if string.startswith("data:") else -1
+    return ("", string) if at < 0 else (string[: at + len(_BASE64)], string[at + len(_BASE64) :])
+
+
 def _request(connection: Connection, head: Head, number: int) -> Json:
     return decode(_REQUEST.rows(connection, conversation=head.id, call=number)[0][0])
 
 
-def _keep(texts: dict[str, str], body: str) -> str:
-    digest = blake2b(body.encode(), digest_size=12).hexdigest()
-    texts[digest] = body
-    return digest
-
-
-def _store_texts(connection: Connection, head: Head, texts: dict[str, str]) -> None:
-    if texts:
-        _KEEP_TEXT.many(connection, [(head.id, *each) for each in texts.items()])
-
-
 def _text(connection: Connection, head: Head, digest: str) -> Json:
     return decode(_TEXT.rows(connection, conversation=head.id, digest=digest)[0][0])
-
-
-def _describe(row: Row) -> ModelCall:
-    values = dict(zip(ModelCall.__dataclass_fields__, row, strict=True))
-    for name in ("started_at", "ended_at"):
-        values[name] = values[name] and to_datetime(values[name])
-    return ModelCall(**values)

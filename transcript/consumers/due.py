@@ -5,7 +5,7 @@ due each of its consumers that trails the head. So a consumer with work to do, u
 always has either a flagged conversation or a `due_at`.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from sqlalchemy import (
     ColumnElement,
@@ -183,6 +183,13 @@ class Work:
             else [*map(validation.session_key, validation.listed(among, "among"))]
         )
         return await read(due, names, prefix, limit, micros, keys)
+
+    async def listen(self, wake: Callable[[], object]) -> None:
+        """Have `wake` called soon after any process commits, where the database can tell.
+
+        It is only a hint. Calling this again renews a subscription that was lost.
+        """
+        await self._backend.listen(wake)
 
     async def list(self, *, prefix: str = "", limit: int = 1000) -> list[Consumer]:
         """The consumers that are failing or parked, then those that are running or due."""

@@ -4,6 +4,7 @@ A holder's output and its new position are one transaction that checks its token
 of each turn lands once, however holders die or freeze.
 """
 
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -12,18 +13,21 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     bindparam,
+    case,
     false,
     func,
+    literal,
+    null,
     select,
-    text,
     update,
 )
 
 from transcript import limits
 from transcript.consumers import state
-from transcript.db.expressions import Now, is_ahead, is_past, under
-from transcript.db.query import Query
+from transcript.db.expressions import Now, Upsert, is_ahead, is_past, under
+from transcript.db.query import Query, Row
 from transcript.db.schema import IS_FAILING, consumers, conversations
+from transcript.db.steps import Conditions, Effect, Insert, Step, Update, Values, lookup
 from transcript.errors import LeaseLost, StaleTarget
 from transcript.log import entries, heads, rewrites, turns
 from transcript.log.entries import KEY, KIND, RETRACTED, SEQ
@@ -60,6 +64,25 @@ class Batch(NamedTuple):
     turns: list[Turn]
 
 
+class Claiming(NamedTuple):
+    session_key: str
+    name: str
+    token: int
+    lease: int
+    eager: bool  # it does not wait out a backoff
+    with_turns: bool
+
+
+class Finishing(NamedTuple):
+    session_key: str
+    name: str
+    token: int
+    lease: int
+    done: Batch
+    changes: state.Changes
+    own: int  # entries that the run appended itself
+
+
 class _Row(NamedTuple):
     position: int = 0
     reached: int = 0
@@ -73,24 +96,33 @@ class _Row(NamedTuple):
 
 _c = consumers.c
 WAITING = func.coalesce(is_ahead(_c.due_at, _c.duration), false())
-_COLUMNS = (
-    *_c[_Row._fields[:-2]],
-    is_ahead(_c.lease_until, _c.duration),
-    WAITING,
-)
+RUNNING = is_ahead(_c.lease_until, _c.duration)
+_COLUMNS = (*_c[_Row._fields[:-2]], RUNNING, WAITING)
 _ours = (_c.conversation_id == bindparam("conversation")) & (_c.name == bindparam("consumer"))
-_lease = bindparam("lease", type_=BigInteger)
-_until = Now() + _lease
 _GET = Query(select(*_COLUMNS).where(_ours))
 # Subscribing and forgetting add and remove these rows without their conversations' locks.
 _LOCK = Query(select(*_COLUMNS).where(_ours).with_for_update())
-_CREATE = Query(
-    text(
-        "INSERT INTO transcript_consumers (conversation_id, name, position, reached, token,"
-        " lease_until, failures, parked) VALUES (:conversation, :consumer, 0, 0, 0, 0, 0, false)"
-        " ON CONFLICT DO NOTHING"
-    )
-)
+_FRESH = {"position": 0, "reached": 0, "failures": 0, "parked": False}
+
+
+def _leased(token: Any, lease: Any) -> dict[str, Any]:
+    """While held it falls due when its lease ends, so that a worker finds it if the holder dies."""
+    return {
+        "token": token,
+        "lease_until": Now() + lease,
+        "due_at": Now() + lease,
+        "duration": lease,
+    }
+
+
+def _freed(due_in: Any) -> dict[str, Any]:
+    """Due in so many microseconds or, for NULL, never."""
+    return {
+        "token": 0,
+        "lease_until": 0,
+        "due_at": Now() + due_in,
+        "duration": func.coalesce(due_in, 0),
+    }
 
 
 def _setting(*names: str, **values: Any) -> Query:
@@ -98,12 +130,111 @@ def _setting(*names: str, **values: Any) -> Query:
     return Query(update(consumers).values(given | values).where(_ours))
 
 
-# While held it falls due when its lease ends, so that a worker finds it if the holder dies.
-_HOLD = _setting("token", lease_until=_until, due_at=_until, duration=_lease)
+_lease = bindparam("lease", type_=BigInteger)
+_HOLD = _setting(**_leased(bindparam("holder"), _lease))
+_FREE = _setting(**_freed(_lease))
+_new = {"conversation_id": bindparam("conversation"), "name": bindparam("consumer"), **_FRESH}
+_CREATE = Query(Upsert(consumers).values(**_new, token=0, lease_until=0))
 _MOVE = _setting("position", "reached", failures=0, error=None)
-_FREE = _setting(token=0, lease_until=0, due_at=None, duration=0)
-_FREE_UNTIL = _setting(token=0, lease_until=0, due_at=_until, duration=_lease)
 _FAIL = _setting("failures", "parked", "error")
+
+
+def _key(head: Any, asked: Any) -> Values:
+    return {"conversation_id": head.id, "name": asked.name}
+
+
+class Claim(Step[Claiming, tuple[Consumer, Batch | None]]):
+    """Take the lease if work is due and nobody has it."""
+
+    request = Claiming
+
+    def is_usual(self, request: Claiming) -> bool:
+        return not request.with_turns
+
+    def guard(self, head: Any, asked: Any) -> Conditions:
+        unavailable = _c.parked | (_c.failures > 0) | RUNNING | (_c.position >= head.head_seq)
+        return [head.head_seq > 0, lookup(_c.token, _key(head, asked), unavailable).is_(None)]
+
+    def reads(self, head: Any, asked: Any) -> Values:
+        key = _key(head, asked)
+        return {name: func.coalesce(lookup(_c[name], key), 0) for name in ("position", "reached")}
+
+    def effects(self, head: Any, asked: Any, item: Any) -> Sequence[Effect]:
+        leased = _leased(asked.token, asked.lease)
+        return [Insert(consumers, {**_key(head, asked), **_FRESH, **leased}, on_conflict=[*leased])]
+
+    def missed(self, connection: Connection, request: Claiming) -> tuple[Consumer, Batch | None]:
+        hold = Hold(*request[:4])
+        head = heads.find(connection, hold.session_key, locked=True)
+        if head is None:
+            return Consumer(hold.session_key, hold.name, 0, 0), None
+        if (row := _get(connection, head, hold.name)) is None:
+            row = _Row()
+            _CREATE.run(connection, conversation=head.id, consumer=hold.name)
+        before = _describe(head.session_key, hold.name, head.head_seq, row)
+        if before.running or before.parked or (before.backing_off and not request.eager):
+            return before, None
+        if not before.lag:
+            _free(connection, head, hold, None)
+            return before, None
+        _renew(connection, head, hold)
+        return before, _batch(connection, head, row, request.with_turns)
+
+    def outcome(self, request: Claiming, found: Row) -> tuple[Consumer, Batch | None]:
+        _, head_seq, *_, position, reached = found
+        batch = Batch(heads.target_of(request.session_key, found), position, head_seq, reached, [])
+        return Consumer(request.session_key, request.name, position, head_seq), batch
+
+
+class Renew(Step[Hold, None]):
+    request, together = Hold, 1000
+
+    def guard(self, head: Any, asked: Any) -> Conditions:
+        return [lookup(_c.token, _key(head, asked)) == asked.token]
+
+    def effects(self, head: Any, asked: Any, item: Any) -> Sequence[Effect]:
+        return [Update(consumers, _key(head, asked), _leased(asked.token, asked.lease))]
+
+    def missed(self, connection: Connection, request: Hold) -> None:
+        _renew(connection, _held(connection, request)[0], request)
+
+
+class Release(Renew):
+    tidies = True
+
+    def effects(self, head: Any, asked: Any, item: Any) -> Sequence[Effect]:
+        return [Update(consumers, _key(head, asked), _freed(literal(0)))]
+
+    def missed(self, connection: Connection, request: Hold) -> None:
+        heads.under_lock(connection, self, request)
+
+
+class Finish(Step[Finishing, None]):
+    """End a whole run. If only its own entries came since, they do not make it due again."""
+
+    request = Finishing
+
+    def is_usual(self, request: Finishing) -> bool:
+        return not request.changes and not request.own
+
+    def guard(self, head: Any, asked: Any) -> Conditions:
+        position = lookup(_c.position, _key(head, asked), _c.token == asked.token)
+        return [position == asked.done.position]
+
+    def effects(self, head: Any, asked: Any, item: Any) -> Sequence[Effect]:
+        through = asked.done.through
+        moved = {"position": through, "reached": through, "failures": 0, "error": null()}
+        freed = _freed(case((through < head.head_seq, 0)))
+        return [Update(consumers, _key(head, asked), moved | freed)]
+
+    def missed(self, connection: Connection, request: Finishing) -> None:
+        hold, (done, changes, own) = Hold(*request[:4]), request[4:]
+        if own and _held(connection, hold)[0].head_seq == done.through + own:
+            done = done._replace(through=done.through + own)
+        advance(connection, hold, done, changes, False)
+
+
+CLAIM, RENEW, RELEASE, FINISH = Claim(), Renew(), Release(), Finish()
 
 
 def is_due(waited: int = 0) -> ColumnElement[bool]:
@@ -116,31 +247,6 @@ def status(connection: Connection, session_key: str, name: str) -> Consumer:
     return _describe(session_key, name, head.head_seq if head else 0, row or _Row())
 
 
-def claim(
-    connection: Connection, hold: Hold, eager: bool, with_turns: bool
-) -> tuple[Consumer, Batch | None]:
-    """Take the lease if work is due and nobody has it. `eager` does not wait out a backoff."""
-    head = heads.find(connection, hold.session_key, locked=True)
-    if head is None:
-        return Consumer(hold.session_key, hold.name, 0, 0), None
-    row = _get(connection, head, hold.name)
-    if row is None:
-        row = _Row()
-        _CREATE.run(connection, conversation=head.id, consumer=hold.name)
-    before = _describe(head.session_key, hold.name, head.head_seq, row)
-    if before.running or before.parked or (before.backing_off and not eager):
-        return before, None
-    if not before.lag:
-        _FREE.run(connection, conversation=head.id, consumer=hold.name)
-        return before, None
-    _renew(connection, head, hold)
-    return before, _batch(connection, head, row, with_turns)
-
-
-def renew(connection: Connection, hold: Hold) -> None:
-    _renew(connection, _held(connection, hold)[0], hold)
-
-
 def advance(
     connection: Connection, hold: Hold, done: Batch, changes: state.Changes, go_on: bool
 ) -> Batch | None:
@@ -151,15 +257,6 @@ def advance(
         return _batch(connection, head, row, with_turns=True)
     _free(connection, head, hold, 0 if row.position < head.head_seq else None)
     return None
-
-
-def finish(
-    connection: Connection, hold: Hold, done: Batch, changes: state.Changes, own: int
-) -> None:
-    """End a whole run. If only its `own` entries came since, they do not make it due again."""
-    if own and _held(connection, hold)[0].head_seq == done.through + own:
-        done = done._replace(through=done.through + own)
-    advance(connection, hold, done, changes, False)
 
 
 def fail(
@@ -175,13 +272,6 @@ def fail(
     _FAIL.run(connection, failures=failures, parked=parked, error=error, **ours)
     _free(connection, head, hold, None if parked else BACKOFF * 4 ** (failures - 1))
     return status(connection, hold.session_key, hold.name)
-
-
-def release(connection: Connection, hold: Hold) -> None:
-    head = heads.find(connection, hold.session_key, locked=True)
-    row = _get(connection, head, hold.name) if head else None
-    if head and row and row.token == hold.token:
-        _free(connection, head, hold, 0)
 
 
 def save(connection: Connection, hold: Hold, read: SessionTarget, changes: state.Changes) -> None:
@@ -201,7 +291,7 @@ def retry(connection: Connection, session_key: str, name: str) -> bool:
     if row is None or not row.failures or row.running:
         return False
     _FAIL.run(connection, conversation=head.id, consumer=name, failures=0, parked=False, error=None)
-    _FREE_UNTIL.run(connection, conversation=head.id, consumer=name, lease=0)
+    _FREE.run(connection, conversation=head.id, consumer=name, lease=0)
     return True
 
 
@@ -248,13 +338,12 @@ def _held(connection: Connection, hold: Hold) -> tuple[Head, _Row]:
 
 def _renew(connection: Connection, head: Head, hold: Hold) -> None:
     _HOLD.run(
-        connection, conversation=head.id, consumer=hold.name, token=hold.token, lease=hold.lease
+        connection, conversation=head.id, consumer=hold.name, holder=hold.token, lease=hold.lease
     )
 
 
 def _free(connection: Connection, head: Head, hold: Hold, due_in: int | None) -> None:
-    query = _FREE if due_in is None else _FREE_UNTIL
-    query.run(connection, conversation=head.id, consumer=hold.name, lease=due_in)
+    _FREE.run(connection, conversation=head.id, consumer=hold.name, lease=due_in)
 
 
 def _move(

@@ -1,15 +1,16 @@
 """Catching a consumer up: the one path for engines, maintenance and users' jobs."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING
 
 from transcript import leases, telemetry, validation
 from transcript.consumers import positions, state
 from transcript.consumers.positions import Batch, Hold
 from transcript.consumers.state import Changes, State
-from transcript.errors import LeaseLost, StaleTarget
+from transcript.errors import LeaseLost, StaleTarget, TranscriptError
 from transcript.ids import new_nonce
 from transcript.log import rewrites
 from transcript.models import Consumer, Replacement, RewriteResult, SessionTarget, Turn
@@ -65,7 +66,7 @@ class Consumers:
 
     def __init__(self, store: "Store") -> None:
         self._store, self._backend = store, store.backend
-        self._leases = leases.Leases(store.backend)
+        self._renewals = leases.Renewals(store.backend, positions.RENEW)
 
     async def catch_up(
         self,
@@ -127,9 +128,8 @@ class Consumers:
                 await self._fail(hold, progress, batch._replace(through=0), {}, error)
                 return
             changes = work.state.changes
-            await self._backend.write(
-                positions.finish, hold, batch, changes, work.rewrites, size=_size(changes)
-            )
+            finishing = positions.Finishing(*hold, batch, changes, work.rewrites)
+            await self._backend.step(positions.FINISH, finishing, _size(changes))
 
         return await self._hold(conversation, name, once, lease, eager, with_turns=False)
 
@@ -169,17 +169,19 @@ class Consumers:
     ) -> Progress:
         key, name = validation.session_key(conversation), validation.consumer(name)
         hold = Hold(key, name, new_nonce(), validation.micros(lease, "lease"))
-        write = self._backend.write
-        claim = partial(write, positions.claim, hold, eager, with_turns)
-        release = partial(write, positions.release, hold)
-        consumer, batch = await self._leases.take((key, name), claim, release)
+        try:
+            claiming = positions.Claiming(*hold, bool(eager), with_turns)
+            consumer, batch = await self._backend.step(positions.CLAIM, claiming)
+        except asyncio.CancelledError:  # or a retry would be turned away by its own lease
+            self._backend.step_unawaited(positions.RELEASE, hold)
+            raise
         progress = Progress(consumer, ran=batch is not None)
         telemetry.lag(name, consumer.lag)
         if batch is None:
             return progress
         try:
             with (
-                leases.renewing(partial(write, positions.renew, hold), lease),
+                self._renewals.renewing(hold),
                 telemetry.span("consume", key) as about,
             ):
                 about.update(consumer=name, lag=consumer.lag)
@@ -192,7 +194,8 @@ class Consumers:
                     await self._fail(hold, progress, batch._replace(through=0), {}, error)
                 about["outcome"] = "failed" if progress.error else "done"
         except BaseException as error:
-            await self._leases.give_back((key, name), release)
+            with suppress(TranscriptError):  # then it runs out
+                await self._backend.step(positions.RELEASE, hold)
             if isinstance(error, StaleTarget):  # a rewrite overtook it, and nothing landed
                 return await self._hold(
                     key, name, work, lease, eager, with_turns=with_turns, again=True

@@ -1,25 +1,24 @@
 """What consumers derive. A value that names its source lasts only while that source stands."""
 
-from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, bindparam, delete, insert, select, update
+from sqlalchemy import Connection, bindparam, insert, select
 
 from transcript import validation
 from transcript.db.backend import Backend
 from transcript.db.expressions import under
-from transcript.db.query import Query, Row
-from transcript.db.schema import consumers, state
+from transcript.db.query import Query
+from transcript.db.schema import state
 from transcript.errors import InvalidInput, StaleTarget
 from transcript.ids import seq_of
-from transcript.log import entries, events, heads
+from transcript.log import entries, events, heads, sources
 from transcript.log.entries import KIND
 from transcript.log.heads import Head
 from transcript.messages.codec import decode, plain
 from transcript.messages.quoting import brief
-from transcript.models import Derived, Json, SessionTarget
+from transcript.models import Derived, SessionTarget
 
 
 class Value(NamedTuple):
@@ -36,25 +35,7 @@ _values = select(_s.name, *_s[Value._fields]).where(
     _s.owner == bindparam("owner"),
 )
 _GET = Query(_values.where(_s.name == bindparam("name")))
-_ours = _s.conversation_id == bindparam("conversation")
-_DELETE = Query(
-    delete(state).where(_ours, _s.owner == bindparam("owner"), _s.name == bindparam("name"))
-)
 _INSERT = Query(insert(state))
-_REACHING = Query(
-    select(*_s["owner", "name", "from_seq", "through_seq", "replay"]).where(
-        _ours, _s.through_seq >= bindparam("start")
-    )
-)
-_REWIND = Query(
-    update(consumers)
-    .values(position=bindparam("back"))
-    .where(
-        consumers.c.conversation_id == bindparam("conversation"),
-        consumers.c.name == bindparam("owner"),
-        consumers.c.position > bindparam("back"),
-    )
-)
 
 
 def get(connection: Connection, session_key: str, owner: str, name: str) -> Value | None:
@@ -89,7 +70,7 @@ def apply(
         return
     if read.head != head.target.head:
         _check_sources(connection, head, read, changes)
-    _DELETE.many(connection, [(head.id, owner, name) for name in changes])
+    sources.DELETE.many(connection, [(head.id, owner, name) for name in changes])
     rows = [
         (head.id, owner, name, value.from_seq, value.through_seq, replay, value.body)
         for name, value in changes.items()
@@ -99,39 +80,16 @@ def apply(
         _INSERT.many(connection, rows)
 
 
-def invalidate(connection: Connection, head: Head, event: Json) -> None:
-    """Drop what a rewrite or a retraction outdates, and rewind the consumers that made it."""
-    reaching = _REACHING.rows(connection, conversation=head.id, start=event["from_seq"])
-    dropped: list[Row] = [row for row in reaching if _touches(event, row[2], row[3])]
-    if not dropped:
-        return
-    _DELETE.many(connection, [(head.id, owner, name) for owner, name, *_ in dropped])
-    starts: dict[str, int] = {}
-    for owner, _, start, _, replay in dropped:
-        if replay and start < starts.get(owner, entries.END):
-            starts[owner] = start
-    for owner, start in starts.items():
-        _REWIND.run(connection, conversation=head.id, owner=owner, back=start - 1)
-
-
 def _check_sources(
     connection: Connection, head: Head, read: SessionTarget, changes: Changes
 ) -> None:
     heads.check_read(connection, head, read)
-    sources = [value[:2] for value in changes.values() if value and value.from_seq is not None]
-    for kind in ("rewrite", "retraction", "erasure") if sources else ("erasure",):
+    spans = [value[:2] for value in changes.values() if value and value.from_seq is not None]
+    for kind in ("rewrite", "retraction", "erasure") if spans else ("erasure",):
         for row in entries.walk(connection, head.id, after=seq_of(read.head) or 0, kinds=kind):
             event = events.of_row(row)
-            if row[KIND] == "erasure" or any(_touches(event, *source) for source in sources):
+            if row[KIND] == "erasure" or any(sources.touches(event, *span) for span in spans):
                 raise StaleTarget(head.session_key, f"a {kind} changed the source of this state")
-
-
-def _touches(event: Json, first: int | None, last: int | None) -> bool:
-    """A rewrite lists the entries that it changed; a retraction changes all from its first."""
-    if first is None or last is None or event.get("from_seq", last + 1) > last:
-        return False
-    changed = event.get("seqs")
-    return changed is None or bisect_left(changed, first) < bisect_left(changed, last + 1)
 
 
 class State:

@@ -3,20 +3,49 @@
 import asyncio
 import os
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, TypeVarTuple
 
+from msgspec import Struct
 from sqlalchemy import Connection
 
-from transcript.db.backpressure import Load
-from transcript.db.records import Appended, NewTurn
-from transcript.errors import ReadOnly, StoreClosed
+from transcript.db.backpressure import Backpressure
+from transcript.db.steps import R, Step
+from transcript.errors import ReadOnly, StoreClosed, TranscriptError
+from transcript.waits import Waiting
 
 T = TypeVar("T")
 Item = TypeVar("Item")
 Args = TypeVarTuple("Args")
+
+
+Landed = Callable[[Any, BaseException | None], None]
+
+
+class Job(Struct):
+    """An operation that waits its turn. For a step, it is the one that follows a miss."""
+
+    future: asyncio.Future[Any]
+    operation: Callable[..., Any]
+    args: tuple[Any, ...]
+    size: int = 0
+    step: Step[Any, Any] | None = None
+    landed: Landed | None = None
+    begin: str | None = "BEGIN IMMEDIATE"  # on SQLite
+
+    def finish(self, load: Backpressure, result: Any, error: BaseException | None) -> None:
+        load.leave(self.size)
+        if self.landed:
+            self.landed(result, error)
+        if self.future.cancelled():
+            return
+        if error is None:
+            self.future.set_result(result)
+        else:
+            self.future.set_exception(error)
 
 
 class Backend(ABC):
@@ -33,7 +62,7 @@ class Backend(ABC):
         self.path: Path | None = None  # of the database, where it is one file
         self.read_only = read_only
         self.timeout = timeout
-        self.reading, self.writing = Load("reads"), Load("writes")
+        self.reading, self.writing = Backpressure("reads"), Backpressure("writes")
         self._loop = asyncio.get_running_loop()
         self._process = os.getpid()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -44,23 +73,66 @@ class Backend(ABC):
     async def connect(self) -> None:
         """Reach the database, and refuse one that cannot be ours."""
 
-    @abstractmethod
     async def read(
         self, operation: Callable[[Connection, *Args], T], *args: *Args, snapshot: bool = True
     ) -> T:
         """Run on one snapshot or, with `snapshot=False`, on one for each statement."""
+        self.check(writing=False)
+        self.reading.enter()
+        with Waiting():
+            result: T = await self._read(operation, args, snapshot)
+        return result
 
-    @abstractmethod
     async def write(
         self, operation: Callable[[Connection, *Args], T], *args: *Args, size: int = 0
     ) -> T:
         """Run in a transaction, and return once it is on disk. Meanwhile it holds `size` bytes."""
+        self.check(writing=True)
+        self.writing.enter(size)
+        with Waiting():
+            result: T = await self._write(operation, args, size)
+        return result
+
+    async def step(
+        self, step: Step[R, T], request: R, size: int = 0, landed: Landed | None = None
+    ) -> T:
+        """One conversation's steps run in the order asked, even if their callers are cancelled.
+
+        `landed` is told the outcome first, exactly once, whatever becomes of the caller.
+        """
+        with Waiting():
+            result: T = await self._submit(step, request, size, landed)
+        return result
+
+    def step_unawaited(self, step: Step[R, Any], request: R, landed: Landed | None = None) -> None:
+        """Only `landed` hears of a failure."""
+        with suppress(TranscriptError):
+            self._submit(step, request, 0, landed).cancel()
+
+    def _submit(
+        self, step: Step[R, Any], request: R, size: int, landed: Landed | None
+    ) -> asyncio.Future[Any]:
+        try:
+            self.check(writing=True, tidying=step.tidies)
+            self.writing.enter(size)
+        except TranscriptError as error:
+            if landed:
+                landed(None, error)
+            raise
+        self._queue(
+            job := Job(self._loop.create_future(), step.missed, (request,), size, step, landed)
+        )
+        return job.future
 
     @abstractmethod
-    async def commit(
-        self, turn: NewTurn, operation: Callable[[Connection, NewTurn], T]
-    ) -> T | Appended:
-        """Write a turn by `operation`, or by a shorter way that has the same effect."""
+    def _read(self, operation: Callable[..., Any], args: Any, snapshot: bool) -> Awaitable[Any]:
+        """Like the next two, it leaves the backpressure that its caller has entered."""
+
+    @abstractmethod
+    def _write(self, operation: Callable[..., Any], args: Any, size: int) -> Awaitable[Any]: ...
+
+    @abstractmethod
+    def _queue(self, job: Job) -> None: ...
 
     @abstractmethod
     async def vacuum(self, *, full: bool = False) -> bool:
@@ -87,13 +159,10 @@ class Backend(ABC):
         task.add_done_callback(self._forget)
         return task
 
-    async def carry(self, size: int, write: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Run a write that holds `size` bytes. It outlives its caller, and counts until it ends."""
-        self.check(writing=True)
-        self.writing.enter(size)
-        task = self.spawn(write())
-        task.add_done_callback(lambda _: self.writing.leave(size))
-        return await asyncio.shield(task)
+    async def shielded_cleanup(self, work: Coroutine[Any, Any, object]) -> None:
+        """Tidy up even if the caller is cancelled again. A refusal by the store is let pass."""
+        with suppress(TranscriptError):
+            await asyncio.shield(self.spawn(work))
 
     async def overlapping(
         self, work: Callable[[Item], Coroutine[Any, Any, T]], items: Iterable[Item]
@@ -112,9 +181,11 @@ class Backend(ABC):
             self._closing = self._loop.create_task(self._close())
         await asyncio.shield(self._closing)
 
-    def check(self, *, writing: bool) -> None:
+    def check(self, *, writing: bool, tidying: bool = False) -> None:
         self._check_owner()
-        if self._closing and (self._drained or asyncio.current_task() not in self._tasks):
+        if self._closing and (
+            self._drained or not (tidying or asyncio.current_task() in self._tasks)
+        ):
             raise StoreClosed("The store is closed. Open it again with Store.open().")
         if writing and self.read_only:
             raise ReadOnly("The store was opened with read_only=True. Open it without to write.")
@@ -136,13 +207,3 @@ class Backend(ABC):
             await asyncio.wait(self._tasks)
         self._drained = True
         await self._disconnect()
-
-
-def settle(future: asyncio.Future[Any], result: Any, error: BaseException | None) -> None:
-    """Give a caller the outcome of its operation, unless it has stopped waiting."""
-    if future.cancelled():
-        return
-    if error is None:
-        future.set_result(result)
-    else:
-        future.set_exception(error)

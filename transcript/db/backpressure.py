@@ -4,7 +4,7 @@ from transcript import limits
 from transcript.errors import Busy
 
 
-class Load:
+class Backpressure:
     """Work counts until the database is done with it, even if its caller has stopped waiting."""
 
     def __init__(self, of: str) -> None:

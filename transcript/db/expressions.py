@@ -3,7 +3,15 @@
 import json
 from typing import Any
 
-from sqlalchemy import BigInteger, ColumnElement, Connection, or_, true
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    Insert,
+    Table,
+    or_,
+    true,
+)
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.expression import FunctionElement
@@ -82,3 +90,23 @@ def is_past(
 ) -> ColumnElement[bool]:
     """It says that there is a deadline, so that an index of those that have one serves."""
     return deadline.is_not(None) & or_(deadline <= Now() - by, deadline > Now() + duration + _SLACK)
+
+
+class Upsert(Insert):
+    """An insert whose row may be there already. That row then takes only the columns named."""
+
+    inherit_cache = False
+
+    def __init__(self, table: Table, *overwriting: str) -> None:
+        super().__init__(table)
+        self.overwriting = overwriting
+
+
+@compiles(Upsert)
+def _upsert(element: Upsert, compiler: Any, **options: Any) -> str:
+    adding = compiler.visit_insert(element, **options)
+    if not element.overwriting:
+        return f"{adding} ON CONFLICT DO NOTHING"
+    key = ", ".join(column.name for column in element.table.primary_key)
+    newer = ", ".join(f"{name} = excluded.{name}" for name in element.overwriting)
+    return f"{adding} ON CONFLICT ({key}) DO UPDATE SET {newer}"

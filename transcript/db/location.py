@@ -11,19 +11,21 @@ Location = str | os.PathLike[str]
 _URL = re.compile(r"(?P<scheme>[a-zA-Z][\w.-]*)(\+\w+)?://(?P<rest>.*)", re.DOTALL)
 
 
-def backend_for(location: Location, *, read_only: bool = False, timeout: float = 30) -> Backend:
+def backend_for(
+    location: Location, *, read_only: bool = False, timeout: float = 30, pool_size: int = 10
+) -> Backend:
     """A backend that is not connected yet. A driver named in the URL is ignored."""
     url, path = _parse(location)
     if url:
         with needs_extra("postgres"):
             from transcript.db.postgres.backend import Postgres
-        return Postgres(url, read_only=read_only, timeout=timeout)
+        return Postgres(url, read_only=read_only, timeout=timeout, pool_size=pool_size)
     from transcript.db.sqlite.backend import SQLite
 
     return SQLite(path, read_only=read_only, timeout=timeout)
 
 
-def absolute(location: Location) -> str:
+def absolute_location(location: Location) -> str:
     """The same store, named so that a process in any folder finds it. A URL keeps its password."""
     url, path = _parse(location)
     return url or os.path.realpath(os.path.expanduser(path))  # noqa: PTH111

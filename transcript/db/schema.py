@@ -19,11 +19,13 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    false,
     literal_column,
 )
 
 VERSION_TABLE = "transcript_version"
-REVISIONS = ("0001",)  # every migration, oldest first, so that opening needs no Alembic
+REVISIONS = ("0001", "0002")  # every migration, oldest first, so that opening needs no Alembic
+SCHEMA_REVISION = REVISIONS[-1]
 
 metadata = MetaData()
 
@@ -46,6 +48,11 @@ def _required(name: str, kind: Any) -> Column[Any]:
 
 def _part_of_key(name: str, kind: Any = BigInteger) -> Column[Any]:
     return Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _erased() -> Column[bool]:
+    """Whether text was erased from its messages, so that a retry cannot match them exactly."""
+    return Column("erased", Boolean, nullable=False, server_default=false())
 
 
 conversations = Table(
@@ -100,6 +107,7 @@ turns = Table(
     _required("first_seq", BigInteger),
     _required("last_seq", BigInteger),
     Column("metadata", Text),
+    _erased(),
     sqlite_with_rowid=False,
 )
 
@@ -125,6 +133,7 @@ drafts = Table(
     Column("after_key", Key),
     Column("replaces", Key),
     Column("metadata", Text),
+    _erased(),
     sqlite_with_rowid=False,
 )
 

@@ -1,53 +1,58 @@
-"""Drafts as callers see them: admit or resume one, and get the attempt that may write to it."""
+"""An attempt: the one writer of a draft, with its own copy of it."""
 
 import asyncio
-from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import Connection
+from msgspec.structs import replace
 
-from transcript import validation
-from transcript.db.backend import Backend
-from transcript.db.records import NewTurn, Record, size_of, weight
+from transcript import telemetry, validation
+from transcript.calls.recorder import CallOutcome, Recorder
+from transcript.calls.steps import END_CALL, START_CALL
+from transcript.db.steps import R, Step
 from transcript.drafts import steps
-from transcript.drafts.steps import Claim
-from transcript.ids import new_nonce
-from transcript.leases import LEASE, Leases, renewing
-from transcript.log import turns
-from transcript.log.commit import commit, new_turn
+from transcript.drafts.steps import ADD, ADD_REPLY, RELEASE, RENEW, Addition, Admitted, Hold, Reply
+from transcript.errors import TranscriptError
+from transcript.log import commit, heads
+from transcript.log.commit import COMMIT_DRAFT, NewTurn
 from transcript.messages.codec import decode
-from transcript.models import CommitResult, Draft, Message
-from transcript.validation import Place
+from transcript.models import CommitResult, Json, Message, SessionTarget, StoredMessage
+from transcript.windows.window import Window
 
-Also = Callable[[Connection], None] | None
+if TYPE_CHECKING:
+    from transcript.drafts.drafts import Drafts
 
 
 class Attempt:
     """One try at a turn. Once another takes the draft over, its writes raise `LeaseLost`.
 
-    `result` is set when the turn is in the log, which it may be from the start.
+    `result` is set when the turn is in the log, which it may be from the start. `target` is the
+    log as its last step found it, and `state` the value that was asked for with it, or None.
     """
 
-    def __init__(
-        self, backend: Backend, leases: Leases, claim: Claim, start: NewTurn | CommitResult
-    ) -> None:
-        self._backend, self._leases, self._claim = backend, leases, claim
-        self._order = asyncio.Lock()
+    def __init__(self, drafts: "Drafts", start: Admitted | CommitResult, lease: int) -> None:
+        self._drafts, self._backend = drafts, drafts._backend
         self.result: CommitResult | None = None
         if isinstance(start, CommitResult):
             self.result = start
             key = start.entries[0].advancement_key or ""
-            start = NewTurn(start.target.session_key, key, [], 0)
-        self._turn = replace(start, records=start.records.copy())
-        self.session_key: str = start.session_key
-        self.advancement_key: str = start.advancement_key
-        self.replaces: str | None = start.replaces
+            start = Admitted(NewTurn(start.target.session_key, key, [], 0), start.target, None)
+        turn = self._turn = replace(start.turn, records=start.turn.records.copy())
+        self._hold = Hold(turn.session_key, turn.advancement_key, turn.token or 0, lease)
+        self._calls = Recorder(drafts._last_calls, turn)
+        self._size = commit.size_of(turn.records)
+        self._order = asyncio.Lock()
+        self._landed = asyncio.Event()  # a cancelled caller lets go of the lock before that
+        self._landed.set()
+        self.session_key: str = turn.session_key
+        self.advancement_key: str = turn.advancement_key
+        self.replaces: str | None = turn.replaces
+        self.target: SessionTarget = start.target
+        self.state: Any = start.state and decode(start.state)["value"]
 
     @property
-    def records(self) -> Sequence[Record]:
+    def stored(self) -> Sequence[StoredMessage]:
         """The draft's messages as they are stored."""
         return self._turn.records
 
@@ -59,62 +64,128 @@ class Attempt:
         return [decode(record.body) for record in self._turn.records]
 
     async def add(
-        self, messages: Iterable[Any], *, position: int | None = None, pinned: Collection[int] = ()
+        self,
+        messages: Iterable[Any],
+        *,
+        position: int | None = None,
+        pinned: Collection[int] = (),
+        ends_call: CallOutcome | None = None,
     ) -> None:
-        """Store a step durably, by default at the end. The same step there again is a no-op."""
-        await self._carry(validation.records(messages, pinned), position, None)
+        """Store a step durably, by default at the end. The same step there again is a no-op.
 
-    async def _carry(self, step: list[Record], position: int | None, also: Also) -> None:
-        # Cancelling the caller must not leave a step stored that this attempt does not know of.
-        await self._backend.carry(weight(step), partial(self._add, step, position, also))
-
-    async def _add(self, step: list[Record], position: int | None, also: Also) -> None:
-        def add(connection: Connection, start: int) -> None:
-            steps.add(connection, self._turn, self._claim, start, step)
-            if also:
-                also(connection)
-
+        `ends_call` records in the same write how the open model call ended.
+        """
+        step = validation.records(messages, pinned)
         async with self._order:
+            await self._landed.wait()
             records = self._open().records
             start = len(records) if position is None else position
             validation.number(start, "position", 0, len(records))
             new = step[len(records) - start :]
-            _check_size(records + new)
-            await self._backend.write(add, start)
-            records += new
+            size = self._size + commit.size_of(new)
+            validation.check_turn_size(len(records) + len(new), size)
+            ending = ends_call and self._calls.ending(ends_call)
+
+            def added(found: Any) -> None:
+                records.extend(new)
+                self._size, self.target = size, heads.target_of(self.session_key, found)
+                if ending:
+                    self._calls.open = None
+
+            if ending:
+                await self._run(ADD_REPLY, Reply(*self._hold, start, step, ending), added)
+            else:
+                await self._run(ADD, Addition(*self._hold, start, step), added)
+
+    async def start_call(
+        self,
+        window: Window,
+        messages: Sequence[str],
+        sources: Sequence[int | None],
+        *,
+        engine: str,
+        model: str | None,
+        tokens: int,
+        budget: int,
+        system_prompt: str | None = None,
+        tools: Sequence[Json] = (),
+        if_current: bool = False,
+    ) -> bool:
+        """Record a model call before it is sent. It outlives the process, but is not synced.
+
+        `messages` are JSON texts. Each has as its source the index, in `window.stored` followed by
+        `stored`, of the message that it was made from, or None. With `if_current`, nothing is
+        recorded and the answer is False if the log has changed since the window.
+        """
+        async with self._order:
+            await self._landed.wait()
+            self._open()
+            sent = self._calls.sent(window.stored, messages, sources, system_prompt, tools)
+            start, keep = await self._calls.start(
+                sent, window.target, if_current, engine, model, tokens, budget
+            )
+            size = sum([len(text.body) for text in start.texts])
+            return await self._run(START_CALL, start, keep, size) is not None
+
+    async def end_call(self, outcome: CallOutcome) -> None:
+        """Record how the open call ended, if one is, even if the caller is cancelled meanwhile.
+
+        If the store refuses, the record shows no end.
+        """
+
+        async def end() -> None:
+            async with self._order:
+                await self._landed.wait()
+                ending, self._calls.open = self._calls.ending(outcome), None
+                if ending:
+                    await self._backend.step(END_CALL, ending)
+
+        if self._calls.open or not self._landed.is_set():
+            await self._backend.shielded_cleanup(end())
 
     async def renew(self) -> None:
         """Extend the lease. Adding a step does so too."""
-        await self._backend.write(steps.add, self._open(), self._claim, 0, [])
+        self._open()
+        await self._backend.step(RENEW, self._hold)
 
     async def check(self) -> None:
         """Raise `LeaseLost` if the draft was taken over, ended or erased from. It only reads."""
-        await self._backend.read(steps.check, self._open(), snapshot=False)
+        await self._backend.read(steps.held, self._open(), False, snapshot=False)
 
     def renewing(self) -> AbstractContextManager[None]:
         """Keep the lease for the length of a `with` block."""
-        return renewing(self.renew, self._claim.lease / 1e6)
+        return self._drafts._renewals.renewing(self._hold)
 
     async def release(self) -> None:
-        """End this attempt, and leave the draft for the next."""
+        """End this attempt, and leave the draft for the next. Failing that, its lease runs out."""
         if self.result is None:
-            key, token = self.session_key, self._claim.token
-            release = partial(self._backend.write, steps.release, key, token)
-            await self._leases.give_back(key, release)
+            with suppress(TranscriptError):
+                await self._backend.step(RELEASE, self._hold)
 
     async def commit(self, last_step: Iterable[Any] | None = None) -> CommitResult:
         """Move the draft into the log, with `last_step` if given, in one transaction."""
         step = [] if last_step is None else validation.records(last_step)
         async with self._order:
+            await self._landed.wait()
             if self.result is None:
                 turn = replace(self._turn, records=self._turn.records + step)
-                _check_size(turn.records)
-                self.result = await commit(self._backend, turn)
+                size = self._size + commit.size_of(step)
+                validation.check_turn_size(turn.length, size)
+
+                def committed(before: Any) -> None:
+                    self.result = commit.receipt(turn, before)
+                    self._drafts._windows.extend(turn, before)
+
+                with telemetry.span("commit", self.session_key) as about:
+                    await self._run(COMMIT_DRAFT, turn, committed)
+                    assert self.result is not None
+                    about.update(outcome=self.result.status, messages=turn.length, bytes=size)
             return self.result
 
     async def abort(self) -> CommitResult:
         """Commit the draft as it stands, marked aborted."""
         async with self._order:
+            await self._landed.wait()
             if self.result is None:
                 self.result = await self._backend.write(steps.abort, self._turn)
             return self.result
@@ -122,98 +193,24 @@ class Attempt:
     async def discard(self) -> None:
         """Drop the draft. Nothing of it reaches the log, and its key is free again."""
         async with self._order:
+            await self._landed.wait()
             await self._backend.write(steps.discard, self._open())
+
+    async def _run(
+        self, step: Step[R, Any], request: R, keep: Callable[[Any], None], size: int | None = None
+    ) -> Any:
+        """`keep` takes the outcome even if the caller is cancelled, so our copy stays true."""
+
+        def landed(outcome: Any, error: BaseException | None) -> None:
+            self._landed.set()
+            if error is None:
+                keep(outcome)
+
+        size = commit.weight(step.items(request)) if size is None else size  # type: ignore[arg-type]
+        self._landed.clear()
+        return await self._backend.step(step, request, size, landed)
 
     def _open(self) -> NewTurn:
         if self.result is not None:
-            raise turns.lease_lost(self._turn)
+            raise commit.lease_lost(self._turn)
         return self._turn
-
-
-async def add_with(attempt: Attempt, messages: Iterable[Any], also: Also) -> None:
-    """Add a step and run `also` in one transaction, so that a reply and its call share a sync."""
-    await attempt._carry(validation.records(messages), None, also)
-
-
-def _check_size(records: list[Record]) -> None:
-    validation.check_turn_size(len(records), size_of(records))
-
-
-class Drafts:
-    """`store.drafts`. A conversation has at most one draft, which readers do not see."""
-
-    def __init__(self, backend: Backend) -> None:
-        self._backend, self._leases = backend, Leases(backend)
-
-    async def admit(
-        self,
-        conversation: Place,
-        messages: Iterable[Any],
-        *,
-        advancement_key: str,
-        after_key: str | None = None,
-        replaces: str | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        pinned: Collection[int] = (),
-        lease: float = LEASE,
-        interrupt: bool = False,
-    ) -> Attempt:
-        """Store a turn's input, or take up the draft that an earlier attempt left under its key.
-
-        A draft whose lease is running raises `DraftBusy`, unless `interrupt` is set. One under
-        another key is then aborted into the log first.
-        """
-        turn = new_turn(
-            conversation, messages, advancement_key, after_key, replaces, metadata, pinned
-        )
-        return await self._claim(
-            turn.session_key,
-            lease,
-            interrupt,
-            lambda claim: self._backend.write(steps.admit, turn, claim, size=turn.weight),
-        )
-
-    async def resume(
-        self,
-        conversation: Place,
-        *,
-        advancement_key: str | None = None,
-        lease: float = LEASE,
-        interrupt: bool = False,
-    ) -> Attempt:
-        """Take up the conversation's draft without knowing its input."""
-        target, key = validation.target(conversation), validation.optional_key(advancement_key)
-        return await self._claim(
-            target.session_key,
-            lease,
-            interrupt,
-            lambda claim: self._backend.write(steps.resume, target, key, claim),
-        )
-
-    async def get(self, conversation: Place) -> Draft | None:
-        """The conversation's draft, if it has one. Looking takes no lease."""
-        return await self._backend.read(steps.find, validation.session_key(conversation))
-
-    async def list(self, *, prefix: str = "", after: str = "", limit: int = 100) -> list[Draft]:
-        """Drafts in the order of their session keys, from the one that follows `after`."""
-        return await self._backend.read(
-            steps.listing,
-            validation.prefix(prefix),
-            validation.key(after, "session key", may_be_empty=True),
-            validation.limit(limit),
-        )
-
-    async def _claim(
-        self,
-        session_key: str,
-        lease: float,
-        interrupt: bool,
-        write: Callable[[Claim], Coroutine[Any, Any, NewTurn | CommitResult]],
-    ) -> Attempt:
-        claim = Claim(new_nonce(), validation.micros(lease, "lease"), bool(interrupt))
-        start = await self._leases.take(
-            session_key,
-            partial(write, claim),
-            partial(self._backend.write, steps.release, session_key, claim.token),
-        )
-        return Attempt(self._backend, self._leases, claim, start)

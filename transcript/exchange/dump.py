@@ -27,7 +27,7 @@ from transcript.messages.codec import encode
 from transcript.models import Json
 from transcript.store import Store
 
-FORMAT, VERSION = "transcript-export", 1
+FORMAT, VERSION = "transcript-export", 2
 TABLES = {
     "entry": schema.entries,
     "turn": schema.turns,

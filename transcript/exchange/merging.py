@@ -43,7 +43,7 @@ _KNOWN_EVENTS = Query(
         Among(_e.advancement_key, bindparam("keys")),
     )
 )
-_INSERT_TURNS = bulk.Insert(schema.turns)
+_INSERT_TURNS = bulk.Insert(schema.turns, {"erased": False})
 _INSERT_ENTRIES = bulk.Insert(
     schema.entries, {"revision": 1, "aborted": False, "retracted": False, "pinned": False}
 )
@@ -111,7 +111,7 @@ class Merge:
         if behind and (previous := entries.at(self.connection, self.head.id, self.last)):
             found.append(previous[KEY])  # its turn may reach into this batch
         for key in found:
-            first, last, metadata = turns.require(self.connection, self.head, key)
+            first, last, metadata, _ = turns.require(self.connection, self.head, key)
             ids = decode(metadata or "{}").get("source_ids", ())
             bodies = entries.bodies(self.connection, self.head.id, first, last, revision=1)
             for seq, (name, body) in enumerate(zip(ids, bodies, strict=False), first):

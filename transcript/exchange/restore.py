@@ -10,8 +10,9 @@ from sqlalchemy import BigInteger, Connection, Table, bindparam, insert, select,
 
 from transcript import limits, validation
 from transcript.db import schema
+from transcript.db.formats import upgrade_from_1
 from transcript.db.query import Query, Row
-from transcript.drafts import steps
+from transcript.drafts import drafts
 from transcript.errors import Conflict, InvalidInput
 from transcript.exchange import report
 from transcript.exchange.dump import FORMAT, JSON_COLUMNS, LOCAL_COLUMNS, TABLES, VERSION
@@ -22,7 +23,6 @@ from transcript.ids import entry_id
 from transcript.log import events, heads, turns
 from transcript.log.heads import Head
 from transcript.maintenance import deletion, verify
-from transcript.maintenance.retention import purge
 from transcript.messages import codec
 from transcript.models import Json, Kind, Role, SessionTarget
 from transcript.store import Store
@@ -48,8 +48,10 @@ def claims(file: File) -> bool:
 
 async def restore(store: Store, file: File, tick: Callable[[], None]) -> AsyncIterator[Imported]:
     header = file.opening[0]
-    if header.get("version") != VERSION:
-        raise InvalidInput(f"The export is not of version {VERSION}. Upgrade transcript-store.")
+    if header.get("version") not in range(1, VERSION + 1):
+        raise InvalidInput(
+            f"The export is not of version 1 to {VERSION}. Upgrade transcript-store."
+        )
     given = None
     if header.get("conversations") == 1 and file.key is not None:
         given, file.key = file.key_or(""), None  # it renames no parent
@@ -66,14 +68,14 @@ async def restore(store: Store, file: File, tick: Callable[[], None]) -> AsyncIt
                 parents.append((key, parent))
         except (Conflict, InvalidInput) as error:
             report.fail(result, error)
-        await purge(store.backend)  # what it replaced, which may hold text erased since
+        await deletion.purge(store.backend)  # what it replaced, which may hold text erased since
         yield result
     for key, parent in parents:
         await store.backend.write(
             _link, key, file.key_for(str(parent.get("session_key"))), parent.get("nonce")
         )
     if erasures and store.backend.name == "sqlite":
-        await store.backend.vacuum()  # as `erase` does, or the free pages keep the text
+        await store.vacuum()  # as `erase` does, or the free pages keep the text
 
 
 def _starts(file: File) -> Iterator[Line]:
@@ -100,7 +102,7 @@ def _restore(
     theirs = entry_id(values["head_seq"], values["head_nonce"])
     if heads.holds(connection, head, theirs):
         return Counter()
-    old, draft = head, steps.find(connection, key)
+    old, draft = head, drafts.find(connection, key)
     forks = connection.scalars(select(_c.id).where(_c.parent_id == old.id)).all()
     if old.head_seq or draft:  # it may be an earlier state of the same log, which rows will show
         deletion.remove(connection, SessionTarget(key), False, False)
@@ -113,10 +115,12 @@ def _restore(
     lines = file.lines(offset, number)
     next(lines)
     added = _insert(connection, file, lines, head, old, tick)
+    if file.opening[0]["version"] == 1:
+        upgrade_from_1(connection, head.id)
     kept = draft is None or any(
         each and each.advancement_key == draft.advancement_key
         for each in (
-            steps.find(connection, key),
+            drafts.find(connection, key),
             turns.find(connection, key, draft.advancement_key),
         )
     )
@@ -184,7 +188,7 @@ def _values(table: Table, record: Json, file: File, number: int) -> Json:
     values: Json = {}
     size = 0
     for name, kind, nullable in _columns(table):
-        value = record.get(name)
+        value = record.get(name, False if name == "erased" else None)
         if name in LOCAL_COLUMNS or (value is None and nullable):
             value = None if nullable else kind()
         elif name in JSON_COLUMNS and type(value) is dict:

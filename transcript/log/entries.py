@@ -31,7 +31,7 @@ from transcript.models import Entry, Kind, Message, to_datetime
 # Where each column stands in a row of `select(entries)`.
 (_, SEQ, NONCE, KIND, ROLE, KEY, TIME, REVISION, _, RETRACTED, PINNED, SIZE, BODY) = range(13)
 
-END = 1 << 62  # past any `seq`
+END = limits.END
 _PACK_ROWS = 256
 _FOLD_ROWS = 64  # fewer are quicker as they are
 

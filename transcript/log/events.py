@@ -43,7 +43,8 @@ def of_row(row: Row) -> Json:
     return _checked(row[KIND], row[SEQ], what)
 
 
-def of_entry(entry: Entry) -> Json:
+def event_of(entry: Entry) -> Json:
+    """What an entry other than a message says happened. It raises `Damaged` if it cannot tell."""
     return _checked(entry.kind, entry.seq, entry.message)
 
 

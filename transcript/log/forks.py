@@ -5,7 +5,6 @@ from typing import Any
 from sqlalchemy import BigInteger, Connection, Table, func, insert, literal, select, update
 
 from transcript.db import schema
-from transcript.drafts import steps
 from transcript.errors import Conflict, InvalidInput
 from transcript.ids import new_nonce, now
 from transcript.log import conversations, entries, heads, retractions, turns
@@ -37,7 +36,7 @@ def fork(
         return existing  # a retry
     # One that never held more than a draft can still have forks, and the parent may be among them.
     has_forks = connection.scalar(select(_c.id).where(_c.parent_id == child.id).limit(1))
-    if existing or has_forks or steps.find(connection, child_key):
+    if existing or has_forks or turns.draft(connection, child):
         raise Conflict(f"{child_key!r} exists already. Give the fork a new key, or delete it.")
 
     def copy(table: Table, position: str, **changed: int) -> None:
@@ -97,7 +96,7 @@ def descendants(connection: Connection, head: Head, *, locked: bool) -> list[Hea
 def _boundary(connection: Connection, parent: Head, through_key: str | None) -> int:
     if through_key is None:
         return parent.head_seq
-    first, last, _ = turns.require(connection, parent, through_key)
+    first, last, *_ = turns.require(connection, parent, through_key)
     if not entries.exist(connection, parent.id, first - 1, last + 1, "messages"):
         raise InvalidInput(f"Turn {through_key!r} was retracted. Fork through one that was not.")
     return last

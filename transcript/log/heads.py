@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, fields
 from operator import attrgetter
+from typing import Any
 
-from sqlalchemy import Connection, bindparam, select, text, true, update
+from sqlalchemy import Connection, bindparam, literal_column, select, update
 
-from transcript.db.query import Query
+from transcript.db.expressions import Upsert
+from transcript.db.query import Query, Row
 from transcript.db.schema import conversations
+from transcript.db.steps import R, Step
 from transcript.errors import NotFound, StaleTarget
 from transcript.ids import entry_id, new_nonce, now, seq_of
 from transcript.log import entries
@@ -26,7 +29,6 @@ class Head:
     messages: int
     turns: int
     updated_at: int
-    changed: bool
 
     @property
     def target(self) -> SessionTarget:
@@ -39,33 +41,43 @@ class Head:
 
 
 _NAMES = [field.name for field in fields(Head)]
-_MOVING = _NAMES[3:-1]
+_MOVING = _NAMES[3:]
 COLUMNS = [conversations.c[name] for name in _NAMES]
 
 ID_OF_KEY = select(conversations.c.id).where(conversations.c.session_key == bindparam("key"))
 
-_select = select(*COLUMNS).where(conversations.c.session_key == bindparam("key"))
-_FIND = Query(_select)
-_LOCK = Query(_select.with_for_update(key_share=True))
-_CREATE = Query(
-    text(
-        "INSERT INTO transcript_conversations (session_key, nonce, head_seq, head_nonce,"
-        " session_id, reset_seq, last_key, messages, turns, updated_at, changed, created_at)"
-        " VALUES (:key, :nonce, 0, :nonce, :session_id, 0, '', 0, 0, :at, false, :at)"
-        " ON CONFLICT DO NOTHING"
-    )
+_key = conversations.c.session_key == bindparam("key")
+_FIND = Query(select(*COLUMNS).where(_key))
+# On PostgreSQL the lock writes the row, by which a step knows that its snapshot is out of date.
+_LOCK = Query(
+    update(conversations).values(nonce=conversations.c.nonce).where(_key).returning(*COLUMNS)
 )
-_save = (
+_SAVE = Query(
     update(conversations)
-    .values({name: bindparam(name) for name in _MOVING})
+    .values({name: bindparam(name) for name in _MOVING} | {"changed": literal_column("true")})
     .where(conversations.c.id == bindparam("conversation"))
 )
-# SQLite rewrites an index whenever its column is named, so the flag is set only when it is clear.
-_SAVE, _SAVE_AND_FLAG = Query(_save), Query(_save.values(changed=true()))
 _moving_then_id = attrgetter(*_MOVING, "id")
 
 
+def blank(session_key: Any, nonce: Any, session_id: Any, at: Any) -> dict[str, Any]:
+    """The row of a conversation with nothing in it."""
+    ids = {
+        "session_key": session_key,
+        "nonce": nonce,
+        "head_nonce": nonce,
+        "session_id": session_id,
+    }
+    zeros = dict.fromkeys(("head_seq", "reset_seq", "messages", "turns"), 0)
+    return ids | zeros | {"last_key": "", "changed": False, "created_at": at, "updated_at": at}
+
+
+_blank = blank(*map(bindparam, ("key", "n", "session", "at")))
+_CREATE = Query(Upsert(conversations).values(_blank).inline())
+
+
 def find(connection: Connection, session_key: str, *, locked: bool = False) -> Head | None:
+    locked = locked and connection.dialect.name == "postgresql"  # SQLite's writer has no rival
     row = (_LOCK if locked else _FIND).first(connection, key=session_key)
     return Head(*row) if row else None
 
@@ -92,8 +104,22 @@ def lock(
             return get(connection, session_key, locked=True)
         nonce = new_nonce()
         first = entry_id(0, nonce)
-        _CREATE.run(connection, key=session_key, nonce=nonce, session_id=first, at=create_at)
+        _CREATE.run(connection, key=session_key, n=nonce, session=first, at=create_at)
     return head
+
+
+def under_lock(connection: Connection, step: Step[R, Any], request: R) -> Row | None:
+    """Try a step again, having waited for its conversation."""
+    return (
+        step.apply(connection, request)
+        if find(connection, request.session_key, locked=True)
+        else None
+    )
+
+
+def target_of(session_key: str, found: Row) -> SessionTarget:
+    """From what a step's guard gave."""
+    return SessionTarget(session_key, found[3], entry_id(found[1], found[2]))
 
 
 def enter(connection: Connection, target: SessionTarget, *, create: bool = False) -> Head:
@@ -105,7 +131,7 @@ def enter(connection: Connection, target: SessionTarget, *, create: bool = False
 
 
 def save(connection: Connection, head: Head) -> None:
-    (_SAVE if head.changed else _SAVE_AND_FLAG).many(connection, [_moving_then_id(head)])
+    _SAVE.many(connection, [_moving_then_id(head)])
 
 
 def holds(connection: Connection, head: Head, name: str) -> bool:

@@ -4,19 +4,24 @@ Python's `sqlite3` takes the GIL for every row, which would hold up that decodin
 a long pack into one value for each column, and those are taken apart only when they are used.
 """
 
-from collections.abc import Iterable, Sequence
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import msgspec
 from sqlalchemy import ColumnElement, LargeBinary, Select, cast, func, select
 
+from transcript import limits
 from transcript.db.query import Row
 from transcript.errors import Damaged
 from transcript.messages.codec import decode
 from transcript.models import Message
 
+T = TypeVar("T")
+
+_INLINE_BYTES = 4 * limits.MIB
 _SEAM = "\t\r"  # between bodies: blank to a JSON parser, and in nothing that an encoder writes
 
 _json, _objects = msgspec.json.Decoder(), msgspec.json.Decoder(Message)
@@ -92,3 +97,26 @@ def fold(*columns: ColumnElement[Any]) -> Select[*tuple[Any, ...]]:
     """SQLite feeds the aggregates in the order of the index by which it finds the rows."""
     bodies = cast(func.group_concat(columns[-1], _SEAM), LargeBinary)
     return select(*map(func.json_group_array, columns[:-1]), bodies)
+
+
+class Ahead(Generic[T]):
+    """Makes something of each pack on the event loop, while a read goes on to fetch the next.
+
+    That also keeps each pause of the loop to one pack's worth. A heavy pack is left for a thread.
+    """
+
+    def __init__(self, make: Callable[[Pack], T]) -> None:
+        self.made: dict[Pack, T] = {}
+        self._make, self._loop = make, asyncio.get_running_loop()
+
+    def __call__(self, pack: Pack) -> None:
+        if sum(pack.sizes) <= _INLINE_BYTES:
+            with suppress(RuntimeError):  # the loop has closed, so nobody waits
+                self._loop.call_soon_threadsafe(self._try, pack)
+
+    async def of(self, pack: Pack) -> T:
+        return self.made[pack] if pack in self.made else await asyncio.to_thread(self._make, pack)
+
+    def _try(self, pack: Pack) -> None:
+        with suppress(Exception):  # whoever asks for it will meet the error
+            self.made[pack] = self._make(pack)

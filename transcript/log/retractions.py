@@ -4,11 +4,10 @@ from dataclasses import replace
 
 from sqlalchemy import Connection, bindparam, func, select, true, update
 
-from transcript.consumers import state
 from transcript.db import schema
 from transcript.db.query import Query
 from transcript.errors import InvalidInput
-from transcript.log import entries, heads, lineage
+from transcript.log import entries, heads, lineage, sources
 from transcript.log.append import append_event
 from transcript.log.entries import KEY, KIND, RETRACTED, SEQ
 from transcript.log.heads import Head
@@ -55,7 +54,7 @@ def retract_from(connection: Connection, head: Head, start: int, at: int | None 
     restate(connection, head)
     what = {"from_seq": start, "messages": hidden}
     append_event(connection, head, "retraction", what, at=at)
-    state.invalidate(connection, head, what)
+    sources.invalidate(connection, head, what)
     return hidden
 
 

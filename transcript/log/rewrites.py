@@ -6,12 +6,11 @@ from typing import NamedTuple
 from sqlalchemy import BigInteger, Connection, bindparam, insert, select, update
 
 from transcript import validation
-from transcript.consumers import state
 from transcript.db import schema
 from transcript.db.query import Query, Row
 from transcript.errors import InvalidInput, NotFound, RewriteRefused, StaleRewrite
 from transcript.ids import now
-from transcript.log import entries, heads
+from transcript.log import entries, heads, sources
 from transcript.log.append import append_event
 from transcript.log.entries import BODY, KIND, PINNED, REVISION, ROLE, SEQ, SIZE
 from transcript.log.heads import Head
@@ -160,5 +159,5 @@ def _apply(connection: Connection, head: Head, pairs: list[tuple[Row, Change]]) 
     changed = sorted(row[SEQ] for row, _ in pairs)
     what: Json = {"from_seq": changed[0], "seqs": changed, "bytes_freed": freed}
     append_event(connection, head, "rewrite", what)
-    state.invalidate(connection, head, what)
+    sources.invalidate(connection, head, what)
     return RewriteResult(True, len(pairs), freed)

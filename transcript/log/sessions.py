@@ -7,10 +7,9 @@ from typing import NamedTuple
 from sqlalchemy import Connection
 
 from transcript.db.query import Row
-from transcript.drafts import steps
 from transcript.errors import InvalidInput, StaleTarget
 from transcript.ids import now, seq_of
-from transcript.log import entries, events, heads, lineage
+from transcript.log import commit, entries, events, heads, lineage
 from transcript.log.append import append_event
 from transcript.log.entries import BODY, RETRACTED, SEQ
 from transcript.log.heads import Head
@@ -64,7 +63,7 @@ def reset(
     row = entries.keyed(connection, head.id, "reset", key)
     if row is None:
         heads.check_session(connection, head, target.session_id)
-        steps.abort_any(connection, head)  # or its end would land in the empty successor
+        head = commit.abort_any(connection, head)  # or its end would land in the empty successor
         head.reset_seq = head.head_seq + 1
         what = {"predecessor_seq": seq_of(head.session_id), "metadata": metadata}
         row = append_event(connection, head, "reset", what, key=key, at=at)

@@ -1,116 +1,69 @@
-"""Committing a turn once: lock, check the key, check the conditions, append."""
+"""The keys of turns, committed or in a draft, and what a retry of one is told."""
 
 import json
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from sqlalchemy import BigInteger, Connection, Text, bindparam, delete, insert, select
+from sqlalchemy import BigInteger, Connection, bindparam, select
 
 from transcript.db import schema
-from transcript.db.expressions import Among, array_of
+from transcript.db.expressions import Among, array_of, is_ahead
 from transcript.db.query import Query, Row
-from transcript.db.records import Appended, NewTurn
-from transcript.errors import KeyConflict, LeaseLost, NotFound, TurnConflict
-from transcript.ids import entry_id
-from transcript.log import entries, events, heads, retractions
-from transcript.log.append import append, rows_for
+from transcript.errors import KeyConflict, NotFound, TurnConflict
+from transcript.log import entries, heads
 from transcript.log.heads import Head
 from transcript.messages import role_of, text_of
 from transcript.messages.codec import decode
 from transcript.messages.eraser import MARKER
-from transcript.models import CommitResult, Entry, Message, SessionTarget, Turn
-
-_turns, _drafts, _steps = schema.turns, schema.drafts, schema.draft_messages
-_CONVERSATION = bindparam("conversation", type_=BigInteger)
-_KEY = bindparam("key", type_=Text)
-
-_TURN = Query(
-    select(*_turns.c["first_seq", "last_seq", "metadata"]).where(
-        _turns.c.conversation_id == _CONVERSATION, _turns.c.advancement_key == _KEY
-    )
-)
-_TURNS = Query(
-    select(*_turns.c["advancement_key", "first_seq", "last_seq", "metadata"]).where(
-        _turns.c.conversation_id == _CONVERSATION,
-        Among(_turns.c.advancement_key, bindparam("keys")),
-    )
-)
-_INSERT = Query(insert(_turns))
-_DRAFT_TOKEN = Query(
-    select(_drafts.c.token).where(
-        _drafts.c.conversation_id == _CONVERSATION, _drafts.c.advancement_key == _KEY
-    )
-)
-DRAFT_RECORDS = Query(
-    select(*_steps.c["role", "created_at", "pinned", "size", "body"])
-    .where(_steps.c.conversation_id == _CONVERSATION)
-    .order_by(_steps.c.position)
-)
-_REMOVE_DRAFT = [
-    Query(delete(table).where(table.c.conversation_id == _CONVERSATION))
-    for table in (_drafts, _steps)
-]
+from transcript.models import CommitResult, Message, StoredMessage, Turn
 
 
 class Span(NamedTuple):
     first_seq: int
     last_seq: int
     metadata: str | None
+    erased: bool
 
 
-def commit(connection: Connection, turn: NewTurn) -> Appended | CommitResult:
-    at = turn.records[0].created_at
-    if turn.token is None:
-        head = heads.lock(connection, turn.session_key, turn.session_id, create_at=at)
-    elif (found := heads.find(connection, turn.session_key, locked=True)) is not None:
-        head = found
-    else:
-        raise lease_lost(turn)
-    if known := span(connection, head, turn.advancement_key):
-        return duplicate(connection, head, turn, known)
-    heads.check_session(connection, head, turn.session_id)
-    check_after(connection, head, turn.after_key)
-    _end_draft(connection, head, turn)
-    if turn.replaces is not None:
-        retractions.retract_from(connection, head, require(connection, head, turn.replaces)[0])
-    return store(connection, head, turn)
+class DraftRow(NamedTuple):
+    advancement_key: str
+    token: int
+    length: int
+    after_key: str | None
+    replaces: str | None
+    metadata: str | None
+    erased: bool
+    running: bool
 
 
-def store(connection: Connection, head: Head, turn: NewTurn) -> Appended:
-    key, length = turn.advancement_key, len(turn.records)
-    _INSERT.many(
-        connection, [(head.id, key, head.head_seq + 1, head.head_seq + length, turn.metadata)]
-    )
-    head.last_key = key
-    head.messages += length
-    head.turns += 1
-    append(connection, head, turn.nonce, "message", key, turn.records, turn.aborted)
-    return Appended(head.id, head.head_seq, head.session_id)
+_t, _d, _m = schema.turns.c, schema.drafts.c, schema.draft_messages.c
+_CONVERSATION = bindparam("conversation", type_=BigInteger)
+RUNNING = is_ahead(_d.lease_until, _d.duration)
 
-
-def receipt(turn: NewTurn, outcome: Appended | CommitResult) -> CommitResult:
-    if isinstance(outcome, CommitResult):
-        return outcome
-    conversation, head, session_id = outcome
-
-    def stored() -> list[Entry]:
-        after, key = head - len(turn.records), turn.advancement_key
-        rows = rows_for(conversation, after, turn.nonce, "message", key, turn.records, turn.aborted)
-        return entries.to_entries(rows)
-
-    target = SessionTarget(turn.session_key, session_id, entry_id(head, turn.nonce))
-    return CommitResult.committed(target, stored)
+_spans = select(*_t[Span._fields]).where(_t.conversation_id == _CONVERSATION)
+_SPAN = Query(_spans.where(_t.advancement_key == bindparam("key")))
+_SPANS = Query(
+    _spans.add_columns(_t.advancement_key).where(Among(_t.advancement_key, bindparam("keys")))
+)
+_DRAFT = Query(
+    select(*_d[DraftRow._fields[:-1]], RUNNING).where(_d.conversation_id == _CONVERSATION)
+)
+_DRAFT_RECORDS = Query(
+    select(*_m[StoredMessage._fields])
+    .where(_m.conversation_id == _CONVERSATION)
+    .order_by(_m.position)
+)
 
 
 def span(connection: Connection, head: Head, key: str) -> Span | None:
-    row = _TURN.first(connection, conversation=head.id, key=key)
+    row = _SPAN.first(connection, conversation=head.id, key=key)
     return Span(*row) if row else None
 
 
 def spans(connection: Connection, head: Head, keys: list[str]) -> dict[str, Span]:
-    rows = _TURNS.rows(connection, conversation=head.id, keys=array_of(connection, keys))
-    return {key: Span(*known) for key, *known in rows}
+    rows = _SPANS.rows(connection, conversation=head.id, keys=array_of(connection, keys))
+    return {key: Span(*known) for *known, key in rows}
 
 
 def require(connection: Connection, head: Head, key: str) -> Span:
@@ -118,6 +71,16 @@ def require(connection: Connection, head: Head, key: str) -> Span:
     if known is None:
         raise NotFound(f"{head.session_key!r} has no turn {key!r}. Name one that was committed.")
     return known
+
+
+def draft(connection: Connection, head: Head | None) -> DraftRow | None:
+    row = _DRAFT.first(connection, conversation=head.id) if head else None
+    return DraftRow(*row) if row else None
+
+
+def draft_records(connection: Connection, head: Head) -> list[StoredMessage]:
+    rows = _DRAFT_RECORDS.rows(connection, conversation=head.id)
+    return [StoredMessage(role, at, bool(pinned), *rest) for role, at, pinned, *rest in rows]
 
 
 def rows_of(connection: Connection, head: Head, known: Span) -> list[Row]:
@@ -134,12 +97,13 @@ def find(connection: Connection, session_key: str, key: str) -> Turn | None:
     return Turn(key, stored, decode(known.metadata or "{}"))
 
 
-def duplicate(connection: Connection, head: Head, turn: NewTurn, known: Span) -> CommitResult:
+def duplicate(
+    connection: Connection, head: Head, key: str, retried: Sequence[StoredMessage], known: Span
+) -> CommitResult:
     stored = entries.bodies(connection, head.id, known.first_seq, known.last_seq, revision=1)
-    retried = [record.body for record in turn.records]
-    differs = not same_messages(stored, retried)
-    if differs and not _erased(connection, head, known):
-        check_opening(turn, stored)
+    differs = not same_messages(stored, [record.body for record in retried])
+    if differs:
+        check_opening(head, key, retried, stored, known.erased)
     current = entries.to_entries(rows_of(connection, head, known))
     return CommitResult("duplicate", differs, current, head.target)
 
@@ -156,20 +120,22 @@ def same_messages(these: Sequence[str], those: Sequence[str]) -> bool:
     )
 
 
-def check_opening(turn: NewTurn, stored: Sequence[str]) -> None:
+def check_opening(
+    head: Head, key: str, retried: Sequence[StoredMessage], stored: Sequence[str], erased: bool
+) -> None:
     """A retry opens with the same input. All of it counts, or a shared system prompt would pass."""
 
     def opening(bodies: Iterable[str]) -> list[tuple[str, str]]:
         messages = map(decode, bodies)
-        first = next(messages)
+        if (first := next(messages, None)) is None:
+            return []
         inputs = [first, *takewhile(_is_input, messages)] if _is_input(first) else [first]
         return [(role_of(message), text_of(message)) for message in inputs]
 
-    if any(MARKER in body for body in stored):
-        return  # erased, as a draft or in a fork's parent, so there is nothing to compare with
-    retried = opening(record.body for record in turn.records)
-    if any(this != that for this, that in zip(opening(stored), retried, strict=False)):
-        raise KeyConflict(turn.session_key, turn.advancement_key)
+    pairs = zip(opening(stored), opening(record.body for record in retried), strict=False)
+    for (role, text), (new_role, new_text) in pairs:
+        if role != new_role or not (_may_have_been(text, new_text) if erased else text == new_text):
+            raise KeyConflict(head.session_key, key)
 
 
 def check_after(connection: Connection, head: Head, after_key: str | None) -> None:
@@ -181,34 +147,17 @@ def check_after(connection: Connection, head: Head, after_key: str | None) -> No
         raise TurnConflict(head.session_key, after_key, head.last_key)
 
 
-def lease_lost(turn: NewTurn) -> LeaseLost:
-    return LeaseLost(turn.session_key, f"turn {turn.advancement_key!r}")
-
-
-def remove_draft(connection: Connection, head: Head) -> None:
-    for query in _REMOVE_DRAFT:
-        query.run(connection, conversation=head.id)
-
-
-def _end_draft(connection: Connection, head: Head, turn: NewTurn) -> None:
-    draft = _DRAFT_TOKEN.first(connection, conversation=head.id, key=turn.advancement_key)
-    if turn.token is not None and (draft is None or draft[0] != turn.token):
-        raise lease_lost(turn)
-    if draft is None:
-        return
-    if turn.token is None:
-        check_opening(
-            turn, [row[-1] for row in DRAFT_RECORDS.rows(connection, conversation=head.id)]
-        )
-    remove_draft(connection, head)
-
-
-def _erased(connection: Connection, head: Head, known: Span) -> bool:
-    return any(
-        known.first_seq <= seq <= known.last_seq
-        for row in entries.walk(connection, head.id, after=known.last_seq, kinds="erasure")
-        for seq in events.of_row(row)["seqs"]
-    )
+def _may_have_been(erased: str, text: str) -> bool:
+    """Each marker stands for anything, and what lies between markers must still match."""
+    first, *middle = erased.split(MARKER)
+    if not middle:
+        return erased == text
+    start, last = len(first), middle.pop()
+    for piece in middle:
+        if (start := text.find(piece, start)) < 0:
+            return False
+        start += len(piece)
+    return text.startswith(first) and text.endswith(last, start)
 
 
 def _is_input(message: Message) -> bool:

@@ -8,6 +8,7 @@ from sqlalchemy import Connection, Table, delete, false, insert, literal, select
 
 from transcript import limits
 from transcript.db import schema
+from transcript.db.backend import Backend
 from transcript.db.schema import IS_PENDING, removals
 from transcript.ids import now
 from transcript.log import forks, heads
@@ -57,7 +58,19 @@ def unlink(connection: Connection, head: Head, rule: str | None = None, size: in
     connection.execute(insert(removals).values(removal))
 
 
-def purge(connection: Connection) -> bool:
+async def purge(backend: Backend) -> None:
+    """Finish every removal, whoever began it."""
+    while await backend.write(purge_some):
+        pass
+
+
+async def vacuum(backend: Backend, *, full: bool = False) -> bool:
+    await purge(backend)
+    await backend.write(search_index.scrub)
+    return await backend.vacuum(full=full)
+
+
+def purge_some(connection: Connection) -> bool:
     """Delete some rows of a pending removal. Returns False once there is none."""
     pending = select(_r.id).where(IS_PENDING).order_by(_r.id).limit(1).with_for_update()
     conversation = connection.scalar(pending)

@@ -2,11 +2,10 @@
 
 from sqlalchemy import Connection, delete, false, func, select, update
 
-from transcript.consumers import state
 from transcript.db.expressions import Now
 from transcript.db.schema import consumers
 from transcript.db.schema import state as values
-from transcript.log import heads
+from transcript.log import heads, sources
 from transcript.log.heads import Head
 from transcript.search import indexing, search_index
 
@@ -24,7 +23,7 @@ def rewind(connection: Connection, session_key: str, seq: int, with_state: bool)
     if head := heads.find(connection, session_key, locked=True):
         indexing.rewind(connection, head, seq)
         if with_state:
-            state.invalidate(connection, head, {"from_seq": seq + 1})
+            sources.invalidate(connection, head, {"from_seq": seq + 1})
 
 
 def drop(connection: Connection, head: Head) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sqlalchemy import Connection, bindparam, delete, func, insert, select, tuple_, update
+from sqlalchemy import Connection, Table, bindparam, delete, func, insert, select, tuple_, update
 
 from transcript import limits
 from transcript.calls import requests
@@ -27,9 +27,16 @@ from transcript.log.append import append_event
 from transcript.log.entries import KIND, REVISION
 from transcript.log.heads import Head
 from transcript.log.scopes import Member, Scope, pages, shed
-from transcript.maintenance import derived
-from transcript.maintenance.erasable_columns import COLUMNS, SCREENED, START, Cell, Column, walk
-from transcript.maintenance.retention import purge
+from transcript.maintenance import deletion, derived
+from transcript.maintenance.erasable_columns import (
+    COLUMNS,
+    SCREENED,
+    START,
+    Cell,
+    Column,
+    Key,
+    walk,
+)
 from transcript.messages.codec import decode, encode
 from transcript.messages.eraser import Eraser
 from transcript.models import EraseResult, Json, Unreached
@@ -136,6 +143,7 @@ def erase(
             changes["revision"] = row[REVISION] + 1
         if table in (schema.entries, schema.revisions):
             seqs.add(key[0])
+        _mark_erased(connection, head, table, key)
         connection.execute(update(table).where(*where).values(changes))
     _mend_calls(connection, head, digests)
     derived.drop(connection, head)
@@ -143,6 +151,20 @@ def erase(
     what = {"from_seq": min(seqs, default=head.head_seq + 1), "seqs": sorted(seqs)}
     append_event(connection, head, "erasure", what)
     return Erased(counts, interrupted)
+
+
+def _mark_erased(connection: Connection, head: Head, table: Table, key: Key) -> None:
+    """Record it with the turn or the draft, whose retry will carry the text as it was."""
+    if table is schema.draft_messages:
+        marking = update(schema.drafts).where(schema.drafts.c.conversation_id == head.id)
+    elif table in (schema.entries, schema.revisions):
+        e, t = schema.entries.c, schema.turns.c
+        ours = e.conversation_id == head.id, e.seq == key[0], e.kind == "message"
+        its = t.advancement_key == select(e.advancement_key).where(*ours).scalar_subquery()
+        marking = update(schema.turns).where(t.conversation_id == head.id, its)
+    else:
+        return
+    connection.execute(marking.values(erased=True))
 
 
 def erase_shared(connection: Connection, eraser: Eraser, dry_run: bool) -> int:
@@ -189,8 +211,8 @@ def _mend_calls(connection: Connection, head: Head, digests: dict[str, str]) -> 
     connection.execute(ours.where(c.ended_at.is_(None)).values(nonce=-func.abs(c.nonce)))
     if not digests:
         return
-    requests = Paged(select(c.number, c.request).where(c.conversation_id == head.id), _PAGE)
-    for number, request in requests.rows(connection):
+    stored = Paged(select(c.number, c.request).where(c.conversation_id == head.id), _PAGE)
+    for number, request in stored.rows(connection):
         mended = _DIGEST.sub(lambda old: digests.get(old[0], old[0]), request)
         if mended != request:
             connection.execute(ours.where(c.number == number).values(request=mended))
@@ -245,7 +267,7 @@ class Erasure:
         if not result.dry_run:
             if shared:
                 await backend.write(erase_shared, self._eraser, False)
-            await purge(backend)
+            await deletion.purge(backend)
             await self._scrub()
         if backend.name == "postgresql":
             self._unreached["postgresql", ""] = None
@@ -317,7 +339,7 @@ class Erasure:
     async def _scrub(self) -> None:
         """Even if nothing was found: a delete, or an erasure that was killed, leaves bytes."""
         try:
-            if self._backend.name == "sqlite" and not await self._backend.vacuum():
+            if self._backend.name == "sqlite" and not await deletion.vacuum(self._backend):
                 self._unreached["reader", ""] = None
         except StoreError as error:
             self._unreached["file", str(error)] = None

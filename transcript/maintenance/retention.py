@@ -9,11 +9,11 @@ from transcript import validation
 from transcript.db.backend import Backend
 from transcript.db.expressions import under
 from transcript.db.schema import conversations, draft_messages, drafts, removals
-from transcript.drafts.steps import RUNNING
 from transcript.errors import InvalidInput
 from transcript.ids import now
 from transcript.log import heads
 from transcript.log.entries import END
+from transcript.log.turns import RUNNING
 from transcript.maintenance import deletion, stats
 from transcript.models import Pruned, PruneResult, to_datetime
 
@@ -82,12 +82,6 @@ def record(connection: Connection, prefix: str, limit: int) -> list[Pruned]:
 _NEVER = -(1 << 80)  # earlier than any time
 
 
-async def purge(backend: Backend) -> None:
-    """Finish every removal, whoever began it."""
-    while await backend.write(deletion.purge):
-        pass
-
-
 async def prune(
     backend: Backend, older_than: object, max_bytes: int | None, prefix: str, dry_run: bool
 ) -> PruneResult:
@@ -106,7 +100,7 @@ async def prune(
         excess = -validation.number(max_bytes, "max_bytes", 0)
         excess += await backend.read(_total_size, prefix)
     if not dry_run:
-        await purge(backend)
+        await deletion.purge(backend)
 
     result, chosen = PruneResult([], [], dry_run), None
     before = began if excess > 0 else max(cutoff, -END)  # since each one read has its size summed
@@ -122,7 +116,7 @@ async def prune(
                 excess -= size
                 result.pruned.append(_described(chosen, size, rule, dry_run))
                 if not dry_run:
-                    await purge(backend)
+                    await deletion.purge(backend)
             else:
                 result.spared.append(chosen.session_key)
     return result

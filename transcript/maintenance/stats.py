@@ -47,7 +47,7 @@ _v, _c = schema.conversations.c, schema.calls.c
 
 
 @dataclass(slots=True)
-class Usage(Model):
+class CallTotals(Model):
     """The calls of one model, or of one day in UTC.
 
     `counted_tokens` is the hosts' own count of their requests. The others are the providers'.
@@ -65,6 +65,8 @@ class Usage(Model):
 
 @dataclass(slots=True)
 class Large(Model):
+    """A conversation, and its bytes of text."""
+
     session_key: str
     size: int
 
@@ -80,8 +82,8 @@ class Stats(Model):
     sizes: dict[str, int]
     database_size: int
     largest: list[Large]
-    by_model: list[Usage]
-    by_day: list[Usage]
+    by_model: list[CallTotals]
+    by_day: list[CallTotals]
     window_tokens: int | None = None  # of the live session, for one conversation
 
 
@@ -108,14 +110,14 @@ def measure(connection: Connection, scope: Scope) -> Stats:
     return found
 
 
-def _usage(connection: Connection, inside: ColumnElement[bool], by: Any) -> list[Usage]:
-    counts = (_c.tokens, *_c[tuple(Usage.__dataclass_fields__)[4:]])
+def _usage(connection: Connection, inside: ColumnElement[bool], by: Any) -> list[CallTotals]:
+    counts = (_c.tokens, *_c[tuple(CallTotals.__dataclass_fields__)[4:]])
     rows = (
         select(by, func.count(), func.count(_c.error), *map(func.sum, counts))
         .join_from(schema.conversations, schema.calls, _c.conversation_id == _v.id)
         .where(inside)
     )
     return [
-        Usage(name, *(int(count or 0) for count in totals))
+        CallTotals(name, *(int(count or 0) for count in totals))
         for name, *totals in connection.execute(rows.group_by(by).order_by(by))
     ]

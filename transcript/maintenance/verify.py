@@ -17,6 +17,7 @@ from sqlalchemy import (
 )
 
 from transcript import validation
+from transcript.calls.requests import with_fills
 from transcript.db import schema, upkeep
 from transcript.db.paging import Paged
 from transcript.db.query import Query
@@ -215,8 +216,9 @@ def _calls(connection: Connection, head: Head) -> Iterator[str]:
         if request is None or not 0 <= request.get("base", 0) < number:
             yield f"The request of call {number} cannot be read."
             continue
+        parts = [each for part in request["parts"] for each in with_fills(part)]
         own = [{"text": request[name]} for name in ("system_prompt", "tools") if name in request]
-        if not all(map(reaches, own + request["parts"])):
+        if not all(map(reaches, own + parts)):
             yield f"Call {number} names text or messages that are not stored."
 
 

@@ -1,5 +1,7 @@
 """Reading messages of any family: their text, calls and results, groups, and tokens."""
 
+from transcript.messages.cache import CachedMessage, MessageCache
+from transcript.messages.codec import decode, encode, plain
 from transcript.messages.dialects import (
     DIALECTS,
     Dialect,
@@ -16,10 +18,12 @@ from transcript.messages.tokens import TokenCounter, count_text, count_tokens
 
 __all__ = [
     "DIALECTS",
+    "CachedMessage",
     "Call",
     "Dialect",
     "Image",
     "Links",
+    "MessageCache",
     "Pairing",
     "Reply",
     "Result",
@@ -27,11 +31,14 @@ __all__ = [
     "Usage",
     "count_text",
     "count_tokens",
+    "decode",
     "dialect_for",
     "dialect_of",
+    "encode",
     "groups",
     "links_of",
     "pair",
+    "plain",
     "read_reply",
     "role_of",
     "text_of",

@@ -85,6 +85,11 @@ def count_text(text: str) -> int:
     return sum(len(encoding.encode_ordinary(piece)) for piece in _slices(text))
 
 
+def is_loaded() -> bool:
+    """The first count takes a tenth of a second or more, to load the vocabulary."""
+    return bool(_encoding.cache_info().currsize)
+
+
 def count_tokens(message: Message) -> int:
     """The tokens of all that a model is sent of this message, with files estimated."""
     return MESSAGE_TOKENS + sum(map(_count_part, dialect_of(message).all_parts(message)))

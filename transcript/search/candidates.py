@@ -15,7 +15,7 @@ from sqlalchemy import Connection
 
 from transcript.db.query import compute
 from transcript.search import ranking, search_index
-from transcript.search.indexing import Standing
+from transcript.search.indexing import IndexPosition
 from transcript.search.ranking import Found, Postings, by_term, having
 from transcript.search.search_index import Part
 
@@ -25,11 +25,13 @@ _POSTINGS = 20_000  # of the rarer terms together
 _OLDER = 1_000  # candidates
 
 
-def is_long(standing: Standing, depth: int) -> bool:
-    return standing.position > depth * _LONG * search_index.STRETCH
+def is_long(indexed: IndexPosition, depth: int) -> bool:
+    return indexed.position > depth * _LONG * search_index.STRETCH
 
 
-def conversation(connection: Connection, long: Standing, codes: list[int], depth: int) -> Found:
+def conversation(
+    connection: Connection, long: IndexPosition, codes: list[int], depth: int
+) -> Found:
     last = long.position // search_index.STRETCH
     stretches = [Part(long.conversation, number) for number in range(last - depth, last + 1)]
     newest = Found.whole(search_index.postings(connection, codes, stretches))

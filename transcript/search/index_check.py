@@ -13,7 +13,7 @@ from transcript.search.search_index import LAST_SEQ, Document, Part
 
 _CODES = 1024  # to a lookup
 
-_STANDING = Query(indexing.STANDINGS.where(conversations.c.session_key == bindparam("key")))
+_POSITION = Query(indexing.POSITIONS.where(conversations.c.session_key == bindparam("key")))
 _TOTALS = Query(
     select(totals.c.messages, totals.c.length).where(
         totals.c.conversation_id == bindparam("conversation")
@@ -28,32 +28,32 @@ class _Sum(NamedTuple):
 
 def problems(connection: Connection, session_key: str) -> list[str]:
     """One sentence for each kind of damage."""
-    if (row := _STANDING.first(connection, key=session_key)) is None:
+    if (row := _POSITION.first(connection, key=session_key)) is None:
         return []
-    standing = indexing.Standing._make(row)
-    conversation, position = standing.conversation, standing.position
-    if position > standing.head_seq:
+    known = indexing.IndexPosition._make(row)
+    conversation, position = known.conversation, known.position
+    if position > known.head_seq:
         return [f"The index is at entry {position}, past the head of the log."]
     pending: set[int] = set()  # changed since they were indexed, which is no damage
-    start = standing
+    start = known
     while start.position < start.head_seq:
-        [step] = indexing.read(connection, [start])
-        pending.update(indexing.outdated(connection, step))
-        if step.through == start.position:
+        [batch] = indexing.read(connection, [start])
+        pending.update(indexing.outdated(connection, batch))
+        if batch.through == start.position:
             break
-        start = start._replace(position=step.through)
+        start = start._replace(position=batch.through)
 
     wrong: set[int] = set()
     expected: dict[int, int] = {}  # the sum of the postings of each code
     counted = _Sum()
-    start = standing._replace(position=0, head_seq=position)
+    start = known._replace(position=0, head_seq=position)
     while start.position < LAST_SEQ:
-        [step] = indexing.read(connection, [start])
+        [batch] = indexing.read(connection, [start])
         first = start.position + 1
-        last = step.through if start.position < step.through < position else LAST_SEQ
+        last = batch.through if start.position < batch.through < position else LAST_SEQ
         stored = search_index.stored(connection, conversation, first, last)
         try:
-            wrong |= compute(connection, _compare, step, stored, expected)
+            wrong |= compute(connection, _compare, batch, stored, expected)
         except StoreError as error:
             return [str(error)]
         weight = indexing.weight([each.length for each in stored])
@@ -73,10 +73,10 @@ def problems(connection: Connection, session_key: str) -> list[str]:
     return found
 
 
-def _compare(step: indexing.Step, stored: list[Document], expected: dict[int, int]) -> set[int]:
+def _compare(batch: indexing.Batch, stored: list[Document], expected: dict[int, int]) -> set[int]:
     """The `seq`s whose documents are not what the log gives. It adds to `expected` too."""
-    indexing.tokenise(step)
-    due = {d.seq: (d.posting, *d.codes) for d in step.documents if d.seq > step.start.position}
+    indexing.tokenise(batch)
+    due = {d.seq: (d.posting, *d.codes) for d in batch.documents if d.seq > batch.start.position}
     held = {d.seq: (d.posting, *d.codes) for d in stored}
     for posting, codes in stored:
         for code in codes:

@@ -1,6 +1,7 @@
-"""Dividing due indexing among processes, which would otherwise all tokenise the same messages.
+"""Keeping the search index: the one path for workers, hosts and searches.
 
-A share only puts off `due_at`, which indexing sets anew. It fences nothing: positions do that.
+It is a consumer that takes many conversations to a transaction. A claim only puts off their
+`due_at`, so that processes do not all tokenise the same messages. Positions do the fencing.
 """
 
 import asyncio
@@ -18,15 +19,15 @@ from transcript.db.schema import consumers
 from transcript.errors import Damaged
 from transcript.maintenance import derived
 from transcript.search import index_check, indexing, search_index
-from transcript.search.indexing import Standing, Step
+from transcript.search.indexing import Batch, IndexPosition
 from transcript.validation import Place
 
-LONGEST = 10_000_000  # microseconds for which a share is kept from others
+LONGEST_CLAIM = 10_000_000  # microseconds for which a claim is kept from others
 
 _c = consumers.c
 
 
-def take(connection: Connection, limit: int, waited: int, duration: int) -> list[str]:
+def claim_due(connection: Connection, limit: int, waited: int, duration: int) -> list[str]:
     """The session keys of the conversations that have waited longest, and that nobody has taken."""
     due = select(_c.conversation_id, KEY_OF).where(_c.name == INDEX, is_due(waited))
     found = connection.execute(
@@ -41,7 +42,7 @@ def take(connection: Connection, limit: int, waited: int, duration: int) -> list
 
 
 _CONVERSATIONS = 256  # to a batch
-_SHARE = 128  # conversations
+_CLAIMED = 128  # conversations
 _WORTH_HALVING = 16
 
 
@@ -66,11 +67,11 @@ class Index:
             indexed += await self._catch_up(keys[start : start + _CONVERSATIONS])
         return indexed
 
-    async def share(self, *, waited: float, lease: float) -> int:
+    async def claim(self, *, waited: float, lease: float) -> int:
         """Index some of what has been due for `waited` seconds, which others then leave alone."""
         wait = validation.micros(waited, "waited", may_be_zero=True)
-        duration = min(validation.micros(lease, "lease"), LONGEST)
-        return await self(await self._backend.write(take, _SHARE, wait, duration))
+        duration = min(validation.micros(lease, "lease"), LONGEST_CLAIM)
+        return await self(await self._backend.write(claim_due, _CLAIMED, wait, duration))
 
     async def drop(self, conversation: Place) -> None:
         """Remove a conversation's index, which is then due to be built again."""
@@ -91,8 +92,10 @@ class Index:
         await sweep(self._backend)
         indexed, seen = 0, set[str]()  # each once, or steady commits would never let it return
         while True:
-            # Looking ahead takes in the shares of others, who may be slow or gone.
-            found = await self._backend.read(due.due, [due.INDEX], "", _CONVERSATIONS, -LONGEST)
+            # Looking ahead takes in the claims of others, who may be slow or gone.
+            found = await self._backend.read(
+                due.due, [due.INDEX], "", _CONVERSATIONS, -LONGEST_CLAIM
+            )
             if not (keys := [key for key, _ in found if key not in seen]):
                 return indexed
             seen.update(keys)
@@ -112,31 +115,31 @@ class Index:
     async def _advance(self, keys: list[str]) -> int:
         """Take each conversation as far as its head is now."""
         read, write = self._backend.read, self._backend.write
-        waiting = [each for each in await read(indexing.standings, keys) if not each.resting]
+        waiting = [each for each in await read(indexing.positions_of, keys) if not each.resting]
         goals = {each.conversation: each.head_seq for each in waiting}
         indexed = 0
         while waiting:
             try:
-                steps = await read(indexing.read, waiting)
+                batches = await read(indexing.read, waiting)
             except Damaged as damage:
                 return indexed + await self._isolate(waiting, damage)
-            del waiting[: len(steps)]
-            ready, failed = await asyncio.to_thread(_tokenise, steps)
+            del waiting[: len(batches)]
+            ready, failed = await asyncio.to_thread(_tokenise, batches)
             for session_key, error in failed:
                 await write(indexing.fail, session_key, error)
-            landed = {step.start: step for step in await write(indexing.write, ready)}
-            indexed += sum([len(step.documents) for step in landed.values()])
-            moved = [start._replace(position=step.through) for start, step in landed.items()]
+            landed = {batch.start: batch for batch in await write(indexing.write, ready)}
+            indexed += sum([len(batch.documents) for batch in landed.values()])
+            moved = [start._replace(position=batch.through) for start, batch in landed.items()]
             overtaken = [
-                step.start.session_key
-                for step in ready
-                if step.start not in landed and step.through > step.start.position
+                batch.start.session_key
+                for batch in ready
+                if batch.start not in landed and batch.through > batch.start.position
             ]
-            moved += await read(indexing.standings, overtaken) if overtaken else []
+            moved += await read(indexing.positions_of, overtaken) if overtaken else []
             waiting += [each for each in moved if each.position < goals.get(each.conversation, 0)]
         return indexed
 
-    async def _isolate(self, suspects: list[Standing], damage: Damaged) -> int:
+    async def _isolate(self, suspects: list[IndexPosition], damage: Damaged) -> int:
         """Index each alone, so that only the conversation that cannot be read fails."""
         if len(suspects) > 1:
             return sum([await self._advance([each.session_key]) for each in suspects])
@@ -146,13 +149,13 @@ class Index:
         return 0
 
 
-def _tokenise(steps: list[Step]) -> tuple[list[Step], list[tuple[str, str]]]:
+def _tokenise(batches: list[Batch]) -> tuple[list[Batch], list[tuple[str, str]]]:
     ready, failed = [], []
-    for step in steps:
+    for batch in batches:
         try:
-            indexing.tokenise(step)
+            indexing.tokenise(batch)
         except Exception as error:
-            failed.append((step.start.session_key, validation.error_text(error)))
+            failed.append((batch.start.session_key, validation.error_text(error)))
         else:
-            ready.append(step)
+            ready.append(batch)
     return ready, failed

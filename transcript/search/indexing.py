@@ -1,7 +1,7 @@
-"""The consumer that keeps the search index: read a step, tokenise it, then store it.
+"""The consumer that keeps the search index: read a batch, tokenise it, then store it.
 
-It takes no lease. A step lands only if the position is still the one that it started from, so of
-two processes that made the same step one wasted its time, and a killed one holds nothing.
+It takes no lease. A batch lands only if the position is still the one that it started from, so of
+two processes that made the same batch one wasted its time, and a killed one holds nothing.
 """
 
 from collections.abc import Collection, Sequence
@@ -27,10 +27,10 @@ from transcript.search.search_index import CONVERSATION_BITS, LAST_SEQ, Document
 from transcript.search.terms import searchable
 
 _BATCH_BYTES = 1 * limits.MIB  # keeps a write transaction short
-_STEP_ENTRIES = 1024
+_BATCH_ENTRIES = 1024
 
 
-class Standing(NamedTuple):
+class IndexPosition(NamedTuple):
     """How far a conversation is indexed."""
 
     conversation: int
@@ -46,10 +46,10 @@ class Standing(NamedTuple):
 
 
 @dataclass(slots=True)
-class Step:
+class Batch:
     """What the entries after a position mean for the index."""
 
-    start: Standing
+    start: IndexPosition
     through: int
     outdated: list[tuple[int, int]] = field(default_factory=list)  # runs up to the position
     rows: dict[int, Row] = field(default_factory=dict)  # to tokenise, by `seq`
@@ -59,7 +59,7 @@ class Step:
 
 _c, _v = consumers.c, conversations.c
 POSITION = func.coalesce(_c.position, 0)
-STANDINGS = select(
+POSITIONS = select(
     *_v["id", "session_key", "head_seq", "head_nonce"],
     POSITION,
     func.coalesce(_c.parked | ((_c.failures > 0) & consuming.WAITING), false()),
@@ -91,68 +91,69 @@ _REST = Query(
 )
 
 
-def standings(connection: Connection, session_keys: Collection[str]) -> list[Standing]:
-    rows = connection.execute(STANDINGS.where(_v.session_key.in_(session_keys)).order_by(_v.id))
-    return [Standing._make(row) for row in rows]
+def positions_of(connection: Connection, session_keys: Collection[str]) -> list[IndexPosition]:
+    rows = connection.execute(POSITIONS.where(_v.session_key.in_(session_keys)).order_by(_v.id))
+    return [IndexPosition._make(row) for row in rows]
 
 
-def read(connection: Connection, starts: Sequence[Standing]) -> list[Step]:
-    """A step for each of the first conversations, as many as make a batch."""
-    steps, room = [], _BATCH_BYTES
+def read(connection: Connection, starts: Sequence[IndexPosition]) -> list[Batch]:
+    """A batch for each of the first conversations, as many as one transaction should take."""
+    batches, room = [], _BATCH_BYTES
     for start in starts:
-        steps.append(_step(connection, start))
-        if (room := room - steps[-1].size) <= 0:
+        batches.append(_step(connection, start))
+        if (room := room - batches[-1].size) <= 0:
             break
-    return steps
+    return batches
 
 
-def tokenise(step: Step) -> None:
-    start = step.start
-    if step.through > LAST_SEQ or start.conversation >> CONVERSATION_BITS:
+def tokenise(batch: Batch) -> None:
+    start = batch.start
+    if batch.through > LAST_SEQ or start.conversation >> CONVERSATION_BITS:
         raise LimitExceeded(
             f"Search covers {LAST_SEQ:,} entries of a conversation, in a store's first "
             f"{1 << CONVERSATION_BITS:,} conversations. Continue {start.session_key!r} elsewhere."
         )
-    for seq, row in step.rows.items():
+    for seq, row in batch.rows.items():
         try:
             message = decode(row[BODY])
         except ValueError as error:
             raise Damaged(f"Entry {seq} of {start.session_key!r}") from error
-        step.documents.append(ranking.document(start.conversation, seq, searchable(message)))
-    step.rows = {}
+        batch.documents.append(ranking.document(start.conversation, seq, searchable(message)))
+    batch.rows = {}
 
 
-def write(connection: Connection, steps: Sequence[Step]) -> list[Step]:
-    """Store the steps that still apply, each with its position. Returns those."""
-    ids = [step.start.conversation for step in steps]
+def write(connection: Connection, batches: Sequence[Batch]) -> list[Batch]:
+    """Store the batches that still apply, each with its position. Returns those."""
+    ids = [batch.start.conversation for batch in batches]
     held = select(_v.id).where(_v.id.in_(ids)).order_by(_v.id).with_for_update(key_share=True)
     connection.execute(held)
     # Read after the locks are won, or a position would be as it was before the wait.
     current = {
-        row[0]: Standing._make(row) for row in connection.execute(STANDINGS.where(_v.id.in_(ids)))
+        row[0]: IndexPosition._make(row)
+        for row in connection.execute(POSITIONS.where(_v.id.in_(ids)))
     }
     at = _NOW.rows(connection)[0][0]
     landed, moves, counts = [], [], []
-    for step in steps:
-        start, now = step.start, current.get(step.start.conversation)
+    for batch in batches:
+        start, now = batch.start, current.get(batch.start.conversation)
         if now is None or now.position != start.position:
             continue
         if now.head != start.head and not still_stands(connection, now.conversation, start.head):
             continue
-        if step.through == start.position:
+        if batch.through == start.position:
             if now.position >= now.head_seq:
                 _REST.run(connection, conversation=now.conversation)
             continue
-        gone = outdated(connection, step)
-        for first, last in step.outdated:
+        gone = outdated(connection, batch)
+        for first, last in batch.outdated:
             search_index.remove(connection, now.conversation, first, last)
-        added = weight([each.length for each in step.documents])
-        messages = len(step.documents) - len(gone)
+        added = weight([each.length for each in batch.documents])
+        messages = len(batch.documents) - len(gone)
         counts.append((now.conversation, messages, added - weight(gone.values())))
-        due_at = at if step.through < now.head_seq else None
-        moves.append((now.conversation, step.through, step.through, due_at))
-        landed.append(step)
-    search_index.add(connection, [each for step in landed for each in step.documents])
+        due_at = at if batch.through < now.head_seq else None
+        moves.append((now.conversation, batch.through, batch.through, due_at))
+        landed.append(batch)
+    search_index.add(connection, [each for batch in landed for each in batch.documents])
     _MOVE.many(connection, moves)
     _COUNT.many(connection, counts)
     return landed
@@ -161,14 +162,14 @@ def write(connection: Connection, steps: Sequence[Step]) -> list[Step]:
 def fail(connection: Connection, session_key: str, error: str) -> None:
     """Back off, and at last park, as any consumer does."""
     hold = consuming.Hold(session_key, INDEX, new_nonce(), 1)
-    if batch := consuming.claim(connection, hold, False, False)[1]:
+    if batch := consuming.CLAIM.missed(connection, consuming.Claiming(*hold, False, False))[1]:
         consuming.fail(connection, hold, batch._replace(through=0), {}, error)
 
 
 def drop(connection: Connection, head: Head) -> None:
     """Remove a locked conversation's index, and make it due again from its start.
 
-    A step read before an erasure never lands, so erasing needs only this in its transaction and,
+    A batch read before an erasure never lands, so erasing needs only this in its transaction and,
     for the bytes of an SQLite file, `search_index.scrub` afterwards.
     """
     search_index.remove(connection, head.id)
@@ -178,7 +179,7 @@ def drop(connection: Connection, head: Head) -> None:
 
 def rewind(connection: Connection, head: Head, seq: int) -> None:
     """Remove the part of a locked conversation's index that follows `seq`."""
-    if standings(connection, [head.session_key])[0].position > seq:
+    if positions_of(connection, [head.session_key])[0].position > seq:
         gone = search_index.lengths(connection, head.id, seq + 1, LAST_SEQ)
         search_index.remove(connection, head.id, seq + 1)
         _COUNT.many(connection, [(head.id, -len(gone), -weight(gone.values()))])
@@ -193,11 +194,11 @@ def still_stands(connection: Connection, conversation: int, read_at: str) -> boo
     )
 
 
-def outdated(connection: Connection, step: Step) -> dict[int, int]:
-    """The classes of length, by `seq`, of the indexed documents that a step removes."""
+def outdated(connection: Connection, batch: Batch) -> dict[int, int]:
+    """The classes of length, by `seq`, of the indexed documents that a batch removes."""
     found: dict[int, int] = {}
-    for first, last in step.outdated:
-        found |= search_index.lengths(connection, step.start.conversation, first, last)
+    for first, last in batch.outdated:
+        found |= search_index.lengths(connection, batch.start.conversation, first, last)
     return found
 
 
@@ -205,31 +206,31 @@ def weight(lengths: Collection[int]) -> int:
     return sum([ranking.LENGTHS[each] for each in lengths])
 
 
-def _step(connection: Connection, start: Standing) -> Step:
-    """Messages are read as they are now, so an event matters only to those before the step."""
+def _step(connection: Connection, start: IndexPosition) -> Batch:
+    """Messages are read as they are now, so an event matters only to those before the batch."""
     conversation, position = start.conversation, start.position
-    step = Step(start, position)
+    batch = Batch(start, position)
     for row in entries.scan(
         connection,
         conversation,
         after=position,
         before=start.head_seq + 1,
         kinds="all",
-        limit=_STEP_ENTRIES,
+        limit=_BATCH_ENTRIES,
         max_bytes=_BATCH_BYTES,
     ):
         wanted: list[Row | None] = [row] if row[KIND] == "message" else []
         if row[KIND] == "retraction" and (first := events.of_row(row)["from_seq"]) <= position:
-            step.outdated.append((first, position))
+            batch.outdated.append((first, position))
         elif row[KIND] == "rewrite":
             seqs = [seq for seq in events.of_row(row).get("seqs", ()) if seq <= position]
-            step.outdated += [(seq, seq) for seq in seqs]
+            batch.outdated += [(seq, seq) for seq in seqs]
             wanted = [entries.at(connection, conversation, seq) for seq in seqs]
         for each in wanted:
             if each and not each[RETRACTED]:
-                step.rows[each[SEQ]] = each
-                step.size += each[SIZE]
-        step.through = row[SEQ]
-        if step.size >= _BATCH_BYTES:
+                batch.rows[each[SEQ]] = each
+                batch.size += each[SIZE]
+        batch.through = row[SEQ]
+        if batch.size >= _BATCH_BYTES:
             break
-    return step
+    return batch

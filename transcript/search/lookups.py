@@ -20,7 +20,7 @@ from transcript.db.schema import IS_CHANGED, IS_FAILING, consumers, conversation
 from transcript.log import scopes
 from transcript.log.scopes import Scope
 from transcript.search import candidates, fetching, search_index
-from transcript.search.indexing import POSITION, STANDINGS, Standing
+from transcript.search.indexing import POSITION, POSITIONS, IndexPosition
 from transcript.search.ranking import Found, Postings, by_term
 from transcript.search.search_index import CONVERSATION_SHIFT, Part
 
@@ -41,11 +41,11 @@ class Indexed(NamedTuple):
     found: Found
     messages: int
     length: int
-    lagging: list[Standing]
+    lagging: list[IndexPosition]
 
 
 _v, _t, _c = conversations.c, totals.c, consumers.c
-_members = STANDINGS.add_columns(
+_members = POSITIONS.add_columns(
     func.coalesce(_t.messages, 0), func.coalesce(_t.length, 0)
 ).outerjoin(totals, _t.conversation_id == _v.id)
 _ONE = Query(_members.where(_v.session_key == bindparam("key")))
@@ -63,7 +63,7 @@ _UNSETTLED = union_all(
 
 
 def look_up(connection: Connection, scope: Scope, codes: list[int], depth: int) -> Indexed:
-    """A greater `depth` passes over fewer matches, and at last over none. See `skimming`."""
+    """A greater `depth` passes over fewer matches, and at last over none. See `candidates`."""
     if scope.session_key is not None:
         return _narrow(connection, _ONE.rows(connection, key=scope.session_key), codes, depth)
     if scopes.has_over(connection, scope.prefix, _WIDE):
@@ -72,7 +72,7 @@ def look_up(connection: Connection, scope: Scope, codes: list[int], depth: int) 
 
 
 def _narrow(connection: Connection, rows: Sequence[Row], codes: list[int], depth: int) -> Indexed:
-    members = [Standing._make(row[:-2]) for row in rows]
+    members = [IndexPosition._make(row[:-2]) for row in rows]
     short = [each.conversation for each in members if not candidates.is_long(each, depth)]
     found = Found.whole(_postings_of(connection, short, codes))
     for each in members:
@@ -112,8 +112,8 @@ def _wide(connection: Connection, prefix: str, codes: list[int], depth: int) -> 
         sizes = sample.messages, messages
         found = candidates.skim(connection, codes, sample.found, *sizes, Part(), depth, inside)
     unsettled = _v.id.in_(_UNSETTLED) & scopes.filtering(prefix)
-    lagging = connection.execute(STANDINGS.where(unsettled, _v.head_seq > POSITION))
-    return Indexed(found, messages, length, [Standing._make(row) for row in lagging])
+    lagging = connection.execute(POSITIONS.where(unsettled, _v.head_seq > POSITION))
+    return Indexed(found, messages, length, [IndexPosition._make(row) for row in lagging])
 
 
 def _under(connection: Connection, prefix: str, postings: Postings) -> Postings:

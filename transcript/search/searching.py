@@ -14,8 +14,8 @@ from transcript.errors import InvalidInput, StoreError
 from transcript.log.entries import to_entries
 from transcript.log.scopes import EVERYWHERE, Scope, scope_of
 from transcript.models import Entry, Hit, Role
-from transcript.search import fetching, indexing, lookups, ranking
-from transcript.search.backlog import Backlog, Backlogs
+from transcript.search import backlog, fetching, indexing, lookups, ranking
+from transcript.search.backlog import Backlog
 from transcript.search.fetching import Filters
 from transcript.search.indexer import Index
 from transcript.search.lookups import Indexed
@@ -45,7 +45,6 @@ class Search:
 
     def __init__(self, backend: Backend, index: Index) -> None:
         self._backend, self._index = backend, index
-        self._backlogs = Backlogs(backend)
 
     async def __call__(
         self,
@@ -144,14 +143,14 @@ class Search:
         read, codes = self._backend.read, ranking.codes(question)
         indexed = await read(lookups.look_up, scope, codes, depth)
         due = [each for each in indexed.lagging if not each.resting]
-        backlog = sum([each.head_seq - each.position for each in due])
-        if backlog > _BACKLOG and not self._backend.read_only:
+        behind = sum([each.head_seq - each.position for each in due])
+        if behind > _BACKLOG and not self._backend.read_only:
             with suppress(StoreError):  # a full disk or a replica: the backlog serves instead
                 # Indexing all that is due also clears the flags that a search of all must read.
                 keys = None if scope == EVERYWHERE else [each.session_key for each in due]
                 await self._index(keys)
             indexed = await read(lookups.look_up, scope, codes, depth)
-        backlogs = await self._backlogs.of(indexed.lagging)
+        backlogs = await backlog.read(self._backend, indexed.lagging)
         return await asyncio.to_thread(_rank, question, codes, indexed, backlogs)
 
     async def _best(

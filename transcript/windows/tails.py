@@ -1,72 +1,27 @@
-"""The newest messages of a live session, held in memory and checked against the log on each use.
+"""The newest messages of a live session, held in memory and checked against the log's head.
 
 Anything that changes an entry appends one. So a tail is still right if its head is still in the
 log and only messages and notes came after it.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import repeat
 
-from msgspec import Struct
 from sqlalchemy import Connection, bindparam, case, false, literal_column, select, true, union_all
 
 from transcript.db import schema
 from transcript.db.query import Query, Row
-from transcript.ids import seq_of
+from transcript.ids import entry_id, seq_of
 from transcript.log import entries, heads, lineage, turns
-from transcript.log.entries import BODY, END, KEY, KIND, PINNED, ROLE, SEQ, SIZE
+from transcript.log.entries import BODY, END, KIND, SEQ
 from transcript.log.heads import Head
 from transcript.log.packs import Pack
-from transcript.messages import Links, TokenCounter, links_of
-from transcript.messages.codec import copier, decode
-from transcript.models import Message, SessionTarget
+from transcript.messages.codec import decode
+from transcript.models import SessionTarget, StoredEntry
 
 SYSTEM_MESSAGES = 64  # this many of the first stay standing, and as many of the newest
-_OVERHEAD = 2_000  # bytes of memory for a row and the containers of its message
+_OVERHEAD = 500  # bytes of memory for a row
 _CATCH_UP = 256  # past this many new entries, loading afresh reads less
-
-
-class Held(Struct, eq=False, gc=False):  # a Struct is made in C, and thousands are made at once
-    """A stored message, and what has been worked out from it. It hands out only copies."""
-
-    size: int
-    pack: Pack | None  # where its row is, until that is first needed
-    index: int = 0
-    _row: Row = ()
-    _seen: bool = False
-    _copy: Callable[[], Message] | None = None
-    _links: Links | None = None
-    _tokens: int | None = None
-
-    @classmethod
-    def of(cls, row: Row) -> "Held":
-        return cls(row[SIZE], None, 0, row)
-
-    @property
-    def row(self) -> Row:
-        if (pack := self.pack) is not None:
-            self._row, self.pack = pack.rows[self.index], None
-        return self._row
-
-    def message(self) -> Message:
-        if self._copy is None:
-            # A copier is not worth making for one read, nor keeping for thousands of small values.
-            if not self._seen or 80 * self.row[BODY].count(",") > _OVERHEAD + self.size:
-                self._seen = True
-                return decode(self.row[BODY])
-            self._copy = copier(decode(self.row[BODY]))
-        return self._copy()
-
-    def links(self) -> Links:
-        if self._links is None:
-            self._links = links_of(self.message())
-        return self._links
-
-    def tokens(self, counter: TokenCounter) -> int:
-        if self._tokens is None:
-            self._tokens = counter(self.message())
-        return self._tokens
 
 
 @dataclass(slots=True)
@@ -77,35 +32,60 @@ class Tail:
     last_key: str = ""
     summary: str | None = None
     first_kept: int = 1
-    held: list[Held] = field(default_factory=list)
-    standing: list[Held] = field(default_factory=list)  # pinned and system messages
-    complete: bool = True  # whether `held` reaches back to `first_kept`
-    weight: int = 0  # of `held`
+    # Older rows in packs, newest first, then the others. A cold read may never open the packs.
+    parts: tuple[Sequence[Pack], list[StoredEntry]] = field(default_factory=lambda: ((), []))
+    length: int = 0
+    standing: list[StoredEntry] = field(default_factory=list)  # pinned and system messages
+    complete: bool = True  # whether it reaches back to `first_kept`
+    weight: int = 0  # of its rows
     wanted: int = 0  # the most messages that a window has needed
-    summary_tokens: int | None = None
+
+    @property
+    def rows(self) -> list[StoredEntry]:
+        packs, rows = self.parts
+        if packs:
+            rows = typed(row for pack in reversed(packs) for row in reversed(pack.rows)) + rows
+            self.parts = (), rows
+        return rows
+
+    def extended(self, new: list[StoredEntry]) -> "Tail":
+        """With the messages and notes that follow its head."""
+        head, said = entry_id(new[-1].seq, new[-1].nonce), [r for r in new if r.kind == "message"]
+        standing = [row for row in said if row.pinned or row.role == "system"]
+        return Tail(
+            SessionTarget(self.target.session_key, self.target.session_id, head),
+            said[-1].advancement_key or "" if said else self.last_key,
+            self.summary,
+            self.first_kept,
+            ((), self.rows + said),
+            self.length + len(said),
+            _thin(self.standing + standing) if standing else self.standing,
+            self.complete,
+            self.weight + weigh(said),
+            self.wanted,
+        )
+
+    def trimmed(self) -> "Tail":
+        """Without what no window has needed, so that a tail does not grow with its history."""
+        if self.length <= 2 * self.wanted:
+            return self
+        rows = self.rows[-self.wanted :]
+        return replace(self, parts=((), rows), length=len(rows), complete=False, weight=weigh(rows))
 
 
-def messages(held: list[Held]) -> list[Message]:
-    return [copy() if (copy := each._copy) else each.message() for each in held]
+def typed(rows: Iterable[Row]) -> list[StoredEntry]:
+    return [*map(StoredEntry._make, rows)]
 
 
-def weight(sizes: list[int]) -> int:
-    """The bytes of memory that messages take once decoded, roughly."""
-    return _OVERHEAD * len(sizes) + 3 * sum(sizes)
-
-
-def weigh(held: Iterable[Held]) -> int:
-    return weight([each.size for each in held])
+def weigh(rows: Sequence[StoredEntry]) -> int:
+    return _OVERHEAD * len(rows) + sum([row.size for row in rows])
 
 
 _e = schema.entries.c
 _since = bindparam("since", type_=_e.seq.type)
 _NEWS = Query(
     select(*schema.entries.c[:BODY], case((_e.seq > _since, _e.body)))
-    .where(
-        _e.conversation_id == heads.ID_OF_KEY.scalar_subquery(),
-        _e.seq >= _since,
-    )
+    .where(_e.conversation_id == heads.ID_OF_KEY.scalar_subquery(), _e.seq >= _since)
     .order_by(_e.seq)
     .limit(literal_column(str(_CATCH_UP)))
 )
@@ -133,24 +113,9 @@ def catch_up(connection: Connection, tail: Tail) -> Tail | None:
     rows = _NEWS.rows(connection, key=target.session_key, since=seq_of(target.head) or 0)
     if not rows or len(rows) == _CATCH_UP or entries.id_of(rows[0]) != target.head:
         return None
-    if len(rows) == 1:
-        return tail
     if any(row[KIND] not in ("message", "note") for row in rows[1:]):
         return None
-    new = [Held.of(row) for row in rows[1:] if row[KIND] == "message"]
-    standing = [each for each in new if each.row[PINNED] or each.row[ROLE] == "system"]
-    return Tail(
-        SessionTarget(target.session_key, target.session_id, entries.id_of(rows[-1])),
-        new[-1].row[KEY] if new else tail.last_key,
-        tail.summary,
-        tail.first_kept,
-        tail.held + new,
-        _thin(tail.standing + standing) if standing else tail.standing,
-        tail.complete,
-        tail.weight + weigh(new),
-        tail.wanted,
-        tail.summary_tokens,
-    )
+    return tail.extended(typed(rows[1:])) if len(rows) > 1 else tail
 
 
 def load(
@@ -173,12 +138,11 @@ def load(
     if tail is None:
         tail = _start(connection, head, before)
         if known and before_key is not None:  # as far back as last time, and then further
-            count, size = count + len(known.held), None
+            count, size = count + known.length, None
     if tail.complete:
         return tail
-    before = tail.held[0].row[SEQ] if tail.held else min(before, head.head_seq + 1)
-    after = tail.first_kept - 1
-    older: list[Held] = []
+    before = tail.rows[0].seq if tail.length else min(before, head.head_seq + 1)
+    after, packs, sizes = tail.first_kept - 1, [], []
     for pack in entries.packs(
         connection,
         head.id,
@@ -188,51 +152,33 @@ def load(
         limit=count,
         max_bytes=size,
     ):
-        older += map(Held, pack.sizes, repeat(pack), range(len(pack.sizes)))
-        before = pack.column(SEQ)[-1]
+        packs.append(pack)
+        sizes += pack.sizes
         if ahead is not None:
             ahead(pack)
-    older.reverse()
-    more = bool(older) and entries.exist(connection, head.id, after, before, "messages")
-    if known and not tail.held:
-        older = _reuse(older, known.held)
-    held = older + tail.held
-    weight = tail.weight + weigh(older)
-    return replace(tail, held=held, complete=not more, weight=weight, wanted=len(held))
-
-
-def trim(tail: Tail) -> Tail:
-    """Let go of what no window has needed, so that a tail does not grow with its history."""
-    if len(tail.held) <= 2 * tail.wanted:
-        return tail
-    held = [each for each in tail.held[-tail.wanted :] if each.row]  # which frees their packs
-    return replace(tail, held=held, complete=False, weight=weigh(held))
+    oldest = packs[-1].column(SEQ)[-1] if packs else 0
+    more = bool(packs) and entries.exist(connection, head.id, after, oldest, "messages")
+    length, weight = tail.length + len(sizes), tail.weight + _OVERHEAD * len(sizes) + sum(sizes)
+    parts = packs, tail.rows
+    return replace(
+        tail, parts=parts, length=length, complete=not more, weight=weight, wanted=length
+    )
 
 
 def _start(connection: Connection, head: Head, before: int) -> Tail:
     began = lineage.live(connection, head, before=before)
     rows = _STANDING.rows(connection, conversation=head.id, after=head.reset_seq, before=before)
-    by_seq = {row[SEQ]: row for row in rows}
     return Tail(
         head.target,
         head.last_key,
         decode(began[BODY]).get("summary") if began else None,
         lineage.first_kept(began),
-        standing=[Held.of(by_seq[seq]) for seq in sorted(by_seq)],
+        standing=sorted(set(typed(rows))),
         complete=False,
     )
 
 
-def _reuse(new: list[Held], old: list[Held]) -> list[Held]:
-    """Keep the token counts of the entries that a compaction or a rewrite left as they were."""
-    by_seq = {each.row[SEQ]: each for each in old}
-    return [
-        same if (same := by_seq.get(each.row[SEQ])) and same.row == each.row else each
-        for each in new
-    ]
-
-
-def _thin(standing: list[Held]) -> list[Held]:
-    system = [each for each in standing if not each.row[PINNED]]
+def _thin(standing: list[StoredEntry]) -> list[StoredEntry]:
+    system = [row.seq for row in standing if not row.pinned]
     middle = set(system[SYSTEM_MESSAGES:-SYSTEM_MESSAGES])
-    return [each for each in standing if each not in middle]
+    return [row for row in standing if row.seq not in middle]

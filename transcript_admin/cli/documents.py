@@ -5,9 +5,8 @@ import re
 from collections.abc import AsyncIterator
 from html import escape
 
-from transcript import Store
+from transcript import Entry, Store
 from transcript.messages import dialect_of
-from transcript.models import Entry
 from transcript_admin.reports.entries import IMAGE_TYPES, fragments, heading, pages
 from transcript_admin.text import safe, safe_line
 

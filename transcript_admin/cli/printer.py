@@ -9,8 +9,8 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
+from transcript import Conversation, Entry, Json, Message
 from transcript.messages import role_of, tool_name
-from transcript.models import Conversation, Entry, Json, Message
 from transcript_admin.reports.entries import Fragment, fragments, heading, message_fragments
 from transcript_admin.text import counted, safe, safe_line
 

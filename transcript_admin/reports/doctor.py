@@ -10,8 +10,7 @@ from engines.plugins.choice import Plugins
 from engines.plugins.config import Config, File, load_config
 from engines.plugins.documents import closest
 from engines.plugins.slots import EngineStatus
-from transcript import Store
-from transcript.models import Consumer, Draft, Json, Model, Notice
+from transcript import Consumer, Draft, Json, Model, Notice, Store
 from transcript_admin.reports.plugins import listing
 
 MOST = 1000  # consumers, and drafts, looked at

@@ -4,10 +4,9 @@ import json
 from collections.abc import AsyncIterator, Iterator
 from typing import NamedTuple
 
-from transcript import NotFound, Store
+from transcript import Conversation, Entry, Message, NotFound, Page, Store
 from transcript.messages import dialect_of
 from transcript.messages.parts import as_text
-from transcript.models import Conversation, Entry, Message, Page
 
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # not SVG, which runs scripts
 

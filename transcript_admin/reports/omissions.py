@@ -5,11 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from engines.context.recall import cursor_before
-from transcript import Entry, ModelRequest, Page, Store
-from transcript.ids import seq_of
-from transcript.log import events
+from transcript import Entry, Message, Model, ModelRequest, Page, Store, event_of, seq_of
 from transcript.messages import dialect_of
-from transcript.models import Message, Model
 from transcript_admin.text import counted
 
 Reason = Literal["reset", "summarised", "retracted", "dropped"]
@@ -107,14 +104,14 @@ async def _reasons(
             cursor = store.cursor_at(key, began.id, newest_first=True)
             resets = await store.read(key, cursor, kinds="reset", newest_first=True, limit=1)
             floor = resets.entries[0].seq + 1 if resets.entries else 1
-            kept = events.of_entry(began)["first_kept_seq"]
+            kept = event_of(began)["first_kept_seq"]
     stretches: list[tuple[int, Reason]] = [(1, "reset"), (floor, "summarised"), (kept, "dropped")]
     page = Page([], await cursor_before(store, key, kept) or "", True)
     while page.has_more:
         page = await store.read(key, page.cursor or None, kinds="retraction")
         for event in page.entries:
             if event.seq <= head:
-                start = max(kept, events.of_entry(event)["from_seq"])
+                start = max(kept, event_of(event)["from_seq"])
                 while stretches[-1][0] > start:
                     stretches.pop()
                 stretches += [(start, "retracted"), (event.seq, "dropped")]

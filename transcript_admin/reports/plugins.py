@@ -6,7 +6,7 @@ from engines.plugins import discovery
 from engines.plugins.choice import Plugins
 from engines.plugins.config import Config
 from engines.plugins.registry import KINDS, UNSELECTED, Kind
-from transcript.models import Model
+from transcript import Model
 
 
 @dataclass(slots=True)

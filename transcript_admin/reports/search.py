@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from transcript.models import Hit, Json
+from transcript import Hit, Json
 
 
 def pieces(hit: Hit) -> Iterator[tuple[str, bool]]:

@@ -3,9 +3,7 @@
 from dataclasses import dataclass, field
 
 from engines.builtin.lossless.graph import Node, Nodes, published
-from transcript import Conversation, Entry, NotFound, SessionTarget, Store
-from transcript.ids import seq_of
-from transcript.log import events
+from transcript import Conversation, Entry, NotFound, SessionTarget, Store, event_of, seq_of
 
 _OWNER = "engine:lossless"
 _NODES = 32  # loaded for one view, from the top down
@@ -58,7 +56,7 @@ async def _roots(store: Store, nodes: Nodes, live: SessionTarget) -> list[Branch
     roots, following = [], 1
     if live.session_id and seq_of(live.session_id):
         began = await store.entry(live.session_key, live.session_id)
-        roots = list(map(Branch, published(events.of_entry(began)["metadata"])))
+        roots = list(map(Branch, published(event_of(began)["metadata"])))
         following = began.message.get("first_kept_seq", began.seq + 1)
     for _ in range(_AHEAD):
         leaves = await nodes.leaves_at(following)

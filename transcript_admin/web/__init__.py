@@ -1,6 +1,6 @@
 """The web inspector: read-only pages over a store. It needs the `web` extra."""
 
-from transcript.errors import needs_extra
+from transcript import needs_extra
 
 with needs_extra("web"):
     from transcript_admin.web.app import inspector

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from transcript import Entry
+from transcript import Entry, Message
 from transcript.messages import dialect_of, role_of
 from transcript.messages.parts import Extra, Media, as_text
-from transcript.models import Message
 from transcript_admin.reports.entries import IMAGE_TYPES, Fragment, fragments
 from transcript_admin.web.query import link
 from transcript_admin.web.rendering import clip, pretty
@@ -21,7 +20,7 @@ Address = Mapping[str, object]  # the parameters that name a message; see `pages
 
 
 @dataclass(slots=True)
-class Piece:
+class RequestMessage:
     kind: str  # said, thinking, call, result, error, image, file, summary or details
     label: str
     text: str
@@ -37,7 +36,7 @@ class Piece:
 class Card:
     entry: Entry
     address: Address
-    pieces: list[Piece] = field(default_factory=list)
+    pieces: list[RequestMessage] = field(default_factory=list)
     hidden: int = 0  # pieces
 
 
@@ -74,14 +73,18 @@ def cards(addressed: Iterable[tuple[Entry, Address]], room: int = ROOM) -> Itera
                 index, image = next(images)
                 held = image.data and image.media_type in IMAGE_TYPES
                 url = link("/image", **address, n=index) if held else None
-                card.pieces.append(Piece(kind, "", clip(image.url or image.media_type), 0, url))
+                card.pieces.append(
+                    RequestMessage(kind, "", clip(image.url or image.media_type), 0, url)
+                )
                 continue
             if kind in ("result", "error"):
                 subject = next(answered, "")
             shown = text[: max(_LEAST, left if kind in ("said", "summary") else left // 3)]
             left -= len(shown)
             url = link("/text", **address, n=number)
-            card.pieces.append(Piece(kind, clip(subject, 80), shown, len(text) - len(shown), url))
+            card.pieces.append(
+                RequestMessage(kind, clip(subject, 80), shown, len(text) - len(shown), url)
+            )
         yield card
 
 

@@ -3,8 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from transcript import Entry, ModelCall, Store
-from transcript.ids import seq_of
+from transcript import Entry, ModelCall, Store, seq_of
 
 _FEWEST = 24  # columns, so that a few calls do not make giant bars
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from benchmarks.survey import floors as f
-from benchmarks.survey.inputs import KEY, NEEDLE, PREFIX, record_call
+from benchmarks.survey.inputs import KEY, NEEDLE, PREFIX
 from benchmarks.survey.operations.common import (
     ALL,
     BULK,
@@ -22,8 +22,8 @@ from benchmarks.survey.operations.common import (
 )
 from benchmarks.survey.site import Operation as Op
 from benchmarks.survey.site import Site, Stage, fresh
-from benchmarks.workload import BUDGET, WINDOW
-from transcript import Replacement, Store
+from benchmarks.workload import BUDGET, WINDOW, record_call
+from transcript import CallOutcome, Replacement, Store
 from transcript.exchange import export, import_paths, session_keys
 
 Whole = partial(Op, whole=True)
@@ -55,7 +55,7 @@ async def _window(s: Site) -> Any:
 
 
 async def _record(s: Site) -> None:
-    await s.store.calls.end(await record_call(s.store, s.ready.target, s.ready.entries))
+    await record_call(s.store, KEY, last=WINDOW, ending=CallOutcome())
 
 
 async def _admit(s: Site, key: str | None = None) -> Any:
@@ -207,7 +207,7 @@ TABLE = [
     Op("store.subagents.get", "many", f.ROW, lambda s: s.store.subagents.get(KEY)),
     Op("store.subagents.children", "many", f.ROW, lambda s: s.store.subagents.children(KEY)),
     Op("store.index (nothing due)", HISTORY, f.ROW, lambda s: s.store.index()),
-    Op("store.index.share (nothing due)", "many", f.ROW, lambda s: s.store.index.share(waited=0, lease=1)),
+    Op("store.index.claim (nothing due)", "many", f.ROW, lambda s: s.store.index.claim(waited=0, lease=1)),
     Op("store.prune (dry run, by age)", "many", f.ROW, lambda s: s.store.prune(older_than=_YEAR, dry_run=True)),
     Whole("store.prune (dry run, by size)", HISTORY, f.SCAN, lambda s: s.store.prune(max_bytes=10**12, dry_run=True)),
     Whole("store.erase (dry run)", f"{HISTORY} {BULK}", f.SCAN, lambda s: s.store.erase(text=NEEDLE, everywhere=True, dry_run=True)),
@@ -229,7 +229,7 @@ TABLE = [
         Op("attempt.check + attempt.renew + attempt.release", "many", f.SYNC, _keep_alive, _resumed),
         Op("attempt.abort", "many steps", f.SYNC_TURN, lambda s: s.ready.abort(), _resumed),
         Op("attempt.discard", "many steps", f.SYNC, lambda s: s.ready.discard(), _resumed),
-        Op("store.calls.start + store.calls.end", "long images steps", f.SYNC, _record, _window),
+        Op("attempt.start_call + attempt.end_call", "long images steps", f.SYNC_STEPS, _record),
         Op("store.rewrite_transcript_entries", f"long {BULKY}", f.SYNC_TURN, rewrite),
         Op("store.restore", "long result", f.SYNC_TURN, lambda s: s.store.restore(KEY, s.entry.id), rewrite),
         Op("store.pin", "long", f.SYNC, _pin),

@@ -16,9 +16,8 @@ from engines.compaction.summarise import Summariser, SummaryRequest
 from engines.contract import CitationsMode, ContextMode, EndReason, WireModel
 from engines.host.host import Host
 from engines.host.settings import Overrides
-from transcript import Conflict, Message, NotFound
+from transcript import Conflict, Json, Message, NotFound
 from transcript.messages import DIALECTS, count_text, role_of, text_of
-from transcript.models import Json
 
 _DIALECT = DIALECTS["openclaw"]
 _TOOL_TOKENS = 500  # the mean of OpenClaw's own tool schemas, which its budget leaves out

@@ -9,8 +9,7 @@ from pydantic import Field
 
 from engines.adapters.openclaw.wire import GatewayError, checked
 from engines.contract import WireModel
-from transcript import Message
-from transcript.models import Json
+from transcript import Json, Message
 
 Ask = Callable[[str, Json], Awaitable[Any]]
 

@@ -14,9 +14,8 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from engines.errors import reason_of
-from transcript import InvalidInput, LimitExceeded, TranscriptError
-from transcript.messages import codec
-from transcript.models import Json
+from transcript import InvalidInput, Json, LimitExceeded, TranscriptError
+from transcript.messages import decode, encode
 
 log = logging.getLogger("engines")
 
@@ -134,7 +133,7 @@ class Wire:
             self._send({"id": id, "error": _described(error)})
 
     def _send(self, frame: Json) -> None:
-        text, size = codec.encode(frame)
+        text, size = encode(frame)
         if size > self._limit:
             raise self._too_long()
         self._write(text.encode() + b"\n")
@@ -145,7 +144,7 @@ class Wire:
 
 def _parsed(line: bytearray) -> Json:
     try:
-        return codec.decode(line.decode())
+        return decode(line.decode())
     except (ValueError, TypeError, RecursionError):
         raise InvalidFrame("A frame is not a JSON object in UTF-8. Send one a line.") from None
 

@@ -18,7 +18,6 @@ from engines.builtin.lossless.graph import MOST_ROOTS, PAGE, RETRIES, Graph, Nod
 from engines.builtin.lossless.tools import GUIDE, READING_HINT, TOOLS, answer
 from engines.context import recall
 from engines.context.fit import newest_that_fit, tokens
-from engines.context.items import Item, Items
 from engines.contract import (
     AssembleParams,
     AssembleResult,
@@ -30,8 +29,8 @@ from engines.contract import (
     MaintainParams,
     ToolParams,
 )
-from transcript import Session, StaleTarget, Window
-from transcript.messages import count_text, groups
+from transcript import Session, StaleTarget, Window, seq_of
+from transcript.messages import CachedMessage, count_text, groups
 
 # Shares of the budget.
 _LEAF = 0.2  # of messages under one leaf
@@ -51,7 +50,7 @@ class _Work:
     graph: Graph
     budget: int
     window: Window
-    items: list[Item]
+    items: list[CachedMessage]
     roots: list[Node]
     next_seq: int
     cut: int = 0
@@ -73,9 +72,6 @@ class Lossless(ContextEngine):
     )
     tools = TOOLS
     reading_hint = READING_HINT
-
-    def __init__(self) -> None:
-        self._items: Items | None = None
 
     async def assemble(self, params: AssembleParams) -> AssembleResult:
         addition = "\n\n".join(filter(None, [GUIDE, build_memory_system_prompt_addition()]))
@@ -135,11 +131,11 @@ class Lossless(ContextEngine):
     async def _begin(self, params: HostedParams) -> _Work | None:
         """The live session and its roots, or None if it is too long to build leaves for."""
         graph, (_, _, budget) = _graph(params), hosted(params)
-        cache = self._items = self._items or Items(graph.store.token_counter)
+        cache = graph.store.cache
         window = await graph.store.window(graph.key, last=max(_LONGEST, budget // 4))
 
-        def measure() -> list[Item] | None:
-            items = [cache.of(message) for message in window.messages]
+        def measure() -> list[CachedMessage] | None:
+            items = [cache.of_body(row.body) for row in window.stored]
             capped = sum(min(item.tokens, budget // 4) for item in items)
             return items if capped <= _BACKLOG * budget else None
 
@@ -163,7 +159,7 @@ def _graph(params: HostedParams) -> Graph:
 async def _published(graph: Graph, window: Window) -> tuple[list[Node], int]:
     """The roots of the live summary, and the first `seq` after them. Anyone else's is one root."""
     if window.summary is None or window.target.session_id is None:
-        return [], await recall.floor(graph.store, graph.key)
+        return [], (seq_of(window.target.session_id) or 0) + 1
     began = (await graph.store.entry(graph.key, window.target.session_id)).message
     kept: int = began["first_kept_seq"]
     if roots := published(began["metadata"]):

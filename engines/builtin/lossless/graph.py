@@ -9,8 +9,7 @@ import msgspec
 
 from engines.context import recall
 from engines.contract import Extractive, Summarise
-from transcript import Entry, State, Store
-from transcript.models import Json
+from transcript import Entry, Json, State, Store
 
 MOST_ROOTS = 6
 _FAN = 4  # the most nodes that one merge takes

@@ -10,7 +10,7 @@ from engines.context.recall import Spot, range_of
 from engines.context.text import valid
 from engines.contract import EngineTool, ToolParams
 from transcript import InvalidInput, NotFound
-from transcript.log.entries import END
+from transcript.limits import END
 from transcript.messages import count_text, dialect_of
 
 GUIDE = (

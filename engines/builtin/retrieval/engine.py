@@ -9,7 +9,6 @@ from engines.builtin.retrieval.options import Embed, checked
 from engines.builtin.retrieval.passages import Passages, Prefix
 from engines.builtin.retrieval.recent import Recent
 from engines.context.fit import tokens
-from engines.context.items import Item, Items
 from engines.context.prepare import prepare
 from engines.contract import (
     AssembleParams,
@@ -18,8 +17,8 @@ from engines.contract import (
     FactoryContext,
     MaintainParams,
 )
-from transcript.errors import needs_extra
-from transcript.log.entries import PINNED, SEQ, to_entries
+from transcript import needs_extra
+from transcript.messages import CachedMessage
 
 if TYPE_CHECKING:
     from engines.builtin.retrieval.vectors import Vectors
@@ -50,7 +49,6 @@ class Retrieval(ContextEngine):
         )
         self._vectors = _vectors(embed)
         self._passages = Passages(self._options.prefix, self._vectors)
-        self._items: Items | None = None
         if self._vectors is not None:  # otherwise nothing is due, and a later model finds it all so
             self.info = self.info.model_copy(update={"turn_maintenance_mode": "background"})
             self.warm_up = _WARM_UP
@@ -59,13 +57,13 @@ class Retrieval(ContextEngine):
         store, key, budget = hosted(params)
         window, dialect, context = params.window, params.dialect, params.runtime_context
         assert window is not None and dialect is not None and context is not None
-        cache = self._items = self._items or Items(store.token_counter)
+        cache = store.cache
         addition, room = build_memory_system_prompt_addition(), params.token_budget or budget
         recent = Recent(window, cache, budget, room, context.may_compact)
         start = await _start(recent, params)
         summary = params.messages[: window.summary is not None]
 
-        def measure() -> tuple[list[Item], int]:
+        def measure() -> tuple[list[CachedMessage], int]:
             first = [cache.of(message) for message in summary]
             if start is not None and tokens(first) > recent.share // 2:
                 first = []
@@ -80,12 +78,12 @@ class Retrieval(ContextEngine):
         most = self._options.most(budget, context.replies)
         messages = window.messages[start or 0 :]
         pinned = [entry.message for entry in window.pinned]
-        pinned += [m for m, row in zip(window.messages, window.rows, strict=True) if row[PINNED]]
+        pinned += [m for m, row in zip(window.messages, window.stored, strict=True) if row.pinned]
         recalled = await self._passages.choose(
             store,
             key,
             params.prompt,
-            before=await boundary(params, to_entries(window.rows[start or 0 :][:1], messages)),
+            before=await boundary(params, window.stored[start or 0 :]),
             shown=pinned + messages,
             budget=min(allowed, most),
         )
@@ -110,14 +108,14 @@ async def _start(recent: Recent, params: AssembleParams) -> int | None:
     if not await asyncio.to_thread(recent.overflows):
         return None
     assert params.state is not None
-    name, rows = f"start/{recent.budget.bit_length()}", recent.window.rows
+    name, rows = f"start/{recent.budget.bit_length()}", recent.window.stored
     known = await params.state.get(name)
     kept = None if known is None else recent.index_of(known)
     if kept is not None and not await asyncio.to_thread(recent.overflows, kept):
         return kept
     start = await asyncio.to_thread(recent.end)
     if recent.may_compact and rows:
-        params.state.put(name, rows[start][SEQ], source=(rows[start][SEQ], rows[start][SEQ]))
+        params.state.put(name, rows[start].seq, source=(rows[start].seq, rows[start].seq))
     return start
 
 

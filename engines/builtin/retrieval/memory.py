@@ -35,7 +35,7 @@ class Recall(MemoryPlugin):
             store,
             key,
             params.prompt,
-            before=await boundary(params, window.entries),
+            before=await boundary(params, window.stored),
             shown=[entry.message for entry in window.pinned + window.entries],
             budget=min(budget // 4, self._options.most(budget, steps)),
         )

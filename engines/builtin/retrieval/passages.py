@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from engines.context import recall
 from engines.context.plan import fenced
 from engines.errors import ConfigError
-from transcript import Entry, Message, Store
-from transcript.log.entries import END
+from transcript import Entry, Message, Store, search_terms
+from transcript.limits import END
 from transcript.messages import TokenCounter, count_text
-from transcript.search.queries import Question
 
 if TYPE_CHECKING:
     from engines.builtin.retrieval.vectors import Vectors
@@ -154,7 +153,7 @@ def _lines(
         seen.add(text)
         longest = min(_LONGEST_RESULT if entry.role == "tool" else _LONGEST, 2 * budget)
         if len(text) > longest:
-            terms = terms or [term for term in Question(prompt, "any").terms if " " not in term]
+            terms = terms or [term for term in search_terms(prompt) if " " not in term]
             text = _excerpt(
                 text, [name.lower() for name in names if name in text] or terms, longest
             )

@@ -5,12 +5,10 @@ from functools import partial
 
 from engines.builtin.retrieval.options import SMALL
 from engines.context.fit import newest_that_fit, tokens
-from engines.context.items import Item, Items
 from engines.context.pieces import is_request
 from engines.context.text import clip
 from transcript import Window
-from transcript.log.entries import KEY, SEQ
-from transcript.messages import dialect_of
+from transcript.messages import CachedMessage, MessageCache, dialect_of
 
 _CLEARED = 40  # tokens of a tool result that has been pruned
 _FEW = 4  # groups, which make two exchanges
@@ -26,7 +24,7 @@ class Recent:
     """
 
     window: Window
-    cache: Items
+    cache: MessageCache
     budget: int
     room: int
     may_compact: bool
@@ -36,10 +34,10 @@ class Recent:
         """The tokens of a new end."""
         return round(self.room * (0.08 if self.budget <= SMALL else 0.5))
 
-    def items(self, start: int) -> list[Item]:
-        return [self.cache.of(message) for message in self.window.messages[start:]]
+    def items(self, start: int) -> list[CachedMessage]:
+        return [self.cache.of_body(row.body) for row in self.window.stored[start:]]
 
-    def clipped(self, start: int) -> list[Item]:
+    def clipped(self, start: int) -> list[CachedMessage]:
         """An end whose last group alone would crowd out the passages has that group cut short."""
         items = self.items(start)
         last = newest_that_fit(items, 0)
@@ -55,25 +53,28 @@ class Recent:
             return False
         if start is None and not self.window.complete:
             return True
-        rows, messages = self.window.rows, self.window.messages
+        rows = self.window.stored
         total, earlier = 0, 0
         if start is None and self.window.summary:
             total = earlier = self.cache.of({"role": "user", "content": self.window.summary}).tokens
         for index in reversed(range(start or 0, len(rows))):
             if self._too_much(total, earlier):
                 break
-            item = self.cache.of(messages[index])
+            item = self.cache.of_body(rows[index].body)
             size = min(item.tokens, _CLEARED) if item.links.results else item.tokens
-            total, earlier = total + size, earlier + size * (rows[index][KEY] != rows[-1][KEY])
+            total, earlier = (
+                total + size,
+                earlier + size * (rows[index].advancement_key != rows[-1].advancement_key),
+            )
         return self._too_much(total, earlier)
 
     def index_of(self, seq: int) -> int | None:
-        rows = self.window.rows
-        return next((n for n in reversed(range(len(rows))) if rows[n][SEQ] == seq), None)
+        rows = self.window.stored
+        return next((n for n in reversed(range(len(rows))) if rows[n].seq == seq), None)
 
     def end(self) -> int:
         """Where a new end starts: at a request, and two exchanges back if half the room allows."""
-        base = max(0, len(self.window.rows) - max(32, self.room // 16))
+        base = max(0, len(self.window.stored) - max(32, self.room // 16))
         items = self.items(base)
         half = newest_that_fit(items, self.room // 2)
         start = max(half, newest_that_fit(items, self.share, at_least=_FEW))

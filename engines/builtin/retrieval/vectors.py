@@ -22,9 +22,18 @@ from numpy.typing import NDArray
 from engines.builtin.retrieval.embedding import Embedder
 from engines.context import recall
 from engines.context.text import shorten, valid
-from transcript import Conflict, Entry, Lease, NotFound, SessionTarget, StaleTarget, State, Store
-from transcript.ids import seq_of
-from transcript.models import Json
+from transcript import (
+    Conflict,
+    Entry,
+    Json,
+    Lease,
+    NotFound,
+    SessionTarget,
+    StaleTarget,
+    State,
+    Store,
+    seq_of,
+)
 
 log = logging.getLogger("engines")
 
@@ -132,7 +141,7 @@ class Vectors:
     async def _start_over(self, store: Store, key: str) -> Any:
         """After a change of model no work is due until a commit, so do one chunk of it now."""
         state = store.consumers.state((await store.window(key, last=0)).target, OWNER)
-        if not store.backend.read_only:
+        if not store.read_only:
             with suppress(Conflict, NotFound):
                 await self._extend(store, state, 0)
         return await state.get(_MODEL)

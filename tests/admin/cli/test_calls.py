@@ -1,30 +1,21 @@
 import json
 
+from benchmarks.workload import record_call
 from tests.admin.cli.support import (
     lived_in,
 )
 from tests.support.messages import exchange, user
 from tests.support.stores import fill
+from transcript import CallOutcome
 from transcript.messages import Usage
 
 
 async def test_calls_show_what_the_model_saw_and_stats_add_up_their_usage(store, call, ask, clock):
     await lived_in(store)
     clock.seconds += 86_400
-    target = (await store.window("chat")).target
     for error in (None, ValueError("refused")):
-        made = await store.calls.start(
-            target,
-            [],
-            advancement_key="k",
-            engine="legacy",
-            model="big",
-            tokens=5,
-            budget=9,
-            system_prompt=None,
-            tools=[],
-        )
-        await store.calls.end(made, usage=Usage(input_tokens=7, output_tokens=3), error=error)
+        ending = CallOutcome(usage=Usage(input_tokens=7, output_tokens=3), error=error)
+        await record_call(store, "chat", model="big", tokens=5, budget=9, ending=ending)
 
     assert (await ask("calls chat 1"))["messages"][-1] == user("said")
     assert [each["number"] for each in await ask("calls chat --before 3 --limit 1")] == [2]

@@ -2,13 +2,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engines.context.items import Items
 from engines.context.prepare import limit_turns, prepare
 from tests.messages.test_pairing import conversations
 from tests.support.providers import SERVED, Provider, Say, faults
-from transcript.messages import DIALECTS, Call, read_reply
+from transcript.messages import DIALECTS, Call, MessageCache, read_reply
 
-CACHE = Items(len)
+CACHE = MessageCache(len)
 ASK = {"role": "user", "content": "go"}
 
 

@@ -7,21 +7,24 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
+import asyncpg
 from sqlalchemy import Connection, NullPool
 from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 from sqlalchemy.util import await_
 
-from transcript.db.backend import Args, Backend, T
+from transcript.db.backend import Args, Backend, Job, T
 from transcript.db.postgres import upkeep
 from transcript.db.postgres.batch import Batcher
 from transcript.db.postgres.driver import Dialler, Driver
 from transcript.db.postgres.errors import is_outage, translate
+from transcript.db.postgres.pool import Pool, Pooled
+from transcript.db.postgres.steps import statement
 from transcript.db.postgres.url import Url, without_secrets
 from transcript.db.postgres.watchdog import END_FROZEN_WRITERS, Watch, writer_mark
-from transcript.db.records import Appended, NewTurn
+from transcript.db.query import Row
+from transcript.db.steps import Step
 from transcript.errors import Busy, StoreError, TranscriptError
 
-_CONNECTIONS = 10
 _CHANNEL = "transcript"
 # Seconds:
 _LEAST_PATIENCE = 10  # for an answer, however briefly the caller would wait for a lock
@@ -50,7 +53,7 @@ class Postgres(Backend):
     name = "postgresql"
     overlap = 4  # so that round trips are waited for together, and connections are left for others
 
-    def __init__(self, url: str, *, read_only: bool, timeout: float) -> None:
+    def __init__(self, url: str, *, read_only: bool, timeout: float, pool_size: int) -> None:
         super().__init__(without_secrets(url), read_only=read_only, timeout=timeout)
         self.url = Url(url, writing=not read_only)
         self.direct = False  # as opposed to through a pooler
@@ -64,15 +67,15 @@ class Postgres(Backend):
             poolclass=NullPool,
             isolation_level="AUTOCOMMIT",
             hide_parameters=True,
-            execution_options={"compute": _in_a_thread},
+            execution_options={"compute": _in_a_thread, "step": self._apply},
         )
-        self._idle: list[tuple[AsyncConnection, Driver]] = []
-        self._slots = asyncio.Semaphore(_CONNECTIONS)
+        self._pool = Pool(pool_size, self._open, self.spawn)
         self._was_writable = self._announcing = False
         self._listener: Driver | None = None
         self._next_thaw = 0.0
-        self._terms = _terms_of_a_write(min(timeout, _MOST_PATIENCE))
-        self._batcher = Batcher(self._terms, self.writing, self._fetch, self.spawn)
+        wait = min(timeout, _MOST_PATIENCE)
+        self._terms = {synced: _terms_of_a_write(wait, synced) for synced in (True, False)}
+        self._batcher = Batcher(self._run, self._locking, self._finish, self.spawn)
 
     async def connect(self) -> None:
         async def check(_: AsyncConnection, driver: Driver) -> None:
@@ -87,49 +90,50 @@ class Postgres(Backend):
 
         await self._borrow(check)
 
-    async def read(
-        self, operation: Callable[[Connection, *Args], T], *args: *Args, snapshot: bool = True
-    ) -> T:
-        self.check(writing=False)
-        begin = _BEGIN_SNAPSHOT if snapshot else None
-        self.reading.enter()
+    async def _read(self, operation: Callable[..., Any], args: Any, snapshot: bool) -> Any:
         try:
-            return await self._transact(begin, _call(operation, args))
+            return await self._transact(
+                _BEGIN_SNAPSHOT if snapshot else None, _call(operation, args)
+            )
         finally:
             self.reading.leave()
 
-    async def write(
-        self, operation: Callable[[Connection, *Args], T], *args: *Args, size: int = 0
-    ) -> T:
-        self.writing.enter(size)
+    async def _write(self, operation: Callable[..., Any], args: Any, size: int) -> Any:
         try:
-            return await self._write(operation, *args)
+            return await self._locking(operation, *args)
         finally:
             self.writing.leave(size)
 
-    async def _write(self, operation: Callable[[Connection, *Args], T], *args: *Args) -> T:
+    async def _locking(self, operation: Callable[[Connection, *Args], T], *args: *Args) -> T:
+        """A `duplicate` waits for a synchronous standby too, since its row lock is a write."""
         deadline = self._loop.time() + self.timeout
         while True:
             self.check(writing=True)
             try:
-                return await self._transact(_BEGIN, _call(operation, args), self._terms)
+                return await self._transact(_BEGIN, _call(operation, args), self._terms[True])
             except Busy:
                 await self._end_frozen_writers()
                 if self._loop.time() >= deadline:
                     raise
 
-    async def commit(
-        self, turn: NewTurn, operation: Callable[[Connection, NewTurn], T]
-    ) -> T | Appended:
-        """A `duplicate` waits for a synchronous standby too, since its row lock is a write."""
-        self.check(writing=True)
-        outcome: T | Appended = await self._batcher.commit(
-            turn, lambda: self._write(operation, turn)
-        )
-        if not self._announcing and self._closing is None:
+    def _queue(self, job: Job) -> None:
+        self._batcher.add(job)
+
+    async def _run(self, step: Step[Any, Any], requests: list[Any]) -> list[Row | None]:
+        ready = statement(step, self._terms[step.synced])
+        return await self._transact(None, lambda _, driver: ready.run(driver, requests))
+
+    def _apply(self, connection: Connection, step: Step[Any, Any], request: Any) -> Row | None:
+        ready = statement(step, self._terms[step.synced])
+        driver: Any = connection.connection.driver_connection
+        return await_(ready.run(driver, [request]))[0]
+
+    def _finish(self, job: Job, result: Any, error: BaseException | None) -> None:
+        job.finish(self.writing, result, error)
+        appended = job.step is not None and job.step.appends and error is None
+        if appended and not self._announcing and self._closing is None:
             self._announcing = True
             self.spawn(self._announce())
-        return outcome
 
     async def _announce(self) -> None:
         """Apart from the commit, since transactions that notify all queue behind one lock."""
@@ -152,6 +156,8 @@ class Postgres(Backend):
             except BaseException:
                 listener.terminate()
                 raise
+        except asyncpg.PostgresError:
+            return  # the server has no connection to spare, and polling does without
         except Exception as error:
             raise self._translate(error)  # noqa: B904
 
@@ -178,9 +184,6 @@ class Postgres(Backend):
         with suppress(TranscriptError):
             await self._borrow(lambda _, driver: driver.execute(sql))
 
-    async def _fetch(self, sql: str, *args: Any) -> Any:
-        return await self._transact(None, lambda _, driver: driver.fetch(sql, *args))
-
     async def _transact(self, begin: str | None, use: _Use[T], terms: str = "") -> T:
         """Without `begin`, there is a transaction only where a pooler needs one."""
 
@@ -204,55 +207,36 @@ class Postgres(Backend):
 
     async def _borrow(self, use: _Use[T]) -> T:
         """Lend a connection. After anything but a refusal of our own, it is not trusted again."""
-        async with self._slots:
+        try:
+            connection, driver = pooled = await self._pool.take()
+            trusted = False
             try:
-                connection, driver = await self._take()
-                try:
-                    with Watch(driver, self._dial, self._patience):
-                        result = await use(connection, driver)
-                    if driver.unconfirmed:
-                        raise ConnectionError("the standby did not confirm a commit")
-                except TranscriptError:
-                    self._idle.append((connection, driver))
-                    raise
-                except BaseException:
-                    self._drop(connection, driver)
-                    raise
-            except Exception as error:
-                failure = self._translate(error)
-                if is_outage(failure):  # the others lead to the same server
-                    while self._idle:
-                        self._drop(*self._idle.pop())
-                raise failure  # noqa: B904
-            self._idle.append((connection, driver))
-            return result
+                with Watch(driver, self._dial, self._patience):
+                    result = await use(connection, driver)
+                if driver.unconfirmed:
+                    raise ConnectionError("the standby did not confirm a commit")
+                trusted = True
+            except TranscriptError:
+                trusted = True
+                raise
+            finally:
+                self._pool.give_back(pooled, trusted=trusted)
+        except Exception as error:
+            failure = self._translate(error)
+            if is_outage(failure):  # the others lead to the same server
+                self._pool.drop_idle()
+            raise failure  # noqa: B904
+        return result
 
-    async def _take(self) -> tuple[AsyncConnection, Driver]:
-        while self._idle:
-            connection, driver = self._idle.pop()
-            if not driver.is_closed():
-                return connection, driver
-            self._drop(connection, driver)
+    async def _open(self) -> Pooled:
         async with asyncio.timeout(self._dial.longest + self._patience):
             connection = await self._engine.connect()
-        opened = (await connection.get_raw_connection()).driver_connection
-        assert isinstance(opened, Driver)
-        return connection, opened
-
-    def _drop(self, connection: AsyncConnection, driver: Driver) -> None:
-        async def forget() -> None:
-            with suppress(Exception):
-                await connection.invalidate()
-                await connection.close()
-
-        driver.terminate()
-        self.spawn(forget())
+        driver = (await connection.get_raw_connection()).driver_connection
+        assert isinstance(driver, Driver)
+        return Pooled(connection, driver)
 
     async def _disconnect(self) -> None:
-        for _ in range(_CONNECTIONS):
-            await self._slots.acquire()
-        while self._idle:
-            self._drop(*self._idle.pop())
+        await self._pool.close()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         if self._listener is not None:
             self._listener.terminate()
@@ -261,15 +245,16 @@ class Postgres(Backend):
         return translate(error, self.location, was_writable=self._was_writable)
 
 
-def _terms_of_a_write(timeout: float) -> str:
-    """A query to run in each write, before it takes a row. Any other level of sync is durable."""
+def _terms_of_a_write(timeout: float, synced: bool) -> str:
+    """A query to run in each write, before it takes a row. Any level of sync but `off` is kept."""
     lock_wait = max(1, round(min(timeout, _LONGEST_WAIT) * 1000))
     frozen = ceil(max(timeout, _FROZEN_AFTER))
+    level = "coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on')"
     return (
         f"SELECT set_config('lock_timeout', '{lock_wait}', true),"
         f" set_config('idle_in_transaction_session_timeout', '{frozen}s', true),"
-        " CASE current_setting('synchronous_commit') WHEN 'off'"
-        f" THEN set_config('synchronous_commit', 'on', true) END, {writer_mark(frozen)}"
+        f" set_config('synchronous_commit', {level if synced else repr('off')}, true),"
+        f" {writer_mark(frozen)}"
     )
 
 

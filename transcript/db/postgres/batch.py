@@ -1,203 +1,102 @@
-"""Usual commits on PostgreSQL, many to one statement: one round trip instead of seven.
+"""Sending steps together. Each conversation's stay in the order asked, and wait for no other's."""
 
-The statement decides nothing. It appends a turn only where the full operation plainly would:
-the key is new, no draft has it, every condition matches as given, and nobody holds the
-conversation. Any other turn is set aside for that operation. A key stored after the statement's
-snapshot breaks the unique index, which undoes the statement and sets all its turns aside.
-"""
-
-import asyncio
-from collections import deque
+import logging
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, NamedTuple
+from typing import Any
 
 from transcript import limits
-from transcript.db.backend import settle
-from transcript.db.backpressure import Load
+from transcript.db.backend import Job
 from transcript.db.postgres.errors import is_outage
-from transcript.db.records import Appended, NewTurn, size_of
+from transcript.db.query import Row
+from transcript.db.steps import Step
 from transcript.errors import StoreError
 
-_TURNS = 32  # small enough that the server works on one batch while we prepare the next
-_BYTES = 4 * limits.MIB
-_IN_FLIGHT = 3
+log = logging.getLogger("transcript")
 
-# Arrays come through sub-selects, which hide their lengths: the server then keeps one plan.
-# The lateral lookups keep that plan on the indexes, however small the tables were when it was made.
-_APPEND = """
-WITH terms AS MATERIALIZED ({terms}), asked AS (
-    SELECT * FROM unnest(
-        (SELECT $1::text[]), (SELECT $2::text[]), (SELECT $3::bigint[]), (SELECT $4::bigint[]),
-        (SELECT $5::bigint[]), (SELECT $6::text[]), (SELECT $7::text[]), (SELECT $8::text[])
-    ) WITH ORDINALITY AS a(session_key, key, nonce, length, at, metadata, session_id, after_key, n)
-    WHERE EXISTS (SELECT FROM terms)
-), free AS (
-    SELECT a.*, c.id FROM asked a, LATERAL (
-        SELECT id FROM transcript_conversations c
-        WHERE c.session_key = a.session_key
-          AND c.session_id = coalesce(a.session_id, c.session_id)
-          AND c.last_key = coalesce(a.after_key, c.last_key)
-        FOR NO KEY UPDATE SKIP LOCKED
-    ) c
-    WHERE (SELECT 1 FROM transcript_turns t
-           WHERE t.conversation_id = c.id AND t.advancement_key = a.key) IS NULL
-      AND (SELECT 1 FROM transcript_drafts d
-           WHERE d.conversation_id = c.id AND d.advancement_key = a.key) IS NULL
-), moved AS (
-    UPDATE transcript_conversations c
-    SET head_seq = c.head_seq + f.length, head_nonce = f.nonce, last_key = f.key,
-        messages = c.messages + f.length, turns = c.turns + 1, updated_at = f.at, changed = true
-    FROM free f WHERE c.id = f.id AND c.id = ANY (ARRAY(SELECT id FROM free))
-    RETURNING f.n, c.id, c.head_seq, c.session_id
-), created AS (
-    INSERT INTO transcript_conversations (
-        session_key, nonce, head_seq, head_nonce, session_id, reset_seq, last_key,
-        messages, turns, updated_at, changed, created_at
-    )
-    SELECT session_key, nonce, length, nonce, '0-' || to_hex(nonce), 0, key, length, 1,
-           at, true, at
-    FROM asked a
-    WHERE session_id IS NULL AND coalesce(after_key, '') = '' AND n NOT IN (SELECT n FROM moved)
-      AND (SELECT 1 FROM transcript_conversations c WHERE c.session_key = a.session_key) IS NULL
-    ORDER BY session_key
-    ON CONFLICT DO NOTHING
-    RETURNING session_key, id, head_seq, session_id
-), heads AS (
-    SELECT a.n, h.id, h.head_seq, h.session_id, h.head_seq - a.length AS base,
-           a.key, a.nonce, a.at, a.metadata
-    FROM asked a JOIN (
-        SELECT * FROM moved UNION ALL
-        SELECT a.n, c.id, c.head_seq, c.session_id FROM created c JOIN asked a USING (session_key)
-    ) h USING (n)
-), keyed AS (
-    INSERT INTO transcript_turns (conversation_id, advancement_key, first_seq, last_seq, metadata)
-    SELECT id, key, base + 1, head_seq, metadata FROM heads
-), stored AS (
-    INSERT INTO transcript_entries (
-        conversation_id, seq, nonce, kind, role, advancement_key, created_at, revision,
-        aborted, retracted, pinned, size, body
-    )
-    SELECT h.id, h.base + m.position, h.nonce, 'message', m.role, h.key, h.at, 1,
-           false, false, m.pinned, octet_length(m.body), m.body
-    FROM unnest(
-        (SELECT $9::bigint[]), (SELECT $10::bigint[]), (SELECT $11::text[]),
-        (SELECT $12::bool[]), (SELECT $13::text[])
-    ) AS m(n, position, role, pinned, body) JOIN heads h USING (n)
-)
-SELECT n, id, head_seq, session_id FROM heads
-"""
-
-
-class _Waiting(NamedTuple):
-    turn: NewTurn
-    the_long_way: Callable[[], Awaitable[Any]]
-    future: asyncio.Future[Any]
+_BYTES = 4 * limits.MIB  # to a statement
+_IN_FLIGHT = 3  # statements of one kind
 
 
 class Batcher:
-    """Keeps each conversation's commits in the order asked, and lets none wait for another's."""
-
     def __init__(
         self,
-        terms: str,
-        load: Load,
-        fetch: Callable[..., Awaitable[list[Any]]],
+        run: Callable[[Step[Any, Any], list[Any]], Awaitable[list[Row | None]]],
+        write: Callable[..., Awaitable[Any]],
+        finish: Callable[[Job, Any, BaseException | None], None],
         spawn: Callable[[Coroutine[Any, Any, None]], object],
     ) -> None:
-        self._append = _APPEND.format(terms=terms)
-        self._load, self._fetch, self._spawn = load, fetch, spawn
-        self._lines: dict[str, deque[_Waiting]] = {}  # only the first of a line is under way
-        self._ready: deque[_Waiting] = deque()
-        self._senders = 0
+        self._run, self._write, self._answer, self._spawn = run, write, finish, spawn
+        self._lines: dict[str, deque[Job]] = {}  # only the first of a line is under way
+        self._ready: dict[Step[Any, Any], deque[Job]] = defaultdict(deque)
+        self._senders: dict[Step[Any, Any], int] = defaultdict(int)
 
-    def commit(
-        self, turn: NewTurn, the_long_way: Callable[[], Awaitable[Any]]
-    ) -> asyncio.Future[Any]:
-        self._load.enter(turn.weight)
-        waiting = _Waiting(turn, the_long_way, asyncio.get_running_loop().create_future())
-        if line := self._lines.get(turn.session_key):
-            line.append(waiting)
+    def add(self, job: Job) -> None:
+        key = job.args[0].session_key
+        if line := self._lines.get(key):
+            line.append(job)
         else:
-            self._lines[turn.session_key] = deque([waiting])
-            self._start(waiting)
-        return waiting.future
+            self._lines[key] = deque([job])
+            self._start(job)
 
-    def _start(self, waiting: _Waiting) -> None:
-        turn = waiting.turn
-        if turn.token is not None or turn.replaces is not None:
-            self._spawn(self._set_aside(waiting))
+    def _start(self, job: Job) -> None:
+        step = job.step
+        if step is None or not step.is_usual(*job.args):
+            self._spawn(self._alone(job))
             return
-        self._ready.append(waiting)
-        if self._senders < _IN_FLIGHT and len(self._ready) % _TURNS == 1:
-            self._senders += 1
-            self._spawn(self._send_all())
+        ready = self._ready[step]
+        ready.append(job)
+        if self._senders[step] < _IN_FLIGHT and len(ready) % step.together == 1:
+            self._senders[step] += 1
+            self._spawn(self._send_all(step, ready))
 
-    async def _send_all(self) -> None:
+    async def _send_all(self, step: Step[Any, Any], ready: deque[Job]) -> None:
         try:
-            while self._ready:
-                batch: list[_Waiting] = []
+            while ready:
+                batch: list[Job] = []
                 size = 0
-                while self._ready and len(batch) < _TURNS and size < _BYTES:
-                    batch.append(self._ready.popleft())
-                    size += size_of(batch[-1].turn.records)
-                await self._send(batch)
+                while ready and len(batch) < step.together and size < _BYTES:
+                    batch.append(ready.popleft())
+                    size += batch[-1].size
+                await self._send(step, batch)
         finally:
-            self._senders -= 1
+            self._senders[step] -= 1
 
-    async def _send(self, batch: list[_Waiting]) -> None:
-        turns = [waiting.turn for waiting in batch]
-        asked = [
-            (
-                turn.session_key,
-                turn.advancement_key,
-                turn.nonce,
-                len(turn.records),
-                turn.records[0].created_at,
-                turn.metadata,
-                turn.session_id,
-                turn.after_key,
-            )
-            for turn in turns
-        ]
-        messages = [
-            (n, position, record.role, record.pinned, record.body)
-            for n, turn in enumerate(turns, 1)
-            for position, record in enumerate(turn.records, 1)
-        ]
+    async def _send(self, step: Step[Any, Any], batch: list[Job]) -> None:
         try:
-            rows = await self._fetch(
-                self._append, *zip(*asked, strict=True), *zip(*messages, strict=True)
-            )
+            found = await self._run(step, [job.args[0] for job in batch])
         except Exception as error:
-            if is_outage(error):
-                # The statement may have landed. Only the caller's retry can say `duplicate`.
-                for waiting in batch:
-                    self._finish(waiting, None, error)
+            if is_outage(error):  # it may have landed, which only the caller's retry can tell
+                for job in batch:
+                    self._finish(job, None, error)
                 return
-            rows = []
-        heads = {n: Appended(*head) for n, *head in rows}
-        for n, waiting in enumerate(batch, 1):
-            if n in heads:
-                self._finish(waiting, heads[n], None)
+            # The error's text may quote a message.
+            cause = getattr(error.__cause__, "sqlstate", None) or type(error).__name__
+            name, count = type(step).__name__, len(batch)
+            log.warning("%s failed for %d at once (%s), so each is tried alone", name, count, cause)
+            found = [None] * len(batch)
+        for job, row in zip(batch, found, strict=True):
+            if row is None:
+                self._spawn(self._alone(job))
             else:
-                self._spawn(self._set_aside(waiting))
+                self._finish(job, step.outcome(job.args[0], row), None)
 
-    async def _set_aside(self, waiting: _Waiting) -> None:
+    async def _alone(self, job: Job) -> None:
         try:
-            result = await waiting.the_long_way()
+            result = await self._write(job.operation, *job.args)
         except Exception as error:
-            self._finish(waiting, None, error)
+            self._finish(job, None, error)
         else:
-            self._finish(waiting, result, None)
+            self._finish(job, result, None)
 
-    def _finish(self, waiting: _Waiting, result: Any, error: Exception | None) -> None:
-        line = self._lines[waiting.turn.session_key]
+    def _finish(self, job: Job, result: Any, error: Exception | None) -> None:
+        key = job.args[0].session_key
+        line = self._lines[key]
         # Those behind it would meet the same lock or outage, each after a wait of its own.
-        for _ in range(len(line) if isinstance(error, StoreError) else 1):
-            turn, _, future = line.popleft()
-            self._load.leave(turn.weight)
-            settle(future, result, error)
+        ended = [line.popleft() for _ in range(len(line) if isinstance(error, StoreError) else 1)]
         if line:
             self._start(line[0])
         else:
-            del self._lines[waiting.turn.session_key]
+            del self._lines[key]
+        for each in ended:
+            self._answer(each, result, error)

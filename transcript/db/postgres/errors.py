@@ -25,9 +25,7 @@ _DRIVERS_OUTAGES = (
 
 def translate(error: Exception, location: str, *, was_writable: bool) -> BaseException:
     """An error that is not the database's comes back as it is."""
-    cause: BaseException = error
-    if isinstance(error, DBAPIError) and error.orig:
-        cause = error.orig.__cause__ or error.orig
+    cause = cause_of(error)
     state = getattr(cause, "sqlstate", None) or ""
     kind: type[StoreError | LimitExceeded]
     if state in _LOCKED:
@@ -56,6 +54,12 @@ def translate(error: Exception, location: str, *, was_writable: bool) -> BaseExc
     failure = kind(f"Cannot use {location}: {reason}. {advice}")
     failure.__cause__ = cause
     return failure
+
+
+def cause_of(error: BaseException) -> BaseException:
+    """The driver's own error, where SQLAlchemy has wrapped it."""
+    wrapped = error.orig if isinstance(error, DBAPIError) else None
+    return wrapped.__cause__ or wrapped if wrapped else error
 
 
 def is_outage(error: BaseException) -> bool:

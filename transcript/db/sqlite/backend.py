@@ -5,19 +5,15 @@ One thread writes. It takes all the writes that wait and gives them one transact
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from sqlalchemy import Connection
-
-from transcript.db.backend import Args, Backend, T, settle
-from transcript.db.backpressure import Load
-from transcript.db.records import Appended, NewTurn
+from transcript.db.backend import Backend, Job
 from transcript.db.sqlite import file, upkeep
-from transcript.db.sqlite.thread import Job, Outcome, Thread, no_fork
+from transcript.db.sqlite.thread import Outcome, Thread, no_fork
 from transcript.db.sqlite.write_lock import WriteLock
 from transcript.errors import Busy
 
@@ -64,47 +60,25 @@ class SQLite(Backend):
         for thread in self._threads:
             thread.start()
 
-    async def read(
-        self, operation: Callable[[Connection, *Args], T], *args: *Args, snapshot: bool = True
-    ) -> T:
-        self.check(writing=False)
-        self.reading.enter()
-        future: asyncio.Future[T] = self._loop.create_future()
-        queue = self._lone_reads if self.reading.operations == 1 else self._reads
-        queue.put(Job(future, operation, args, "BEGIN" if snapshot else None))
-        return await future
+    def _read(self, operation: Callable[..., Any], args: Any, snapshot: bool) -> Awaitable[Any]:
+        job = Job(self._loop.create_future(), operation, args, begin="BEGIN" if snapshot else None)
+        (self._lone_reads if self.reading.operations == 1 else self._reads).put(job)
+        return job.future
 
-    async def write(
-        self, operation: Callable[[Connection, *Args], T], *args: *Args, size: int = 0
-    ) -> T:
-        result: T = await self._submit(operation, args, size)
-        return result
-
-    async def commit(
-        self, turn: NewTurn, operation: Callable[[Connection, NewTurn], T]
-    ) -> T | Appended:
-        result: T | Appended = await self._submit(operation, (turn,), turn.weight, turn)
-        return result
+    def _write(self, operation: Callable[..., Any], args: Any, size: int) -> Awaitable[Any]:
+        self._queue(job := Job(self._loop.create_future(), operation, args, size))
+        return job.future
 
     async def vacuum(self, *, full: bool = False) -> bool:
-        freed: bool = await self._submit(upkeep.vacuum, (), 0, begin=None)
-        return freed
+        self.check(writing=True)
+        self.writing.enter()
+        self._queue(job := Job(self._loop.create_future(), upkeep.vacuum, (), begin=None))
+        return bool(await job.future)
 
     async def copy(self, destination: Path) -> None:
         await self.read(upkeep.copy, destination, snapshot=False)
 
-    def _submit(
-        self,
-        operation: Callable[..., Any],
-        args: tuple[Any, ...],
-        size: int,
-        turn: NewTurn | None = None,
-        begin: str | None = "BEGIN IMMEDIATE",
-    ) -> asyncio.Future[Any]:
-        self.check(writing=True)
-        self.writing.enter(size)
-        future = self._loop.create_future()
-        job = Job(future, operation, args, begin, turn, size)
+    def _queue(self, job: Job) -> None:
         if self._gathering is None:
             self._writes.put(job)
         else:
@@ -114,14 +88,15 @@ class SQLite(Backend):
         self._unanswered += 1
         if self._watching is None:
             self._watch()
-        return future
 
     def _answer_reads(self, outcomes: list[Outcome]) -> None:
-        _answer(outcomes, self.reading)
+        for job, result, error in outcomes:
+            job.finish(self.reading, result, error)
 
     def _answer_writes(self, outcomes: list[Outcome]) -> None:
         self._unanswered -= len(outcomes)
-        _answer(outcomes, self.writing)
+        for job, result, error in outcomes:
+            job.finish(self.writing, result, error)
         # These callers run next, and many write again. A writer that set off with the first of
         # them would spend a sync on it, and fight the rest for the GIL.
         if len(outcomes) > 1 and self._gathering is None:
@@ -163,9 +138,3 @@ class SQLite(Backend):
         for thread in self._threads:
             with thread.busy:
                 thread.disconnect()
-
-
-def _answer(outcomes: list[Outcome], load: Load) -> None:
-    for job, result, error in outcomes:
-        load.leave(job.size)
-        settle(job.future, result, error)

@@ -1,6 +1,5 @@
 """One SQLite connection and the thread that uses it, safe across a fork."""
 
-import asyncio
 import os
 import threading
 import time
@@ -13,26 +12,16 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from msgspec import Struct
 from sqlalchemy import Connection, NullPool, create_engine
 
-from transcript.db.records import NewTurn
-from transcript.db.sqlite import file
-from transcript.db.sqlite.batch import append
+from transcript.db.backend import Job
+from transcript.db.sqlite import file, steps
 from transcript.db.sqlite.wal import Wal
 from transcript.db.sqlite.write_lock import WriteLock
-from transcript.errors import Busy
+from transcript.db.steps import Step
+from transcript.errors import Busy, TranscriptError
 
 _BATCH = 256  # bounds how long other processes wait for the lock
-
-
-class Job(Struct):
-    future: asyncio.Future[Any]
-    operation: Callable[..., Any]
-    args: tuple[Any, ...]
-    begin: str | None
-    turn: NewTurn | None = None  # if it is a commit
-    size: int = 0  # what it counts for in its load
 
 
 Outcome = tuple[Job, Any, BaseException | None]
@@ -58,6 +47,7 @@ class Thread(threading.Thread):
         self._waiting: list[list[Job]] = []  # its batch meanwhile, for whoever pops it first
         self._connection: Connection | None = None
         self._wal = Wal(path)
+        self._synced = True  # whether the connection's commits are
         with no_fork:
             _threads.add(self)
 
@@ -132,35 +122,57 @@ class Thread(threading.Thread):
             failure = self._translate(error)
             if len(batch) == 1 or isinstance(failure, Busy):  # a lock is no one member's fault
                 return [(job, None, failure) for job in batch]
-        # Savepoints would not do: a full disk rolls back the whole transaction.
+        # A driver's error, such as a full disk, may have undone the savepoints too.
         return [outcome for job in batch for outcome in self._attempt([job])]
 
     def _transact(self, batch: list[Job]) -> list[Outcome]:
         connection = self._connection or self._connect()
         driver: Any = connection.connection.dbapi_connection
         if self.lock:
+            synced = any(job.step is None or job.step.synced for job in batch)
+            if synced != self._synced:  # never OFF, which would checkpoint without a sync
+                driver.execute(f"PRAGMA synchronous={'FULL' if synced else 'NORMAL'}")
+                self._synced = synced
             self._wal.tend(driver)
         begin = batch[0].begin
         if begin:
             driver.execute(begin)
         try:
             outcomes: list[Outcome] = []
-            for run in _runs(batch):
-                turns = [job.turn for job in run if job.turn]
-                appended = append(driver, turns) if turns else {}
-                for job in run:
-                    if not (result := job.turn and appended.get(job.turn.session_key)):
-                        try:
-                            result = job.operation(connection, *job.args)
-                        finally:
-                            driver.close_cursors()
-                    outcomes.append((job, result, None))
+            for step, jobs in _runs(batch):
+                requests = [job.args[0] for job in jobs] if step else []
+                found = steps.run(driver, step, requests) if step else [None]
+                for job, row in zip(jobs, found, strict=True):
+                    if step and row:
+                        outcomes.append((job, step.outcome(job.args[0], row), None))
+                    else:
+                        outcomes.append(self._call(connection, job, alone=len(batch) == 1))
             if begin:
                 driver.execute("COMMIT")
         except BaseException:
             driver.rollback()
             raise
         return outcomes
+
+    def _call(self, connection: Connection, job: Job, alone: bool) -> Outcome:
+        """Among others, an operation that refuses is undone by itself."""
+        driver: Any = connection.connection.dbapi_connection
+        if not alone:
+            driver.execute("SAVEPOINT job")
+        outcome: Outcome
+        try:
+            outcome = job, job.operation(connection, *job.args), None
+        except TranscriptError as refusal:
+            if alone or not driver.in_transaction:
+                raise
+            outcome = job, None, refusal
+        finally:
+            driver.close_cursors()
+        if outcome[2]:
+            driver.execute("ROLLBACK TO job")
+        if not alone:
+            driver.execute("RELEASE job")
+        return outcome
 
     def _connect(self) -> Connection:
         creator = partial(
@@ -176,6 +188,7 @@ class Thread(threading.Thread):
             poolclass=NullPool,
             isolation_level="AUTOCOMMIT",
             hide_parameters=True,
+            execution_options={"step": steps.apply},
         ).connect()
         try:
             if self.lock:
@@ -183,24 +196,30 @@ class Thread(threading.Thread):
         except BaseException:
             connection.close()
             raise
-        self._connection = connection
+        self._connection, self._synced = connection, True
         return connection
 
     def _translate(self, error: BaseException) -> BaseException:
         return file.translate(error, self.path)
 
 
-def _runs(batch: list[Job]) -> list[list[Job]]:
-    """Commits to different conversations, whose order means nothing, or any other job alone."""
-    runs: list[list[Job]] = []
+def _runs(batch: list[Job]) -> list[tuple[Step[Any, Any] | None, list[Job]]]:
+    """Steps of one kind together, as far as each conversation keeps its order. Others go alone."""
+    runs: list[tuple[Step[Any, Any] | None, list[Job]]] = []
+    growing: dict[Step[Any, Any], list[Job]] = {}
     keys: set[str] = set()
     for job in batch:
-        if job.turn and keys and job.turn.session_key not in keys:
-            runs[-1].append(job)
-            keys.add(job.turn.session_key)
-        else:
-            runs.append([job])
-            keys = {job.turn.session_key} if job.turn else set()
+        step = job.step
+        if step is None or not step.is_usual(*job.args):
+            runs.append((None, [job]))
+            growing, keys = {}, set()
+            continue
+        if (key := job.args[0].session_key) in keys:
+            growing, keys = {}, set()
+        keys.add(key)
+        if step not in growing:
+            runs.append((step, growing.setdefault(step, [])))
+        growing[step].append(job)
     return runs
 
 

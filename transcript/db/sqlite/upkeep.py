@@ -6,12 +6,10 @@ from typing import Any
 from sqlalchemy import Connection
 
 from transcript.db.sqlite import wal
-from transcript.search import search_index
 
 
 def vacuum(connection: Connection) -> bool:
     # `secure_delete` would not do: pages keep copies of what moved before it was deleted.
-    search_index.scrub(connection)
     connection.exec_driver_sql("VACUUM")
     driver: Any = connection.connection.dbapi_connection
     timeout = connection.exec_driver_sql("PRAGMA busy_timeout").scalar_one() / 1000

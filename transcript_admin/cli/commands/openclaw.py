@@ -36,7 +36,7 @@ def install(
     """Install the plugin, and select it as the gateway's context engine."""
     from engines.adapters.openclaw.package import Child, write_plugin
     from engines.plugins.config import VARIABLE, file_in_use, load_config
-    from transcript.db.location import absolute
+    from transcript import absolute_location
 
     if output is None and shutil.which(program) is None:
         raise Failure(f"There is no command {program!r}. Name it with --openclaw.", Exit.NOT_FOUND)
@@ -46,7 +46,7 @@ def install(
     with explained():
         engine = engine or load_config(given_config()).slot("engine") or "lossless"
         # The gateway runs from another folder, and perhaps as a service with no variables of ours.
-        variables = {"TRANSCRIPT_DB": absolute(given_location())}
+        variables = {"TRANSCRIPT_DB": absolute_location(given_location())}
         if file := file_in_use(given_config()):
             variables[VARIABLE] = str(file)
         child = Child(str(Path(interpreter).absolute()), engine, variables, pass_env)

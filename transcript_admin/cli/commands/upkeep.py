@@ -12,8 +12,7 @@ from transcript_admin.cli.stores import changing, key_argument, with_store
 from transcript_admin.text import counted, safe_line
 
 if TYPE_CHECKING:
-    from transcript import Store, Verification
-    from transcript.maintenance.stats import Usage
+    from transcript import CallTotals, Store, Verification
 
 
 @click.command()
@@ -49,7 +48,7 @@ def stats(key: str | None, prefix: str, days: int) -> None:
     click.secho("\nSent is the host's count of tokens. The others are the provider's.", dim=True)
 
 
-def _print_usage(by: str, usage: "list[Usage]") -> None:
+def _print_usage(by: str, usage: "list[CallTotals]") -> None:
     counts = ("Calls", "Failed", "Sent", "Input", "Output", "Cache read", "Cache write")
     rows = [[each.name or "(not named)", *[*each.to_json().values()][1:]] for each in usage]
     click.echo()
@@ -109,7 +108,7 @@ def backup(file: Path) -> None:
     """
 
     async def job(store: "Store") -> tuple[int, str]:
-        return await store.backup(file), store.backend.name
+        return await store.backup(file), store.database
 
     written, backend = with_store(job)
     if wants_json():
@@ -123,20 +122,20 @@ def backup(file: Path) -> None:
 @shared_options
 def migrate() -> None:
     """Create the store, or bring its schema up to date."""
-    from transcript.db.schema import REVISIONS
+    from transcript import SCHEMA_REVISION
 
     async def where(store: "Store") -> str:
-        return store.backend.location
+        return store.location
 
     try:
         location, changed = with_store(where), False
     except Failure:  # any reason but the schema's recurs
         location, changed = with_store(where, writes=True), True
     if wants_json():
-        print_json({"schema": REVISIONS[-1], "changed": changed})
+        print_json({"schema": SCHEMA_REVISION, "changed": changed})
     else:
         when = "now" if changed else "already"
-        click.echo(f"{safe_line(location)} {when} has the current schema, {REVISIONS[-1]}.")
+        click.echo(f"{safe_line(location)} {when} has the current schema, {SCHEMA_REVISION}.")
 
 
 @click.command()
@@ -147,11 +146,10 @@ def vacuum(full: bool) -> None:
 
     On SQLite this rewrites the file, and writers wait.
     """
-    from transcript.db import upkeep
 
     async def job(store: "Store") -> tuple[int, bool, int]:
-        before = await store.backend.read(upkeep.size)
-        return before, await store.vacuum(full=full), await store.backend.read(upkeep.size)
+        before = await store.size()
+        return before, await store.vacuum(full=full), await store.size()
 
     before, complete, after = changing(job)
     if wants_json():

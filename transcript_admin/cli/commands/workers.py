@@ -68,7 +68,7 @@ def worker(
             for number in (signal.SIGTERM, signal.SIGINT):
                 asyncio.get_running_loop().add_signal_handler(number, running.stop)
             if not once:
-                click.echo(f"Working on {safe_line(store.backend.location)}.", err=True)
+                click.echo(f"Working on {safe_line(store.location)}.", err=True)
             await (running.run_once() if once else running.run())
             return running.done, running.failed
 

@@ -6,9 +6,8 @@ from typing import cast
 
 from starlette.responses import Response
 
-from transcript import Store
+from transcript import Role, Store
 from transcript.messages import text_of
-from transcript.models import Role
 from transcript_admin.reports.search import pieces
 from transcript_admin.web.query import Query, link
 from transcript_admin.web.rendering import clip, render

@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 
-from engines.context.items import Items
 from transcript.errors import InvalidMessage
+from transcript.messages import MessageCache
 
 
 def note(text):
@@ -15,7 +15,7 @@ def note(text):
 
 def test_equal_messages_are_one_item_that_no_caller_can_change():
     counted = []
-    cache, message = Items(lambda each: counted.append(each) or 7), note("a")
+    cache, message = MessageCache(lambda each: counted.append(each) or 7), note("a")
     item = cache.of(message)
     message["content"].clear()
     item.message()["content"].clear()
@@ -24,7 +24,7 @@ def test_equal_messages_are_one_item_that_no_caller_can_change():
 
 
 def test_a_form_is_derived_once_and_leads_back():
-    item = Items(len).of(note("a"))
+    item = MessageCache(len).of(note("a"))
     [form] = item.derive("key", lambda _: [note("b")])
     assert item.derive("key", None) == [form]
     assert form.root == item.root == item.body
@@ -32,7 +32,7 @@ def test_a_form_is_derived_once_and_leads_back():
 
 
 def test_a_full_cache_lets_go_of_what_is_unused():
-    cache = Items(len, max_bytes=50_000)
+    cache = MessageCache(len, max_bytes=50_000)
     hot, cold = cache.of(note("hot")), cache.of(note("cold"))
     for n in range(100):
         cache.of(note(str(n)))
@@ -42,7 +42,7 @@ def test_a_full_cache_lets_go_of_what_is_unused():
 
 def test_what_a_cache_lets_go_is_freed_without_the_cycle_collector():
     """That runs by the count of objects, so a few large ones can wait for it indefinitely."""
-    cache = Items(len, max_bytes=2**20)
+    cache = MessageCache(len, max_bytes=2**20)
     gc.disable()
     tracemalloc.start()
     try:
@@ -59,7 +59,7 @@ def test_what_a_cache_lets_go_is_freed_without_the_cycle_collector():
 
 
 def test_threads_get_the_same_items():
-    cache = Items(len)
+    cache = MessageCache(len)
     with ThreadPoolExecutor(4) as pool:
         seen = pool.map(lambda _: tuple(cache.of(note(str(n))) for n in range(500)), range(4))
     assert len(set(seen)) == 1
@@ -68,4 +68,4 @@ def test_threads_get_the_same_items():
 @pytest.mark.parametrize("value", ["text", None, {"content": b"bytes"}])
 def test_what_is_not_a_json_object_is_refused(value):
     with pytest.raises(InvalidMessage):
-        Items(len).of(value)
+        MessageCache(len).of(value)

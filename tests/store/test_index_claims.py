@@ -15,21 +15,21 @@ async def test_workers_do_not_tokenise_the_same_messages(store, other, monkeypat
         tokenise(step)
 
     monkeypatch.setattr(indexing, "tokenise", counted)
-    monkeypatch.setattr(indexer, "LONGEST", 10**9)
+    monkeypatch.setattr(indexer, "LONGEST_CLAIM", 10**9)
     async with Worker(store, lease=1000) as one, Worker(other, lease=1000) as another:
         await asyncio.gather(one.run_once(), another.run_once())
 
     assert len(tokenised) == len(set(tokenised)) == 300
 
 
-async def test_the_share_of_a_process_that_died_is_due_again_and_can_be_indexed_at_once(store):
+async def test_the_claim_of_a_process_that_died_is_due_again_and_can_be_indexed_at_once(store):
     for key in ("brief", "long"):
         await fill(store, 1, key=key)
         await store.work.due(["index"])
-        duration = 1000 if key == "brief" else indexer.LONGEST
-        assert key in await store.backend.write(indexer.take, 10, 0, duration)
+        duration = 1000 if key == "brief" else indexer.LONGEST_CLAIM
+        assert key in await store.backend.write(indexer.claim_due, 10, 0, duration)
         if key == "brief":
             await until(lambda: store.work.due(["index"]))
-            assert await store.index.share(waited=0, lease=1) == 2
+            assert await store.index.claim(waited=0, lease=1) == 2
 
     assert await store.index() == 2

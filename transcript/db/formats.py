@@ -1,0 +1,60 @@
+"""Bringing the rows of an earlier format up to date, for a migration and an import alike."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from sqlalchemy import Connection, text
+
+_MARKED = "body LIKE '%[erased]%'"
+_ERASURES = (
+    "SELECT conversation_id, seq, created_at, body FROM transcript_entries"
+    " WHERE kind <> 'message' AND kind = 'erasure' AND {ours}"
+)
+_MARK_TURN = """
+UPDATE transcript_turns SET erased = true WHERE conversation_id = :id AND advancement_key =
+    (SELECT advancement_key FROM transcript_entries
+     WHERE conversation_id = :id AND seq = :seq AND kind = 'message')
+"""
+# A turn that began before an erasure, and is the first to follow it, was a draft then.
+_NEXT_TURN = """
+SELECT seq, created_at FROM transcript_entries
+WHERE conversation_id = :id AND seq > :seq AND kind = 'message' ORDER BY seq LIMIT 1
+"""
+_MARK_DRAFT = f"""
+UPDATE transcript_drafts SET erased = true WHERE conversation_id = :id AND EXISTS
+    (SELECT 1 FROM transcript_draft_messages
+     WHERE conversation_id = :id AND created_at <= :at AND {_MARKED})
+"""
+# A fork may end before its parent's erasure. Each message that was erased from has a revision.
+_IN_FORKS = f"""
+SELECT conversation_id, seq FROM transcript_revisions WHERE {{ours}} AND {_MARKED} AND seq <=
+    (SELECT forked_at_seq FROM transcript_conversations WHERE id = conversation_id)
+"""
+_ENDED_DRAFTS = """
+SELECT conversation_id FROM transcript_drafts d WHERE {ours} AND EXISTS
+    (SELECT 1 FROM transcript_turns t
+     WHERE t.conversation_id = d.conversation_id AND t.advancement_key = d.advancement_key)
+"""
+
+
+def upgrade_from_1(connection: Connection, conversation: int | None = None) -> None:
+    """Format 1 did not say which turns were erased from, and a draft could outlive its commit."""
+    ours = "true" if conversation is None else f"conversation_id = {conversation:d}"
+
+    def rows(query: str) -> list[Any]:
+        return [*connection.execute(text(query.format(ours=ours)))]
+
+    places = [tuple(row) for row in rows(_IN_FORKS)]
+    for number, seq, at, body in rows(_ERASURES):
+        with suppress(ValueError, LookupError, TypeError):  # `verify` reports damage
+            places += [(number, int(each)) for each in json.loads(body)["seqs"]]
+        following = connection.execute(text(_NEXT_TURN), {"id": number, "seq": seq}).first()
+        if following and following.created_at <= at:
+            places.append((number, following.seq))
+        connection.execute(text(_MARK_DRAFT), {"id": number, "at": at})
+    for number, seq in places:
+        connection.execute(text(_MARK_TURN), {"id": number, "seq": seq})
+    for (number,) in rows(_ENDED_DRAFTS):
+        for table in ("transcript_drafts", "transcript_draft_messages"):
+            connection.execute(text(f"DELETE FROM {table} WHERE conversation_id = {number:d}"))

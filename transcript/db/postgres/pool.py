@@ -1,0 +1,81 @@
+"""Connections, opened as they are needed. Where the server allows fewer, work queues for those.
+
+The libraries' pools fail the caller whose connection is refused.
+"""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import asyncpg
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from transcript.db.postgres.driver import Driver
+from transcript.db.postgres.errors import cause_of
+
+_TRY_AGAIN = 5  # seconds after which a connection that was refused is asked for again
+
+
+class Pooled(NamedTuple):
+    connection: AsyncConnection
+    driver: Driver
+
+
+class Pool:
+    def __init__(
+        self,
+        size: int,
+        connect: Callable[[], Coroutine[Any, Any, Pooled]],
+        spawn: Callable[[Coroutine[Any, Any, None]], object],
+    ) -> None:
+        self._connect, self._spawn = connect, spawn
+        self._slots = asyncio.Semaphore(size)
+        self._idle: list[Pooled] = []
+        self._taken = 0  # slots whose connection is in use, or being opened
+        self._waiting = 0  # for a slot
+
+    async def take(self) -> Pooled:
+        while True:
+            self._waiting += 1
+            try:
+                await self._slots.acquire()
+            finally:
+                self._waiting -= 1
+            self._taken += 1
+            try:
+                while self._idle:
+                    if not (pooled := self._idle.pop()).driver.is_closed():
+                        return pooled
+                    self._drop(pooled)
+                return await self._connect()
+            except BaseException as error:
+                self._taken -= 1
+                refused = isinstance(cause_of(error), asyncpg.PostgresError)
+                if not refused or not (self._taken or self._idle):
+                    self._slots.release()
+                    raise
+                asyncio.get_running_loop().call_later(_TRY_AGAIN, self._slots.release)
+
+    def give_back(self, pooled: Pooled, *, trusted: bool) -> None:
+        (self._idle.append if trusted else self._drop)(pooled)
+        self._taken -= 1
+        self._slots.release()
+
+    def drop_idle(self) -> None:
+        while self._idle:
+            self._drop(self._idle.pop())
+
+    async def close(self) -> None:
+        while self._taken or self._waiting:
+            await asyncio.sleep(0.001)
+        self.drop_idle()
+
+    def _drop(self, pooled: Pooled) -> None:
+        async def forget() -> None:
+            with suppress(Exception):
+                await pooled.connection.invalidate()
+                await pooled.connection.close()
+
+        pooled.driver.terminate()
+        self._spawn(forget())

@@ -1,0 +1,85 @@
+"""Steps on SQLite: each request's guard, then each effect for all that passed."""
+
+import re
+import sqlite3
+from collections.abc import Callable, Sequence
+from functools import cache
+from operator import attrgetter, itemgetter
+from types import SimpleNamespace
+from typing import Any
+
+from sqlalchemy import ClauseElement, Connection, delete, literal_column, update
+from sqlalchemy.dialects import sqlite
+
+from transcript.db.query import Row
+from transcript.db.schema import conversations
+from transcript.db.steps import Effect, Fields, Insert, Step, Update, matching, sql_of
+
+_PLACE = re.compile(r"\?([\w.]+)")
+
+
+class _Statements:
+    """Each picks its parameters from one tuple: the request, the guard's row, then the item."""
+
+    def __init__(self, step: Step[Any, Any]) -> None:
+        asked, item = Fields(step.request, _place("asked")), Fields(step.item, _place("item"))
+        guard = step.guarding(asked)
+        given = {each.name: _place("head")(each.name, each.type) for each in guard.selected_columns}
+        effects = [*step.effects(SimpleNamespace(**given), asked, item)]
+        if moves := step.moves(conversations.c, asked):
+            effects.append(Update(conversations, {"id": given["id"]}, moves))
+        self._places = [
+            *(f"asked.{name}" for name in asked.used),
+            *(f"head.{name}" for name in given),
+            *(f"item.{name}" for name in (*getattr(step.item, "_fields", ()), "position")),
+        ]
+        self.values = attrgetter(*asked.used)
+        self.guard = self._compile(guard)
+        self.effects = [self._compile(_statement(effect)) for effect in effects]
+
+    def _compile(self, statement: ClauseElement) -> tuple[str, Callable[[Any], Any], bool]:
+        """Its SQL, how to pick its parameters, and whether it runs for each item."""
+        sql = sql_of(statement, sqlite.dialect())
+        names = _PLACE.findall(sql)
+        first, *rest = map(self._places.index, names)
+        pick = itemgetter(first, *rest) if rest else itemgetter(slice(first, first + 1))
+        return _PLACE.sub("?", sql), pick, any(name.startswith("item.") for name in names)
+
+
+_statements = cache(_Statements)
+
+
+def run(
+    driver: sqlite3.Connection, step: Step[Any, Any], requests: Sequence[Any]
+) -> list[Row | None]:
+    """Of requests for different conversations, what the guard gave for each, or None."""
+    statements = _statements(step)
+    guard, pick, _ = statements.guard
+    found, passed, items = [], [], []
+    for request in requests:
+        values = statements.values(request)
+        found.append(head := driver.execute(guard, pick(values)).fetchone())
+        if head is not None:
+            passed.append(values := values + head)
+            items += [(*values, *item, at) for at, item in enumerate(step.items(request))]
+    for sql, pick, for_each_item in statements.effects:
+        if rows := items if for_each_item else passed:
+            driver.executemany(sql, map(pick, rows))
+    return found
+
+
+def apply(connection: Connection, step: Step[Any, Any], request: Any) -> Row | None:
+    driver: Any = connection.connection.dbapi_connection
+    return run(driver, step, [request])[0]
+
+
+def _place(part: str) -> Callable[[str, Any], Any]:
+    return lambda name, kind: literal_column(f"?{part}.{name}", kind)
+
+
+def _statement(effect: Effect) -> ClauseElement:
+    if isinstance(effect, Insert):
+        return effect.into().values(effect.values)
+    table, where = effect.table, matching(effect.table, effect.key)
+    change = update(table).values(effect.values) if isinstance(effect, Update) else delete(table)
+    return change.where(*where, *effect.where)

@@ -1,0 +1,155 @@
+"""Messages by their content, so that all that is worked out about one is worked out once."""
+
+import threading
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from transcript.messages.codec import copier, decode, encode, plain
+from transcript.messages.pairing import Links, links_of
+from transcript.messages.tokens import TokenCounter, count_tokens, is_loaded
+from transcript.models import Message
+
+_T = TypeVar("_T")
+_OVERHEAD = 1_000  # bytes for a message's own objects
+_PER_VALUE = 80  # bytes
+_MOST_FORMS = 32  # a long-lived message may be asked for a new form on every call
+# What may be worked on without leaving the event loop, which takes a few milliseconds at most:
+_QUICK_MESSAGES, _QUICK_BYTES = 1_000, 32_000
+
+
+class CachedMessage:
+    """One message, which never changes. `value` is only to read, and `message()` gives a copy.
+
+    They compare by identity. `root` is the body of the message that it was derived from, or its
+    own. Threads that race may each work out the same fact, and all then use the first one's.
+    """
+
+    __slots__ = (
+        "_cache",
+        "_forms",
+        "body",
+        "counted",
+        "facts",
+        "links",
+        "message",
+        "root",
+        "value",
+    )
+
+    def __init__(self, body: str, cache: "MessageCache", root: str | None = None) -> None:
+        message = decode(body)
+        self.body: str = body
+        self.value: Message = message
+        self.links: Links = links_of(message)
+        self.message: Callable[[], Message] = copier(message)
+        self.root: str = root or body
+        self.counted: int = 0  # `tokens`, once known, for a hot loop
+        self.facts: dict[Hashable, Any] = {}  # what `learn` has found, for a hot loop
+        self._cache = cache
+        self._forms: dict[Hashable, list[CachedMessage]] = {}
+
+    def __repr__(self) -> str:
+        return f"<CachedMessage {self.body[:80]}>"
+
+    @property
+    def tokens(self) -> int:
+        """By the store's counter, which may take long: see `MessageCache.is_quick`."""
+        if not self.counted:
+            self.counted = self._cache.counter(self.message())
+        return self.counted
+
+    def derive(
+        self, key: Hashable, make: Callable[[Message], list[Message]]
+    ) -> list["CachedMessage"]:
+        """What `make` turns this message into, once for each key. If unchanged, it is this one."""
+        forms = self._forms.get(key)
+        if forms is None:
+            bodies = [encode(plain(each))[0] for each in make(self.message())]
+            made = [
+                self if body == self.body else CachedMessage(body, self._cache, self.root)
+                for body in bodies
+            ]
+            if len(self._forms) >= _MOST_FORMS:
+                self._forget()
+            forms = self._forms.setdefault(key, made)
+            if made != [self]:
+                self._cache._charge(sum(form._weight() for form in made if form is not self))
+        return forms.copy()
+
+    def learn(self, key: Hashable, find: Callable[[], _T]) -> _T:
+        """A small fact about this message, found once for each key."""
+        fact: _T | None = self.facts.get(key)
+        if fact is None:
+            if len(self.facts) >= _MOST_FORMS:
+                self.facts = {}
+            found: _T = self.facts.setdefault(key, find())
+            return found
+        return fact
+
+    def _forget(self) -> None:
+        """It may be its own form, and such a cycle would hold its text until a collection."""
+        known, self._forms, self.facts = self._forms, {}, {}
+        for forms in list(known.values()):
+            for form in forms:
+                if form is not self:
+                    form._forget()
+
+    def _weight(self) -> int:
+        """Roughly its bytes: the text, the decoded message, and all that was derived from it."""
+        derived = [form for forms in list(self._forms.values()) for form in forms]
+        own = _OVERHEAD + 2 * self.body.__sizeof__() + _PER_VALUE * self.body.count(',"')
+        return own + sum(form._weight() for form in derived if form is not self)
+
+
+class MessageCache:
+    """`store.cache`: decoded and counted messages, in about `max_bytes`, for any thread."""
+
+    # It has two generations, so that a hit takes no lock and moves nothing. When the young one has
+    # half the room, it becomes the old one, and what was not used in its time is let go.
+
+    def __init__(self, counter: TokenCounter, max_bytes: int = 96 * 2**20) -> None:
+        self.counter = counter
+        self._room = max_bytes // 2
+        self._young: dict[str, CachedMessage] = {}
+        self._old: dict[str, CachedMessage] = {}
+        self._used = 0
+        self._lock = threading.RLock()
+
+    def of(self, message: Any) -> CachedMessage:
+        """The one for a message with this content."""
+        return self.of_body(encode(plain(message))[0])
+
+    def of_body(self, body: str) -> CachedMessage:
+        """The one for a message's JSON text, as it is stored."""
+        found = self._young.get(body)
+        return found or self._admit(self._old.get(body) or CachedMessage(body, self))
+
+    def copies(self, bodies: Iterable[str]) -> list[Message]:
+        """A copy of each, for the caller to keep."""
+        young, of_body = self._young.get, self.of_body
+        return [(young(body) or of_body(body)).message() for body in bodies]
+
+    def is_quick(self, bodies: Sequence[str]) -> bool:
+        """Whether decoding and counting these would take less than a trip to a thread is worth."""
+        if self.counter is not count_tokens or len(bodies) > _QUICK_MESSAGES or not is_loaded():
+            return False
+        young = self._young.get
+        new = [len(body) for body in bodies if not ((known := young(body)) and known.facts)]
+        return sum(new) <= _QUICK_BYTES
+
+    def _admit(self, message: CachedMessage) -> CachedMessage:
+        with self._lock:
+            if known := self._young.get(message.body):
+                return known
+            message = self._old.pop(message.body, message)
+            self._charge(message._weight())
+            self._young[message.body] = message
+            return message
+
+    def _charge(self, size: int) -> None:
+        with self._lock:
+            if self._used + size > self._room:
+                for unused in self._old.values():
+                    unused._forget()
+                self._old, self._young, self._used = self._young, {}, 0
+            self._used += size
