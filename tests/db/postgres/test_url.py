@@ -42,7 +42,7 @@ async def test_other_options_are_settings_of_the_server(postgres_url, options):
     [
         ("sslmod=require", StoreError, "sslmod"),
         ("sslmode=yes", InvalidInput, "sslmode"),
-        ("channel_binding=require", InvalidInput, "channel_binding"),
+        ("gssencmode=require", InvalidInput, "gssencmode"),
         ("connect_timeout=soon", InvalidInput, "cannot be read"),
         ("sslmode", InvalidInput, "cannot be read"),
     ],

@@ -12,6 +12,7 @@ from typing import Any
 
 import asyncpg
 
+from transcript.db.postgres.errors import NAME_AN_AUTHORITY
 from transcript.db.postgres.url import UNREADABLE, Url
 from transcript.errors import InvalidInput
 
@@ -121,7 +122,10 @@ class Dialler:
         except OSError:
             raise  # a refused certificate is a ValueError too
         except asyncpg.ClientConfigurationError as error:
-            raise InvalidInput(f"The PostgreSQL URL cannot be used: {error}") from None
+            reason = str(error)
+            if reason.startswith("root certificate file"):
+                reason = f"it names no certificate authority. {NAME_AN_AUTHORITY}"
+            raise InvalidInput(f"The PostgreSQL URL cannot be used: {reason}") from None
         except (ValueError, OverflowError, IndexError):
             raise InvalidInput(UNREADABLE) from None  # the message may quote the password
         try:

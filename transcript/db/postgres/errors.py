@@ -1,5 +1,6 @@
 """From what PostgreSQL and its driver raise to our errors, which say whether a retry can help."""
 
+import re
 import ssl
 
 import asyncpg
@@ -7,6 +8,13 @@ from sqlalchemy.exc import DBAPIError
 
 from transcript.errors import Busy, LimitExceeded, ReadOnly, StoreError, Unavailable
 
+NAME_AN_AUTHORITY = (
+    "Set sslrootcert=system in the URL if a public authority signed the server's certificate, as "
+    "at Neon. Otherwise, as at Supabase, set sslrootcert to the file of the authority that did."
+)
+
+_OTHER_HOST = (62, 64)  # OpenSSL's codes for a certificate of another name, or address
+_NO_AUTHORITY = (2, 7, 18, 19, 20, 21)  # and for one that no trusted authority signed
 _LOCKED = ("55P03", "40001", "40P01")
 # A lost connection, a transaction that the server ended or may have committed, a want of
 # resources, a shutdown, an I/O error.
@@ -37,7 +45,14 @@ def translate(error: Exception, location: str, *, was_writable: bool) -> BaseExc
     elif state.startswith("54"):
         kind, advice = LimitExceeded, "Nothing was written. Use a smaller value."
     elif isinstance(cause, ssl.SSLCertVerificationError):
-        kind, advice = StoreError, "Check the URL's host and sslrootcert."
+        kind, advice = StoreError, _about_a_certificate(cause)
+    elif isinstance(cause, ssl.SSLError) and re.search("PEM lib|NO_CERTIFICATE_OR", str(cause)):
+        kind = StoreError
+        advice = "Give the authority's PEM file as sslrootcert. A client's own goes with sslkey."
+    elif isinstance(cause, ConnectionError) and "rejected SSL upgrade" in str(cause):
+        kind, advice = Unavailable, "The URL asks for TLS, so turn ssl on in the server."
+    elif state in ("42602", "42704") and getattr(cause, "server_source_filename", "") == "guc.c":
+        kind, advice = StoreError, "Correct that option of the URL, or take it out."
     elif state.startswith(_OUTAGES) or isinstance(cause, _DRIVERS_OUTAGES):
         kind, advice = Unavailable, "Check that the server is up, then retry."
     elif state.startswith(_MISCONFIGURED):
@@ -60,6 +75,13 @@ def cause_of(error: BaseException) -> BaseException:
     """The driver's own error, where SQLAlchemy has wrapped it."""
     wrapped = error.orig if isinstance(error, DBAPIError) else None
     return wrapped.__cause__ or wrapped if wrapped else error
+
+def _about_a_certificate(error: ssl.SSLCertVerificationError) -> str:
+    if error.verify_code in _OTHER_HOST:
+        return "Give the URL the host name that the server's certificate is for."
+    if error.verify_code in _NO_AUTHORITY:
+        return NAME_AN_AUTHORITY
+    return "Check the server's certificate, and this machine's clock."
 
 
 def is_outage(error: BaseException) -> bool:

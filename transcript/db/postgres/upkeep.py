@@ -28,14 +28,15 @@ async def dump(url: Url, namespace: str, destination: Path) -> None:
     program = shutil.which("pg_dump")
     if program is None:
         raise StoreError("A backup of PostgreSQL needs pg_dump. Install its client programs.")
-    # Any user can read a command line.
-    dsn, password = url.dsn(without=("sslpassword",)), url.password
+    # Any user can read a command line, and libpq knows sslnegotiation only from version 17.
+    dsn = url.dsn(without=("sslpassword", "sslnegotiation"))
+    told = {"PGPASSWORD": url.password, "PGCHANNELBINDING": "require" * url.binds_channel}
     process = await asyncio.create_subprocess_exec(
         program,
         *("--format=custom", "--no-password", "--strict-names", f"--file={destination}"),
         *(f"--table={namespace}.{name}" for name in schema.TABLES),
         f"--dbname={dsn}",
-        env=os.environ | ({"PGPASSWORD": password} if password else {}),
+        env=os.environ | {name: value for name, value in told.items() if value},
         stderr=asyncio.subprocess.PIPE,
     )
     try:

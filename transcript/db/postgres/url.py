@@ -4,7 +4,9 @@ The driver would send every option that it does not know in its startup packet. 
 those or, worse, drops them: two stores with different `search_path`s would then share one log.
 """
 
+import os
 import re
+import ssl
 from collections.abc import Container
 from urllib.parse import quote, unquote, unquote_plus, urlencode, urlsplit
 
@@ -20,12 +22,22 @@ _FOR_THE_DRIVER = re.compile(
     "|gsslib|application_name|ssl(mode|cert|key|rootcert|crl|password|negotiation)"
     "|ssl_m(in|ax)_protocol_version"
 )
-# The store sees to what these are for.
+# The store sees to what these are for, or they are notes to other clients. They are listed, since
+# to ignore whatever is unknown would be to ignore a misspelt sslmode.
 _NEEDLESS = re.compile(
     r"keepalives\w*|tcp_user_timeout|client_encoding|fallback_application_name|pgbouncer"
-    "|(prepared_)?statement_cache_size"
+    "|(prepared_)?statement_cache_size|prepareThreshold|connection_limit|(pool|socket)_timeout"
+    "|max_(idle_)?connection_lifetime|pool_mode|supa|workaround|uselibpqcompat"
 )
-_NOT_OFFERED = ("channel_binding", "gssencmode")
+# Words of `options` by which a provider's proxy finds the database.
+_ROUTE = re.compile(r"(endpoint|project|reference)=|neon_\w+:")
+# Safeguards that the driver lacks: the value that demands each, and those that do not.
+_SAFEGUARDS = {
+    "channel_binding": ("require", "prefer", "disable"),
+    "channelBinding": ("require", "prefer", "disable"),
+    "gssencmode": ("require", "prefer", "disable"),
+    "sslaccept": ("strict", "accept_invalid_certs"),
+}
 
 
 def without_secrets(url: str) -> str:
@@ -38,6 +50,8 @@ class Url:
         self.options: dict[str, str] = {}  # the client's
         self.settings: dict[str, str] = {}  # the server's
         self.connect_timeout: float | None = None
+        self.binds_channel = False
+        self._demand = ""  # the option for whose sake the server must prove who it is
         try:
             parts = urlsplit(url)
             for pair in filter(None, parts.query.split("&")):
@@ -55,6 +69,7 @@ class Url:
         self._user, self._path = user and f"{user}@", parts.path
         if writing and (len(self.hosts) > 1 or "," in self.options.get("host", "")):
             self.options.setdefault("target_session_attrs", "read-write")
+        self._secure()
 
     def dsn(self, first_host: int = 0, *, without: Container[str] = ()) -> str:
         """With neither the password nor the settings."""
@@ -69,19 +84,69 @@ class Url:
         if _FOR_THE_DRIVER.fullmatch(name):
             self.options[name] = value
         elif name == "ssl":  # as SQLAlchemy and JDBC spell it
-            self.options["sslmode"] = {"true": "require", "false": "disable"}.get(value, value)
+            if value != "true" or not self.options.get("sslmode", "").startswith("verify"):
+                self.options["sslmode"] = {"true": "require", "false": "disable"}.get(value, value)
+        elif name == "schema":  # as Prisma does
+            self.settings.setdefault("search_path", '"' + value.replace('"', '""') + '"')
         elif name == "connect_timeout":
             self.connect_timeout = max(0, int(value)) or None
         elif name == "options":
             for word in re.findall(r"(?:\\.|\S)+", value):
-                if word != "-c":
+                if _ROUTE.match(word):
+                    self.options[name] = f"{self.options.get(name, '')} {word}".lstrip()
+                elif word != "-c":
                     setting, value = re.sub(r"^-[c-]|\\(.)", r"\1", word).split("=", 1)
                     self._sort(setting.replace("-", "_"), value)
-        elif name in _NOT_OFFERED:
-            if value == "require":
-                raise InvalidInput(
-                    f"The PostgreSQL driver cannot meet {name}=require. Take it out of the URL, "
-                    "and use sslmode=verify-full to be sure of the server."
-                )
+        elif name == "require_auth" or (name, value) == ("gssencmode", "require"):
+            raise InvalidInput(
+                f"The PostgreSQL driver cannot meet {name}={value}. To be sure of the server by "
+                "its certificate, put channel_binding=require in its place."
+            )
+        elif values := _SAFEGUARDS.get(name):
+            if value not in values:
+                raise InvalidInput(f"The URL's {name} must be one of: {', '.join(values)}.")
+            if value == values[0]:
+                self._demand = f"{name}={value}"
+                self.binds_channel |= name != "sslaccept"
         elif not _NEEDLESS.fullmatch(name):
             self.settings[name] = value
+
+    def _secure(self) -> None:
+        """The driver cannot bind a channel, so a verified certificate keeps a middleman out."""
+        options = self.options
+        root = options.get("sslrootcert")
+        # A service may name its own authority, which ours must not displace.
+        if not root and "service" not in options:
+            root = os.environ.get("PGSSLROOTCERT")
+            if not root and self._demand:
+                usual = os.path.expanduser("~/.postgresql/root.crt")  # noqa: PTH111
+                root = usual if os.path.lexists(usual) else "system"
+        if demand := self._demand or (root == "system" and "sslrootcert=system"):
+            if options.get("sslmode") == "disable":
+                raise InvalidInput(f"{demand} needs TLS. Take sslmode=disable out of the URL.")
+            if self._demand and not self._over_tcp():
+                raise InvalidInput(
+                    f"{demand} needs TLS, which a Unix socket lacks. Name a TCP host in the URL, "
+                    "or take that option out."
+                )
+            options["sslmode"] = "verify-full"
+            if root:
+                options["sslrootcert"] = _system_authorities() if root == "system" else root
+        if options.get("sslmode", "").startswith(("require", "verify")):
+            for name in ("sslrootcert", "sslcert", "sslkey", "sslcrl"):
+                if options.get(name) and not os.access(options[name], os.R_OK):
+                    raise InvalidInput(f"Cannot read {options[name]}. Give {name} a file's path.")
+
+    def _over_tcp(self) -> bool:
+        hosts = ",".join(self.hosts) or self.options.get("host") or os.environ.get("PGHOST", "")
+        return all(host[:1] not in ("", "/") for host in unquote(hosts).split(","))
+
+
+def _system_authorities() -> str:
+    """As a file, which is all that the driver, and libpq before version 16, can be given."""
+    if path := ssl.get_default_verify_paths().cafile:
+        return path
+    raise InvalidInput(
+        "Found no file of the system's certificate authorities to check the PostgreSQL server "
+        "with. Set SSL_CERT_FILE to one, such as the one that `python -m certifi` names."
+    )
