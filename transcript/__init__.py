@@ -7,6 +7,8 @@ from transcript.consumers.state import State
 from transcript.db.location import Location, absolute_location
 from transcript.db.schema import SCHEMA_REVISION
 from transcript.drafts.attempt import Attempt
+
+from transcript.db.migrate import alembic_include_name
 from transcript.errors import (
     Busy,
     Conflict,
@@ -158,4 +160,6 @@ __all__ = [
     "needs_extra",
     "search_terms",
     "seq_of",
+
+    "alembic_include_name",
 ]

@@ -47,6 +47,14 @@ def stored_revision(connection: Connection) -> str | None:
     return revision
 
 
+def alembic_include_name(name: str | None, type_: str, parent_names: object) -> bool:
+    """Hides the store's tables, in any schema, from an application's own Alembic.
+
+    Pass it to `context.configure` as `include_name`, or autogenerate will drop them.
+    """
+    return type_ != "table" or name not in schema.TABLES
+
+
 def migrations_folder() -> Path:
     packaged = Path(__file__).parents[1] / "migrations"
     return packaged if packaged.is_dir() else packaged.parents[1] / "migrations"  # a checkout
