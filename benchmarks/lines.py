@@ -32,7 +32,11 @@ class Line:
 
 
 def versus(
-    name: str, unit: str, figures: Mapping[str, float], target: float, notes: tuple[str, ...] = ()
+    name: str,
+    unit: str,
+    figures: Mapping[str, float],
+    target: float | None,
+    notes: tuple[str, ...] = (),
 ) -> Line:
     """We must be `target` times as fast as the fastest peer."""
     ours = figures[Ours.name]
@@ -42,6 +46,12 @@ def versus(
     if best is not None:
         ratio = ours / peers[best] if unit == RATE else peers[best] / ours
     return Line(name, unit, ours, target, True, best, ratio, peers, notes)
+
+
+def share(name: str, rate: float, whole: float, baseline: str, target: float) -> Line:
+    """The hard case must keep `target` of the easy one's rate."""
+    ratio = rate / whole if whole else 0
+    return Line(name, RATE, rate, target, True, baseline, ratio, {baseline: whole})
 
 
 def growth(name: str, large: float, small: float, baseline: str, target: float) -> Line:

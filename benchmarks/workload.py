@@ -1,6 +1,7 @@
 """Seeded turns of a realistic size: four messages and about 4 KB."""
 
 import functools
+import itertools
 import json
 import random
 import sysconfig
@@ -16,6 +17,9 @@ Turn = list[Message]
 
 WINDOW = 400  # messages in the context of a model call
 BUDGET = 100_000  # tokens in that context
+LENGTH = 8  # turns in a short conversation
+
+_serial = itertools.count(1_000_000)
 
 
 @functools.cache
@@ -47,6 +51,20 @@ def make_turns(count: int, seed: int = 0) -> list[Turn]:
         ]
 
     return [turn() for _ in range(count)]
+
+
+def fresh_turns(count: int) -> list[Turn]:
+    """Each text is numbered, so that no cache in this process that is keyed by content has it."""
+    turns = make_turns(count, next(_serial))
+    for message in flatten(turns):
+        if message["content"]:
+            message["content"] = f"{next(_serial)} {message['content']}"
+    return turns
+
+
+def fresh_conversations(count: int, length: int = LENGTH) -> dict[str, list[Turn]]:
+    """The turns of each, under a key that this process has not used."""
+    return {f"chat/{next(_serial)}": fresh_turns(length) for _ in range(count)}
 
 
 def flatten(turns: Iterable[Turn]) -> list[Message]:

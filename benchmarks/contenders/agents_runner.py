@@ -24,18 +24,19 @@ class _Scripted(Model):
     """The SDK's own scripted model copies each request twice, which would count against it."""
 
     def __init__(self, *replies: Any) -> None:
-        self._replies, self.sent = iter(replies), 0
+        self._replies = iter(replies)
+        self.sent: list[Any] = []
 
     async def get_response(self, *_: Any, **request: Any) -> ModelResponse:
-        self.sent = len(request["input"])
+        self.sent = request["input"]
         return ModelResponse([next(self._replies)], Usage(), None)
 
     def stream_response(self, *_: Any, **__: Any) -> NoReturn:
         raise NotImplementedError
 
 
-async def play(session: Session, turn: Turn) -> int:
-    """Returns how many messages its last model call was sent."""
+async def play(session: Session, turn: Turn) -> list[Any]:
+    """Returns the items that its last model call was sent."""
     request, call, result, answer = turn
 
     async def read(*_: Any) -> Any:

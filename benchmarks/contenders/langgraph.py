@@ -14,14 +14,17 @@ class Default(Contender):
     def channel(self) -> Any:
         return import_module("langgraph.graph").add_messages
 
+    def empty_graph(self) -> Any:
+        fields = {"messages": Annotated[list, self.channel()]}
+        state = import_module("typing").TypedDict("State", fields)
+        return import_module("langgraph.graph").StateGraph(state)
+
     async def open(self) -> None:
         saver = await self._saver()
         await saver.setup()
-        graphs = import_module("langgraph.graph")
-        fields = {"messages": Annotated[list, self.channel()]}
-        graph = graphs.StateGraph(import_module("typing").TypedDict("State", fields))
+        graph = self.empty_graph()
         graph.add_node("agent", lambda state: {})
-        graph.add_edge(graphs.START, "agent")
+        graph.add_edge(import_module("langgraph.graph").START, "agent")
         self.graph = graph.compile(checkpointer=saver)
 
     async def _saver(self) -> Any:

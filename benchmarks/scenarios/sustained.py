@@ -1,122 +1,141 @@
-"""Whole turns through a default host, with drafts, call records and indexing, until all is done."""
+"""Whole turns through a default host, with drafts, call records and indexing, until all is done.
+
+Every round has new conversations and new text. Ours ends when the host is idle, so all that the
+host does on a peer's time is to poll, once a second, and find nothing.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from importlib import import_module
-from statistics import mean
+import math
+from collections import defaultdict
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from statistics import mean, median
 from time import perf_counter, process_time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.bare import bare_writes
 from benchmarks.bench import Bench
-from benchmarks.contenders import Ours, openai_agents
+from benchmarks.contenders import Ours, langgraph, openai_agents
 from benchmarks.contenders.base import WrongAnswer
-from benchmarks.lines import RATE, Line
-from benchmarks.measure import within
-from benchmarks.scenarios.hosts import play
-from benchmarks.workload import Turn, make_turns
+from benchmarks.lines import RATE, Line, versus
+from benchmarks.measure import interleave
+from benchmarks.scenarios.players import SYNCS, Floor, Graph, Hosted, Player, Runner
+from benchmarks.workload import LENGTH, flatten, fresh_conversations, gist
 from engines import Host
-from transcript.messages.codec import encode
 
-# A turn of two model calls and a tool is on disk at each of these: its input, the start of each
-# call, each reply with the end of its call, the tool's result, and the commit.
-SYNCS = 7
 FLOOR = f"{SYNCS} bare syncs"
-_PATIENCE = 20  # seconds, after which no conversation begins another turn
+_RIVALS = {
+    Runner: "",
+    Graph: ", beside LangGraph",
+    Floor: ", beside bare syncs",
+}  # in a line's name
 
 
-class Player(NamedTuple):
-    play: Callable[[str, Turn], Awaitable[int]]  # gives the messages in its last model call
-    finish: Callable[[int], Awaitable[None]] | None = None  # given the number of turns played
+class Load(NamedTuple):
+    conversations: int  # in each round
+    at_once: int
+    length: int = LENGTH
 
 
-class _Run(NamedTuple):
+class Run(NamedTuple):
     rate: float
     cpu: float  # of this process, in milliseconds a turn
-    sent: float  # messages, on average
-
-
-Entrant = Callable[[Bench, str], AbstractAsyncContextManager[Player]]
+    sent: float  # messages in a turn's last model call, on average
 
 
 async def whole_turns(bench: Bench) -> list[Line]:
-    """The one conversation soon fills its window, and then prunes and compacts as it goes."""
-    entrants: dict[str, Entrant] = {Ours.name: _host, FLOOR: _floor}
-    if (peer := _sessions(bench)) in bench.peers:
-        entrants[f"Runner, {peer.name}"] = _runner
+    """The long conversation soon fills our window, and then prunes and compacts as it goes.
+
+    LangGraph is left out of it, since by default each of its steps stores the whole history again.
+    """
+    alone = Load(bench.size(8, quick=2), 1)
+    crowd = Load(64, 64, bench.size(LENGTH, quick=2))
+    long = Load(1, 1, bench.size(400, quick=12))
     lines = []
-    for conversations, each in ((1, bench.size(400, quick=8)), (64, bench.size(16, quick=1))):
-        turns = make_turns(conversations * each)
-        runs = {
-            name: await _run(bench, way, turns, conversations) for name, way in entrants.items()
-        }
-        ours, name = runs.pop(Ours.name), f"whole turns, {conversations} at once"
-        rates = {other: run.rate for other, run in runs.items()}
-        for other, run in runs.items():
-            notes = (
-                f"CPU a turn: {ours.cpu:.1f} ms, and {run.cpu:.1f} ms for {other}",
-                f"Messages a call: {ours.sent:.0f}, and {run.sent:.0f} for {other}",
-            )
-            ratio = ours.rate / run.rate
-            lines.append(Line(name, RATE, ours.rate, None, True, other, ratio, rates, notes))
+    async with _players(bench) as players:
+        for player in players.values():
+            await run(player, crowd._replace(length=1))  # connections, and the tokenizer
+            await run(player, Load(1, 1))
+        for name, load, target in (
+            ("whole turns, one at a time", alone, bench.target(sqlite=1.5, postgres=2)),
+            ("whole turns, 64 at once", crowd, bench.target(sqlite=3, postgres=4)),
+        ):
+            lines += await _compare(name, players, load, bench.rounds, target)
+        lasting = {name: each for name, each in players.items() if not isinstance(each, Graph)}
+        name = f"whole turns, {long.length} in one conversation"
+        return lines + await _compare(name, lasting, long, bench.size(3, quick=1), None)
+
+
+async def run(player: Player, load: Load) -> Run:
+    conversations = fresh_conversations(load.conversations, load.length)
+    waiting, counts = iter(conversations.items()), []
+    last: dict[str, list[Any]] = {}
+
+    async def converse() -> None:
+        for key, turns in waiting:
+            for turn in turns:
+                last[key] = await player.play(key, turn)
+                counts.append(len(last[key]))
+
+    async with player.round(conversations):
+        start, cpu = perf_counter(), process_time()
+        await asyncio.gather(*(converse() for _ in range(load.at_once)))
+        await player.catch_up()
+        took, cpu = perf_counter() - start, process_time() - cpu
+    compacts = isinstance(player, Hosted) and load.length > LENGTH
+    if not compacts and not isinstance(player, Floor):
+        for key, turns in conversations.items():
+            if list(map(player.gist, last[key])) != list(map(gist, flatten(turns)[:-1])):
+                raise WrongAnswer(f"{type(player).__name__} did not send the whole history.")
+    return Run(len(counts) / took, cpu * 1000 / len(counts), mean(counts))
+
+
+async def _compare(
+    name: str, players: Mapping[str, Player], load: Load, rounds: int, target: float | None
+) -> list[Line]:
+    """A line for each kind of rival. The target is against the `Runner`."""
+    runs: dict[Player, list[Run]] = defaultdict(list)
+
+    async def sample(player: Player, _: int) -> list[float]:
+        runs[player].append(await run(player, load))
+        return [runs[player][-1].rate]
+
+    def notes(other: str) -> tuple[str, ...]:
+        ours, theirs = (
+            Run(*map(median, zip(*runs[players[each]], strict=True))) for each in (Ours.name, other)
+        )
+        cpu = f"CPU a turn: {ours.cpu:.1f} ms, and {theirs.cpu:.1f} ms for {other}"
+        sent = f"Messages a call: {ours.sent:.0f}, and {theirs.sent:.0f} for {other}"
+        return (cpu, sent) if theirs.sent else (cpu,)
+
+    rates = await interleave(players, rounds, sample, patience=math.inf)
+    lines = []
+    for kind, suffix in _RIVALS.items():
+        figures = {n: rates[n] for n, each in players.items() if isinstance(each, Hosted | kind)}
+        line = versus(name + suffix, RATE, figures, target if kind is Runner else None)
+        if line.against:
+            lines.append(replace(line, notes=notes(line.against)))
+        elif kind is Runner:
+            lines.append(line)
     return lines
 
 
-async def _run(bench: Bench, entrant: Entrant, turns: list[Turn], conversations: int) -> _Run:
-    sent = []
-
-    async def converse(number: int) -> None:
-        for turn in within(_PATIENCE, turns[number::conversations]):
-            sent.append(await player.play(f"chat/{number}", turn))
-
-    async with bench.location() as location, entrant(bench, location) as player:
-        await player.play("warm-up", turns[0])
-        start, cpu = perf_counter(), process_time()
-        await asyncio.gather(*map(converse, range(conversations)))
-        played = len(sent)
-        if player.finish:
-            await player.finish(played)
-        rate = played / (perf_counter() - start)
-        return _Run(rate, (process_time() - cpu) * 1000 / played, mean(sent))
-
-
 @asynccontextmanager
-async def _host(_: Bench, location: str) -> AsyncIterator[Player]:
-    async def finish(played: int) -> None:
-        await host.idle()
-        listing = await ours.store.conversations(prefix="chat/")
-        if sum(each.turns for each in listing.items) != played:
-            raise WrongAnswer("The store lacks turns that were played.")
-        if await ours.store.index():
-            raise WrongAnswer("The host was idle before its index had caught up.")
-
-    async def turn(key: str, messages: Turn) -> int:
-        return len((await play(host, key, messages)).contexts[-1].messages)
-
-    async with Ours(location) as ours, Host(ours.store) as host:
-        yield Player(turn, finish)
-
-
-@asynccontextmanager
-async def _floor(bench: Bench, location: str) -> AsyncIterator[Player]:
-    async def turn(_: str, messages: Turn) -> int:
-        texts = [encode(message)[0] for message in messages]
-        for text in texts + [""] * (SYNCS - len(texts)):
-            await write(text)
-        return 0
-
-    async with bare_writes(bench, location) as write:
-        yield Player(turn)
-
-
-@asynccontextmanager
-async def _runner(bench: Bench, location: str) -> AsyncIterator[Player]:
-    """By default it sends the whole history, counts no tokens, and keeps no draft or index."""
-    play = import_module("benchmarks.contenders.agents_runner").play
-    async with _sessions(bench)(location) as sessions:
-        yield Player(lambda key, turn: play(sessions.session(key), turn))
-
-
-def _sessions(bench: Bench) -> type[openai_agents.SQLAlchemy | openai_agents.SQLite]:
-    return openai_agents.SQLAlchemy if bench.server else openai_agents.SQLite
+async def _players(bench: Bench) -> AsyncIterator[dict[str, Player]]:
+    sessions = openai_agents.SQLAlchemy if bench.server else openai_agents.SQLite
+    peers = [peer for peer in bench.peers if issubclass(peer, sessions | langgraph.Default)]
+    async with (
+        replace(bench, peers=peers).contenders() as contenders,
+        bench.location() as location,
+        bare_writes(bench, location) as write,
+    ):
+        players: dict[str, Player] = {FLOOR: Floor(write)}
+        for name, each in contenders.items():
+            if isinstance(each, Ours):
+                players[name] = Hosted(await each.cleanup.enter_async_context(Host(each.store)))
+            elif isinstance(each, langgraph.Default):
+                players[f"Graph, {name}"] = Graph(each)
+            elif isinstance(each, sessions):
+                players[f"Runner, {name}"] = Runner(each)
+        yield players
