@@ -1,25 +1,28 @@
-"""The manual's chart: each ratio against the fastest peer, drawn from a run's JSON."""
+"""The manual's chart: each ratio that has a target against a peer, drawn from a run's JSON."""
 
 import json
 import sys
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 _BACKENDS = {"sqlite": ("SQLite", "#2b6cb0"), "postgres": ("PostgreSQL", "#dd8a2b")}
 _TICKS = (0.5, 1, 2, 4, 8, 16, 32)
 
 
+def charted(results: dict[str, Any]) -> dict[str, float]:
+    """A line against a floor, or against another case of our own, says nothing of the peers."""
+    contenders = tuple(results["durability"])
+    return {
+        line["name"]: line["ratio"]
+        for line in results["lines"]
+        if line["target"] and line["ratio"] and line["against"].endswith(contenders)
+    }
+
+
 def draw(run: Path, picture: Path) -> None:
     results = json.loads(run.read_text(encoding="utf-8"))
-    ratios = {
-        backend: {
-            line["name"]: line["ratio"]
-            for line in results[backend]["lines"]
-            if line["at_least"] and line["ratio"]
-        }
-        for backend in _BACKENDS
-        if backend in results
-    }
+    ratios = {backend: charted(results[backend]) for backend in _BACKENDS if backend in results}
     names = list(dict.fromkeys(name for each in ratios.values() for name in each))
     plot = import_module("matplotlib.pyplot")  # by name, since only the bench extra has it
     figure, axes = plot.subplots(figsize=(8, 1 + 0.42 * len(names)), layout="constrained")
