@@ -2,7 +2,7 @@
 
 import asyncio
 import tempfile
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from importlib import import_module
@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from benchmarks.contenders import Contender, Ours
+from benchmarks.measure import interleave
 from benchmarks.workload import make_turns
 
 T = TypeVar("T")
+Sample = Callable[[Contender, int], Awaitable[list[float]]]  # given the number of the round
 
 postgres = import_module("tests.support.postgres")  # by name, since it has no annotations
 
@@ -66,3 +68,9 @@ class Bench:
                 opened[kind.name] = await stack.enter_async_context(kind(location))
                 await opened[kind.name].commit("warm-up", make_turns(1)[0])
             yield opened
+
+    async def compare(
+        self, contenders: Mapping[str, Contender], sample: Sample
+    ) -> dict[str, float]:
+        """Each contender's median."""
+        return await interleave(contenders, self.rounds, sample)

@@ -9,7 +9,7 @@ from itertools import cycle
 from benchmarks.bench import Bench
 from benchmarks.contenders import Contender, Ours
 from benchmarks.lines import RATE, Line, versus
-from benchmarks.measure import interleave, timed, within
+from benchmarks.measure import timed, within
 from benchmarks.workload import Turn, make_turns
 
 CONVERSATIONS = 64
@@ -55,7 +55,7 @@ async def one_at_a_time(bench: Bench) -> list[Line]:
         return [(await timed(contender.commit(key, turn)))[0] for turn in within(0.2, turns)]
 
     async with bench.contenders() as contenders:
-        figures = await interleave(contenders, bench.rounds, sample)
+        figures = await bench.compare(contenders, sample)
     return [versus("one commit", "ms", figures, bench.target(sqlite=1.1, postgres=2))]
 
 
@@ -79,7 +79,7 @@ async def many_at_once(bench: Bench) -> list[Line]:
         return [await burst(contender, bench.size(0.3, quick=0.1))]
 
     async with bench.contenders() as contenders:
-        figures = await interleave(contenders, bench.rounds, sample)
+        figures = await bench.compare(contenders, sample)
     name = f"{CONVERSATIONS} conversations"
     target = bench.target(sqlite=4, postgres=8)
     return [versus(f"{name} at once", RATE, figures, target), failures(name, tallies)]

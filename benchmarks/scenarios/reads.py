@@ -34,7 +34,7 @@ async def read_then_commit(bench: Bench) -> list[Line]:
                 log += turn
             return times
 
-        figures = await interleave(contenders, bench.rounds, sample)
+        figures = await bench.compare(contenders, sample)
     target = bench.target(sqlite=3, postgres=4)
     return [versus(f"read the last {WINDOW}, then commit", "ms", figures, target)]
 
