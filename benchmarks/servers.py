@@ -1,17 +1,18 @@
-"""A PostgreSQL server on this machine: what it has spent, and a longer way to it."""
+"""A PostgreSQL server on this machine: what it has spent, and harder ways to it."""
 
 import os
 import socket
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import uuid
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from ctypes import c_int64
 from pathlib import Path
 from statistics import median
 from urllib.parse import urlsplit
 
-from benchmarks.bench import postgres
+from benchmarks.bench import Bench, postgres
 from benchmarks.measure import PROCESSES, timed
 
 
@@ -51,6 +52,21 @@ async def round_trip(url: str) -> float:
         return median([(await timed(connection.execute("SELECT")))[0] for _ in range(200)])
     finally:
         await connection.close()
+
+
+@asynccontextmanager
+async def rationed(bench: Bench, connections: int) -> AsyncIterator[str]:
+    """An empty database, as a role of its own that may hold only so many connections."""
+    role, password = f"bench_{uuid.uuid4().hex}", uuid.uuid4().hex
+    options = f"LOGIN PASSWORD '{password}' CONNECTION LIMIT {connections}"
+    await postgres.execute(bench.server, f"CREATE ROLE {role} {options}")
+    try:
+        async with bench.location() as location:
+            url = urlsplit(location)
+            await postgres.execute(location, f"ALTER DATABASE {url.path[1:]} OWNER TO {role}")
+            yield url._replace(netloc=f"{role}:{password}@{url.netloc.rpartition('@')[2]}").geturl()
+    finally:
+        await postgres.execute(bench.server, f"DROP ROLE {role}")
 
 
 class Detour:

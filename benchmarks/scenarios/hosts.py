@@ -85,9 +85,11 @@ async def whole_turns(bench: Bench) -> list[Line]:
     return [growth(f"at {entries:,}: a whole turn", ms["long"], ms["short"], f"at {SHORT:,}", 1.3)]
 
 
-async def play(host: Host, key: str, recorded: Turn) -> ScriptedModel:
+async def play(
+    host: Host, key: str, recorded: Turn, kind: type[ScriptedModel] = ScriptedModel
+) -> ScriptedModel:
     request, call, result, answer = recorded
-    model = ScriptedModel(call, answer)
+    model = kind(call, answer)
     async with host.turn(key, request, advancement_key=uuid.uuid4().hex) as turn:
         while not turn.done:
             for pending in turn.pending_calls:
