@@ -1,4 +1,4 @@
-"""How far a fresh process grows as it serves many conversations."""
+"""How far a fresh process grows as it serves many conversations, or one of many images."""
 
 import asyncio
 
@@ -6,12 +6,17 @@ from benchmarks.bench import Bench
 from benchmarks.contenders import Ours
 from benchmarks.lines import Line
 from benchmarks.measure import in_fresh_process, peak
+from benchmarks.scenarios.images import many_images
 from benchmarks.workload import BUDGET, WINDOW, Turn, flatten, make_turns
 
 _AT_ONCE = 20
 
 
-async def many_conversations(bench: Bench) -> list[Line]:
+async def footprint(bench: Bench) -> list[Line]:
+    return [*await _many_conversations(bench), *await many_images(bench)]
+
+
+async def _many_conversations(bench: Bench) -> list[Line]:
     count, turns = bench.size(10_000, quick=200), make_turns(WINDOW // 4)
     async with bench.location() as location:
         async with Ours(location) as ours:
