@@ -10,7 +10,6 @@ from transcript_admin.cli.commands import (
     drafts,
     exchange,
     log,
-    mcp,
     openclaw,
     plugins,
     removal,
@@ -29,7 +28,7 @@ _COMMANDS = [
     *(workers.worker, workers.jobs),
     *(upkeep.stats, upkeep.verify, upkeep.backup, upkeep.migrate, upkeep.vacuum),
     *(removal.erase, removal.delete, removal.prune),
-    *(serve.serve, mcp.mcp, openclaw.openclaw),
+    *(serve.serve, serve.mcp, openclaw.openclaw),
 ]
 
 

@@ -1,4 +1,4 @@
-"""Starting the web inspector."""
+"""Serving a store: to people in the web inspector, and to agents over MCP."""
 
 import errno
 from contextlib import suppress
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from transcript_admin.cli.errors import Failure
-from transcript_admin.cli.options import shared_options
+from transcript_admin.cli.options import not_empty, shared_options
 from transcript_admin.cli.output import print_json, wants_json
 from transcript_admin.cli.stores import with_store
 
@@ -42,3 +42,19 @@ def serve(port: int) -> None:
 
     with suppress(KeyboardInterrupt):
         with_store(job)
+
+
+@click.command()
+@click.option(
+    "--prefix", default="", callback=not_empty, help="Serve only the keys that begin with this."
+)
+@shared_options
+def mcp(prefix: str) -> None:
+    """Serve list, read, search and expand over stdio, read-only."""
+
+    async def job(store: "Store") -> None:
+        from transcript_admin.mcp import server
+
+        await server(store, prefix).run_stdio_async()
+
+    with_store(job)
