@@ -18,6 +18,30 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(value))
 
 
+def answer(value: object, line: str) -> None:
+    """What a command did: as JSON if that was asked for, or else in one line."""
+    click.echo(json.dumps(value) if wants_json() else safe_line(line))
+
+
+def listing(
+    value: object,
+    headings: Sequence[str],
+    rows: Sequence[Sequence[object]],
+    *,
+    empty: str,
+    more: str | None = None,
+) -> None:
+    """What a command found: as JSON, or as a table. `more` says how to get the next page."""
+    if wants_json():
+        print_json(value)
+    elif not rows:
+        click.echo(empty, err=True)
+    else:
+        table(headings, rows)
+        if more:
+            click.secho(more, dim=True, err=True)
+
+
 def size(count: int) -> str:
     unit = next((name for name in reversed(UNITS) if count >= UNITS[name]), "B")
     return f"{count} B" if unit == "B" else f"{count / UNITS[unit]:.1f} {unit}"

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from transcript_admin.cli.options import full_option, notes_option, prefix_option, shared_options
-from transcript_admin.cli.output import print_json, table, wants_json
+from transcript_admin.cli.output import listing, print_json, wants_json
 from transcript_admin.cli.stores import key_argument, with_store
 
 if TYPE_CHECKING:
@@ -23,16 +23,10 @@ _cursor = click.option("--cursor", help="Continue from an earlier page.")
 def list_(prefix: str, limit: int, cursor: str | None) -> None:
     """List conversations, newest first."""
     page = with_store(lambda store: store.conversations(prefix=prefix, cursor=cursor, limit=limit))
-    if wants_json():
-        print_json(page.to_json())
-        return
-    if not page.items:
-        click.echo("No conversations.", err=True)
-        return
+    headings = ["Updated (UTC)", ">Turns", ">Messages", "Key"]
     rows = [(f"{c.updated_at:%F %R}", c.turns, c.messages, c.session_key) for c in page.items]
-    table(["Updated (UTC)", ">Turns", ">Messages", "Key"], rows)
-    if page.has_more:
-        click.echo(f"More: --cursor {page.cursor}", err=True)
+    more = f"More: --cursor {page.cursor}" if page.has_more else None
+    listing(page.to_json(), headings, rows, empty="No conversations.", more=more)
 
 
 @click.command()

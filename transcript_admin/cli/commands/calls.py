@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from transcript_admin.cli.options import shared_options
-from transcript_admin.cli.output import print_json, table, wants_json
+from transcript_admin.cli.output import listing, print_json, wants_json
 from transcript_admin.cli.stores import key_argument, with_store
 from transcript_admin.text import counted, safe_line
 
@@ -39,20 +39,15 @@ def calls(key: str, number: int | None, limit: int, before: int | None) -> None:
         return found[::-1]
 
     found = with_store(job)
-    if wants_json():
-        print_json([call.to_json() for call in found])
-    elif not found:
-        click.echo(
-            "No model calls are recorded. Hosts record them; imports have none. "
-            "`transcript context` shows what the next call would be sent.",
-            err=True,
-        )
-    else:
-        counts = (">Sent", ">Budget", ">Input", ">Output")
-        headings = [">Call", "Started (UTC)", "Turn", "Engine", "Model", *counts, "Outcome"]
-        table(headings, map(_row, found))
-        if found[0].number > 1:
-            click.secho(f"Earlier: --before {found[0].number}", dim=True, err=True)
+    counts = (">Sent", ">Budget", ">Input", ">Output")
+    listing(
+        [call.to_json() for call in found],
+        [">Call", "Started (UTC)", "Turn", "Engine", "Model", *counts, "Outcome"],
+        [_row(call) for call in found],
+        empty="No model calls are recorded. Hosts record them; imports have none. "
+        "`transcript context` shows what the next call would be sent.",
+        more=f"Earlier: --before {found[0].number}" if found and found[0].number > 1 else None,
+    )
 
 
 async def _seen(store: "Store", key: str, number: int) -> "tuple[ModelRequest, Omissions]":

@@ -6,7 +6,7 @@ import click
 
 from transcript_admin.cli.errors import Exit, Failure, unconfirmed
 from transcript_admin.cli.options import full_option, one_scope, prefix_option, shared_options
-from transcript_admin.cli.output import print_json, table, wants_json
+from transcript_admin.cli.output import listing, print_json, wants_json
 from transcript_admin.cli.stores import changing, key_argument, with_store
 from transcript_admin.text import counted, safe_line
 
@@ -81,18 +81,13 @@ def _state(draft: "Draft") -> str:
 
 
 def _print_list(found: "list[Draft]", limit: int) -> None:
-    if wants_json():
-        print_json([draft.to_json() for draft in found])
-    elif not found:
-        click.echo("No drafts.", err=True)
-    else:
-        rows = [
-            (f"{d.updated_at:%F %R}", _state(d), len(d.messages), d.advancement_key, d.session_key)
-            for d in found
-        ]
-        table(["Last step (UTC)", "State", ">Messages", "Turn", "Key"], rows)
-        if len(found) == limit:
-            click.echo("There may be more: give the last key to --after.", err=True)
+    headings = ["Last step (UTC)", "State", ">Messages", "Turn", "Key"]
+    rows = [
+        (f"{d.updated_at:%F %R}", _state(d), len(d.messages), d.advancement_key, d.session_key)
+        for d in found
+    ]
+    more = "There may be more: give the last key to --after." if len(found) == limit else None
+    listing([draft.to_json() for draft in found], headings, rows, empty="No drafts.", more=more)
 
 
 def _print_draft(draft: "Draft", full: bool) -> None:

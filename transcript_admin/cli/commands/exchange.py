@@ -12,7 +12,7 @@ import click
 
 from transcript_admin.cli.errors import Exit, Failure
 from transcript_admin.cli.options import not_empty, shared_options
-from transcript_admin.cli.output import print_json, wants_json
+from transcript_admin.cli.output import answer, print_json, wants_json
 from transcript_admin.cli.stores import complete_key, with_store
 from transcript_admin.text import counted, safe_line
 
@@ -120,7 +120,7 @@ def _print(done: "Imported") -> None:
 @click.option(
     "--format",
     "form",
-    type=click.Choice(list(dict.fromkeys(_FORMATS.values()))),
+    type=click.Choice(list(_FORMATS.values())),
     help="Default: by the output's suffix, or jsonl, which alone imports back whole.",
 )
 @click.option(
@@ -167,10 +167,9 @@ def export(
         raise Failure(damage, Exit.PROBLEMS)
 
     count = with_store(job)
-    if output and wants_json():
-        print_json({"path": str(output), "format": form, "conversations": count})
-    elif output:
-        click.echo(f"Wrote {counted(count, 'conversation')} to {safe_line(str(output))}.")
+    if output:
+        written = {"path": str(output), "format": form, "conversations": count}
+        answer(written, f"Wrote {counted(count, 'conversation')} to {output}.")
 
 
 @contextmanager

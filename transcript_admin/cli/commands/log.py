@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from transcript_admin.cli.options import full_option, notes_option, shared_options
-from transcript_admin.cli.output import print_json, wants_json
+from transcript_admin.cli.output import answer, print_json, wants_json
 from transcript_admin.cli.stores import changing, key_argument, with_store
 from transcript_admin.text import counted, safe_line
 
@@ -110,13 +110,10 @@ def restore(key: str, entry: str, revision: int) -> None:
         )
 
     found, result = changing(job)
-    if wants_json():
-        print_json(result.to_json())
-    elif result.changed:
-        undo = f"To undo: --revision {found.revision}."
-        click.echo(f"Restored revision {revision} of entry {found.seq}. {undo}")
-    else:
-        click.echo(f"Entry {found.seq} is as it was at revision {revision} already.")
+    undo = f"To undo: --revision {found.revision}."
+    restored = f"Restored revision {revision} of entry {found.seq}. {undo}"
+    unchanged = f"Entry {found.seq} is as it was at revision {revision} already."
+    answer(result.to_json(), restored if result.changed else unchanged)
 
 
 @click.command()
@@ -127,8 +124,5 @@ def restore(key: str, entry: str, revision: int) -> None:
 def fork(key: str, new_key: str, through: str | None) -> None:
     """Copy a conversation to a new key."""
     made = changing(lambda store: store.fork(key, new_key, through_key=through))
-    if wants_json():
-        print_json(made.to_json())
-    else:
-        copied = f"{counted(made.messages, 'message')} in {counted(made.turns, 'turn')}"
-        click.echo(safe_line(f"Forked {key} to {new_key}: {copied}."))
+    copied = f"{counted(made.messages, 'message')} in {counted(made.turns, 'turn')}"
+    answer(made.to_json(), f"Forked {key} to {new_key}: {copied}.")

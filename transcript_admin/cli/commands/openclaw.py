@@ -10,8 +10,7 @@ import click
 
 from transcript_admin.cli.errors import Exit, Failure, explained
 from transcript_admin.cli.options import config_options, given_config, given_location
-from transcript_admin.cli.output import print_json, wants_json
-from transcript_admin.text import safe_line
+from transcript_admin.cli.output import answer
 
 
 @click.group()
@@ -62,9 +61,6 @@ def install(
             click.echo(done.stdout, err=True, nl=False)
             if done.returncode:
                 raise Failure("OpenClaw did not install the plugin. Its own words are above.")
-    if wants_json():
-        print_json({"engine": engine, "tools": [tool.name for tool in tools]})
-    elif output is None:
-        click.echo(safe_line(f"Installed with engine {engine}. Restart the gateway to use it."))
-    else:
-        click.echo(safe_line(f"Wrote the plugin for engine {engine} to {output}."))
+    installed = f"Installed with engine {engine}. Restart the gateway to use it."
+    line = f"Wrote the plugin for engine {engine} to {output}." if output else installed
+    answer({"engine": engine, "tools": [tool.name for tool in tools]}, line)

@@ -9,8 +9,7 @@ import click
 
 from transcript_admin.cli.errors import explained
 from transcript_admin.cli.options import config_options, given_config
-from transcript_admin.cli.output import print_json, table, wants_json
-from transcript_admin.text import safe_line
+from transcript_admin.cli.output import answer, print_json, table, wants_json
 
 if TYPE_CHECKING:
     from engines.plugins.installation import Installation
@@ -128,7 +127,4 @@ def _installation() -> Iterator["Installation"]:
 
 
 def _done(installation: "Installation", text: str, **facts: object) -> None:
-    if wants_json():
-        print_json({**facts, "config": str(installation.file)})
-    else:
-        click.echo(safe_line(text))
+    answer({**facts, "config": str(installation.file)}, text)

@@ -17,7 +17,7 @@ from transcript_admin.cli.options import (
     prefix_option,
     shared_options,
 )
-from transcript_admin.cli.output import print_json, table, wants_json
+from transcript_admin.cli.output import answer, listing
 from transcript_admin.cli.stores import changing, key_argument, with_store
 from transcript_admin.text import counted, safe_line
 
@@ -73,10 +73,8 @@ def worker(
             return running.done, running.failed
 
     done, failed = with_store(work, writes=True)
-    if wants_json():
-        print_json({"done": done, "failed": failed})
-    else:
-        click.echo(f"{counted(done, 'run')} of an engine or a job done, {failed:,} failed.")
+    line = f"{counted(done, 'run')} of an engine or a job done, {failed:,} failed."
+    answer({"done": done, "failed": failed}, line)
     if once and failed:
         raise Failure("Some work failed. `transcript jobs` has the errors.", Exit.PROBLEMS)
 
@@ -117,21 +115,17 @@ def jobs(
 
     if retry or forget:
         count, verb = changing(change), "forgotten" if forget else "retried"
-        if wants_json():
-            print_json({verb: count})
-        else:
-            click.echo(f"{count:,} {verb}.")
+        answer({verb: count}, f"{count:,} {verb}.")
         return
     reach = 100_000 if key or name else limit
     listed = with_store(lambda store: store.work.list(prefix=key or prefix, limit=reach))
     found = chosen(listed)[:limit]
-    if wants_json():
-        print_json([{**c.to_json(), "state": c.state, "lag": c.lag} for c in found])
-    elif not found:
-        click.echo("No work is due.", err=True)
-    else:
-        rows = [(c.state, c.lag, c.name, c.session_key, c.failures, c.error) for c in found]
-        table(["State", ">Lag", "Name", "Key", ">Failures", "Error"], rows)
+    listing(
+        [{**c.to_json(), "state": c.state, "lag": c.lag} for c in found],
+        ["State", ">Lag", "Name", "Key", ">Failures", "Error"],
+        [(c.state, c.lag, c.name, c.session_key, c.failures, c.error) for c in found],
+        empty="No work is due.",
+    )
 
 
 def _function(name: str) -> Any:
