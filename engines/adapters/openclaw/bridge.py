@@ -48,11 +48,7 @@ class Assemble(TurnCall):
     citations_mode: CitationsMode | None = None
 
 
-class Commit(SessionCall):
-    advancement_key: str
-    first_entry_id: str
-    last_position: int
-    is_heartbeat: bool = False
+class Commit(Accepted, SessionCall):
     current: bool = False  # the turn has only just run, so its session is the newest
 
 
@@ -165,11 +161,8 @@ class Bridge:
         if await store.turn(call.conversation, call.advancement_key):
             return {"status": "duplicate"}
         if call.current or await mirror.is_newest():
-            accepted = Accepted(
-                call.advancement_key, call.first_entry_id, call.last_position, call.is_heartbeat
-            )
             with suppress(NoTranscript):
-                await mirror.follow(accepted)
+                await mirror.follow(call)
         stored = await store.turn(call.conversation, call.advancement_key)
         return {"status": "committed" if stored else "duplicate"}
 

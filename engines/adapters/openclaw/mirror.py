@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from engines.adapters.openclaw.source import Diverged, Resets, Said, Source
 from engines.adapters.openclaw.wire import GatewayError
+from engines.contract import WireModel
 from engines.host.delivery import HEARTBEAT
 from transcript import Entry, Store
 from transcript.messages import role_of
@@ -31,13 +32,13 @@ class Mark(NamedTuple):
     reset_since: bool = False  # by a mirror, and not by an operator
 
 
-class Accepted(NamedTuple):
+class Accepted(WireModel):
     """A turn that OpenClaw commits."""
 
     advancement_key: str
-    first_id: str
+    first_entry_id: str
     last_position: int
-    heartbeat: bool
+    is_heartbeat: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +101,7 @@ class Mirror:
         if mark and mark.reset_since and not self._begins_afresh(await self._rest(mark)):
             mark = None  # the reset has left the branch, so what it hid is stored again
         turn: list[Said] = []
-        first_id = accepted and accepted.first_id
+        first_id = accepted and accepted.first_entry_id
         async for said in _after(self.source, mark):
             if accepted and said.position > accepted.last_position:
                 break
@@ -127,8 +128,8 @@ class Mirror:
         window = await self.store.window(self.key, last=0)
         # The head is in the key because a branch that was left may be taken up again.
         key, heartbeat = f"openclaw:{turn[0].id}:{window.target.head or 0}", False
-        if accepted and turn[0].id == accepted.first_id:
-            key, heartbeat = accepted.advancement_key, accepted.heartbeat
+        if accepted and turn[0].id == accepted.first_entry_id:
+            key, heartbeat = accepted.advancement_key, accepted.is_heartbeat
         await self.store.commit_turn(
             self.key,
             [said.message for said in turn],
