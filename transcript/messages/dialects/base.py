@@ -192,10 +192,10 @@ class Dialect(ABC):
         mended = valid_unicode(message)
         if source.signed(mended) != source.signed(message):
             reasoning = False  # it can be neither sent as it is nor mended
-        if source is self or (source._is_plain(mended) and self._takes_plain(mended)):
-            return self._cleaned(mended, reasoning)
-        if source.name == "unfamiliar":
+        if source is self or source.name == "unfamiliar":
             return source._cleaned(mended, reasoning)
+        if "content" in mended and not source.claims(mended) and self._takes_plain(mended):
+            return self._cleaned(mended, reasoning)
         return [
             cleaned
             for each in source._cleaned(mended, False)
@@ -244,9 +244,6 @@ class Dialect(ABC):
     def _composed_result(self, call: Call, content: list[Text | Image], failed: bool) -> Message:
         text = "\n".join(part.text if isinstance(part, Text) else FILE_LEFT_OUT for part in content)
         return self.result_message(call, text or NO_OUTPUT, is_error=failed)
-
-    def _is_plain(self, message: Message) -> bool:
-        return "content" in message and self.name != "unfamiliar" and not self.claims(message)
 
     def _takes_plain(self, message: Message) -> bool:
         return True
