@@ -5,10 +5,9 @@ from transcript.consumers.due import INDEX
 from transcript.consumers.runs import Lease, Progress
 from transcript.consumers.state import State
 from transcript.db.location import Location, absolute_location
+from transcript.db.migrate import alembic_include_name
 from transcript.db.schema import SCHEMA_REVISION
 from transcript.drafts.attempt import Attempt
-
-from transcript.db.migrate import alembic_include_name
 from transcript.errors import (
     Busy,
     Conflict,
@@ -156,10 +155,9 @@ __all__ = [
     "Waits",
     "Window",
     "absolute_location",
+    "alembic_include_name",
     "event_of",
     "needs_extra",
     "search_terms",
     "seq_of",
-
-    "alembic_include_name",
 ]

@@ -121,7 +121,7 @@ async def test_bad_arguments_of_background_work_are_refused(store, entry):
         store.work.due(["index"], prefix="\0"),
         store.work.due(["index"], waited=float("nan")),
         store.index("chat"),
-        store.index.share(waited=-1, lease=1),
+        store.index.claim(waited=-1, lease=1),
         store.notices.post("worker", "one", {}, live_for=float("inf")),
         store.consumers.catch_up("chat", "job", print, batches=0),
     )

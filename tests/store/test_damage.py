@@ -21,14 +21,16 @@ async def eventful(store):
     return target
 
 
-async def retry(store, target):
-    await store.commit_turn("chat", [user("question 1")], advancement_key="turn-1")
+async def derive(store, target):
+    state = store.consumers.state(target, "owner")
+    state.put("name", "value")
+    await state.save()
 
 
 USES = {
     "compaction": lambda store, target: store.sessions("chat"),
     "reset": lambda store, target: store.sessions("chat"),
-    "erasure": retry,
+    "erasure": derive,
     "rewrite": lambda store, target: store.search("short", conversation="chat"),
     "retraction": lambda store, target: store.search("short", conversation="chat"),
 }

@@ -6,7 +6,7 @@ from tests.support.messages import user
 from tests.support.stores import fill, run_sql
 from transcript import DraftBusy, LeaseLost
 from transcript.consumers import positions
-from transcript.consumers.positions import Hold
+from transcript.consumers.positions import Claiming
 
 DAYS = 3 * 86_400
 
@@ -52,7 +52,7 @@ async def test_work_that_was_due_stays_due_when_the_clock_goes_back(store):
 
 async def test_a_dead_consumer_does_not_keep_its_lease_for_as_long_as_the_clock_went_back(store):
     await fill(store, 1)
-    await store.backend.write(positions.claim, Hold("chat", "job", 7, 600 * 10**6), False, True)
+    await store.backend.step(positions.CLAIM, Claiming("chat", "job", 7, 600 * 10**6, False, True))
     assert (await store.consumers.get("chat", "job")).running
     assert await store.work.due(["job"]) == []
 

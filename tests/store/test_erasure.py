@@ -9,6 +9,7 @@ from tests.support.messages import calls, exchange, reply, result, user
 from tests.support.secrets import SECRET, files_holding, holders
 from tests.support.stores import dump, fill, run_sql, stored
 from transcript import (
+    CallOutcome,
     InvalidInput,
     KeyConflict,
     LeaseLost,
@@ -18,7 +19,6 @@ from transcript import (
     StaleTarget,
     Store,
 )
-from transcript.calls.requests import Sent
 from transcript.maintenance import derived, erasure
 from transcript.messages import links_of, pair
 from transcript.messages.eraser import MARKER
@@ -35,18 +35,10 @@ async def leak(store, key="chat"):
     return await store.commit_turn(key, LEAK, advancement_key="leak", metadata={"k": SECRET})
 
 
-async def record_call(store, target, text):
-    return await store.calls.start(
-        target,
-        [Sent(json.dumps(user(text)), None)],
-        advancement_key="leak",
-        engine="legacy",
-        model=None,
-        tokens=1,
-        budget=9,
-        system_prompt=f"Know {text}",
-        tools=[],
-    )
+def start_call(attempt, window, text):
+    about = {"engine": "legacy", "model": None, "tokens": 1, "budget": 9}
+    sent = [json.dumps(user(text))]
+    return attempt.start_call(window, sent, [None], system_prompt=f"Know {text}", **about)
 
 
 async def embed(turn, lease):
@@ -70,8 +62,11 @@ async def everywhere(store):
     await store.fork("chat", "other/fork")
     await store.fork("other/fork", "other/grandchild")
     await store.subagents.spawn("chat", "other/subagent", mode="fork", ttl=None)
-    target = (await store.window("chat")).target
-    await store.calls.end(await record_call(store, target, SECRET), error=ValueError(SECRET))
+    window = await store.window("chat")
+    target, calling = window.target, await store.drafts.admit("chat", LEAK, advancement_key="call")
+    await start_call(calling, window, SECRET)
+    await calling.end_call(CallOutcome(error=ValueError(SECRET)))
+    await calling.discard()
 
     async def fails(lease):
         raise ValueError(SECRET)
@@ -176,7 +171,7 @@ async def test_nothing_that_was_read_before_an_erasure_can_be_stored_after_it(st
     window = await store.window("chat")
     entry, target = window.entries[0], window.target
     attempt = await store.drafts.admit("chat", [user(SECRET)], advancement_key="next")
-    under_way = await record_call(store, target, "harmless")
+    await start_call(attempt, window, "harmless")
     state = store.consumers.state(target, "engine")
     state.put("summary", SECRET)
     shorter = Replacement(entry.id, user(SECRET))
@@ -194,7 +189,7 @@ async def test_nothing_that_was_read_before_an_erasure_can_be_stored_after_it(st
         (LeaseLost, attempt.commit()),
         (LeaseLost, attempt.abort()),
         (StaleTarget, state.save()),
-        (StaleTarget, record_call(store, target, SECRET)),
+        (LeaseLost, start_call(attempt, window, SECRET)),
         (StaleTarget, store.create_successor(target, summary=SECRET)),
         (StaleTarget, store.rewrite_transcript_entries(target, [shorter])),
         (
@@ -204,9 +199,11 @@ async def test_nothing_that_was_read_before_an_erasure_can_be_stored_after_it(st
     ]:
         with pytest.raises(refusal):
             await write
-    await store.calls.end(under_way, error=ValueError(SECRET))
+    await attempt.end_call(CallOutcome(error=ValueError(SECRET)))
     assert (await store.calls.list("chat"))[0].error == MARKER
     again = await store.drafts.admit("chat", [user(SECRET)], advancement_key="next")
+    with pytest.raises(StaleTarget):
+        await start_call(again, window, SECRET)
     assert (await again.commit([reply("ok")])).messages == [user(MARKER), reply("ok")]
     await store.restore("chat", entry.id, revision=1)
     assert await holders(store) == []

@@ -11,7 +11,8 @@ def test_every_public_class_function_and_method_has_a_docstring():
 async def test_the_parts_of_a_store_have_docstrings_too(sqlite_path):
     async with Store.open(sqlite_path) as store:
         shown = {name: part for name, part in vars(store).items() if name[0] != "_"}
-    del shown["backend"], shown["token_counter"]
+    for name in ("backend", "token_counter", "location", "database", "read_only"):
+        del shown[name]
 
     assert "drafts" in shown
     assert undescribed(map(type, shown.values())) == []

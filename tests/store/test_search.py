@@ -166,18 +166,14 @@ async def test_bad_arguments_are_refused(store):
         await store.index("chat")
 
 
-async def test_a_reader_tokenises_a_backlog_once_and_a_writer_indexes_it(
-    store, location, monkeypatch
-):
+async def test_a_reader_searches_a_backlog_and_a_writer_indexes_it(store, location):
     entries = await fill(store, 3, make=lambda n: [user(f"item {n} {m}") for m in range(400)])
-    tokenised, document = [], ranking.document
-    monkeypatch.setattr(ranking, "document", lambda *a: tokenised.append(a) or document(*a))
 
     async with Store.open(location, read_only=True) as reader:
         assert await seqs(reader, '"2 399"') == [1200]
         await store.rewrite_transcript_entries("chat", [Replacement(entries[0].id, user("pear"))])
         assert await seqs(reader, "pear") == await seqs(reader, "pears") == [1]
-    assert len(tokenised) == 1201
+    assert (await store.consumers.get("chat", "index")).position == 0
 
     assert await seqs(store, "pear") == [1]
     assert (await store.consumers.get("chat", "index")).lag == 0

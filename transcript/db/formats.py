@@ -17,9 +17,13 @@ UPDATE transcript_turns SET erased = true WHERE conversation_id = :id AND advanc
      WHERE conversation_id = :id AND seq = :seq AND kind = 'message')
 """
 # A turn that began before an erasure, and is the first to follow it, was a draft then.
-_NEXT_TURN = """
-SELECT seq, created_at FROM transcript_entries
-WHERE conversation_id = :id AND seq > :seq AND kind = 'message' ORDER BY seq LIMIT 1
+_DRAFTED = f"""
+SELECT e.seq FROM transcript_entries first, transcript_turns t, transcript_entries e
+WHERE first.conversation_id = :id AND first.created_at <= :at AND first.seq =
+    (SELECT min(seq) FROM transcript_entries
+     WHERE conversation_id = :id AND seq > :seq AND kind = 'message')
+  AND t.conversation_id = :id AND t.advancement_key = first.advancement_key
+  AND e.conversation_id = :id AND e.seq BETWEEN t.first_seq AND t.last_seq AND e.{_MARKED}
 """
 _MARK_DRAFT = f"""
 UPDATE transcript_drafts SET erased = true WHERE conversation_id = :id AND EXISTS
@@ -49,9 +53,8 @@ def upgrade_from_1(connection: Connection, conversation: int | None = None) -> N
     for number, seq, at, body in rows(_ERASURES):
         with suppress(ValueError, LookupError, TypeError):  # `verify` reports damage
             places += [(number, int(each)) for each in json.loads(body)["seqs"]]
-        following = connection.execute(text(_NEXT_TURN), {"id": number, "seq": seq}).first()
-        if following and following.created_at <= at:
-            places.append((number, following.seq))
+        drafted = connection.scalars(text(_DRAFTED), {"id": number, "seq": seq, "at": at})
+        places += [(number, each) for each in drafted]
         connection.execute(text(_MARK_DRAFT), {"id": number, "at": at})
     for number, seq in places:
         connection.execute(text(_MARK_TURN), {"id": number, "seq": seq})

@@ -15,7 +15,6 @@ from transcript.log import entries, heads
 from transcript.log.heads import Head
 from transcript.messages import role_of, text_of
 from transcript.messages.codec import decode
-from transcript.messages.eraser import MARKER
 from transcript.models import CommitResult, Message, StoredMessage, Turn
 
 
@@ -132,10 +131,11 @@ def check_opening(
         inputs = [first, *takewhile(_is_input, messages)] if _is_input(first) else [first]
         return [(role_of(message), text_of(message)) for message in inputs]
 
+    if erased:
+        return  # there is nothing left to compare with
     pairs = zip(opening(stored), opening(record.body for record in retried), strict=False)
-    for (role, text), (new_role, new_text) in pairs:
-        if role != new_role or not (_may_have_been(text, new_text) if erased else text == new_text):
-            raise KeyConflict(head.session_key, key)
+    if any(this != that for this, that in pairs):
+        raise KeyConflict(head.session_key, key)
 
 
 def check_after(connection: Connection, head: Head, after_key: str | None) -> None:
@@ -145,19 +145,6 @@ def check_after(connection: Connection, head: Head, after_key: str | None) -> No
     seen = span(connection, head, after_key)
     if seen is None or entries.exist(connection, head.id, seen.last_seq, entries.END, "messages"):
         raise TurnConflict(head.session_key, after_key, head.last_key)
-
-
-def _may_have_been(erased: str, text: str) -> bool:
-    """Each marker stands for anything, and what lies between markers must still match."""
-    first, *middle = erased.split(MARKER)
-    if not middle:
-        return erased == text
-    start, last = len(first), middle.pop()
-    for piece in middle:
-        if (start := text.find(piece, start)) < 0:
-            return False
-        start += len(piece)
-    return text.startswith(first) and text.endswith(last, start)
 
 
 def _is_input(message: Message) -> bool:

@@ -46,6 +46,7 @@ def encode(value: Json) -> tuple[str, int]:
 
 
 def decode(body: str) -> Json:
+    """The object in a stored JSON text, exactly as it was given. Anything else is `Damaged`."""
     try:
         value: Json = _decode(body)
     except msgspec.DecodeError:  # an escaped lone surrogate, which only `json` reads

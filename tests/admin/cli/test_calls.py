@@ -13,6 +13,7 @@ from transcript.messages import Usage
 async def test_calls_show_what_the_model_saw_and_stats_add_up_their_usage(store, call, ask, clock):
     await lived_in(store)
     clock.seconds += 86_400
+    await (await store.drafts.resume("chat")).discard()
     for error in (None, ValueError("refused")):
         ending = CallOutcome(usage=Usage(input_tokens=7, output_tokens=3), error=error)
         await record_call(store, "chat", model="big", tokens=5, budget=9, ending=ending)

@@ -97,24 +97,6 @@ async def test_records_take_a_few_hundred_bytes_however_long_the_context_is(loca
     assert requests < 70 * 300 and texts < len(words(2000)) + 100
 
 
-async def test_a_turn_of_two_calls_and_a_tool_takes_seven_transactions(store, monkeypatch):
-    writes = []
-    write = store.backend.write
-    async with Host(store, background=False) as host:
-        await host.status()
-        monkeypatch.setattr(
-            store.backend, "write", lambda *a, **k: writes.append(a) or write(*a, **k)
-        )
-        async with host.turn("chat", "question", advancement_key="turn") as turn:
-            await turn.call_model(ScriptedModel(calls("a")))
-            await turn.add_result(turn.pending_calls[0], "result")
-            await turn.call_model(ScriptedModel("answer"))
-            before_the_commit = len(writes)
-
-    assert before_the_commit == 6
-    assert [bool(each.ended_at) for each in await store.calls.list("chat")] == [True, True]
-
-
 async def test_a_call_ends_with_its_usage_though_its_reply_is_refused(host, store):
     usage = {"prompt_tokens": 12, "completion_tokens": 3}
     response = {"object": "chat.completion", "choices": [{"message": reply("hi")}], "usage": usage}

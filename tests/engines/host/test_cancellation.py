@@ -7,26 +7,23 @@ from engines.testing import ScriptedModel
 from tests.support.agents import Spy, run
 from tests.support.cancelling import ALWAYS, at_every_await
 from transcript import Store
+from transcript.calls.steps import START_CALL
+from transcript.drafts.steps import ADD_REPLY
 
 
-@pytest.mark.parametrize("step", ["start", "ending"])
+@pytest.mark.parametrize("cancelled_in", [START_CALL, ADD_REPLY], ids=["start", "reply"])
 async def test_a_turn_cancelled_while_it_records_a_call_ends_that_record(
-    location, monkeypatch, step
+    location, monkeypatch, cancelled_in
 ):
     async with Store.open(location) as store, Host(store) as host:
-        record = getattr(store.calls, step)
+        run_step = store.backend.step
 
-        async def start(*arguments, **options):
-            call = await record(*arguments, **options)
-            turn.cancel()
-            await asyncio.sleep(0.01)
-            return call
+        def step(which, *arguments):
+            if which is cancelled_in:
+                turn.cancel()
+            return run_step(which, *arguments)
 
-        def ending(*arguments, **options):
-            turn.cancel()
-            return record(*arguments, **options)
-
-        monkeypatch.setattr(store.calls, step, {"start": start, "ending": ending}[step])
+        monkeypatch.setattr(store.backend, "step", step)
         turn = asyncio.create_task(run(host, "turn", "hello", ScriptedModel("hi")))
         await asyncio.wait([turn])
 

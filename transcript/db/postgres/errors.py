@@ -76,6 +76,7 @@ def cause_of(error: BaseException) -> BaseException:
     wrapped = error.orig if isinstance(error, DBAPIError) else None
     return wrapped.__cause__ or wrapped if wrapped else error
 
+
 def _about_a_certificate(error: ssl.SSLCertVerificationError) -> str:
     if error.verify_code in _OTHER_HOST:
         return "Give the URL the host name that the server's certificate is for."
