@@ -44,6 +44,7 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[list[Line]]]] = {
     "assembly": hosts.warm_assembly,
     "turns": hosts.whole_turns,
     "sustained": sustained.whole_turns,
+    "long": sustained.long_conversation,
     "distance": distance.far_server,
     "overload": overload.starved_server,
     "lossless": background.summaries_in_time,

@@ -45,13 +45,8 @@ class Run(NamedTuple):
 
 
 async def whole_turns(bench: Bench) -> list[Line]:
-    """The long conversation soon fills our window, and then prunes and compacts as it goes.
-
-    LangGraph is left out of it, since by default each of its steps stores the whole history again.
-    """
     alone = Load(bench.size(8, quick=2), 1)
     crowd = Load(64, 64, bench.size(LENGTH, quick=2))
-    long = Load(1, 1, bench.size(400, quick=12))
     lines = []
     async with _players(bench) as players:
         for player in players.values():
@@ -62,9 +57,21 @@ async def whole_turns(bench: Bench) -> list[Line]:
             ("whole turns, 64 at once", crowd, bench.target(sqlite=3, postgres=4)),
         ):
             lines += await _compare(name, players, load, bench.rounds, target)
-        lasting = {name: each for name, each in players.items() if not isinstance(each, Graph)}
+    return lines
+
+
+async def long_conversation(bench: Bench) -> list[Line]:
+    """It soon fills our window, and then prunes and compacts as it goes.
+
+    LangGraph is left out, since by default each of its steps stores the whole history again.
+    """
+    long = Load(1, 1, bench.size(400, quick=12))
+    async with _players(bench) as every:
+        players = {name: each for name, each in every.items() if not isinstance(each, Graph)}
+        for player in players.values():
+            await run(player, Load(1, 1))
         name = f"whole turns, {long.length} in one conversation"
-        return lines + await _compare(name, lasting, long, bench.size(3, quick=1), None)
+        return await _compare(name, players, long, bench.size(3, quick=1), None)
 
 
 async def run(player: Player, load: Load) -> Run:

@@ -63,6 +63,11 @@ def prepare(
     return ready
 
 
+def prepare_ahead(item: CachedMessage, dialect: Dialect, model: str | None) -> int:
+    """Work out what `prepare` will most likely send of a message. Returns its tokens."""
+    return sum([form.item.tokens for form in _forms(item, dialect, True, model) if form.item])
+
+
 def limit_turns(items: Sequence[CachedMessage], limit: int | None) -> int:
     """Where to start, so as to keep from `limit` to 1.5 times `limit` user turns.
 

@@ -19,11 +19,21 @@ from engines.host.memory import Memory
 from engines.host.scope import Scope
 from engines.plugins.guard import NOT_ITS_FAULT
 from transcript import Entry, InvalidInput, Json, StoredMessage, Window, telemetry
-from transcript.messages import CachedMessage, dialect_for, encode, plain, text_of, tool_name
+from transcript.messages import (
+    CachedMessage,
+    Dialect,
+    MessageCache,
+    dialect_for,
+    encode,
+    plain,
+    text_of,
+    tool_name,
+)
 from transcript.validation import error_text
 
 T = TypeVar("T")
 
+_NOTHING = AssembleResult.model_construct(messages=[])
 _QUICK = 32_000  # characters beside the messages, which may be counted on the event loop
 _ROOMY = 0.8  # of the budget; a remedy that leaves less room would soon be needed again
 
@@ -35,7 +45,7 @@ class Assembled(NamedTuple):
     pieces: Sequence[RequestMessage]  # which they were made from
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Proposal:
     plan: Plan
     result: AssembleResult
@@ -180,11 +190,9 @@ class Assembly:
             self._state = await pruning_state.load(scope.store, scope.key)
         if self._fence:
             await self._fence()
-        newest = [cache.of_body(row.body) for row in window.stored[-32:]]
-        recent = [item.value for item in (*newest, *draft[-32:])]
         scene = AssemblyInput(
             cache,
-            settings.dialect or dialect_for(recent),
+            settings.dialect or _dialect_of(cache, window, draft),
             window,
             self._turn,
             records,
@@ -211,16 +219,14 @@ class Assembly:
             return Plan(scene, history, pruner, pruned, fold, recalled, overhead), system_prompt
 
         def room() -> int:
-            bare = plan_for(AssembleResult(messages=[]))[0]
+            bare = plan_for(_NOTHING)[0]
             return max(1, budget - bare.tokens + bare.recalled_tokens)
 
         def propose(result: AssembleResult, *, whole: bool = False) -> _Proposal:
             plan, system_prompt = plan_for(result, whole=whole)
             pressure = plan.tokens
             if result.prompt_authority == "preassembly_may_overflow":
-                pressure = max(
-                    pressure, plan_for(AssembleResult(messages=[]), whole=True)[0].tokens
-                )
+                pressure = max(pressure, plan_for(_NOTHING, whole=True)[0].tokens)
             wanted_more = pressure > plan.tokens or any(p.place == 1 for p in plan.history[:2])
             if not window.complete and wanted_more:
                 pressure = 1 << 40  # the session is longer than any request could be
@@ -234,8 +240,9 @@ class Assembly:
             return work() if quick else await asyncio.to_thread(work)
 
         if not engine.has("assemble"):
-            own = AssembleResult(messages=[], system_prompt_addition=scope.memory(None, None))
-            return await worked_out(lambda: propose(own, whole=True), own.system_prompt_addition)
+            added = scope.memory(None, None)
+            own = AssembleResult(messages=[], system_prompt_addition=added) if added else _NOTHING
+            return await worked_out(lambda: propose(own, whole=True), added)
         summary = [] if scene.summary is None else [scene.summary.message()]
         try:
             answer = await scope.call(
@@ -259,8 +266,8 @@ class Assembly:
             try:
                 if result.messages != summary + window.messages:
                     return await asyncio.to_thread(propose, result)
-                added = result.system_prompt_addition, result.recalled
-                return await worked_out(lambda: propose(result), *added)
+                texts = result.system_prompt_addition, result.recalled
+                return await worked_out(lambda: propose(result), *texts)
             except InvalidInput as error:
                 raise EngineError(engine.id, "assemble", error_text(error)) from error
         except EngineError as error:
@@ -342,3 +349,8 @@ class Assembly:
                 break
             cursor = page.cursor
         return None
+
+
+def _dialect_of(cache: MessageCache, window: Window, draft: Sequence[CachedMessage]) -> Dialect:
+    newest = [cache.of_body(row.body).value for row in window.stored[-32:]]
+    return dialect_for(newest + [item.value for item in draft[-32:]])

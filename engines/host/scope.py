@@ -18,6 +18,7 @@ from engines import contract
 from engines.base import Section, Services, services
 from engines.compaction.compactor import Compaction, Compactor
 from engines.compaction.summarise import Summariser
+from engines.context.prepare import prepare_ahead
 from engines.context.prune import Pruning
 from engines.contract import HostedParams, Reason, WireModel
 from engines.errors import EngineError, reason_of
@@ -35,8 +36,10 @@ from transcript import (
     RewriteResult,
     SessionTarget,
     Store,
+    TranscriptError,
     Window,
 )
+from transcript.messages import DIALECTS, dialect_of, encode, plain
 
 log = logging.getLogger("engines")
 
@@ -167,6 +170,20 @@ class Scope:
                 self.target = window.target
                 return window
             last = min(last * 4, _LONGEST_WINDOW)
+
+    def prepare_meanwhile(self, messages: list[Any], dialect: str | None) -> None:
+        """Count small messages while their step goes to disk, when the loop would sit idle."""
+
+        def prepare() -> None:
+            cache, settings = self.store.cache, self.settings
+            with suppress(TranscriptError):  # the step refuses them too
+                bodies = [encode(plain(each))[0] for each in messages]
+                for item in map(cache.of_body, bodies if cache.is_quick(bodies) else ()):
+                    known = settings.dialect or DIALECTS.get(dialect or "")
+                    prepare_ahead(item, known or dialect_of(item.value), settings.model)
+
+        soon = asyncio.get_running_loop().call_soon
+        soon(soon, prepare)  # after the step has been sent
 
     async def call(
         self,

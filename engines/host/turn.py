@@ -5,7 +5,6 @@ import inspect
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from functools import cache
 from typing import Any, Unpack
 
 from engines.context.overflow import Overflow, overflow_of, silent_overflow
@@ -41,6 +40,7 @@ from transcript.messages.parts import Extra
 
 ModelFunction = Callable[[Context], Awaitable[Any]]
 
+_UNHEARD = CallOutcome()  # of a call that was assembled again before any reply
 _ROUNDS = 3  # of compaction for one overflow; one more try follows, with the request cut down
 _IDLE_REPLIES = 5  # in a row; a provider that pauses a long turn may send a few
 _PLAUSIBLE = 1.5  # the most that a provider's count of a request has been seen to exceed ours by
@@ -61,6 +61,8 @@ class Turn:
         scope.as_of = attempt.target
         self._checked_at: str | None = None
         self._items: list[CachedMessage] = []
+        self._open: list[tuple[CachedMessage, int]] = []  # the last reply's calls without a result
+        self._ended = False  # whether the draft ends in a final reply
         self._last: Context | None = None
         self._answering = asyncio.Lock()
         self._overflows = self._idle_replies = 0
@@ -93,8 +95,8 @@ class Turn:
         """Whether the last reply is final, or the turn was finished or ended."""
         if self._finished or self._discarded or self.result is not None:
             return True
-        last = self._draft()[-1].message()
-        return dialect_of(last).is_final(last) and not self._unanswered()
+        self._catch_up()
+        return self._ended
 
     @property
     def pending_calls(self) -> list[Call]:
@@ -102,7 +104,7 @@ class Turn:
         if self._discarded or self.result is not None:
             return []
         own = self._engine_tools()
-        return [call for call, _ in self._unanswered() if call.name not in own]
+        return [call for call in self._unanswered() if call.name not in own]
 
     async def call_model(self, model: ModelFunction) -> list[Message]:
         """Assemble, await `model(context)` and add its reply. An overflow is recovered from."""
@@ -128,9 +130,10 @@ class Turn:
                 if (overflow := overflow_of(error)) and not isinstance(error, ContextOverflow):
                     raise ContextOverflow(_still_too_large(overflow)) from error
                 raise
+            before = len(self._attempt.stored)
             await self._add(reply)
             await self._attempt.end_call(_outcome(reply))  # if its shape is unfamiliar
-            called = any(links_of(message).calls for message in reply.messages)
+            called = any(item.links.calls for item in self._draft()[before:])
             self._idle_replies = 0 if called or self.done else self._idle_replies + 1
             return reply.messages
 
@@ -142,7 +145,7 @@ class Turn:
         self._check_open()
         self._scope.settings = self._scope.settings.overridden(overrides)
         await self._answer_engine_calls()
-        await self._attempt.end_call(CallOutcome())
+        await self._attempt.end_call(_UNHEARD)
         # A window taken on a step's word is checked as the call starts, and read again if need be.
         for on_trust in (self._scope.as_of is not None, False):
             context, window, messages, pieces = await self._assembly.assemble(
@@ -174,7 +177,8 @@ class Turn:
             content = plain({"result": content}, "the tool's")["result"]
         async with self._answering:
             self._check_open()
-            ours = (item for item, at in self._open_places() if item.links.calls[at] == call.id)
+            self._catch_up()
+            ours = (item for item, at in self._open if item.links.calls[at] == call.id)
             asked = next(ours, None)
             if asked is None:
                 raise InvalidInput(f"Call {call.id!r} is not pending. Answer each call once.")
@@ -235,6 +239,13 @@ class Turn:
             finally:
                 await self._attempt.release()
 
+        if error is None and self.done and not self._discarded and self._attempt.is_settled:
+            try:  # the commit is under way before anything can cancel it
+                await self._attempt.commit()
+                return
+            except BaseException:
+                await self._attempt.release()
+                raise
         with suppress(*() if error is None else (TranscriptError,)):
             await self._scope.store.shielded(end())
 
@@ -252,6 +263,7 @@ class Turn:
         return await self._answer_engine_calls()
 
     async def _step(self, messages: list[Message], ends_call: CallOutcome | None = None) -> None:
+        self._scope.prepare_meanwhile(messages, self._last.dialect if self._last else None)
         await self._attempt.add(messages, ends_call=ends_call)
         self._scope.as_of = self._attempt.target
 
@@ -274,30 +286,33 @@ class Turn:
         )
 
     def _draft(self) -> list[CachedMessage]:
-        new = self._attempt.stored[len(self._items) :]
-        self._items += [self._scope.store.cache.of_body(record.body) for record in new]
+        self._catch_up()
         return self._items.copy()
 
-    def _unanswered(self) -> list[tuple[Call, CachedMessage]]:
-        """The last reply's open calls, each with its message."""
-        calls = cache(_calls)
-        return [(calls(item)[position], item) for item, position in self._open_places()]
-
-    def _open_places(self) -> list[tuple[CachedMessage, int]]:
-        """Where those calls are, told without parsing them. A reply may span several messages."""
-        draft = self._draft()
+    def _catch_up(self) -> None:
+        """Take in the attempt's new steps. A reply may span several messages."""
+        draft = self._items
+        if not (new := self._attempt.stored[len(draft) :]):
+            return
+        draft += [self._scope.store.cache.of_body(record.body) for record in new]
         start = len(draft)
         for replying in (False, True):
             while start and (draft[start - 1].links.role == "assistant") == replying:
                 start -= 1
-        tail = draft[start:]
+        tail, last = draft[start:], draft[-1].value
         answers = pair([item.links for item in tail]).answers
-        return [
+        self._open = [
             (item, position)
             for index, item in enumerate(tail)
             for position in range(len(item.links.calls))
             if (index, position) not in answers
         ]
+        self._ended = not self._open and dialect_of(last).is_final(last)
+
+    def _unanswered(self) -> list[Call]:
+        self._catch_up()
+        calls = {item: _calls(item) for item in dict(self._open)}
+        return [calls[item][position] for item, position in self._open]
 
     def _engine_tools(self) -> set[str]:
         selected = self._scope.runtime.slots.selected
@@ -306,7 +321,7 @@ class Turn:
 
     async def _answer_engine_calls(self) -> None:
         own, scope = self._engine_tools(), self._scope
-        for call, _ in self._unanswered() if own else ():
+        for call in self._unanswered() if own else ():
             if call.name not in own:
                 continue
             await scope.refresh()

@@ -63,6 +63,11 @@ class Attempt:
             return self.result.messages
         return [decode(record.body) for record in self._turn.records]
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether no step is under way and no model call is open."""
+        return self._landed.is_set() and not self._order.locked() and self._calls.open is None
+
     async def add(
         self,
         messages: Iterable[Any],
@@ -140,7 +145,7 @@ class Attempt:
                 if ending:
                     await self._backend.step(END_CALL, ending)
 
-        if self._calls.open or not self._landed.is_set():
+        if not self.is_settled:
             await self._backend.shielded_cleanup(end())
 
     async def renew(self) -> None:

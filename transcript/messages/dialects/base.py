@@ -190,7 +190,7 @@ class Dialect(ABC):
 
         source = dialect_of(message)
         mended = valid_unicode(message)
-        if source.signed(mended) != source.signed(message):
+        if mended != message and source.signed(mended) != source.signed(message):
             reasoning = False  # it can be neither sent as it is nor mended
         if source is self or source.name == "unfamiliar":
             return source._cleaned(mended, reasoning)
