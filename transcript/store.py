@@ -175,7 +175,6 @@ class Store:
         with telemetry.span("commit", turn.session_key) as about:
             size = size_of(turn.records)
             before = await self.backend.step(COMMIT, turn, turn.weight)
-            self._windows.extend(turn, before)
             result = receipt(turn, before)
             about.update(outcome=result.status, messages=len(turn.records), bytes=size)
             return result

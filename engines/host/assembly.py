@@ -202,6 +202,7 @@ class Assembly:
             settings.turn_limit,
             budget,
         )
+        scope.memo.dialect = scene.dialect
         prompt = None if scene.asked is None else text_of(draft[scene.asked].value)
         await self._memory.prepare(prompt)
         pruned, fold = pruning_state.restore(self._state, scene)

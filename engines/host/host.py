@@ -323,6 +323,7 @@ class Host:
         self, conversation: Place, settings: Settings, claim: Claim, if_busy: IfBusy
     ) -> AsyncIterator[Turn]:
         scope = await self._scope("agent-run", conversation, settings)
+        claim = partial(claim, with_state=_STATE, meanwhile=scope.prepare_ahead)
         async with running(scope, await self._claim(claim, if_busy)) as turn:
             yield turn
 
@@ -331,9 +332,7 @@ class Host:
         deadline, pause = time.monotonic() + self._busy_timeout, 0.005
         while True:
             try:
-                return await claim(
-                    lease=self._runtime.lease, interrupt=if_busy == "interrupt", with_state=_STATE
-                )
+                return await claim(lease=self._runtime.lease, interrupt=if_busy == "interrupt")
             except DraftBusy:
                 if if_busy != "wait" or time.monotonic() > deadline:
                     raise

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -36,10 +36,10 @@ from transcript import (
     RewriteResult,
     SessionTarget,
     Store,
-    TranscriptError,
+    StoredMessage,
     Window,
 )
-from transcript.messages import DIALECTS, dialect_of, encode, plain
+from transcript.messages import Dialect, dialect_of
 
 log = logging.getLogger("engines")
 
@@ -64,6 +64,7 @@ class Memo:
     """What this host has learnt of a conversation. Forgetting it costs only time."""
 
     bootstrapped: bool = False
+    dialect: Dialect | None = None  # of its last assembly
     scale: float = 1.0  # the provider's count of a request, over ours
     overflowed: bool = False  # the provider took a request larger than its window
 
@@ -171,19 +172,13 @@ class Scope:
                 return window
             last = min(last * 4, _LONGEST_WINDOW)
 
-    def prepare_meanwhile(self, messages: list[Any], dialect: str | None) -> None:
-        """Count small messages while their step goes to disk, when the loop would sit idle."""
-
-        def prepare() -> None:
-            cache, settings = self.store.cache, self.settings
-            with suppress(TranscriptError):  # the step refuses them too
-                bodies = [encode(plain(each))[0] for each in messages]
-                for item in map(cache.of_body, bodies if cache.is_quick(bodies) else ()):
-                    known = settings.dialect or DIALECTS.get(dialect or "")
-                    prepare_ahead(item, known or dialect_of(item.value), settings.model)
-
-        soon = asyncio.get_running_loop().call_soon
-        soon(soon, prepare)  # after the step has been sent
+    def prepare_ahead(self, step: Sequence[StoredMessage]) -> None:
+        """Count a small step now, which the next assembly would otherwise have to."""
+        cache, bodies = self.store.cache, [each.body for each in step]
+        with suppress(Exception):  # that assembly will meet it too
+            for item in map(cache.of_body, bodies if cache.is_quick(bodies) else ()):
+                dialect = self.settings.dialect or self.memo.dialect or dialect_of(item.value)
+                prepare_ahead(item, dialect, self.settings.model)
 
     async def call(
         self,

@@ -263,7 +263,6 @@ class Turn:
         return await self._answer_engine_calls()
 
     async def _step(self, messages: list[Message], ends_call: CallOutcome | None = None) -> None:
-        self._scope.prepare_meanwhile(messages, self._last.dialect if self._last else None)
         await self._attempt.add(messages, ends_call=ends_call)
         self._scope.as_of = self._attempt.target
 

@@ -34,6 +34,7 @@ class Job(Struct):
     size: int = 0
     step: Step[Any, Any] | None = None
     landed: Landed | None = None
+    meanwhile: Callable[[], None] | None = None
     begin: str | None = "BEGIN IMMEDIATE"  # on SQLite
 
     def finish(self, load: Backpressure, result: Any, error: BaseException | None) -> None:
@@ -94,34 +95,40 @@ class Backend(ABC):
         return result
 
     async def step(
-        self, step: Step[R, T], request: R, size: int = 0, landed: Landed | None = None
+        self,
+        step: Step[R, T],
+        request: R,
+        size: int = 0,
+        landed: Landed | None = None,
+        meanwhile: Callable[[], None] | None = None,
     ) -> T:
         """One conversation's steps run in the order asked, even if their callers are cancelled.
 
-        `landed` is told the outcome first, exactly once, whatever becomes of the caller.
+        `landed` is told the outcome first, exactly once, whatever becomes of the caller. If it
+        goes alone, `meanwhile` is called on the event loop as the database works on it.
         """
         with Waiting():
-            result: T = await self._submit(step, request, size, landed)
+            job = Job(
+                self._loop.create_future(), step.missed, (request,), size, step, landed, meanwhile
+            )
+            result: T = await self._submit(job, step)
         return result
 
     def step_unawaited(self, step: Step[R, Any], request: R, landed: Landed | None = None) -> None:
         """Only `landed` hears of a failure."""
         with suppress(TranscriptError):
-            self._submit(step, request, 0, landed).cancel()
+            job = Job(self._loop.create_future(), step.missed, (request,), 0, step, landed)
+            self._submit(job, step).cancel()
 
-    def _submit(
-        self, step: Step[R, Any], request: R, size: int, landed: Landed | None
-    ) -> asyncio.Future[Any]:
+    def _submit(self, job: Job, step: Step[Any, Any]) -> asyncio.Future[Any]:
         try:
             self.check(writing=True, tidying=step.tidies)
-            self.writing.enter(size)
+            self.writing.enter(job.size)
         except TranscriptError as error:
-            if landed:
-                landed(None, error)
+            if job.landed:
+                job.landed(None, error)
             raise
-        self._queue(
-            job := Job(self._loop.create_future(), step.missed, (request,), size, step, landed)
-        )
+        self._queue(job)
         return job.future
 
     @abstractmethod

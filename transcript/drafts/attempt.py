@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
     from transcript.drafts.drafts import Drafts
 
 
+Meanwhile = Callable[[Sequence[StoredMessage]], None]
+
+
 class Attempt:
     """One try at a turn. Once another takes the draft over, its writes raise `LeaseLost`.
 
@@ -31,8 +35,14 @@ class Attempt:
     log as its last step found it, and `state` the value that was asked for with it, or None.
     """
 
-    def __init__(self, drafts: "Drafts", start: Admitted | CommitResult, lease: int) -> None:
-        self._drafts, self._backend = drafts, drafts._backend
+    def __init__(
+        self,
+        drafts: "Drafts",
+        start: Admitted | CommitResult,
+        lease: int,
+        meanwhile: Meanwhile | None,
+    ) -> None:
+        self._drafts, self._backend, self._meanwhile = drafts, drafts._backend, meanwhile
         self.result: CommitResult | None = None
         if isinstance(start, CommitResult):
             self.result = start
@@ -97,10 +107,15 @@ class Attempt:
                 if ending:
                     self._calls.open = None
 
-            if ending:
-                await self._run(ADD_REPLY, Reply(*self._hold, start, step, ending), added)
-            else:
-                await self._run(ADD, Addition(*self._hold, start, step), added)
+            adding = (
+                Reply(*self._hold, start, step, ending)
+                if ending
+                else Addition(*self._hold, start, step)
+            )
+            meanwhile = self._meanwhile and partial(self._meanwhile, step)
+            await self._run(
+                ADD_REPLY if ending else ADD, adding, added, commit.weight(step), meanwhile
+            )
 
     async def start_call(
         self,
@@ -182,7 +197,7 @@ class Attempt:
                     self._drafts._windows.extend(turn, before)
 
                 with telemetry.span("commit", self.session_key) as about:
-                    await self._run(COMMIT_DRAFT, turn, committed)
+                    await self._run(COMMIT_DRAFT, turn, committed, turn.weight)
                     assert self.result is not None
                     about.update(outcome=self.result.status, messages=turn.length, bytes=size)
             return self.result
@@ -202,7 +217,12 @@ class Attempt:
             await self._backend.write(steps.discard, self._open())
 
     async def _run(
-        self, step: Step[R, Any], request: R, keep: Callable[[Any], None], size: int | None = None
+        self,
+        step: Step[R, Any],
+        request: R,
+        keep: Callable[[Any], None],
+        size: int,
+        meanwhile: Callable[[], None] | None = None,
     ) -> Any:
         """`keep` takes the outcome even if the caller is cancelled, so our copy stays true."""
 
@@ -211,9 +231,8 @@ class Attempt:
             if error is None:
                 keep(outcome)
 
-        size = commit.weight(step.items(request)) if size is None else size  # type: ignore[arg-type]
         self._landed.clear()
-        return await self._backend.step(step, request, size, landed)
+        return await self._backend.step(step, request, size, landed, meanwhile)
 
     def _open(self) -> NewTurn:
         if self.result is not None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from msgspec.structs import astuple
@@ -12,7 +13,7 @@ from transcript.calls.recorder import LastCalls
 from transcript.db.backend import Backend
 from transcript.db.expressions import under
 from transcript.db.schema import conversations, drafts
-from transcript.drafts.attempt import Attempt
+from transcript.drafts.attempt import Attempt, Meanwhile
 from transcript.drafts.steps import ADMIT, RELEASE, RENEW, Claim
 from transcript.ids import new_nonce
 from transcript.leases import LEASE, Renewals
@@ -44,17 +45,19 @@ class Drafts:
         lease: float = LEASE,
         interrupt: bool = False,
         with_state: tuple[str, str] | None = None,
+        meanwhile: Meanwhile | None = None,
     ) -> Attempt:
         """Store a turn's input, or take up the draft that an earlier attempt left under its key.
 
         A draft whose lease is running raises `DraftBusy`, unless `interrupt` is set. One under
         another key is then aborted into the log first. `with_state` names an owner and a value of
-        its state, which the same round trip reads into `attempt.state`.
+        its state, which the same round trip reads into `attempt.state`. `meanwhile` may be called
+        with the input or a step as that goes to disk, to put the wait to use.
         """
         turn = new_turn(
             conversation, messages, advancement_key, after_key, replaces, metadata, pinned
         )
-        return await self._claim(turn, lease, interrupt, with_state)
+        return await self._claim(turn, lease, interrupt, with_state, meanwhile)
 
     async def resume(
         self,
@@ -64,11 +67,12 @@ class Drafts:
         lease: float = LEASE,
         interrupt: bool = False,
         with_state: tuple[str, str] | None = None,
+        meanwhile: Meanwhile | None = None,
     ) -> Attempt:
         """Take up the conversation's draft without knowing its input."""
         target, key = validation.target(conversation), validation.optional_key(advancement_key)
         turn = NewTurn(target.session_key, key or "", [], 0, session_id=target.session_id)
-        return await self._claim(turn, lease, interrupt, with_state)
+        return await self._claim(turn, lease, interrupt, with_state, meanwhile)
 
     async def get(self, conversation: Place) -> Draft | None:
         """The conversation's draft, if it has one. Looking takes no lease."""
@@ -81,7 +85,12 @@ class Drafts:
         return await self._backend.read(_listing, prefix, after, limit)
 
     async def _claim(
-        self, turn: NewTurn, lease: float, interrupt: bool, with_state: tuple[str, str] | None
+        self,
+        turn: NewTurn,
+        lease: float,
+        interrupt: bool,
+        with_state: tuple[str, str] | None,
+        meanwhile: Meanwhile | None,
     ) -> Attempt:
         owner, name = validation.state_name(with_state)
         turn.token, micros = new_nonce(), validation.micros(lease, "lease")
@@ -93,11 +102,13 @@ class Drafts:
             state_name=name,
         )
         try:
-            start = await self._backend.step(ADMIT, claim, turn.weight)
+            start = await self._backend.step(
+                ADMIT, claim, turn.weight, None, meanwhile and partial(meanwhile, turn.records)
+            )
         except asyncio.CancelledError:  # or a retry would be turned away by its own lease
             self._backend.step_unawaited(RELEASE, claim.hold)
             raise
-        return Attempt(self, start, micros)
+        return Attempt(self, start, micros, meanwhile)
 
 
 def find(connection: Connection, session_key: str) -> Draft | None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from transcript.messages.codec import copier, decode, encode, plain
 from transcript.messages.pairing import Links, links_of
 from transcript.messages.tokens import TokenCounter, count_tokens, is_loaded
-from transcript.models import Message
+from transcript.models import Message, StoredEntry
 
 _T = TypeVar("_T")
 _OVERHEAD = 1_000  # bytes for a message's own objects
@@ -124,10 +124,10 @@ class MessageCache:
         found = self._young.get(body)
         return found or self._admit(self._old.get(body) or CachedMessage(body, self))
 
-    def copies(self, bodies: Iterable[str]) -> list[Message]:
+    def copies(self, stored: Iterable[StoredEntry]) -> list[Message]:
         """A copy of each, for the caller to keep."""
         young, of_body = self._young.get, self.of_body
-        return [(young(body) or of_body(body)).message() for body in bodies]
+        return [(young(row.body) or of_body(row.body)).message() for row in stored]
 
     def is_quick(self, bodies: Sequence[str]) -> bool:
         """Whether decoding and counting these would take less than a trip to a thread is worth."""

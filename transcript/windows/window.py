@@ -49,7 +49,7 @@ class Window:
 
     @cached_property
     def _as_read(self) -> list[Message]:
-        return self._cache.copies([row.body for row in self.stored])
+        return self._cache.copies(self.stored)
 
     @cached_property
     def stored(self) -> list[StoredEntry]:
@@ -66,7 +66,7 @@ class Window:
         """The pinned and system messages since the last reset that lie before `entries`."""
         first = self.stored[0].seq if self.stored else END
         older = [row for row in self._tail.standing if row.seq < first]
-        return to_entries(older, self._cache.copies([row.body for row in older])) if older else []
+        return to_entries(older, self._cache.copies(older)) if older else []
 
     @cached_property
     def tokens(self) -> int:
@@ -150,7 +150,7 @@ class Windows:
         return window
 
     def extend(self, turn: NewTurn, before: Row | CommitResult) -> None:
-        """A commit of our own brings along the tail that ends where it began."""
+        """A draft's commit brings along the tail that ends where it began."""
         tail, _ = self._tails.get(turn.session_key, (None, 0))
         if tail is None or isinstance(before, CommitResult):
             return

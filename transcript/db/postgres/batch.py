@@ -63,6 +63,8 @@ class Batcher:
             self._senders[step] -= 1
 
     async def _send(self, step: Step[Any, Any], batch: list[Job]) -> None:
+        if len(batch) == 1 and (meanwhile := batch[0].meanwhile):
+            batch[0].future.get_loop().call_soon(meanwhile)
         try:
             found = await self._run(step, [job.args[0] for job in batch])
         except Exception as error:

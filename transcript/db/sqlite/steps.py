@@ -26,8 +26,13 @@ class _Statements:
         guard = step.guarding(asked)
         given = {each.name: _place("head")(each.name, each.type) for each in guard.selected_columns}
         effects = [*step.effects(SimpleNamespace(**given), asked, item)]
-        if moves := step.moves(conversations.c, asked):
-            effects.append(Update(conversations, {"id": given["id"]}, moves))
+        moves, ours = dict(step.moves(conversations.c, asked)), {"id": given["id"]}
+        if moves.pop("changed", False):  # an index is rewritten whenever its column is named
+            effects.append(
+                Update(conversations, ours, {"changed": True}, [~conversations.c.changed])
+            )
+        if moves:
+            effects.append(Update(conversations, ours, moves))
         self._places = [
             *(f"asked.{name}" for name in asked.used),
             *(f"head.{name}" for name in given),

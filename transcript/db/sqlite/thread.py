@@ -147,6 +147,9 @@ class Thread(threading.Thread):
                         outcomes.append((job, step.outcome(job.args[0], row), None))
                     else:
                         outcomes.append(self._call(connection, job, alone=len(batch) == 1))
+            if len(batch) == 1 and (meanwhile := batch[0].meanwhile):
+                with suppress(RuntimeError):  # the loop has closed
+                    batch[0].future.get_loop().call_soon_threadsafe(meanwhile)
             if begin:
                 driver.execute("COMMIT")
         except BaseException:
