@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from importlib import import_module
 from typing import Any
@@ -76,12 +76,9 @@ class Runner(Player):
 
     @asynccontextmanager
     async def round(self, conversations: Conversations) -> AsyncIterator[None]:
-        """On SQLite each session has connections of its own, which it gets for nothing."""
-        keys: Iterable[str] = () if self._sessions.on_postgres else conversations
-        for key in keys:
-            await self._sessions.prepare(key)
+        """A session is made on first use, as our conversation is. Closing it is not timed."""
         yield
-        for key in keys:
+        for key in () if self._sessions.on_postgres else conversations:
             self._sessions.session(key).close()
 
 

@@ -1,7 +1,9 @@
 """Messages by their content, so that all that is worked out about one is worked out once."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from transcript.messages.codec import copier, decode, encode, plain
@@ -11,7 +13,7 @@ from transcript.models import Message, StoredEntry
 
 _T = TypeVar("_T")
 _OVERHEAD = 1_000  # bytes for a message's own objects
-_PER_VALUE = 80  # bytes
+_PER_VALUE, _PER_ROW = 80, 400  # bytes
 _MOST_FORMS = 32  # a long-lived message may be asked for a new form on every call
 # What may be worked on without leaving the event loop, which takes a few milliseconds at most:
 _QUICK_MESSAGES, _QUICK_BYTES = 1_000, 32_000
@@ -112,6 +114,7 @@ class MessageCache:
         self._room = max_bytes // 2
         self._young: dict[str, CachedMessage] = {}
         self._old: dict[str, CachedMessage] = {}
+        self._runs: dict[int, tuple[list[StoredEntry], list[Callable[[], Message]]]] = {}
         self._used = 0
         self._lock = threading.RLock()
 
@@ -124,10 +127,20 @@ class MessageCache:
         found = self._young.get(body)
         return found or self._admit(self._old.get(body) or CachedMessage(body, self))
 
-    def copies(self, stored: Iterable[StoredEntry]) -> list[Message]:
-        """A copy of each, for the caller to keep."""
-        young, of_body = self._young.get, self.of_body
-        return [(young(row.body) or of_body(row.body)).message() for row in stored]
+    def copies(self, stored: list[StoredEntry]) -> list[Message]:
+        """A copy of each message of one conversation, for the caller to keep."""
+        if not stored:
+            return []
+        # A window mostly repeats the one before, and lookups would take as long as the copying.
+        runs = self._runs
+        before, copiers = runs.get(stored[0].conversation_id, ([], []))
+        start = bisect_left(before, stored[0].seq, key=attrgetter("seq"))
+        copiers = copiers[start:] if before[start:] == stored[: len(before) - start] else []
+        new = stored[len(copiers) :]
+        copiers += [self.of_body(row.body).message for row in new]
+        runs[stored[0].conversation_id] = stored.copy(), copiers
+        self._charge(_PER_ROW * len(new))
+        return [copy() for copy in copiers]
 
     def is_quick(self, bodies: Sequence[str]) -> bool:
         """Whether decoding and counting these would take less than a trip to a thread is worth."""
@@ -151,5 +164,5 @@ class MessageCache:
             if self._used + size > self._room:
                 for unused in self._old.values():
                     unused._forget()
-                self._old, self._young, self._used = self._young, {}, 0
+                self._old, self._young, self._runs, self._used = self._young, {}, {}, 0
             self._used += size

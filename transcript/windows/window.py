@@ -66,7 +66,8 @@ class Window:
         """The pinned and system messages since the last reset that lie before `entries`."""
         first = self.stored[0].seq if self.stored else END
         older = [row for row in self._tail.standing if row.seq < first]
-        return to_entries(older, self._cache.copies(older)) if older else []
+        copies = [self._cache.of_body(row.body).message() for row in older]
+        return to_entries(older, copies) if older else []
 
     @cached_property
     def tokens(self) -> int:

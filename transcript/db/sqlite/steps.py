@@ -4,6 +4,7 @@ import re
 import sqlite3
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import chain
 from operator import attrgetter, itemgetter
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +17,8 @@ from transcript.db.schema import conversations
 from transcript.db.steps import Effect, Fields, Insert, Step, Update, matching, sql_of
 
 _PLACE = re.compile(r"\?([\w.]+)")
+_VALUES = re.compile(r"(?<= VALUES )\(.*?\)(?= ON CONFLICT|$)", re.DOTALL)
+_ROWS = 64  # to a statement
 
 
 class _Statements:
@@ -68,9 +71,30 @@ def run(
             passed.append(values := values + head)
             items += [(*values, *item, at) for at, item in enumerate(step.items(request))]
     for sql, pick, for_each_item in statements.effects:
-        if rows := items if for_each_item else passed:
+        rows = items if for_each_item else passed
+        if len(rows) == 1:
+            driver.execute(sql, pick(rows[0]))
+        elif sql.startswith("INSERT"):
+            _insert(driver, sql, [*map(pick, rows)])
+        elif rows:
             driver.executemany(sql, map(pick, rows))
     return found
+
+
+def _insert(driver: sqlite3.Connection, sql: str, rows: list[Row]) -> None:
+    """Many rows to a statement, in few shapes, so that all of those stay prepared."""
+    start = 0
+    while left := len(rows) - start:
+        count = min(_ROWS, 1 << left.bit_length() - 1)
+        driver.execute(_repeated(sql, count), [*chain(*rows[start : start + count])])
+        start += count
+
+
+@cache
+def _repeated(sql: str, count: int) -> str:
+    """OR FAIL spares the statement a journal of its own. Any error undoes the transaction."""
+    many = _VALUES.sub(lambda row: ", ".join([row[0]] * count), sql)
+    return many.replace("INSERT", "INSERT OR FAIL", 1)
 
 
 def apply(connection: Connection, step: Step[Any, Any], request: Any) -> Row | None:
