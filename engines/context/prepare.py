@@ -7,9 +7,11 @@ so the provider's cache holds. Messages are opened once; after that only their l
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+
+from msgspec import Struct, structs
 
 from engines.context.pieces import is_request
 from transcript import Message
@@ -27,8 +29,7 @@ _MODEL_AFFIXES = re.compile(
 )
 
 
-@dataclass(slots=True, eq=False)
-class _Form:
+class _Form(Struct, eq=False):
     """A sendable item. Its `links` have portable ids, which match across families.
 
     One without an item stands for calls that were left out, and takes their results with it.
@@ -38,6 +39,10 @@ class _Form:
     links: Links
     dangling: bool = False
     settled: bool = True  # it needs nothing from its call, and the ids are as in the item
+    own: bool = False  # as an item remembers it, it stands for that item
+
+
+_AS_IT_IS = (_Form(None, Links("user"), own=True),)  # all that most items need remember
 
 
 def prepare(
@@ -101,10 +106,10 @@ def _sendable(
     for index, item in enumerate(items):
         if index in spared:
             made = _forms(item, dialect, True)
-        elif index < stale:
-            made = item.facts.get(bare) or _forms(item, dialect, False)
+        elif item.facts.get(bare if index < stale else usual) is _AS_IT_IS:
+            made = [_Form(item, item.links)]
         else:
-            made = item.facts.get(usual) or _forms(item, dialect, True, model)
+            made = _forms(item, dialect, index >= stale, model)
         if item.links.role != "assistant":
             if start < len(forms) and (itemised or forms[-1].dangling or not forms[-1].item):
                 forms[start:] = _whole_reply(forms[start:], dialect)
@@ -142,7 +147,22 @@ def _forms(
         lost = tuple(call for call in map(portable_id, item.links.calls) if call not in sent)
         return [_Form(None, Links("assistant", lost)), *forms] if lost or not forms else forms
 
-    return item.learn(f"{dialect.name} {model}" if reasoning else dialect.name, find)
+    return _learned(item, f"{dialect.name} {model}" if reasoning else dialect.name, find)
+
+
+def _learned(item: CachedMessage, key: str, find: Callable[[], list[_Form]]) -> list[_Form]:
+    """An item's forms, found once. It remembers them without a reference to itself."""
+
+    def remember() -> Sequence[_Form]:
+        forms = find()
+        if [structs.astuple(form) for form in forms] == [structs.astuple(_Form(item, item.links))]:
+            return _AS_IT_IS
+        return [structs.replace(f, item=None, own=True) if f.item is item else f for f in forms]
+
+    known = item.learn(key, remember)
+    if known is _AS_IT_IS:
+        return [_Form(item, item.links)]
+    return [_Form(item, f.links, f.dangling, f.settled) if f.own else f for f in known]
 
 
 def _form(item: CachedMessage, dialect: Dialect) -> _Form:
@@ -252,8 +272,9 @@ class _Repair:
 
     def _pieces(self, item: CachedMessage) -> list[_Form]:
         dialect = self._dialect
-        return item.learn(
-            ("pieces", dialect.name),
+        return _learned(
+            item,
+            f"pieces of {dialect.name}",
             lambda: [_form(each, dialect) for each in item.derive("pieces", dialect.split)],
         )
 

@@ -105,8 +105,9 @@ class Pruner:
         item, key = piece.item, ("prune", limit, above, keep_files, piece.turn, self.hint)
         if (shorter := item.facts.get(key)) is None:
             make = partial(self._shortened, piece.turn, limit, above, keep_files)
-            shorter = item.learn(key, lambda: item.derive(key, make)[0])
-        return piece.holding(shorter)
+            [form] = item.derive(key, make)
+            shorter = item.learn(key, lambda: form is not item and form)
+        return piece.holding(shorter) if shorter else piece
 
     def _shortened(
         self, turn: str | None, limit: int, above: int | None, keep_files: bool, message: Message

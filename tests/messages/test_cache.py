@@ -1,12 +1,12 @@
 import gc
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import pytest
 
+from engines.context.prepare import prepare
 from transcript.errors import InvalidMessage
-from transcript.messages import MessageCache
+from transcript.messages import DIALECTS, MessageCache
 
 
 def note(text):
@@ -50,7 +50,8 @@ def test_what_a_cache_lets_go_is_freed_without_the_cycle_collector():
             item = cache.of(note(str(n).ljust(50_000)))
             [form] = item.derive("longer", lambda message: [message | {"name": "n"}])
             for each in (item, form):
-                each.learn("same", partial(each.derive, "same", lambda message: [message]))
+                each.derive("same", lambda message: [message])
+                prepare([each], cache=cache, dialect=DIALECTS["openai-chat"])
         held = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()

@@ -24,6 +24,7 @@ class CachedMessage:
 
     They compare by identity. `root` is the body of the message that it was derived from, or its
     own. Threads that race may each work out the same fact, and all then use the first one's.
+    Nothing that it keeps may refer back to it: a cycle would hold its text until a collection.
     """
 
     __slots__ = (
@@ -48,7 +49,7 @@ class CachedMessage:
         self.counted: int = 0  # `tokens`, once known, for a hot loop
         self.facts: dict[Hashable, Any] = {}  # what `learn` has found, for a hot loop
         self._cache = cache
-        self._forms: dict[Hashable, list[CachedMessage]] = {}
+        self._forms: dict[Hashable, Sequence[CachedMessage] | None] = {}  # None for itself
 
     def __repr__(self) -> str:
         return f"<CachedMessage {self.body[:80]}>"
@@ -64,19 +65,18 @@ class CachedMessage:
         self, key: Hashable, make: Callable[[Message], list[Message]]
     ) -> list["CachedMessage"]:
         """What `make` turns this message into, once for each key. If unchanged, it is this one."""
-        forms = self._forms.get(key)
-        if forms is None:
+        known = self._forms
+        if key not in known:
             bodies = [encode(plain(each))[0] for each in make(self.message())]
-            made = [
-                self if body == self.body else CachedMessage(body, self._cache, self.root)
-                for body in bodies
-            ]
-            if len(self._forms) >= _MOST_FORMS:
-                self._forget()
-            forms = self._forms.setdefault(key, made)
-            if made != [self]:
-                self._cache._charge(sum(form._weight() for form in made if form is not self))
-        return forms.copy()
+            made = None
+            if bodies != [self.body]:
+                made = [CachedMessage(body, self._cache, self.root) for body in bodies]
+                self._cache._charge(sum(form._weight() for form in made))
+            if len(known) >= _MOST_FORMS:
+                known = self._forms = {}
+                self.facts = {}
+            known.setdefault(key, made)
+        return [self] if (forms := known[key]) is None else [*forms]
 
     def learn(self, key: Hashable, find: Callable[[], _T]) -> _T:
         """A small fact about this message, found once for each key."""
@@ -88,19 +88,11 @@ class CachedMessage:
             return found
         return fact
 
-    def _forget(self) -> None:
-        """It may be its own form, and such a cycle would hold its text until a collection."""
-        known, self._forms, self.facts = self._forms, {}, {}
-        for forms in list(known.values()):
-            for form in forms:
-                if form is not self:
-                    form._forget()
-
     def _weight(self) -> int:
         """Roughly its bytes: the text, the decoded message, and all that was derived from it."""
-        derived = [form for forms in list(self._forms.values()) for form in forms]
+        derived = [form for forms in list(self._forms.values()) for form in forms or ()]
         own = _OVERHEAD + 2 * self.body.__sizeof__() + _PER_VALUE * self.body.count(',"')
-        return own + sum(form._weight() for form in derived if form is not self)
+        return own + sum(form._weight() for form in derived)
 
 
 class MessageCache:
@@ -162,7 +154,5 @@ class MessageCache:
     def _charge(self, size: int) -> None:
         with self._lock:
             if self._used + size > self._room:
-                for unused in self._old.values():
-                    unused._forget()
                 self._old, self._young, self._runs, self._used = self._young, {}, {}, 0
             self._used += size

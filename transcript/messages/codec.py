@@ -4,7 +4,9 @@ import json
 import math
 from collections.abc import Callable, Mapping
 from enum import Enum
+from types import MethodType
 from typing import Any, TypeGuard
+from weakref import WeakValueDictionary
 
 import msgspec
 
@@ -17,6 +19,7 @@ from transcript.models import Json
 _encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
 
 _LARGEST_INTEGER = 10**limits.INTEGER_DIGITS
+_by_shape = WeakValueDictionary[object, Callable[[Any], Any]]()
 
 
 def is_plain(value: Any) -> TypeGuard[Json]:
@@ -66,25 +69,31 @@ def copier(value: Any) -> Callable[[], Any]:
 
     Finding the nested containers once makes each copy several times cheaper than decoding.
     """
-    shallow: Callable[[], Any] = value.copy
+    return MethodType(_copying(value), value)
+
+
+def _copying(value: Any) -> Callable[[Any], Any]:
+    """Values of one shape share a function, which leaves the garbage collector less to visit."""
     members = value.items() if type(value) is dict else enumerate(value)
-    nested = [(place, copier(item)) for place, item in members if type(item) in (dict, list)]
+    nested = tuple([(at, _copying(item)) for at, item in members if type(item) in (dict, list)])
     if not nested:
-        return shallow
+        return dict.copy if type(value) is dict else list.copy
+    if known := _by_shape.get(nested):
+        return known
     only, copy_only = nested[0]
 
-    def with_one() -> Any:  # the usual shape, in half the time of the loop
-        fresh = shallow()
-        fresh[only] = copy_only()
+    def with_one(value: Any) -> Any:  # the usual shape, in half the time of the loop
+        fresh = value.copy()
+        fresh[only] = copy_only(value[only])
         return fresh
 
-    def with_all() -> Any:
-        fresh = shallow()
+    def with_all(value: Any) -> Any:
+        fresh = value.copy()
         for place, copy in nested:
-            fresh[place] = copy()
+            fresh[place] = copy(value[place])
         return fresh
 
-    return with_one if len(nested) == 1 else with_all
+    return _by_shape.setdefault(nested, with_one if len(nested) == 1 else with_all)
 
 
 def _left(container: Any, levels: int, room: int) -> int:

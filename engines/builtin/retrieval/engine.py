@@ -52,6 +52,8 @@ class Retrieval(ContextEngine):
         if self._vectors is not None:  # otherwise nothing is due, and a later model finds it all so
             self.info = self.info.model_copy(update={"turn_maintenance_mode": "background"})
             self.warm_up = _WARM_UP
+        elif type(self).maintain is Retrieval.maintain:  # a host skips what is only inherited
+            vars(self)["maintain"] = super().maintain
 
     async def assemble(self, params: AssembleParams) -> AssembleResult:
         store, key, budget = hosted(params)
