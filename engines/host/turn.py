@@ -5,6 +5,7 @@ import inspect
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from typing import Any, Unpack
 
 from engines.context.overflow import Overflow, overflow_of, silent_overflow
@@ -51,6 +52,7 @@ class Turn:
 
     def __init__(self, scope: Scope, attempt: Attempt) -> None:
         self._scope, self._attempt = scope, attempt
+        self._fence = _Fence(scope, attempt)
         self._assembly = Assembly(
             scope,
             attempt.advancement_key,
@@ -59,11 +61,10 @@ class Turn:
             fence=self._fence,
         )
         scope.as_of = attempt.target
-        self._checked_at: str | None = None
         self._items: list[CachedMessage] = []
         self._open: list[tuple[CachedMessage, int]] = []  # the last reply's calls without a result
         self._ended = False  # whether the draft ends in a final reply
-        self._last: Context | None = None
+        self._sent: int | None = None  # the tokens of the last request
         self._answering = asyncio.Lock()
         self._overflows = self._idle_replies = 0
         self._finished = self._discarded = False
@@ -164,7 +165,7 @@ class Turn:
                 if_current=on_trust,
             ):
                 break
-        self._last = context
+        self._sent = context.estimated_tokens
         return context
 
     async def add(self, messages: Any) -> None:
@@ -191,7 +192,7 @@ class Turn:
         if overflow is None or not overflow.recoverable or self._overflows > _ROUNDS:
             return False
         self._overflows += 1
-        ours = self._last.estimated_tokens if self._last else scope.budget
+        ours = self._sent or scope.budget
         share = 0.7
         if overflow.tokens and overflow.limit:
             room = overflow.limit - min(scope.settings.max_output_tokens or 0, overflow.limit // 2)
@@ -268,12 +269,12 @@ class Turn:
 
     def _learn(self, reply: Reply) -> None:
         """Let the provider's own count correct the budget of the calls to come."""
-        scope, sent = self._scope, self._last
+        scope, sent = self._scope, self._sent
         if reply.usage is None or sent is None or _ran_tools(reply):
             return
         scope.memo.overflowed = self._overflowed(reply)
-        ratio = (reply.usage.input_tokens or 0) / max(1, sent.estimated_tokens)
-        if sent.estimated_tokens >= scope.budget // 4 and 0 < ratio <= _PLAUSIBLE:
+        ratio = (reply.usage.input_tokens or 0) / max(1, sent)
+        if sent >= scope.budget // 4 and 0 < ratio <= _PLAUSIBLE:
             scope.memo.scale = max(1.0, round(ratio * 20) / 20)
 
     def _overflowed(self, reply: Reply) -> bool:
@@ -331,16 +332,6 @@ class Turn:
             else:
                 await self.add_result(call, answer)
 
-    async def _fence(self) -> None:
-        """An erasure ends the attempt, whose copy of the draft must then reach nothing.
-
-        If it still holds now, any erasure comes after the target just read, which refuses writes.
-        """
-        head = self._scope.target.head
-        if head is None or head not in (self._checked_at, self._attempt.target.head):
-            await self._attempt.check()
-            self._checked_at = head
-
     def _check_open(self) -> None:
         if self._discarded or self.result is not None:
             raise LeaseLost(self.session_key, f"turn {self.advancement_key!r}")
@@ -361,6 +352,24 @@ async def running(scope: Scope, attempt: Attempt) -> AsyncIterator[Turn]:
     if attempt.result is not None and not known:
         async with delivery.tolerated(scope):  # the turn is stored, and the rest stays due
             await delivery.after_commit(scope, attempt.result)
+
+
+@dataclass(slots=True)
+class _Fence:
+    """An erasure ends the attempt, whose copy of the draft must then reach nothing.
+
+    If it still holds now, any erasure comes after the target just read, which refuses writes.
+    """
+
+    scope: Scope
+    attempt: Attempt
+    checked_at: str | None = None
+
+    async def __call__(self) -> None:
+        head = self.scope.target.head
+        if head is None or head not in (self.checked_at, self.attempt.target.head):
+            await self.attempt.check()
+            self.checked_at = head
 
 
 class _Done:
