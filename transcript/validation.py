@@ -17,6 +17,7 @@ Place = str | SessionTarget  # how callers name a conversation
 
 
 def key(value: object, name: str = "advancement key", *, may_be_empty: bool = False) -> str:
+    """The value, if it can be a key. Errors here call a value by its `name`."""
     if not isinstance(value, str):
         fault = f"is {type(value).__name__}, not text"
     elif not value and not may_be_empty:
@@ -188,4 +189,5 @@ def label(text: str, most: int = 200) -> str:
 
 
 def error_text(error: BaseException) -> str:
+    """An error's type and message, short and fit to be stored."""
     return label(f"{type(error).__name__}: {error}".removesuffix(": "), 2000)

@@ -7,8 +7,9 @@ from typing import Annotated, Any, ParamSpec
 from pydantic import Field
 
 from engines.context import recall
-from engines.context.text import clip, valid
+from engines.context.text import clip
 from transcript import Entry, InvalidInput, Json, NotFound, Store, TranscriptError, needs_extra
+from transcript.messages import valid_text
 
 with needs_extra("mcp"):
     from mcp.server import MCPServer
@@ -37,7 +38,7 @@ def server(store: Store, prefix: str = "") -> MCPServer:
             try:
                 return await function(*arguments, **named)
             except TranscriptError as error:
-                raise ToolError(valid(str(error))) from None
+                raise ToolError(valid_text(str(error))) from None
 
         served.tool(annotations=ToolAnnotations(read_only_hint=True))(answering)
 
@@ -70,7 +71,7 @@ def server(store: Store, prefix: str = "") -> MCPServer:
         lines = [f"{recall.heading(entry)} {_preview(entry)}" for entry in page.entries]
         summary = None if cursor else (await store.window(key, last=0)).summary
         more = page.cursor if page.has_more else None
-        return {"summary": summary and valid(summary), "messages": lines, "cursor": more}
+        return {"summary": summary and valid_text(summary), "messages": lines, "cursor": more}
 
     @tool
     async def search(query: str, key: str | None = None, limit: Limit = 20) -> Json:
@@ -79,7 +80,8 @@ def server(store: Store, prefix: str = "") -> MCPServer:
         scope = scope if key is None else {"conversation": await reach(key)}
         hits = await store.search(query, limit=limit, **scope)
         found = [
-            (hit.session_key, f"{recall.heading(hit.entry)} {valid(hit.snippet)}") for hit in hits
+            (hit.session_key, f"{recall.heading(hit.entry)} {valid_text(hit.snippet)}")
+            for hit in hits
         ]
         return {"hits": [{"key": where, "message": text} for where, text in found]}
 

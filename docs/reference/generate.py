@@ -23,6 +23,7 @@ import engines
 import transcript
 from engines.plugins.config import Config
 from engines.plugins.folders import Manifest
+from transcript import limits
 from transcript.db import schema
 from transcript_admin.cli import main
 
@@ -35,6 +36,18 @@ WIDTH = 100
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 # Public names outside the packages' own `__all__`.
+HELPERS = {
+    "transcript.validation": [
+        *("choice", "error_text", "key", "listed", "number", "prefix", "records", "seconds"),
+        "session_key",
+    ],
+    "transcript.telemetry": ["span"],
+    "transcript.limits": [name for name in vars(limits) if name.isupper()],
+    "engines.context.recall": [
+        *("Spot", "closed", "cursor_before", "expand", "floor", "heading", "part", "range_of"),
+        "said",
+    ],
+}
 BUILT_IN = {
     "engines.builtin.lossless": ["Lossless"],
     "engines.builtin.retrieval": ["Retrieval", "Recall"],
@@ -47,16 +60,18 @@ BUILT_IN = {
 # Other classes come from the store or the host, so their constructors are left out.
 MADE_BY_USERS = {"Host", "Worker", "ScriptedModel", *chain(*BUILT_IN.values())}
 
-# What one of our packages needs of another, and users do not.
+# What one part of the store needs of another. Nothing outside it may use these.
 INTERNAL = {
-    *("Store.backend", "Attempt.records", "CommitResult.committed", "State.step"),
-    *("Calls.ending", "State.changes", "State.position"),
-    *("Calls.start", "Calls.end", "Store.notices", "Work.subscribe", "Work.due", "Index.share"),
-    *("Subagents.spawn", "Subagents.end", "Subagents.claim_due", "Subagents.acknowledge"),
-    *("Lease.rewrites", "Window.rows", "Attempt.check", "Dialect.alternates", "Dialect.itemised"),
-    *("Dialect.claims", "Dialect.parts", "Dialect.all_parts", "Dialect.is_dangling"),
-    *("Dialect.split", "Dialect.join", "Dialect.with_call_ids", "Dialect.readdressed"),
+    "Store.backend",
+    "CommitResult.committed",
+    "Lease.rewrites",
+    "State.changes",
+    "State.step",
 }
+
+STORE = ["transcript", "transcript.messages", "transcript.exchange"]
+STORE += ["transcript.validation", "transcript.limits", "transcript.telemetry"]
+ENGINES = ["engines", "engines.context", "engines.context.recall", "engines.testing", *BUILT_IN]
 
 TABLES = {
     "conversations": "One row for each conversation: its head, which every writer locks.",
@@ -80,8 +95,8 @@ TABLES = {
 
 def pages() -> dict[Path, str]:
     written = {
-        "transcript.md": api("transcript", "transcript.messages", "transcript.exchange"),
-        "engines.md": api("engines", "engines.testing", *BUILT_IN),
+        "transcript.md": api(*STORE),
+        "engines.md": api(*ENGINES),
         "commands.md": commands(),
         "config.md": config(),
         "schema.md": tables(),
@@ -101,6 +116,10 @@ def _cell(text: str) -> str:
 # The API
 
 
+def public(module: str) -> list[str]:
+    return (HELPERS | BUILT_IN).get(module) or importlib.import_module(module).__all__
+
+
 def api(*modules: str) -> Iterator[str]:
     yield f"# API: `{modules[0]}`"
     yield (
@@ -109,7 +128,7 @@ def api(*modules: str) -> Iterator[str]:
     )
     for name in modules:
         module = importlib.import_module(name)
-        names = BUILT_IN.get(name) or module.__all__
+        names = public(name)
         yield f"## `{name}`"
         if len(names) > 8:
             yield textwrap.fill(", ".join(f"[`{each}`](#{each.lower()})" for each in names), WIDTH)

@@ -8,9 +8,8 @@ from functools import partial
 from typing import Any
 
 from engines import Host, Turn
-from engines.context.text import valid
 from transcript import InvalidInput, Message, needs_extra
-from transcript.messages import DIALECTS, read_reply
+from transcript.messages import DIALECTS, read_reply, valid_text
 
 with needs_extra("pydantic-ai"):
     from pydantic_ai import FunctionToolset, RetryModelRequest, RunContext, Tool
@@ -201,4 +200,6 @@ def _without_system(message: ModelMessage) -> ModelMessage:
 
 
 def _load(messages: list[Message]) -> list[ModelMessage]:
-    return ModelMessagesTypeAdapter.validate_json(valid(json.dumps(messages, ensure_ascii=False)))
+    return ModelMessagesTypeAdapter.validate_json(
+        valid_text(json.dumps(messages, ensure_ascii=False))
+    )

@@ -1,6 +1,6 @@
 """A maintenance job, to use or to copy: `transcript worker --job engines.builtin.jobs:shrink`."""
 
-from engines.context.text import clip
+from engines.context import clip
 from transcript import Lease, Replacement, Turn
 from transcript.messages import Result, dialect_of
 

@@ -176,7 +176,7 @@ class Compactor:
         return [start.summary] if start.summary else [], messages
 
     async def _backlog(self, window: Window, earlier: list[str]) -> list[str]:
-        """DraftSummary in the session's messages that lie before the window, with no model."""
+        """Fold in the session's messages that lie before the window, with no model."""
         key = window.target.session_key
         session = await self.store.session(key, window.target.session_id)
         if session is None:  # it was deleted, so the successor will be refused

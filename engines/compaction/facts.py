@@ -12,10 +12,9 @@ from dataclasses import dataclass
 from itertools import chain, zip_longest
 
 from engines.compaction.identifiers import identifiers
-from engines.context.text import shorten, valid
+from engines.context.text import shorten
 from transcript import Message
-from transcript.messages import Call, Result, dialect_of, role_of
-from transcript.messages.parts import as_text, first, objects
+from transcript.messages import Call, Result, as_text, dialect_of, role_of, valid_text
 
 LABEL = "[Extractive summary: excerpts, oldest first]"
 
@@ -268,7 +267,7 @@ class Facts:
         if result.is_error or _FAILED.match(text):
             lines = text.strip().splitlines() or ["failed"]
             fault = next(filter(_FAULT.search, reversed(lines)), lines[0])
-            self._add(ERRORS, f"{_excerpt(_command(call), 60) or valid(call.name)}: {fault}")
+            self._add(ERRORS, f"{_excerpt(_command(call), 60) or valid_text(call.name)}: {fault}")
             self._mention(fault, 2)
             return
         self._mention(text, 1)
@@ -291,21 +290,22 @@ class Facts:
 def _files(call: Call) -> list[tuple[Section, str]]:
     """The files that a call read or changed, going by the words that tools commonly use."""
     if patched := _PATCHED.findall(as_text(call.arguments)):
-        return [(CHANGED, valid(path)) for path in patched]
+        return [(CHANGED, valid_text(path)) for path in patched]
     arguments = call.arguments if isinstance(call.arguments, dict) else {}
     verb = f"{_command(call)[:20] or call.name}".lower()
     section = CHANGED if _WRITES.search(verb) else READ if _READS.search(verb) else None
     paths = (value for key, value in arguments.items() if _PATH_KEY.fullmatch(key))
-    return [(section, valid(path)) for path in paths if section and isinstance(path, str)]
+    return [(section, valid_text(path)) for path in paths if section and isinstance(path, str)]
 
 
 def _plan(call: Call) -> list[tuple[str, object]]:
     """The tasks and their statuses, if the call sets out a to-do list."""
     values = call.arguments.values() if isinstance(call.arguments, dict) else ()
     return [
-        (valid(as_text(task)), item["status"])
-        for item in chain.from_iterable(map(objects, values))
-        if "status" in item and (task := first(item, "content", "step", "task"))
+        (valid_text(as_text(task)), item["status"])
+        for item in chain.from_iterable(value for value in values if isinstance(value, list))
+        if isinstance(item, dict) and "status" in item
+        if (task := item.get("content") or item.get("step") or item.get("task"))
     ]
 
 
@@ -326,7 +326,7 @@ def _describe(call: Call) -> str:
 
 
 def _clean(text: str) -> str:
-    return _NOISE.sub("", valid(text))
+    return _NOISE.sub("", valid_text(text))
 
 
 def _excerpt(text: str, limit_chars: int) -> str:

@@ -9,10 +9,9 @@ from typing import Literal, NamedTuple
 from engines.compaction.extract import extract
 from engines.compaction.facts import key_identifiers
 from engines.context.overflow import overflow_of
-from engines.context.text import abridge, clip, valid
+from engines.context.text import abridge, clip
 from transcript import Message
-from transcript.messages import count_text, dialect_of, groups, links_of
-from transcript.messages.parts import as_text
+from transcript.messages import as_text, count_text, dialect_of, groups, links_of, valid_text
 
 MAX_CHUNKS = 4  # what is older than these is reduced with no model
 MAX_CALLS = 6
@@ -148,7 +147,7 @@ class _Writer:
     ) -> None:
         self._summariser = summariser
         self._max_tokens = max_tokens
-        self._instructions = valid(instructions) if instructions else None
+        self._instructions = valid_text(instructions) if instructions else None
         self._deadline = asyncio.get_running_loop().time() + timeout
         self.calls = 0
 
@@ -175,7 +174,7 @@ class _Writer:
             elif isinstance(reply := call.result(), str):
                 fault = await asyncio.to_thread(_fault, reply, transcript, self._max_tokens)
                 if fault is None:
-                    return valid(reply).strip()
+                    return valid_text(reply).strip()
             else:
                 fault = f"the summariser returned {type(reply).__name__}, not text"
         raise _NoSummaryError(fault)
@@ -213,7 +212,7 @@ def _fault(reply: str, transcript: str, max_tokens: int) -> str | None:
         return "the summariser returned nothing"
     if _NO_SUMMARY.match(reply.strip()[:200]):
         return "the summariser returned an error or a refusal"
-    tokens = count_text(valid(reply).strip())
+    tokens = count_text(valid_text(reply).strip())
     if tokens > max_tokens:
         return "the summary was longer than allowed"
     if tokens > _SHORT and tokens >= count_text(transcript):
@@ -265,7 +264,7 @@ def _parts(message: Message) -> Iterator[tuple[str, str]]:
 
 def _tagged(tag: str, text: str) -> str:
     """Text that can neither close its fence nor pose as another speaker."""
-    return f"<{tag}>{_TAG.sub('&lt;', valid(text))}</{tag}>\n" if text else ""
+    return f"<{tag}>{_TAG.sub('&lt;', valid_text(text))}</{tag}>\n" if text else ""
 
 
 def _extracted(sources: Sequence[_Source], max_tokens: int, focus: str | None) -> str:

@@ -13,6 +13,7 @@ _SHORTEST = 200  # characters
 
 
 def tokens(items: Sequence[CachedMessage]) -> int:
+    """Their sum, by the store's counter."""
     return sum([item.counted or item.tokens for item in items])
 
 

@@ -36,4 +36,5 @@ class RequestMessage(Struct, frozen=True, gc=False):
 
 
 def is_request(item: CachedMessage) -> bool:
+    """Whether a user said it. Some families send tool results as the user too."""
     return item.links.role == "user" and not item.links.results

@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from engines.context.fit import fit, tokens
 from engines.context.pieces import Protection, RequestMessage, is_request
-from engines.context.prepare import limit_turns, prepare
+from engines.context.preparation import limit_turns, prepare
 from engines.context.prune import PrunedTo, Pruner
 from transcript import Entry, Message, StoredMessage, Window, seq_of
 from transcript.messages import CachedMessage, Dialect, MessageCache, text_of

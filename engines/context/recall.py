@@ -4,11 +4,9 @@ import asyncio
 import re
 from typing import NamedTuple
 
-from engines.context.text import valid
 from engines.errors import ConfigError
 from transcript import Entry, Message, Store
-from transcript.messages import count_text, dialect_of
-from transcript.messages.parts import as_text
+from transcript.messages import as_text, count_text, dialect_of, valid_text
 
 _LONGEST_PAGE = 12_000  # characters, which is under the least that the host caps a result at
 _ID = re.compile(r"s(\d{1,18})-(\d{1,18})|m(\d{1,18})")
@@ -28,10 +26,11 @@ def said(message: Message) -> str:
         f"[calls {call.name} with {as_text(call.arguments)}]" for call in dialect.calls(message)
     )
     images = ["[image]"] * len(dialect.images(message))
-    return valid("\n".join(filter(None, [dialect.text(message), *images, *calls])))
+    return valid_text("\n".join(filter(None, [dialect.text(message), *images, *calls])))
 
 
 def heading(entry: Entry) -> str:
+    """The label before a message, with the id that `range_of` reads."""
     return f"[m{entry.seq} {entry.role} {entry.created_at:%Y-%m-%d %H:%M}]"
 
 
@@ -58,6 +57,7 @@ async def floor(store: Store, key: str) -> int:
 
 
 async def cursor_before(store: Store, key: str, seq: int) -> str | None:
+    """The cursor from which a read begins at this entry."""
     return store.cursor_at(key, (await store.entry(key, seq - 1)).id) if seq > 1 else None
 
 

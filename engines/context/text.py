@@ -12,13 +12,6 @@ _LAST_WORD = re.compile(r"\s[!-~]{0,80}\Z")
 _FIRST_WORD = re.compile(r"\A[!-~]{0,80}(?:\s|\Z)")
 
 
-def valid(text: str) -> str:
-    """The text with each lone surrogate replaced, since providers refuse those."""
-    if text.isascii():  # which a string knows of itself
-        return text
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
 def clip(text: str, limit_chars: int, *, note: str = "") -> str:
     """Both ends of the text, around a marker that says how much is left out, and the `note`.
 

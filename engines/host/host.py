@@ -37,8 +37,7 @@ from transcript import (
     Subagent,
     validation,
 )
-from transcript.messages import DIALECTS, plain
-from transcript.messages.parts import RawCall
+from transcript.messages import DIALECTS, RawCall, plain
 
 IfBusy = Literal["wait", "raise", "interrupt"]
 IfUnsupported = Literal["refuse", "degrade"]

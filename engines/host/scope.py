@@ -18,7 +18,7 @@ from engines import contract
 from engines.base import Section, Services, services
 from engines.compaction.compactor import Compaction, Compactor
 from engines.compaction.summarise import Summariser
-from engines.context.prepare import prepare_ahead
+from engines.context.preparation import prepare_ahead
 from engines.context.prune import Pruning
 from engines.contract import HostedParams, Reason, WireModel
 from engines.errors import EngineError, reason_of

@@ -28,6 +28,7 @@ from transcript import (
 from transcript.messages import (
     CachedMessage,
     Call,
+    Extra,
     Reply,
     dialect_of,
     links_of,
@@ -37,7 +38,6 @@ from transcript.messages import (
     role_of,
     tool_name,
 )
-from transcript.messages.parts import Extra
 
 ModelFunction = Callable[[Context], Awaitable[Any]]
 

@@ -32,3 +32,20 @@ async def test_the_location_that_errors_show_holds_no_password(url):
     location = backend_for(url).location  # nothing connects
     assert location.startswith("postgresql://")
     assert "secret" not in location
+
+
+@pytest.mark.parametrize(
+    "pasted",
+    [
+        "psql 'postgresql://u:hunter2@h/db'",
+        "'postgres://u:hunter2@h/db'",
+        "DATABASE_URL=postgresql+asyncpg://u:hunter2@h/db",
+        "jdbc:postgresql://h/db?user=u&password=hunter2",
+        "host=h password=hunter2 dbname=db",
+    ],
+)
+async def test_a_wrapped_url_is_not_taken_for_a_file(pasted, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InvalidInput, match="the URL alone") as caught:
+        await Store.open(pasted)
+    assert "hunter2" not in str(caught.value) and not [*tmp_path.iterdir()]

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from engines.context.prepare import prepare
+from engines.context.preparation import prepare
 from tests.exchange.files import load, log, run
 from tests.support.providers import faults
 from transcript.messages import DIALECTS, MessageCache, links_of

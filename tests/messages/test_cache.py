@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from engines.context.prepare import prepare
+from engines.context.preparation import prepare
 from transcript.errors import InvalidMessage
 from transcript.messages import DIALECTS, MessageCache
 

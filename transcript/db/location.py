@@ -9,6 +9,8 @@ from transcript.errors import InvalidInput, needs_extra
 Location = str | os.PathLike[str]
 
 _URL = re.compile(r"(?P<scheme>[a-zA-Z][\w.-]*)(\+\w+)?://(?P<rest>.*)", re.DOTALL)
+# As dashboards hand them out: `psql '...'`, `DATABASE_URL=...`, `jdbc:...` or `host=... user=...`.
+_WRAPPED = re.compile(r"postgres(ql)?(\+\w+)?://|(^| )(host|dbname|password)=\S+ \w+=")
 
 
 def backend_for(
@@ -42,6 +44,11 @@ def _parse(location: Location) -> tuple[str, str]:
     if url and url["scheme"] != "sqlite":
         raise InvalidInput(
             f"{url['scheme']}:// is not supported. Give a file's path or a postgresql:// URL."
+        )
+    if not url and _WRAPPED.search(path):  # it is not quoted, since it may hold a password
+        raise InvalidInput(
+            "The location has more than a URL in it, or is PostgreSQL's keyword form. "
+            "Give the URL alone, from postgresql:// on, without quotes."
         )
     if url:
         path = url["rest"].removeprefix("/")

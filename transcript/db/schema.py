@@ -50,11 +50,6 @@ def _part_of_key(name: str, kind: Any = BigInteger) -> Column[Any]:
     return Column(name, kind, primary_key=True, autoincrement=False)
 
 
-def _erased() -> Column[bool]:
-    """Whether text was erased from its messages, so that a retry cannot match them exactly."""
-    return Column("erased", Boolean, nullable=False, server_default=false())
-
-
 conversations = Table(
     "transcript_conversations",
     metadata,
@@ -107,7 +102,7 @@ turns = Table(
     _required("first_seq", BigInteger),
     _required("last_seq", BigInteger),
     Column("metadata", Text),
-    _erased(),
+    Column("erased", Boolean, nullable=False, server_default=false()),  # so a retry cannot match
     sqlite_with_rowid=False,
 )
 
@@ -133,7 +128,7 @@ drafts = Table(
     Column("after_key", Key),
     Column("replaces", Key),
     Column("metadata", Text),
-    _erased(),
+    Column("erased", Boolean, nullable=False, server_default=false()),  # so a retry cannot match
     sqlite_with_rowid=False,
 )
 

@@ -11,7 +11,6 @@ from transcript.db.backend import Backend
 from transcript.db.expressions import under
 from transcript.db.schema import conversations, subagents
 from transcript.errors import InvalidInput
-from transcript.maintenance import derived
 from transcript.validation import Place
 
 _PAGE = 500
@@ -108,10 +107,3 @@ async def pages(backend: Backend, scope: Scope) -> AsyncIterator[list[Member]]:
     while members := await backend.read(page, scope, after):
         yield members
         after = members[-1].session_key
-
-
-async def shed(backend: Backend, member: Member, *, with_state: bool) -> None:
-    """Drop most of a long conversation's derived data, so that one transaction can do the rest."""
-    reach = await backend.read(derived.reach, member.id)
-    for seq in range(reach - derived.STEP, 0, -derived.STEP):
-        await backend.write(derived.rewind, member.session_key, seq, with_state)

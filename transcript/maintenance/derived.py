@@ -2,11 +2,13 @@
 
 from sqlalchemy import Connection, delete, false, func, select, update
 
+from transcript.db.backend import Backend
 from transcript.db.expressions import Now
 from transcript.db.schema import consumers
 from transcript.db.schema import state as values
 from transcript.log import heads, sources
 from transcript.log.heads import Head
+from transcript.log.scopes import Member
 from transcript.search import indexing, search_index
 
 STEP = 1_000  # entries whose derived data one transaction drops
@@ -38,3 +40,10 @@ def drop(connection: Connection, head: Head) -> None:
 def drop_by_key(connection: Connection, session_key: str, with_state: bool) -> None:
     if head := heads.find(connection, session_key, locked=True):
         (drop if with_state else indexing.drop)(connection, head)
+
+
+async def shed(backend: Backend, conversation: Member, *, with_state: bool) -> None:
+    """Drop most of a long conversation's derived data, so that one transaction can do the rest."""
+    last = await backend.read(reach, conversation.id)
+    for seq in range(last - STEP, 0, -STEP):
+        await backend.write(rewind, conversation.session_key, seq, with_state)

@@ -26,7 +26,7 @@ from transcript.log import entries, heads, scopes
 from transcript.log.append import append_event
 from transcript.log.entries import KIND, REVISION
 from transcript.log.heads import Head
-from transcript.log.scopes import Member, Scope, pages, shed
+from transcript.log.scopes import Member, Scope, pages
 from transcript.maintenance import deletion, derived
 from transcript.maintenance.erasable_columns import (
     COLUMNS,
@@ -207,7 +207,7 @@ def _within(eraser: Eraser, holder: Json, *names: str) -> Json:
 def _mend_calls(connection: Connection, head: Head, digests: dict[str, str]) -> None:
     c = schema.calls.c
     ours = update(schema.calls).where(c.conversation_id == head.id)
-    # A call under way may end in an error that quotes its request. See `requests.end`.
+    # A call under way may end in an error that quotes its request. See `calls.steps.ending`.
     connection.execute(ours.where(c.ended_at.is_(None)).values(nonce=-func.abs(c.nonce)))
     if not digests:
         return
@@ -323,7 +323,7 @@ class Erasure:
             self._counts.update(COLUMNS[cell.column].what for cell in cells)
             return
         key = member.session_key
-        await shed(self._backend, member, with_state=True)
+        await derived.shed(self._backend, member, with_state=True)
         erased = await self._backend.write(erase, key, member.id, self._eraser, cells)
         self._forget(key)
         self._counts += erased.counts

@@ -26,7 +26,7 @@ from transcript.errors import Damaged, StoreError
 from transcript.log import entries, events, heads, lineage, turns
 from transcript.log.entries import BODY, KEY, KIND, ROLE, SEQ, SIZE
 from transcript.log.heads import Head
-from transcript.log.scopes import EVERYWHERE, Member, Scope, pages, shed
+from transcript.log.scopes import EVERYWHERE, Member, Scope, pages
 from transcript.maintenance import deletion, derived
 from transcript.messages import role_of
 from transcript.messages.codec import decode
@@ -298,7 +298,7 @@ async def rebuild(store: "Store", conversation: Place | None, prefix: str, state
     count = 0
     async for page in pages(backend, scope):
         for member in page:
-            await shed(backend, member, with_state=state)
+            await derived.shed(backend, member, with_state=state)
             await backend.write(derived.drop_by_key, member.session_key, state)
         await store.index([member.session_key for member in page])
         count += len(page)

@@ -10,25 +10,32 @@ from transcript.messages.dialects import (
     role_of,
     text_of,
 )
-from transcript.messages.mending import tool_name
+from transcript.messages.dialects.base import SUMMARY
+from transcript.messages.mending import UNNAMED, portable_id, tool_name, valid_text
 from transcript.messages.pairing import Links, Pairing, groups, links_of, pair
-from transcript.messages.parts import Call, Image, Result
+from transcript.messages.parts import Call, Extra, Image, Media, RawCall, Result, as_text
 from transcript.messages.replies import Reply, Usage, read_reply
 from transcript.messages.tokens import TokenCounter, count_text, count_tokens
 
 __all__ = [
     "DIALECTS",
+    "SUMMARY",
+    "UNNAMED",
     "CachedMessage",
     "Call",
     "Dialect",
+    "Extra",
     "Image",
     "Links",
+    "Media",
     "MessageCache",
     "Pairing",
+    "RawCall",
     "Reply",
     "Result",
     "TokenCounter",
     "Usage",
+    "as_text",
     "count_text",
     "count_tokens",
     "decode",
@@ -39,8 +46,10 @@ __all__ = [
     "links_of",
     "pair",
     "plain",
+    "portable_id",
     "read_reply",
     "role_of",
     "text_of",
     "tool_name",
+    "valid_text",
 ]

@@ -95,10 +95,11 @@ def map_strings(value: Any, change: Callable[[str], str], *, keys: bool = False)
 
 def valid_unicode(value: Any) -> Any:
     """A deep copy in which each half of a surrogate pair that stands alone is U+FFFD."""
-    return map_strings(value, _valid_text, keys=True)
+    return map_strings(value, valid_text, keys=True)
 
 
-def _valid_text(text: str) -> str:
-    if text.isascii():
+def valid_text(text: str) -> str:
+    """The text with each lone surrogate replaced, since providers refuse those."""
+    if text.isascii():  # which a string knows of itself
         return text
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")

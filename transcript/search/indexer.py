@@ -17,7 +17,7 @@ from transcript.db.backend import Backend
 from transcript.db.expressions import Now
 from transcript.db.schema import consumers
 from transcript.errors import Damaged
-from transcript.maintenance import derived
+from transcript.log import heads
 from transcript.search import index_check, indexing, search_index
 from transcript.search.indexing import Batch, IndexPosition
 from transcript.validation import Place
@@ -75,7 +75,7 @@ class Index:
 
     async def drop(self, conversation: Place) -> None:
         """Remove a conversation's index, which is then due to be built again."""
-        await self._backend.write(derived.drop_by_key, validation.session_key(conversation), False)
+        await self._backend.write(_drop, validation.session_key(conversation))
 
     async def repair(self) -> None:
         """Rebuild the database's own lookup structure, which all conversations share.
@@ -147,6 +147,11 @@ class Index:
             indexing.fail, suspects[0].session_key, validation.error_text(damage)
         )
         return 0
+
+
+def _drop(connection: Connection, session_key: str) -> None:
+    if head := heads.find(connection, session_key, locked=True):
+        indexing.drop(connection, head)
 
 
 def _tokenise(batches: list[Batch]) -> tuple[list[Batch], list[tuple[str, str]]]:

@@ -109,7 +109,7 @@ _FTS_FIND = Query(
 )
 
 # A row's codes end in two marks, for its conversation and its stretch, by which GIN itself narrows
-# a lookup: it leaps between separate conditions, and would batch through the members of one array.
+# a lookup: it leaps between separate conditions, and would step through the members of one array.
 # A part that has no mark asks for the code again.
 _GIN_FIND = Query(
     text(

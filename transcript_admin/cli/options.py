@@ -57,7 +57,7 @@ def destructive(command: F) -> F:
 prefix_option = click.option(
     "--prefix", default="", callback=not_empty, help="Only keys that begin with this."
 )
-full_option = click.option("--full", is_flag=True, help="DraftSummary nothing.")
+full_option = click.option("--full", is_flag=True, help="Fold nothing.")
 notes_option = click.option("--notes", is_flag=True, help="Print notes too.")
 
 

@@ -5,8 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 from typing import NamedTuple
 
 from transcript import Conversation, Entry, Message, NotFound, Page, Store
-from transcript.messages import dialect_of
-from transcript.messages.parts import as_text
+from transcript.messages import as_text, dialect_of
 
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # not SVG, which runs scripts
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from transcript import Entry, Message
-from transcript.messages import dialect_of, role_of
-from transcript.messages.parts import Extra, Media, as_text
+from transcript.messages import Extra, Media, as_text, dialect_of, role_of
 from transcript_admin.reports.entries import IMAGE_TYPES, Fragment, fragments
 from transcript_admin.web.query import link
 from transcript_admin.web.rendering import clip, pretty

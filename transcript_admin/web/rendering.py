@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from starlette.responses import HTMLResponse
 
-from transcript.messages.parts import as_text
+from transcript.messages import as_text
 from transcript_admin.text import counted, safe
 from transcript_admin.web.markdown import markdown
 from transcript_admin.web.query import entry_link, link

@@ -16,8 +16,7 @@ from engines.base import (
 from engines.builtin.hosted import hosted
 from engines.builtin.lossless.graph import MOST_ROOTS, PAGE, RETRIES, Graph, Node, published
 from engines.builtin.lossless.tools import GUIDE, READING_HINT, TOOLS, answer
-from engines.context import recall
-from engines.context.fit import newest_that_fit, tokens
+from engines.context import newest_that_fit, recall, tokens
 from engines.contract import (
     AssembleParams,
     AssembleResult,

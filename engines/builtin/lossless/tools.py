@@ -7,11 +7,10 @@ from engines.builtin.hosted import replaced
 from engines.builtin.lossless.graph import Graph
 from engines.context import recall
 from engines.context.recall import Spot, range_of
-from engines.context.text import valid
 from engines.contract import EngineTool, ToolParams
 from transcript import InvalidInput, NotFound
 from transcript.limits import END
-from transcript.messages import count_text, dialect_of
+from transcript.messages import count_text, dialect_of, valid_text
 
 GUIDE = (
     "Older parts of this conversation are shown as summaries with ids such as s1-240, and every "
@@ -95,7 +94,7 @@ async def _search(graph: Graph, reach: range, given: dict[str, Any], budget: int
             given["query"], conversation=graph.key, match=match, current=True, before_seq=reach.stop
         )
         if hits:
-            lines = [f"{recall.heading(hit.entry)} {valid(hit.snippet)}" for hit in hits]
+            lines = [f"{recall.heading(hit.entry)} {valid_text(hit.snippet)}" for hit in hits]
             return await _listed(lines, budget, "history_expand gives any of these whole.")
     return "No earlier message has those words."
 
@@ -137,7 +136,7 @@ async def _result(graph: Graph, reach: range, given: dict[str, Any], budget: int
     [offset] = _cursor(given, 1) if given.get("cursor") else [0]
     shown = await asyncio.to_thread(recall.part, text, offset, budget)
     end = offset + len(shown)
-    return _page(valid(shown), str(end) if end < len(text) else None)
+    return _page(valid_text(shown), str(end) if end < len(text) else None)
 
 
 def _range(reach: range, name: str) -> tuple[int, int]:

@@ -8,8 +8,7 @@ from engines.builtin.hosted import boundary, hosted
 from engines.builtin.retrieval.options import Embed, checked
 from engines.builtin.retrieval.passages import Passages, Prefix
 from engines.builtin.retrieval.recent import Recent
-from engines.context.fit import tokens
-from engines.context.prepare import prepare
+from engines.context import prepare, tokens
 from engines.contract import (
     AssembleParams,
     AssembleResult,

@@ -9,8 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from engines.context import recall
-from engines.context.plan import fenced
+from engines.context import fenced, recall
 from engines.errors import ConfigError
 from transcript import Entry, Message, Store, search_terms
 from transcript.limits import END

@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from engines.builtin.retrieval.options import SMALL
-from engines.context.fit import newest_that_fit, tokens
-from engines.context.pieces import is_request
-from engines.context.text import clip
+from engines.context import clip, is_request, newest_that_fit, tokens
 from transcript import Window
 from transcript.messages import CachedMessage, MessageCache, dialect_of
 

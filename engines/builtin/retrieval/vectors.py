@@ -20,8 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engines.builtin.retrieval.embedding import Embedder
-from engines.context import recall
-from engines.context.text import shorten, valid
+from engines.context import recall, shorten
 from transcript import (
     Conflict,
     Entry,
@@ -34,6 +33,7 @@ from transcript import (
     Store,
     seq_of,
 )
+from transcript.messages import valid_text
 
 log = logging.getLogger("engines")
 
@@ -112,7 +112,7 @@ class Vectors:
     async def _asked(self, prompt: str) -> NDArray[np.int8]:
         """Every model call of a turn has the same prompt."""
         await self._identify()
-        text = valid(shorten(prompt, _LONGEST))
+        text = valid_text(shorten(prompt, _LONGEST))
         known = self._prompts.pop(text, None)
         self._prompts[text] = found = (await self._rows([text]))[0] if known is None else known
         if len(self._prompts) > _KEPT_PROMPTS:

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engines.context.prepare import limit_turns, prepare
+from engines.context.preparation import limit_turns, prepare
 from tests.messages.test_pairing import conversations
 from tests.support.providers import SERVED, Provider, Say, faults
 from transcript.messages import DIALECTS, Call, MessageCache, read_reply

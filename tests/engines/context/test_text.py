@@ -1,7 +1,7 @@
 import pytest
 
-from engines.context.text import abridge, clip, valid
-from transcript.messages import count_text
+from engines.context.text import abridge, clip
+from transcript.messages import count_text, valid_text
 
 
 def test_clipping_keeps_both_ends_and_counts_what_it_leaves_out():
@@ -26,4 +26,4 @@ def test_clipping_never_splits_what_reads_as_one_character(character):
 
 
 def test_only_lone_surrogates_are_replaced():
-    assert valid("😀 \ud83d") == "😀 \ufffd"
+    assert valid_text("😀 \ud83d") == "😀 \ufffd"

@@ -1,6 +1,8 @@
 import asyncio
+import gc
 import os
 import signal
+import weakref
 
 import pytest
 
@@ -279,3 +281,16 @@ async def test_a_model_function_that_is_not_async_is_told_how_to_be(host):
             await turn.call_model(lambda context: reply("Hi"))
         await turn.call_model(ScriptedModel("Hi"))
     assert turn.result.status == "committed"
+
+
+async def test_a_turn_is_freed_without_the_cycle_collector(host):
+    """That runs by the count of objects, so turns that hold large histories would pile up."""
+    gc.disable()
+    try:
+        async with host.turn("chat", "go", advancement_key="k") as turn:
+            await turn.call_model(ScriptedModel("done"))
+        await host.idle()
+        gone, turn = weakref.ref(turn), None
+        assert gone() is None
+    finally:
+        gc.enable()

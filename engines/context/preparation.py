@@ -15,10 +15,17 @@ from msgspec import Struct, structs
 
 from engines.context.pieces import is_request
 from transcript import Message
-from transcript.messages import CachedMessage, Call, Dialect, Links, MessageCache, pair
-from transcript.messages.dialects.base import SUMMARY
-from transcript.messages.mending import UNNAMED, portable_id
-from transcript.messages.parts import first, string
+from transcript.messages import (
+    SUMMARY,
+    UNNAMED,
+    CachedMessage,
+    Call,
+    Dialect,
+    Links,
+    MessageCache,
+    pair,
+    portable_id,
+)
 
 _OPENING = "(The conversation continues.)"
 _SUMMARY_MARK = SUMMARY.partition("\n")[0]
@@ -173,8 +180,10 @@ def _form(item: CachedMessage, dialect: Dialect) -> _Form:
 
 
 def _is_from(message: Message, model: str | None) -> bool:
-    named = string(first(message, "model", "model_name"))
-    return not (model and named) or _MODEL_AFFIXES.sub("", named) == _MODEL_AFFIXES.sub("", model)
+    named = message.get("model") or message.get("model_name")
+    if not (model and named and isinstance(named, str)):
+        return True
+    return _MODEL_AFFIXES.sub("", named) == _MODEL_AFFIXES.sub("", model)
 
 
 def _whole_reply(reply: list[_Form], dialect: Dialect) -> list[_Form]:
