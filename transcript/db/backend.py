@@ -104,8 +104,8 @@ class Backend(ABC):
     ) -> T:
         """One conversation's steps run in the order asked, even if their callers are cancelled.
 
-        `landed` is told the outcome first, exactly once, whatever becomes of the caller. If it
-        goes alone, `meanwhile` is called on the event loop as the database works on it.
+        `landed` is told the outcome first, exactly once, whatever becomes of the caller. Where
+        the event loop would only wait for the database, it calls `meanwhile`.
         """
         with Waiting():
             job = Job(

@@ -82,6 +82,9 @@ def runs(text: str) -> Iterator[list[str]]:
 
 
 def terms(run: str) -> Iterator[str]:
+    if run.isascii() and run.isalpha() and run[1:].islower() and len(run) <= SHORT:
+        yield _term(run)  # one word with no humps, as most runs are
+        return
     for clause in [run] if run.isascii() else _STOPS.split(run):
         if _ALREADY_FOLDED.fullmatch(clause):  # the same terms, several times as fast
             yield from clause

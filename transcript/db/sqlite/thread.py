@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import groupby
+from operator import call
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -147,9 +148,9 @@ class Thread(threading.Thread):
                         outcomes.append((job, step.outcome(job.args[0], row), None))
                     else:
                         outcomes.append(self._call(connection, job, alone=len(batch) == 1))
-            if len(batch) == 1 and (meanwhile := batch[0].meanwhile):
+            if meanwhile := [job.meanwhile for job in batch if job.meanwhile]:
                 with suppress(RuntimeError):  # the loop has closed
-                    batch[0].future.get_loop().call_soon_threadsafe(meanwhile)
+                    batch[0].future.get_loop().call_soon_threadsafe(list, map(call, meanwhile))
             if begin:
                 driver.execute("COMMIT")
         except BaseException:

@@ -71,6 +71,9 @@ def text_of(message: Message) -> str:
 
 
 def _claimant(message: Message) -> Dialect | None:
+    bare = len(message) == 2 and type(message.get("content")) is str
+    if bare and message.get("role") in ("user", "assistant"):  # the commonest, which has no mark
+        return None
     for dialect in _WITH_ROLE if "role" in message else _WITHOUT_ROLE:
         if dialect.claims(message):
             return dialect
