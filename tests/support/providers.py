@@ -7,24 +7,30 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from tests.support import providers_claude, providers_openai
 from tests.support import providers_wire as wire
+from tests.support.providers_base import Request, rule
 from tests.support.providers_rules import faults
 
 __all__ = ["SERVED", "Provider", "Say", "faults"]
 
 ROUTES = {
-    "/v1/chat/completions": ("openai-chat", wire.chat),
-    "/v1/responses": ("openai-responses", wire.responses),
-    "/v1/messages": ("anthropic", wire.anthropic),
+    "/v1/chat/completions": "openai-chat",
+    "/v1/responses": "openai-responses",
+    "/v1/messages": "anthropic",
 }
-SERVED = [dialect for dialect, _ in ROUTES.values()]
-TOO_LONG = {
-    "openai-chat": "This model's maximum context length is {limit} tokens. However, your messages "
-    "resulted in {used} tokens. Please reduce the length of the messages.",
-    "openai-responses": "Your input exceeds the context window of this model. "
-    "Please adjust your input and try again.",
-    "anthropic": "prompt is too long: {used} tokens > {limit} maximum",
+SERVED = list(ROUTES.values())
+_REPLIES = {
+    "openai-chat": wire.chat,
+    "openai-responses": wire.responses,
+    "anthropic": wire.anthropic,
 }
+_WINDOWS = {
+    "openai-chat": providers_openai.CHAT_WINDOW,
+    "openai-responses": providers_openai.RESPONSES_WINDOW,
+    "anthropic": providers_claude.WINDOW,
+}
+_ERROR_TYPES = {400: "invalid_request_error", 413: "request_too_large", 500: "server_error"}
 
 
 @dataclass
@@ -34,17 +40,16 @@ class Say:
     text: str = ""
     calls: Sequence = ()
     thinking: str = ""
-    cut_short: bool = False
+    cut_short: bool = False  # at the output limit, halfway through the last call's arguments
     breaks: bool = False  # its stream ends without the last two events
+    # Claude's alone:
+    pauses: bool = False  # in a web search, whose result opens the next reply
+    summary: str = ""  # a compaction block. With nothing else to say, it is signed.
 
 
-@dataclass
-class Request:
-    dialect: str
-    body: dict
-    messages: list
-    tokens: int
-    refusal: str | None
+@rule(None)
+def _valid_history(request):
+    return faults(request.dialect, request.messages)
 
 
 def estimate(prompt):
@@ -76,10 +81,11 @@ class Provider:
         self._server.shutdown()
         self._server.server_close()
 
-    async def send(self, dialect, *, stream=False, model="mock-1", **request):
+    async def send(self, dialect, *, stream=False, model="mock-1", beta=False, **request):
         """Call the dialect's SDK, and return its whole response or its stream's final one."""
         if dialect == "anthropic":
-            api, final = self.anthropic.messages, "get_final_message"
+            client = self.anthropic.beta if beta else self.anthropic
+            api, final = client.messages, "get_final_message"
             request.setdefault("max_tokens", 1024)
         elif dialect == "openai-responses":
             api, final = self.openai.responses, "get_final_response"
@@ -94,34 +100,49 @@ class Provider:
         """A model function for a host's turn."""
         return lambda context: self.send(context.dialect, stream=stream, **context.request())
 
-    def _answer(self, path, body):
-        dialect, reply = ROUTES[path]
+    def _answer(self, path, body, size):
         messages = body.get("messages", body.get("input", []))
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
-        used = self.count([messages, *map(body.get, ("system", "instructions", "tools"))])
-        refusal, code = next(iter(faults(dialect, messages)), None), None
-        if not refusal and self.limit is not None and used > self.limit:
-            refusal = TOO_LONG[dialect].format(used=used, limit=self.limit)
-            code = "context_length_exceeded"
-        self.requests.append(Request(dialect, body, messages, used, refusal))
-        if refusal:
-            error = {"type": "invalid_request_error", "message": refusal}
-            if dialect == "anthropic":
-                return 400, {"type": "error", "error": error}
-            return 400, {"error": error | {"param": None, "code": code}}
+        request = Request(ROUTES[path], body, messages, limit=self.limit, size=size)
+        request.tokens = self._count(request)
+        broken = ((each, fault) for each in self._rules(request) for fault in each.check(request))
+        request.rule, request.refusal = next(broken, (None, None))
+        self.requests.append(request)
+        if request.rule:
+            return request.rule.status, _error(request)
         say = self.script.popleft() if self.script else "ok"
         say = Say(say) if isinstance(say, str) else say
         written = self.count([say.text, say.thinking, say.calls])
-        whole, events = reply(say, len(self.requests), body["model"], used, written)
+        head = len(self.requests), body["model"], request.tokens, written
+        whole, events = self._reply(say, request, *head)
         events = events[:-2] if say.breaks else events
         return 200, events if body.get("stream") else whole
+
+    def _rules(self, request):
+        return _valid_history, _WINDOWS[request.dialect]
+
+    def _count(self, request):
+        apart = map(request.body.get, ("system", "instructions", "tools"))
+        return self.count([request.messages, *apart])
+
+    def _reply(self, say, request, *head):
+        return _REPLIES[request.dialect](say, *head)
+
+
+def _error(request):
+    code = request.rule.code
+    error = {"type": _ERROR_TYPES[request.rule.status], "message": request.refusal}
+    if request.dialect != "anthropic":
+        return {"error": error | {"param": None, "code": code}}
+    return {"type": "error", "error": error | ({"details": {"error_code": code}} if code else {})}
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        status, answer = self.server.answer(self.path.partition("?")[0], body)
+        size = int(self.headers["Content-Length"])
+        body = json.loads(self.rfile.read(size))
+        status, answer = self.server.answer(self.path.partition("?")[0], body, size)
         kind, text = "application/json", json.dumps(answer)
         if isinstance(answer, list):
             kind, text = "text/event-stream", "".join(map(_event, answer))

@@ -2,15 +2,16 @@
 
 import json
 
-from tests.support.providers_rules import sign
+from tests.support.providers_base import sign
 
 
-def chat(say, n, model, used, written):
+def chat(say, n, model, used, written, *, reasoning=None):
     calls = [
-        {"id": f"call_{n}_{i}", "type": "function", "function": _function(name, arguments)}
-        for i, (name, arguments) in enumerate(say.calls)
+        {"id": f"call_{n}_{i}", "type": "function", "function": function}
+        for i, function in enumerate(_functions(say))
     ]
     message = {"role": "assistant", "content": say.text or None, "refusal": None}
+    message |= {"reasoning_content": reasoning} if reasoning else {}
     stop = "length" if say.cut_short else "tool_calls" if calls else "stop"
     usage = {"prompt_tokens": used, "completion_tokens": written, "total_tokens": used + written}
     head = {"id": f"chatcmpl-{n}", "created": 0, "model": model}
@@ -35,8 +36,9 @@ def responses(say, n, model, used, written):
         content = [{"type": "output_text", "text": say.text, "annotations": []}]
         spoken = {"role": "assistant", "status": "completed", "content": content}
         output.append({"id": f"msg_{n}{tie}", "type": "message", **spoken})
-    for i, (name, arguments) in enumerate(say.calls):
-        call = {"call_id": f"call_{n}_{i}", "status": "completed", **_function(name, arguments)}
+    for i, function in enumerate(_functions(say)):
+        status = "incomplete" if say.cut_short and i == len(say.calls) - 1 else "completed"
+        call = {"call_id": f"call_{n}_{i}", "status": status, **function}
         output.append({"id": f"fc_{n}_{i}{tie}", "type": "function_call", **call})
     head = {"id": f"resp_{n}", "object": "response", "created_at": 0, "model": model, "tools": []}
     usage = {"input_tokens": used, "output_tokens": written, "total_tokens": used + written}
@@ -55,22 +57,46 @@ def responses(say, n, model, used, written):
     return whole, [event | {"sequence_number": i} for i, event in enumerate(events)]
 
 
-def anthropic(say, n, model, used, written):
+def anthropic(say, n, model, used, written, *, signer=None, resumes=(), cache=None):
     blocks = []  # each: whole, as it starts, and its deltas
+    only_summary = say.summary and not (say.text or say.calls)
+    for call_id in resumes:
+        page = {"title": "A page", "url": "https://example.com/", "encrypted_content": "c2VhbGVk"}
+        found = {"tool_use_id": call_id, "content": [{"type": "web_search_result", **page}]}
+        blocks.append(({"type": "web_search_tool_result", **found}, {}, []))
+    if say.summary:
+        signed = {"signature": sign(say.summary)} if only_summary else {}
+        blocks.append(({"type": "compaction", "content": say.summary, **signed}, {}, []))
     if say.thinking:
-        signed = {"thinking": say.thinking, "signature": sign(say.thinking)}
+        earlier = [block for block, _, _ in blocks]
+        signature = signer(earlier, say.thinking) if signer else sign(say.thinking)
+        signed = {"thinking": say.thinking, "signature": signature}
         deltas = [{"type": f"{key}_delta", key: value} for key, value in signed.items()]
         blocks.append(({"type": "thinking", **signed}, dict.fromkeys(signed, ""), deltas))
     if say.text:
         text = {"type": "text", "text": say.text}
         blocks.append((text, {"text": ""}, [text | {"type": "text_delta"}]))
     for i, (name, arguments) in enumerate(say.calls):
+        delta = {"type": "input_json_delta", "partial_json": _functions(say)[i]["arguments"]}
+        if say.cut_short and i == len(say.calls) - 1:
+            arguments = dict(list(arguments.items())[:-1])
         call = {"type": "tool_use", "id": f"toolu_{n}_{i}", "name": name, "input": arguments}
-        delta = {"type": "input_json_delta", "partial_json": json.dumps(arguments)}
         blocks.append((call, {"input": {}}, [delta]))
-    reason = "max_tokens" if say.cut_short else "tool_use" if say.calls else "end_turn"
+    if say.pauses:
+        search = {"id": f"srvtoolu_{n}", "name": "web_search", "input": {"query": "news"}}
+        blocks.append(({"type": "server_tool_use", **search}, {}, []))
+    reasons = {
+        "max_tokens": say.cut_short,
+        "tool_use": say.calls,
+        "pause_turn": say.pauses,
+        "compaction": only_summary,
+    }
+    reason = next((name for name, holds in reasons.items() if holds), "end_turn")
     stop = {"stop_reason": reason, "stop_sequence": None}
     usage = {"input_tokens": used, "output_tokens": written}
+    if cache:
+        names = "cache_read_input_tokens", "cache_creation_input_tokens"
+        usage |= dict(zip(names, cache, strict=True), input_tokens=used - sum(cache))
     head = {
         "id": f"msg_{n}",
         "type": "message",
@@ -87,5 +113,8 @@ def anthropic(say, n, model, used, written):
     return head | {"content": [block for block, _, _ in blocks], **stop}, events
 
 
-def _function(name, arguments):
-    return {"name": name, "arguments": json.dumps(arguments)}
+def _functions(say):
+    functions = [{"name": name, "arguments": json.dumps(given)} for name, given in say.calls]
+    if functions and say.cut_short:
+        functions[-1]["arguments"] = functions[-1]["arguments"][:-3]
+    return functions
