@@ -214,6 +214,7 @@ class RuntimeContext(WireModel):
     replaces: str | None = None  # the key of the turn that the one under way is to replace
     may_compact: bool = True  # whether the host can compact if this assembly is too long
     replies: int = 0  # the model's messages so far in the turn under way
+    has_recalled: bool = False  # the turn keeps the passages of an earlier assembly
     trigger: str | None = None
     attempt: int | None = None
     max_attempts: int | None = None
@@ -419,7 +420,8 @@ class ContextProjection(WireModel):
 class AssembleResult(WireModel):
     """The history that an engine chose, and what it adds to the system prompt.
 
-    `recalled` is history chosen for this prompt. It is sent last, to spare the prompt cache.
+    `recalled` is history chosen for this prompt. It follows the turn's input, to spare the prompt
+    cache. The host keeps a turn's first, and asks again only after a compaction.
     """
 
     messages: list[Any]

@@ -1,7 +1,7 @@
 """What the store takes and returns: plain dataclasses, which pickle and turn into JSON."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
@@ -369,6 +369,8 @@ class ModelCall(Model):
     """One request to a model. `ended_at` is None while it runs, or if its process died.
 
     `tokens` is the host's own count of the request, and the other counts are the provider's.
+    `repairs` names what was done to the history for the provider's sake, and `origin` is the
+    host's own note of what the reply was made from.
     """
 
     number: int
@@ -385,6 +387,8 @@ class ModelCall(Model):
     cache_read_tokens: int | None
     cache_write_tokens: int | None
     error: str | None
+    repairs: list[str] = field(default_factory=list)
+    origin: str | None = None
 
 
 @dataclass(slots=True)

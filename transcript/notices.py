@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy import Connection, delete, select, update
 
 from transcript import validation
 from transcript.db.backend import Backend
-from transcript.db.expressions import Now
+from transcript.db.expressions import Now, Upsert
 from transcript.db.schema import notices
 from transcript.messages.codec import decode
 from transcript.models import Notice, to_datetime
@@ -18,12 +18,10 @@ _n = notices.c
 
 
 def post(connection: Connection, kind: str, name: str, body: str, live_for: int) -> None:
-    """Post a notice, or renew it. A name is one process's own, so no two race for it."""
     connection.execute(delete(notices).where(_n.live_until < Now() - _KEPT))
     values = {"body": body, "live_until": Now() + live_for}
-    renewal = update(notices).values(values).where(_n.kind == kind, _n.name == name)
-    if not connection.execute(renewal).rowcount:
-        connection.execute(insert(notices).values(kind=kind, name=name, posted_at=Now(), **values))
+    posting = Upsert(notices, *values).values(kind=kind, name=name, posted_at=Now(), **values)
+    connection.execute(posting)
 
 
 def renew(connection: Connection, kind: str, name: str, live_for: int) -> None:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, replace
 from inspect import isawaitable
-from typing import Any
+from typing import Any, cast
 
 from engines import Host, Turn
 from transcript import InvalidInput, Store, needs_extra
@@ -184,8 +184,8 @@ class TranscriptSession:
             context = await self._run.turn.assemble(
                 system_prompt=data.model_data.instructions, tools=tools
             )
-            messages: list[Any] = context.messages
-            return ModelInputData(input=messages, instructions=context.system_prompt)
+            prompt, messages = context.instructed()
+            return ModelInputData(input=cast(Any, messages), instructions=prompt)
 
         async def both(data: CallModelData[Any]) -> ModelInputData:
             assembled = await assemble(data)

@@ -141,10 +141,11 @@ class Transcripts(AbstractCapability[Any]):
             tools=tools,
             model=request_context.model.model_name,
         )
-        instructions = [InstructionPart(context.system_prompt)] if context.system_prompt else []
+        prompt, messages = context.instructed()
+        instructions = [InstructionPart(prompt)] if prompt else []
         return replace(
             request_context,
-            messages=_load(context.messages),
+            messages=_load(messages),
             model_request_parameters=replace(parameters, instruction_parts=instructions),
         )
 

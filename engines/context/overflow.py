@@ -1,13 +1,15 @@
-"""Recognising that a provider found a request too large for its model."""
+"""Reading a provider's error: a request too large for its model, or refused for what it holds."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from engines.context.repairs import Kind
 from engines.context.text import clip
 
 _LONGEST_TEXT = 4_000  # an error that quotes the request still explains itself at one end
 _MOST_CAUSES = 16
+_REFUSED = (400, 413, 422)
 _TOO_LARGE, _PAYMENT_REQUIRED, _TOO_MANY_REQUESTS = 413, 402, 429
 
 
@@ -30,11 +32,14 @@ def _any_of(*phrases: str) -> re.Pattern[str]:
 
 
 _PER_MINUTE = _any_of(r"tokens per min", r"\btpm\b")
-_OTHER_FAULT = _any_of(
+_OF_THE_ACCOUNT = _any_of(
     r"rate[ _-]?limit(?!s? (?:docs|documentation))",
     r"too many requests|throttl|(?:tokens|requests) per (?:min|hour|day)|\b[tr]p[md]\b",
     r"too many tokens, please wait|quota|billing|credit balance|payment required",
     r"insufficient[ _](?:credits|funds|balance)|more credits",
+    r"api[ _]key",
+)
+_NOT_SIZE = _any_of(
     r"refusal|content[ _](?:policy|filter|management policy)",
     r"reasoning is (?:required|mandatory)|requires reasoning",
     r"context window (?:is )?too small",
@@ -42,6 +47,9 @@ _OTHER_FAULT = _any_of(
 _OVERFLOW = _any_of(
     r"request_too_large|context_overflow|context overflow:",
     r"context[ _]?(?:length|window)[ _]?exceeded",
+    r"error \(413\)|payload size exceeds|input tokens exceed|too many input tokens",
+    r"maximum input length of N|max_tokens must be at least 1, got -|context length of only N",
+    r"range of input length should be|max_new_tokens` must be <= N",
     r"\b413\b…too large|\b413 (?:status code )?\(no body\)",
     r"(?:invalid_argument|input exceeds)…maximum number of tokens",
     r"prompt (?:is )?too long|maximum prompt length is N|prompt exceeds max(?:imum)? length",
@@ -65,7 +73,7 @@ _OVERFLOW = _any_of(
 _TOKENS = _any_of(
     r"N \+ N > ",
     r"too long: N|requested (?:about |a total of )?N tokens|\(requested: N\)|resulted in N tokens",
-    r"prompt has N tokens|request (?:contains|has) N (?:input )?tokens",
+    r"input token count: N|prompt has N tokens|request (?:contains|has) N (?:input )?tokens",
     r"(?:input token count|prompt token count of|input length|input|request) "
     r"\(?N(?:\)| tokens| ex)",
 )
@@ -73,10 +81,44 @@ _LIMIT = _any_of(
     r" > N",
     r"(?:context|prompt|input) (?:length|size|window|limit) (?:is |of |is only )?\(?N tokens",
     r"maximum (?:context|prompt) length (?:is |of |\()N",
+    r"context length of only N|should be \[1, N|must be <= N|max input tokens: N",
     r"tokens allowed \(N\)|limit(?: of|:) N(?![\d,]* \+)",
 )
 _REQUESTED = _any_of(r"requested:? N")
 _ALLOWANCE = _any_of(r"limit:? N")
+
+# A chat template's own error comes as a 500 from llama.cpp. Some gateways give only text.
+_TEMPLATE = _any_of(r"template|jinja|raise_exception|roles must alternate|system message must")
+_STATUS = re.compile(r"(?:^|\n|error \(|(?:error|status)[ _]code:? )(400|413|422)\b")
+_REMEDIES: dict[Kind, re.Pattern[str]] = {
+    "no-reasoning": _any_of(r"signature|thinking|reasoning|encrypted.content|not persisted"),
+    "no-media": _any_of(
+        r"image|media\b|\bpdf|document|audio|vision|multimodal|payload|request_too_large|\b413\b"
+    ),
+    "no-own-blocks": _any_of(r"cache_control|server_tool_use|compaction_block|citation"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """`wording` is the error less what varies between requests, and `remedy` what it points to."""
+
+    wording: str
+    remedy: Kind | None
+
+
+def refusal_of(error: BaseException) -> Refusal | None:
+    """What an error says, if the provider may have refused the request for what it holds."""
+    for cause in _causes(error):
+        text, status = _text(cause), _status(cause)
+        if _OF_THE_ACCOUNT.search(text):
+            return None
+        stated = _STATUS.search(text) if status is None else None
+        if stated or status in _REFUSED or (status == 500 and _TEMPLATE.search(text)):
+            said = f"{text} {status}"
+            remedy = next((kind for kind, words in _REMEDIES.items() if words.search(said)), None)
+            return Refusal(re.sub(r"[\w-]*\d[\w-]*", "", text), remedy)
+    return None
 
 
 def overflow_of(error: BaseException) -> Overflow | None:
@@ -87,7 +129,9 @@ def overflow_of(error: BaseException) -> Overflow | None:
             requested, allowance = _number(_REQUESTED, text), _number(_ALLOWANCE, text)
             if requested and allowance and requested > allowance:
                 return Overflow(requested, recoverable=False)
-        if status in (_PAYMENT_REQUIRED, _TOO_MANY_REQUESTS) or _OTHER_FAULT.search(text):
+        if status in (_PAYMENT_REQUIRED, _TOO_MANY_REQUESTS) or _OF_THE_ACCOUNT.search(text):
+            return None
+        if _NOT_SIZE.search(text):
             return None
         if status == _TOO_LARGE or _OVERFLOW.search(text):
             return Overflow(_number(_TOKENS, text), _number(_LIMIT, text))
@@ -126,7 +170,10 @@ def _text(error: BaseException) -> str:
 
 def _status(error: BaseException) -> object:
     holders = (error, getattr(error, "response", None))
-    values = (getattr(one, name, None) for one in holders for name in ("status_code", "status"))
+    values = [getattr(one, name, None) for one in holders for name in ("status_code", "status")]
+    values.append(getattr(error, "code", None))  # Google's SDK
+    if isinstance(holders[1], dict):  # botocore
+        values.append(holders[1].get("ResponseMetadata", {}).get("HTTPStatusCode"))
     return next((value for value in values if isinstance(value, int)), None)
 
 

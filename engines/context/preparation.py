@@ -5,16 +5,15 @@ so the provider's cache holds. Messages are opened once; after that only their l
 """
 
 import math
-import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from functools import partial
 
 from msgspec import Struct, structs
 
 from engines.context.pieces import is_request
-from transcript import Message
+from engines.context.roles import in_turn, join
 from transcript.messages import (
     SUMMARY,
     UNNAMED,
@@ -23,17 +22,13 @@ from transcript.messages import (
     Dialect,
     Links,
     MessageCache,
+    Traits,
     pair,
     portable_id,
+    text_of,
 )
 
-_OPENING = "(The conversation continues.)"
 _SUMMARY_MARK = SUMMARY.partition("\n")[0]
-# What a gateway puts before a model's name, and a snapshot or an alias after it.
-_MODEL_AFFIXES = re.compile(
-    r"^.*/|^[a-z-]+:(?=[a-z])|^(\w+\.)?anthropic\."
-    r"|(-0)?([-@](\d{8}|\d{4}-\d\d-\d\d|latest))?(-v\d+:\d+)?$"
-)
 
 
 class _Form(Struct, eq=False):
@@ -57,27 +52,27 @@ def prepare(
     *,
     cache: MessageCache,
     dialect: Dialect,
-    stale: int = 0,
+    bare: Container[int] = (),
     model: str | None = None,
 ) -> list[CachedMessage]:
-    """The items as `dialect` sends them, with each call followed by exactly one result.
+    """The items as `dialect` sends them to `model`: each call with its result, and roles in turn.
 
-    Reasoning is left out of the first `stale` items, and of replies from a model other than
-    `model`, except from a reply whose calls are still being answered.
+    Reasoning is left out of the items whose indexes are in `bare`.
     """
-    forms = _sendable(items, dialect, stale, model)
+    forms = _sendable(items, dialect, bare)
     if _in_order(forms, dialect):
         ready = [form.item for form in forms if form.item]
     else:
         ready = _Repair(forms, cache, dialect).items()
-    if dialect.alternates and ready and ready[0].links.role == "assistant":
-        ready.insert(0, cache.of(dialect.user_message(_OPENING)))
+    ready = in_turn(ready, cache, dialect)
+    if maker := dialect.maker(model):
+        return [item.derive(maker, lambda m: [dialect.for_maker(m, maker)])[0] for item in ready]
     return ready
 
 
-def prepare_ahead(item: CachedMessage, dialect: Dialect, model: str | None) -> int:
+def prepare_ahead(item: CachedMessage, dialect: Dialect) -> int:
     """Work out what `prepare` will most likely send of a message. Returns its tokens."""
-    return sum([form.item.tokens for form in _forms(item, dialect, True, model) if form.item])
+    return sum([form.item.tokens for form in _forms(item, dialect, True) if form.item])
 
 
 def limit_turns(items: Sequence[CachedMessage], limit: int | None) -> int:
@@ -102,21 +97,16 @@ def _is_summary(item: CachedMessage) -> bool:
 
 
 def _sendable(
-    items: Sequence[CachedMessage], dialect: Dialect, stale: int, model: str | None
+    items: Sequence[CachedMessage], dialect: Dialect, bare: Container[int]
 ) -> list[_Form]:
-    spared = _open_reply(items)
-    while 0 < stale < len(items) and _is_reply(items[stale - 1]) and _is_reply(items[stale]):
-        stale += 1  # a reply keeps all of its reasoning or none
-    usual, bare, itemised = f"{dialect.name} {model}", dialect.name, dialect.itemised
+    name, itemised = dialect.name, dialect.itemised
     forms: list[_Form] = []
     start = 0  # where the current reply begins among the forms
     for index, item in enumerate(items):
-        if index in spared:
-            made = _forms(item, dialect, True)
-        elif item.facts.get(bare if index < stale else usual) is _AS_IT_IS:
+        if index not in bare and item.facts.get(name) is _AS_IT_IS:
             made = [_Form(item, item.links)]
         else:
-            made = _forms(item, dialect, index >= stale, model)
+            made = _forms(item, dialect, index not in bare)
         if item.links.role != "assistant":
             if start < len(forms) and (itemised or forms[-1].dangling or not forms[-1].item):
                 forms[start:] = _whole_reply(forms[start:], dialect)
@@ -128,33 +118,15 @@ def _sendable(
     return [form for form in forms if form.item or form.links.calls]
 
 
-def _is_reply(item: CachedMessage) -> bool:
-    return item.links.role == "assistant"
-
-
-def _open_reply(items: Sequence[CachedMessage]) -> range:
-    """The newest reply, if it made calls and only results have come since."""
-    end = len(items)
-    while end and items[end - 1].links.results:
-        end -= 1
-    start = end
-    while start and _is_reply(items[start - 1]):
-        start -= 1
-    return range(start, end) if any(item.links.calls for item in items[start:end]) else range(0)
-
-
-def _forms(
-    item: CachedMessage, dialect: Dialect, reasoning: bool, model: str | None = None
-) -> list[_Form]:
+def _forms(item: CachedMessage, dialect: Dialect, reasoning: bool) -> list[_Form]:
     def find() -> list[_Form]:
-        kept = reasoning and _is_from(item.message(), model)
-        made = item.derive((dialect.name, kept), partial(dialect.sendable, reasoning=kept))
-        forms = [_form(each, dialect) for each in made]
+        sendable = partial(dialect.sendable, reasoning=reasoning)
+        forms = [_form(each, dialect) for each in item.derive((dialect.name, reasoning), sendable)]
         sent = {call for form in forms for call in form.links.calls}
         lost = tuple(call for call in map(portable_id, item.links.calls) if call not in sent)
         return [_Form(None, Links("assistant", lost)), *forms] if lost or not forms else forms
 
-    return _learned(item, f"{dialect.name} {model}" if reasoning else dialect.name, find)
+    return _learned(item, dialect.name if reasoning else f"bare {dialect.name}", find)
 
 
 def _learned(item: CachedMessage, key: str, find: Callable[[], list[_Form]]) -> list[_Form]:
@@ -177,13 +149,6 @@ def _form(item: CachedMessage, dialect: Dialect) -> _Form:
     links = Links(role, tuple(map(portable_id, calls)), tuple(map(portable_id, results)), leads)
     settled = not (results and UNNAMED in item.body)
     return _Form(item, links, dialect.is_dangling(item.message()), settled)
-
-
-def _is_from(message: Message, model: str | None) -> bool:
-    named = message.get("model") or message.get("model_name")
-    if not (model and named and isinstance(named, str)):
-        return True
-    return _MODEL_AFFIXES.sub("", named) == _MODEL_AFFIXES.sub("", model)
 
 
 def _whole_reply(reply: list[_Form], dialect: Dialect) -> list[_Form]:
@@ -242,9 +207,8 @@ class _Repair:
     def __init__(self, forms: list[_Form], cache: MessageCache, dialect: Dialect) -> None:
         self._cache, self._dialect = cache, dialect
         self._forms: list[_Form] = []
-        self._wholes: dict[
-            int, tuple[CachedMessage, int]
-        ] = {}  # by its first piece: a split item's pieces
+        # By its first piece, a message that was split, and its number of pieces.
+        self._wholes: dict[int, tuple[CachedMessage, int]] = {}
         for form in forms:
             role, _, results, _ = form.links
             if form.item and results and (len(results) > 1 or role != "tool"):
@@ -261,11 +225,15 @@ class _Repair:
         runs = self._dialect.alternates or self._dialect.itemised
         ready: list[CachedMessage] = []
         reply: list[tuple[int, CachedMessage]] = []
+        late = self._late()
         for index, form in enumerate(self._forms):
             item = form.item
             if item is None:
                 continue
-            if form.links.role == "assistant" and not form.links.results:
+            if index in late:
+                ready += [*self._exchange(reply), self._follow_up(item)]
+                reply = []
+            elif form.links.role == "assistant" and not form.links.results:
                 # A result in between ends a reply, unless nothing would then separate the two.
                 after_result = index and self._forms[index - 1].links.results
                 if reply and (not runs or (after_result and _has_calls(reply))):
@@ -291,6 +259,7 @@ class _Repair:
         """A result that came after the model had moved on counts if only one call can be meant."""
         links = [form.links for form in self._forms]
         answers, unanswered, orphans = pair(links)
+        self._has_orphans = bool(orphans)
         if unanswered and orphans:
             waiting = defaultdict(list)
             for index in dict(unanswered):
@@ -348,17 +317,36 @@ class _Repair:
         )
         call = calls[position]
         if not form or not form.item:
-            return self._cache.of(dialect.sendable(dialect.missing_result(call))[0])
+            absent = (
+                dialect.cut_off_result if self._stored(reply).broken else dialect.missing_result
+            )
+            return self._cache.of(dialect.sendable(absent(call))[0])
         key = ("answer", call.id, call.name)
         return form.item.derive(key, lambda m: [dialect.readdressed(m, call)])[0]
 
     def _joined(self, items: list[CachedMessage]) -> list[CachedMessage]:
-        if len(items) < 2:
-            return items
-        head, *rest = items
-        return head.derive(
-            ("joined", *rest), lambda m: [self._dialect.join([m, *(r.message() for r in rest)])]
-        )
+        return items if len(items) < 2 else [join(items, self._dialect)]
+
+    def _stored(self, item: CachedMessage) -> Traits:
+        """Those of the message that it was made from, which has more than a request's fields."""
+        return self._cache.of_body(item.roots[0]).traits
+
+    def _late(self) -> set[int]:
+        """The further results of calls whose first one said that they were still running."""
+        taken, running, late = set(self._answers.values()), set[str](), set[int]()
+        for index, form in enumerate(self._forms if self._has_orphans else ()):
+            if form.item and form.links.results:
+                if index not in taken and running.issuperset(form.links.results):
+                    late.add(index)
+                running.update(map(portable_id, self._stored(form.item).running))
+        return late
+
+    def _follow_up(self, item: CachedMessage) -> CachedMessage:
+        dialect = self._dialect
+        if dialect.alternates:
+            return item
+        text = f"Call {item.links.results[0]} has a further result:\n{text_of(item.value)}"
+        return self._cache.of(dialect.user_message(text))
 
 
 def _has_calls(reply: list[tuple[int, CachedMessage]]) -> bool:

@@ -47,6 +47,7 @@ class PrunedTo(NamedTuple):
 
     trimmed: int = 0
     cleared: int = 0
+    made_at: int = 0  # the last place that there was, at the round
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,11 +1,13 @@
 """A context: what is sent on one model call."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from engines.context.caching import marked
 from engines.contract import ContextProjection
 from transcript import Json, Message, Model, SessionTarget
-from transcript.messages import DIALECTS
+from transcript.messages import DIALECTS, role_of, text_of
 
 CACHE_BOUNDARY = "<!-- cache boundary -->"
 
@@ -16,7 +18,9 @@ class Context(Model):
 
     `messages` holds request fields only, and not the system prompt. `estimated_tokens` is the
     host's count of the whole request, and `engine_tokens` the engine's of its part. `left_out`
-    counts the window's messages that are not sent.
+    counts the window's messages that are not sent, and `repairs` names what was done to the others.
+    `system_blocks` is the system prompt in its parts, of which the first `stable_blocks` precede
+    its cache boundary.
     """
 
     messages: list[Message]
@@ -31,18 +35,37 @@ class Context(Model):
     context_projection: ContextProjection | None
     left_out: int
     target: SessionTarget
+    repairs: list[str] = field(default_factory=list)
+    system_blocks: list[Json] = field(default_factory=list)
+    stable_blocks: int = 0
 
-    def request(self) -> dict[str, Any]:
-        """The keyword arguments for the provider's SDK, to which the caller adds the model."""
-        messages, prompt = self.messages, self.system_prompt
+    def request(self, *, cache: bool = True) -> dict[str, Any]:
+        """The keyword arguments for the provider's SDK, to which the caller adds the model.
+
+        For Anthropic it asks for prompt caching, unless `cache` is false.
+        """
+        (prompt, messages), tools = self.instructed(), self.tools
+        arguments: dict[str, Any]
         if self.dialect == "openai-responses":
             arguments = {"input": messages, "instructions": prompt}
         elif self.dialect == "anthropic":
-            arguments = {"messages": messages, "system": prompt}
+            blocks, stable = self.system_blocks, self.stable_blocks
+            if prompt != text_of_blocks(blocks):  # the caller has changed it
+                blocks, stable = system_blocks(prompt, None)
+            tools, blocks, messages = marked(tools, blocks, stable, messages, cache=cache)
+            has_marks = any("cache_control" in block for block in blocks)
+            arguments = {"messages": messages, "system": blocks if has_marks else prompt}
         else:
             system = [DIALECTS[self.dialect].system_message(prompt)] if prompt else []
             arguments = {"messages": system + messages}
-        return {name: value for name, value in {**arguments, "tools": self.tools}.items() if value}
+        return {name: value for name, value in {**arguments, "tools": tools}.items() if value}
+
+    def instructed(self) -> tuple[str | None, list[Message]]:
+        """The system prompt joined with any stored system message, and the other messages."""
+        prompt, messages = self.system_prompt, self.messages
+        if prompt and messages and role_of(messages[0]) == "system":
+            return f"{prompt}\n\n{text_of(messages[0])}", messages[1:]
+        return prompt, messages
 
     def to_json(self) -> Json:
         """The context as values that `json.dumps` takes."""
@@ -50,10 +73,29 @@ class Context(Model):
         return Model.to_json(self) | {"context_projection": projection and projection.model_dump()}
 
 
-def system_prompt_with(prompt: str | None, addition: str | None) -> str | None:
-    """An addition goes first or, to leave a cached prefix alone, just after the cache boundary."""
-    if not addition or not addition.strip():
-        return prompt
-    stable, boundary, rest = (prompt or "").partition(CACHE_BOUNDARY)
-    parts = [stable + boundary, addition, rest.lstrip("\n")] if boundary else [addition, stable]
-    return "\n\n".join(filter(None, parts))
+def system_blocks(
+    prompt: str | Sequence[Json] | None, addition: str | None
+) -> tuple[list[Json], int]:
+    """The blocks of the whole system prompt, and how many precede its last cache boundary or mark.
+
+    An addition goes just after those, to leave what is cached alone.
+    """
+    blocks, stable = list[Json](), 0
+    for block in [_block(prompt)] if isinstance(prompt, str) else prompt or ():
+        *before, text = block["text"].split(CACHE_BOUNDARY)
+        blocks += [_block(each.strip("\n")) for each in before if each.strip()]
+        stable = len(blocks) if before else stable
+        if text.strip():
+            blocks.append(block | {"text": text.lstrip("\n") if before else text})
+        stable = len(blocks) if block.get("cache_control") else stable
+    if addition and (added := addition.replace(CACHE_BOUNDARY, "")).strip():
+        blocks.insert(stable, _block(added))
+    return blocks, stable
+
+
+def text_of_blocks(blocks: Sequence[Json]) -> str | None:
+    return "\n\n".join([block["text"] for block in blocks]) or None
+
+
+def _block(text: str) -> Json:
+    return {"type": "text", "text": text}

@@ -3,15 +3,18 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from engines.context.fit import newest_that_fit, tokens
-from engines.context.pieces import RequestMessage, is_request
-from engines.context.plan import AssemblyInput, DraftSummary, Plan
+from engines.context.input import AssemblyInput, DraftSummary
+from engines.context.pieces import is_request
+from engines.context.plan import Plan, Prepared
 from engines.context.prune import Pruner
-from engines.context.request import Context, system_prompt_with
+from engines.context.reasoning import Origins, digest_of, first_reasoning
+from engines.context.request import Context, system_blocks, text_of_blocks
 from engines.contract import AssembleParams, AssembleResult
 from engines.errors import ContextOverflow, EngineError
 from engines.host import compaction, pruning_state
@@ -27,6 +30,7 @@ from transcript.messages import (
     encode,
     plain,
     text_of,
+    tool_for,
     tool_name,
 )
 from transcript.validation import error_text
@@ -40,16 +44,15 @@ _ROOMY = 0.8  # of the budget; a remedy that leaves less room would soon be need
 
 class Assembled(NamedTuple):
     context: Context
-    window: Window
-    messages: list[CachedMessage]
-    pieces: Sequence[RequestMessage]  # which they were made from
+    plan: Plan
+    prepared: Prepared
 
 
 @dataclass(slots=True)
 class _Proposal:
     plan: Plan
     result: AssembleResult
-    system_prompt: str | None
+    system: tuple[list[Json], int]
     tools: list[Json]
     room: int  # for the history
     pressure: int  # the tokens that decide on compaction
@@ -80,6 +83,13 @@ class Assembly:
         self._state = state  # how far pruning has got, once that has been read
         self._fence = fence  # awaited after each reading of the window
         self.ceiling: int | None = None  # a lower budget, after the provider refused a request
+        self.on_trial: list[Json] = []  # repairs that no reply has yet confirmed
+        self._recalled: tuple[str | None, str | None] | None = None  # with its session
+
+    async def keep_repairs(self, window: Window) -> None:
+        self._state = pruning_state.with_repairs(self._state or {}, window, self.on_trial)
+        self.on_trial = []
+        await pruning_state.save(self._scope.store, window.target, self._state)
 
     async def assemble(
         self, records: Sequence[StoredMessage], draft: Sequence[CachedMessage]
@@ -104,11 +114,15 @@ class Assembly:
         proposal = start = await self._propose(records, draft, budget)
         if self._cache_lapsed(proposal.plan) and proposal.plan.tokens >= 0.3 * budget:
             proposal = await self._pruned(proposal, budget)
-        if proposal.pressure > budget:
+        if proposal.pressure > budget and proposal.plan.least <= scope.budget:
             proposal = await self._relieve(proposal, budget)
         plan = proposal.plan
         if self._writable and (plan.marks, plan.fold) != (start.plan.marks, start.plan.fold):
-            self._state = await pruning_state.save(scope.store, plan.scene, plan.marks, plan.fold)
+            self._state = pruning_state.with_pruning(
+                self._state or {}, plan.scene, plan.marks, plan.fold
+            )
+            await pruning_state.save(scope.store, plan.scene.window.target, self._state)
+        self._recalled = plan.scene.window.target.session_id, plan.recalled
         if plan.tokens <= budget:
             return self._finish(proposal, budget)
         try:
@@ -201,6 +215,7 @@ class Assembly:
             settings.model,
             settings.turn_limit,
             budget,
+            await self._origins(window, records, draft),
         )
         scope.memo.dialect = scene.dialect
         prompt = None if scene.asked is None else text_of(draft[scene.asked].value)
@@ -208,35 +223,34 @@ class Assembly:
         pruned, fold = pruning_state.restore(self._state, scene)
         engine, tools = scope.engine, self._tools(scene)
         hint = getattr(engine.instance, "reading_hint", None)
-        pruner = Pruner(scope.runtime.pruning, settings.context_window, hint)
+        pruner = Pruner(scope.runtime.pruning, scope.context_window, hint)
+        repairs = pruning_state.repairs([*self._state.get("repairs", ()), *self.on_trial], scene)
+        held = self._recalled and self._recalled[0] == window.target.session_id and self._recalled
 
-        def plan_for(result: AssembleResult, *, whole: bool = False) -> tuple[Plan, str | None]:
-            system_prompt = system_prompt_with(
-                settings.system_prompt, result.system_prompt_addition
-            )
-            overhead = self._overhead(system_prompt, tools)
+        def plan_for(result: AssembleResult, *, whole: bool = False) -> tuple[Plan, Any]:
+            system = system_blocks(settings.system_prompt, result.system_prompt_addition)
+            preamble = self._preamble(text_of_blocks(system[0]), tools)
             history = scene.history(None if whole else result.messages)
-            recalled = result.recalled or self._memory.recalled
-            return Plan(scene, history, pruner, pruned, fold, recalled, overhead), system_prompt
+            recalled = held[1] if held else result.recalled or self._memory.recalled
+            return Plan(scene, history, pruner, pruned, fold, recalled, preamble, repairs), system
 
         def room() -> int:
             bare = plan_for(_NOTHING)[0]
             return max(1, budget - bare.tokens + bare.recalled_tokens)
 
         def propose(result: AssembleResult, *, whole: bool = False) -> _Proposal:
-            plan, system_prompt = plan_for(result, whole=whole)
+            plan, system = plan_for(result, whole=whole)
             pressure = plan.tokens
             if result.prompt_authority == "preassembly_may_overflow":
                 pressure = max(pressure, plan_for(_NOTHING, whole=True)[0].tokens)
-            wanted_more = pressure > plan.tokens or any(p.place == 1 for p in plan.history[:2])
-            if not window.complete and wanted_more:
+            if not window.complete and (pressure > plan.tokens or _begins_at_first(plan)):
                 pressure = 1 << 40  # the session is longer than any request could be
             left = max(1, room() - plan.recalled_tokens) if pressure > budget else budget
-            return _Proposal(plan, result, system_prompt, tools, left, pressure)
+            return _Proposal(plan, result, system, tools, left, pressure)
 
         async def worked_out(work: Callable[[], T], *texts: str | None) -> T:
             bodies = [row.body for row in window.stored] + [item.body for item in draft]
-            others = [window.summary, settings.system_prompt, self._memory.recalled, *texts]
+            others = [window.summary, str(settings.system_prompt), self._memory.recalled, *texts]
             quick = sum(map(len, filter(None, others))) < _QUICK and cache.is_quick(bodies)
             return work() if quick else await asyncio.to_thread(work)
 
@@ -252,6 +266,7 @@ class Assembly:
                 context={
                     "may_compact": self._may_compact,
                     "replaces": self._before_key,
+                    "has_recalled": bool(held),
                     "replies": sum(item.links.role == "assistant" for item in draft),
                 },
                 messages=summary + window.messages,
@@ -279,7 +294,8 @@ class Assembly:
 
     def _finish(self, proposal: _Proposal, budget: int) -> Assembled:
         scope, plan = self._scope, proposal.plan
-        items, pieces = plan.finish(budget)
+        prepared = plan.finish(budget)
+        items, pieces = prepared.items, prepared.pieces
         size = plan.overhead + tokens(items)
         if size > scope.budget:
             raise ContextOverflow(
@@ -287,16 +303,12 @@ class Assembly:
                 f"prompt and tools), and the budget is {scope.budget:,}. Shorten the "
                 "request, unpin messages with store.pin, or use a larger context_window."
             )
-        scene, system_prompt = plan.scene, proposal.system_prompt
-        if not scene.dialect.system_in_messages:
-            said = [text_of(item.message()) for item in items if item.links.role == "system"]
-            system_prompt = "\n\n".join(filter(None, [system_prompt, *said])) or None
-            items = [item for item in items if item.links.role != "system"]
+        scene, (blocks, stable) = plan.scene, proposal.system
         stated, rows = proposal.result.estimated_tokens, len(scene.window.stored)
         chosen = [piece for piece in pieces if piece.place <= rows]
         context = Context(
             messages=[item.message() for item in items],
-            system_prompt=system_prompt,
+            system_prompt=text_of_blocks(blocks),
             tools=proposal.tools,
             estimated_tokens=size,
             token_budget=budget,
@@ -305,23 +317,42 @@ class Assembly:
             engine_tokens=tokens([piece.item for piece in chosen]) if stated is None else stated,
             fallback_reason=scope.reason,
             context_projection=proposal.result.context_projection,
-            left_out=rows - sum([piece.stored for piece in chosen]),
+            left_out=rows - len({piece.place for piece in chosen if piece.stored}),
             target=scene.window.target,
+            repairs=prepared.repairs.copy(),
+            system_blocks=deepcopy(blocks) if blocks else [],
+            stable_blocks=stable,
         )
-        return Assembled(context, scene.window, items, pieces)
+        return Assembled(context, plan, prepared)
 
     def _tools(self, scene: AssemblyInput) -> list[Json]:
         """The caller's tools, then those of the engine whose names are free."""
         given = self._scope.settings.tools
         tools = [self._scope.store.cache.of(tool).message() for tool in given]
+        if self._scope.settings.dialect:  # otherwise they may be the only sign of the provider
+            tools = [found for tool in tools if (found := tool_for(scene.dialect, tool))]
         taken = set(map(tool_name, tools))
         own = [tool for tool in self._scope.engine.tools if tool.name not in taken]
         return tools + [scene.dialect.tool(t.name, t.description, plain(t.parameters)) for t in own]
 
-    def _overhead(self, system_prompt: str | None, tools: list[Json]) -> int:
+    def _preamble(self, system_prompt: str | None, tools: list[Json]) -> list[CachedMessage]:
         texts = [system_prompt, encode({"tools": tools})[0] if tools else None]
-        of = self._scope.store.cache.of
-        return sum(of({"role": "system", "content": text}).tokens for text in texts if text)
+        return [self._scope.store.cache.of({"role": "system", "content": t}) for t in texts if t]
+
+    async def _origins(
+        self, window: Window, records: Sequence[StoredMessage], draft: Sequence[CachedMessage]
+    ) -> Origins:
+        scope = self._scope
+        cache, bodies = scope.store.cache, [each.body for each in window.stored]
+
+        def replies() -> list[str]:
+            return [*map(digest_of, first_reasoning([*map(cache.of_body, bodies), *draft]))]
+
+        found = replies() if cache.is_quick(bodies) else await asyncio.to_thread(replies)
+        if not found:
+            return Origins()
+        since = (window.stored or records)[0].created_at / 1e6
+        return await scope.runtime.origins.of(scope.key, found, since)
 
     def _cache_lapsed(self, plan: Plan) -> bool:
         scene = plan.scene
@@ -350,6 +381,11 @@ class Assembly:
                 break
             cursor = page.cursor
         return None
+
+
+def _begins_at_first(plan: Plan) -> bool:
+    chosen = [piece for piece in plan.history[:2] if piece.place == 1]
+    return any(piece.place == 1 for piece in plan.whole) if chosen else False
 
 
 def _dialect_of(cache: MessageCache, window: Window, draft: Sequence[CachedMessage]) -> Dialect:

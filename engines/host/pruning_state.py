@@ -1,14 +1,20 @@
-"""How far pruning and a long turn's summary have got, kept so that any host repeats them."""
+"""What the host has done to a conversation's requests, kept so that any host repeats it.
+
+That is how far pruning and a long turn's summary have got, and the repairs that a provider needed.
+"""
 
 from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
-from engines.context.plan import AssemblyInput, DraftSummary
+from engines.context.input import AssemblyInput, DraftSummary
 from engines.context.prune import PrunedTo
+from engines.context.repairs import Repair
 from transcript import (
     Conflict,
     Json,
+    Model,
     NotFound,
     SessionTarget,
     Store,
@@ -19,6 +25,18 @@ from transcript import (
 
 OWNER, NAME = "host", "context"
 _BUDGET = "budget"
+_MOST_REPAIRS = 64
+
+
+@dataclass(slots=True)
+class StandingRepair(Model):
+    """What one model is spared of the entries from about one `seq` through another."""
+
+    kind: str
+    model: str | None
+    dialect: str
+    first: int
+    last: int
 
 
 async def load(store: Store, session_key: str) -> Json:
@@ -32,15 +50,70 @@ def restore(stored: Json, scene: AssemblyInput) -> tuple[PrunedTo, DraftSummary]
     return marks, DraftSummary(*stored["fold"]) if ours else DraftSummary()
 
 
-async def save(store: Store, scene: AssemblyInput, marks: PrunedTo, fold: DraftSummary) -> Json:
+def with_pruning(stored: Json, scene: AssemblyInput, marks: PrunedTo, fold: DraftSummary) -> Json:
     value: Json = {"marks": [_mark(scene.window, place) for place in marks]}
     if fold.through:
         value |= {"fold": fold, "draft": _identity(scene)}
-    state = store.consumers.state(scene.window.target, OWNER)
+    return value | {name: stored[name] for name in stored.keys() & {"repairs"}}
+
+
+def repairs(notes: Sequence[Json], scene: AssemblyInput) -> list[Repair]:
+    """Those for this model whose stretch has not been compacted away."""
+    ours = [note for note in notes if _served(scene).items() <= note.items()]
+    found = [
+        Repair(note["kind"], *(_place(scene.window, note[end]) for end in ("after", "through")))
+        for note in ours
+    ]
+    return [repair for repair in found if repair.after < repair.through]
+
+
+def note(repair: Repair, scene: AssemblyInput) -> Json:
+    after, through = (_mark(scene.window, place) for place in repair[1:])
+    return {"kind": repair.kind, "after": [*after], "through": [*through], **_served(scene)}
+
+
+def with_repairs(stored: Json, window: Window, new: Sequence[Json]) -> Json:
+    """A new one takes the place of an old one that it extends."""
+    extended = [note | {"through": None} for note in new]
+    old = [
+        note
+        for note in stored.get("repairs", ())
+        if note | {"through": None} not in extended and _place(window, note["through"])
+    ]
+    return stored | {"repairs": [*old, *new][-_MOST_REPAIRS:]}
+
+
+async def save(store: Store, read: SessionTarget, value: Json) -> None:
+    state = store.consumers.state(read, OWNER)
     state.put(NAME, value)
     with suppress(Conflict, NotFound):  # the next assembly works it out again
         await state.save()
-    return value
+
+
+async def standing_repairs(store: Store, session_key: str) -> list[StandingRepair]:
+    window = await store.window(session_key)
+    return [
+        StandingRepair(
+            note["kind"],
+            note["model"],
+            note["dialect"],
+            sum(note["after"]) + 1,
+            sum(note["through"]),
+        )
+        for note in (await load(store, session_key)).get("repairs", ())
+        if _place(window, note["through"])
+    ]
+
+
+async def clear_repairs(store: Store, session_key: str) -> list[StandingRepair]:
+    if found := await standing_repairs(store, session_key):
+        read = (await store.window(session_key, last=0)).target
+        await save(store, read, await load(store, session_key) | {"repairs": []})
+    return found
+
+
+def _served(scene: AssemblyInput) -> Json:
+    return {"model": scene.model, "dialect": scene.dialect.name}
 
 
 def _identity(scene: AssemblyInput) -> list[object] | None:
@@ -59,7 +132,8 @@ def _mark(window: Window, place: int) -> tuple[int, int]:
 def _place(window: Window, mark: Sequence[int]) -> int:
     seq, beyond = mark
     before = bisect_right(window.stored, seq, key=lambda row: row.seq)
-    compacted_away = not before and window.stored and window.stored[0].seq > seq + beyond
+    first = window.stored[0].seq if window.stored else seq_of(window.target.head) or 0
+    compacted_away = not before and first > seq + beyond
     return 0 if compacted_away else before + beyond
 
 

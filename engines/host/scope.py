@@ -22,7 +22,9 @@ from engines.context.preparation import prepare_ahead
 from engines.context.prune import Pruning
 from engines.contract import HostedParams, Reason, WireModel
 from engines.errors import EngineError, reason_of
+from engines.host.limits import UNKNOWN, Limits, ModelLimits
 from engines.host.llm import Models
+from engines.host.origins import OriginCache
 from engines.host.settings import Settings
 from engines.plugins.engine import Engine
 from engines.plugins.guard import guarded
@@ -65,7 +67,8 @@ class Memo:
 
     bootstrapped: bool = False
     dialect: Dialect | None = None  # of its last assembly
-    scale: float = 1.0  # the provider's count of a request, over ours
+    model: str | None = None  # as its last reply named it
+    limits: tuple[str | None, ModelLimits] | None = None  # of a model, as seen here
     overflowed: bool = False  # the provider took a request larger than its window
 
 
@@ -83,9 +86,17 @@ class Runtime:
     # Takes background maintenance. A worker leaves it to be found due, like its other work.
     defer: Callable[[tuple[str, str], Callable[[], Awaitable[object]]], object]
     memos: OrderedDict[str, Memo] = field(default_factory=OrderedDict)
+    # By model and wording, until when a refusal that no repair cured gets none.
+    incurable: dict[tuple[str | None, str], float] = field(default_factory=dict)
+    limits: Limits = field(init=False)
+    origins: OriginCache = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.limits, self.origins = Limits(self.store), OriginCache(self.store)
 
     async def scope(self, operation: contract.Operation, key: str, settings: Settings) -> "Scope":
         engine, reason = await self.slots.select(operation)
+        await self.limits.refresh()
         memo = self.memos[key] = self.memos.pop(key, Memo())
         if len(self.memos) > _REMEMBERED:
             self.memos.popitem(last=False)
@@ -118,14 +129,42 @@ class Scope:
         return self.target.session_key
 
     @property
+    def model(self) -> str | None:
+        """As it was set or, failing that, as replies name it if they leave no doubt."""
+        reported = self.runtime.limits.reported
+        sole = next(iter(reported)) if len(reported) == 1 else None
+        return self.settings.model or self.memo.model or sole
+
+    @property
+    def limits(self) -> ModelLimits:
+        """The scale depends on the text, so a conversation's own is better than the model's."""
+        model, seen = self.model, self.memo.limits
+        shared = self.runtime.limits.known.get(model or "", UNKNOWN)
+        if seen is None or seen[0] != model:
+            return shared
+        return ModelLimits(shared.window, seen[1].scale) if model else seen[1]
+
+    async def learn(self, limits: ModelLimits) -> None:
+        self.memo.limits = self.model, limits
+        if model := self.model:
+            await self.runtime.limits.learn(model, limits)
+
+    @property
+    def context_window(self) -> int:
+        return min(self.settings.context_window, self.limits.window or self.settings.context_window)
+
+    @property
     def budget(self) -> int:
-        if self.settings.token_budget is not None:
-            return self.settings.token_budget
-        return int(self.settings.budget / self.memo.scale)
+        settings, limits = self.settings, self.limits
+        own = settings.token_budget or int(settings.budget / limits.scale)
+        if limits.window is None:
+            return own
+        room = max(settings.budget_in(limits.window), limits.window // 2)
+        return min(own, int(room / limits.scale))
 
     @property
     def compactor(self) -> Compactor:
-        runtime, window = self.runtime, self.settings.context_window
+        runtime, window = self.runtime, self.context_window
         return Compactor(
             self.store,
             runtime.summariser,
@@ -156,7 +195,7 @@ class Scope:
 
     async def window(self, before_key: str | None = None) -> Window:
         """The live session, or at least as much of it as could ever fit, with no tokens counted."""
-        room = max(self.settings.context_window, self.budget)
+        room = max(self.context_window, self.budget)
         last, as_of, self.as_of = max(256, room // 64), self.as_of, None
         while True:
             window = await self.store.window(
@@ -178,7 +217,7 @@ class Scope:
         with suppress(Exception):  # that assembly will meet it too
             for item in map(cache.of_body, bodies if cache.is_quick(bodies) else ()):
                 dialect = self.settings.dialect or self.memo.dialect or dialect_of(item.value)
-                prepare_ahead(item, dialect, self.settings.model)
+                prepare_ahead(item, dialect)
 
     async def call(
         self,

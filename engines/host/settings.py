@@ -15,14 +15,14 @@ class Overrides(TypedDict, total=False):
 
     A request may take `context_window` less room for `max_output_tokens`, or else `token_budget`.
     `dialect` defaults to that of the conversation's messages. `turn_limit` keeps about that many
-    of the user's turns, and `model` names the model in call records.
+    of the user's turns, and `model` names the model for call records and learned limits.
     """
 
     context_window: int
     max_output_tokens: int | None
     token_budget: int | None
     dialect: str | Dialect | None
-    system_prompt: str | None
+    system_prompt: str | Sequence[Json] | None
     tools: Sequence[Any] | None
     model: str | None
     turn_limit: int | None
@@ -35,7 +35,7 @@ class Settings:
     max_output_tokens: int | None = None
     token_budget: int | None = None
     dialect: Dialect | None = None  # by default, that of the conversation's messages
-    system_prompt: str | None = None
+    system_prompt: str | Sequence[Json] | None = None
     tools: Sequence[Json] = ()
     model: str | None = None
     turn_limit: int | None = None
@@ -46,7 +46,9 @@ class Settings:
         """The tokens that a request may take. The rest is for the reply, and a margin of error."""
         if self.token_budget is not None:
             return self.token_budget
-        window = self.context_window
+        return self.budget_in(self.context_window)
+
+    def budget_in(self, window: int) -> int:
         reserve = min(20_000, window // 4)
         return window - max(reserve, (self.max_output_tokens or 0) + window // 20)
 
@@ -67,6 +69,8 @@ class Settings:
                 values[name] = _dialect(value)
             elif name == "citations_mode":
                 choice(value, name, get_args(CitationsMode))
+            elif name == "system_prompt" and isinstance(value, list | tuple):
+                values[name] = [_text_block(each, n) for n, each in enumerate(value)]
             elif name in ("system_prompt", "model"):
                 if not isinstance(value, str):
                     raise InvalidInput(f"{name} is {type(value).__name__}. Pass text.")
@@ -79,6 +83,16 @@ class Settings:
                 f"context_window={settings.context_window}. Lower the one or raise the other."
             )
         return settings
+
+
+def _text_block(value: object, index: int) -> Json:
+    name = f"system_prompt[{index}]"
+    block = {"type": "text", "text": value} if isinstance(value, str) else plain(value, name)
+    if block.get("type") != "text" or not isinstance(block.get("text"), str):
+        raise InvalidInput(
+            f'{name} is not text. Pass a block such as {{"type": "text", "text": ""}}.'
+        )
+    return block
 
 
 def _dialect(value: object) -> Dialect:

@@ -5,15 +5,18 @@ import inspect
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
-from engines.context.overflow import Overflow, overflow_of, silent_overflow
+from engines.context.overflow import Overflow, overflow_of, refusal_of
 from engines.context.plan import sources_of
+from engines.context.reasoning import Origin, digest_of
 from engines.context.request import Context
 from engines.errors import ContextOverflow, TurnStalled
-from engines.host import compaction, delivery, tools
-from engines.host.assembly import Assembly
+from engines.host import delivery, tools
+from engines.host.assembly import Assembled, Assembly
+from engines.host.recovery import Recovery
+from engines.host.replies import checked, failure_of
 from engines.host.scope import Scope
 from engines.host.settings import Overrides
 from transcript import (
@@ -28,7 +31,6 @@ from transcript import (
 from transcript.messages import (
     CachedMessage,
     Call,
-    Extra,
     Reply,
     dialect_of,
     links_of,
@@ -37,14 +39,13 @@ from transcript.messages import (
     read_reply,
     role_of,
     tool_name,
+    traits_of,
 )
 
 ModelFunction = Callable[[Context], Awaitable[Any]]
 
 _UNHEARD = CallOutcome()  # of a call that was assembled again before any reply
-_ROUNDS = 3  # of compaction for one overflow; one more try follows, with the request cut down
 _IDLE_REPLIES = 5  # in a row; a provider that pauses a long turn may send a few
-_PLAUSIBLE = 1.5  # the most that a provider's count of a request has been seen to exceed ours by
 
 
 class Turn:
@@ -64,9 +65,10 @@ class Turn:
         self._items: list[CachedMessage] = []
         self._open: list[tuple[CachedMessage, int]] = []  # the last reply's calls without a result
         self._ended = False  # whether the draft ends in a final reply
-        self._sent: int | None = None  # the tokens of the last request
+        self._sent: Assembled | None = None  # the request that awaits its reply
+        self._recovery = Recovery(scope, self._assembly, may_compact=attempt.replaces is None)
         self._answering = asyncio.Lock()
-        self._overflows = self._idle_replies = 0
+        self._idle_replies = 0
         self._finished = self._discarded = False
         self.session_key: str = attempt.session_key
         self.advancement_key: str = attempt.advancement_key
@@ -108,20 +110,21 @@ class Turn:
         return [call for call in self._unanswered() if call.name not in own]
 
     async def call_model(self, model: ModelFunction) -> list[Message]:
-        """Assemble, await `model(context)` and add its reply. An overflow is recovered from."""
+        """Assemble, await `model(context)` and add its reply. A refusal is recovered from."""
         if self._idle_replies >= _IDLE_REPLIES:
             raise TurnStalled(
-                f"The model's last {_IDLE_REPLIES} replies had neither a tool call nor a final "
+                f"The model's last {_IDLE_REPLIES} replies had neither a whole call nor a final "
                 "answer. Check them for errors, raise the output limit, or call turn.finish()."
             )
         while True:
             context = await self.assemble()
             try:
                 reply = read_reply(await _asked(model, context))
-                if reply.stop_reason == "length" and self._overflowed(reply):
+                if reply.stop_reason == "length" and self._recovery.overflowed(reply):
                     raise ContextOverflow("The prompt is too long: it left no room for a reply.")
-                if (failure := _failure(reply)) and overflow_of(failure):
+                if (failure := failure_of(reply)) and (overflow_of(failure) or refusal_of(failure)):
                     raise failure
+                messages = checked(reply)
             except asyncio.CancelledError as error:
                 await self._attempt.end_call(CallOutcome(error=error))
                 raise
@@ -130,11 +133,12 @@ class Turn:
                     continue
                 if (overflow := overflow_of(error)) and not isinstance(error, ContextOverflow):
                     raise ContextOverflow(_still_too_large(overflow)) from error
+                if (first := self._recovery.cause) and first is not error:
+                    raise first from first.__cause__
                 raise
             before = len(self._attempt.stored)
-            await self._add(reply)
-            await self._attempt.end_call(_outcome(reply))  # if its shape is unfamiliar
-            called = any(item.links.calls for item in self._draft()[before:])
+            await self._add_reply(reply, messages)
+            called = not reply.broken and any(item.links.calls for item in self._draft()[before:])
             self._idle_replies = 0 if called or self.done else self._idle_replies + 1
             return reply.messages
 
@@ -149,11 +153,10 @@ class Turn:
         await self._attempt.end_call(_UNHEARD)
         # A window taken on a step's word is checked as the call starts, and read again if need be.
         for on_trust in (self._scope.as_of is not None, False):
-            context, window, messages, pieces = await self._assembly.assemble(
-                self._attempt.stored, self._draft()
-            )
+            sent = await self._assembly.assemble(self._attempt.stored, self._draft())
+            context, (messages, pieces, *_) = sent.context, sent.prepared
             if await self._attempt.start_call(
-                window,
+                sent.plan.scene.window,
                 [each.body for each in messages],
                 sources_of(messages, pieces),
                 engine=context.engine,
@@ -162,15 +165,23 @@ class Turn:
                 budget=context.token_budget,
                 system_prompt=context.system_prompt,
                 tools=context.tools,
+                repairs=context.repairs,
                 if_current=on_trust,
             ):
                 break
-        self._sent = context.estimated_tokens
+        self._sent = sent
         return context
 
     async def add(self, messages: Any) -> None:
         """Add a message, a list of them, or a whole SDK response. It is on disk on return."""
-        await self._add(read_reply(messages))
+        reply = read_reply(messages)
+        roles = {role_of(message) for message in reply.messages}
+        if "assistant" in roles or (self._sent and roles == {"other"}):
+            return await self._add_reply(
+                reply, checked(reply) if self._sent or reply.broken else reply.messages
+            )
+        self._check_open()
+        return await self._step(reply.messages)
 
     async def add_result(self, call: Call, content: Any, *, is_error: bool = False) -> None:
         """Answer a pending call with text, a value to send as JSON, or a whole result message."""
@@ -186,34 +197,10 @@ class Turn:
             await self._step([_answer(asked, call, content, is_error)])
 
     async def recover(self, error: BaseException) -> bool:
-        """Record a failed call. True means that it overflowed, and a new assembly may help."""
+        """Record a failed call. True means that it was refused, and a new assembly may help."""
         await self._attempt.end_call(CallOutcome(error=error))
-        overflow, scope = overflow_of(error), self._scope
-        if overflow is None or not overflow.recoverable or self._overflows > _ROUNDS:
-            return False
-        self._overflows += 1
-        ours = self._sent or scope.budget
-        share = 0.7
-        if overflow.tokens and overflow.limit:
-            room = overflow.limit - min(scope.settings.max_output_tokens or 0, overflow.limit // 2)
-            share = max(0.1, min(0.85, 0.85 * room / overflow.tokens))
-        ceiling = self._assembly.ceiling = max(1, int(ours * share))
-        if self._overflows > _ROUNDS or self._attempt.replaces is not None:
-            return True
-        scope.degraded = "context_overflow"
-        count = overflow.tokens or ours
-        context = {"trigger": "overflow", "attempt": self._overflows, "max_attempts": _ROUNDS}
-        try:
-            await compaction.compact(
-                scope,
-                force=True,
-                token_budget=ceiling,
-                current_token_count=count,
-                context={**context, "current_token_count": count},
-            )
-        finally:
-            scope.degraded = None
-        return True
+        sent, self._sent = self._sent, None
+        return await self._recovery.failed(error, sent)
 
     def finish(self) -> "_Done":
         """Call the turn done as it stands, so that leaving the block commits it."""
@@ -250,40 +237,25 @@ class Turn:
         with suppress(*() if error is None else (TranscriptError,)):
             await self._scope.store.shielded(end())
 
-    async def _add(self, reply: Reply) -> None:
+    async def _add_reply(self, reply: Reply, messages: list[Message]) -> None:
         self._check_open()
-        if not any(role_of(message) == "assistant" for message in reply.messages):
-            return await self._step(reply.messages)
-        self._learn(reply)
-        self._overflows, outcome = 0, _outcome(reply)
+        sent, self._sent = self._sent, None
+        origin = sent and _origin(self._scope, sent, messages)
+        outcome = CallOutcome(reply.model, reply.usage, failure_of(reply), origin and str(origin))
         try:
-            await self._step(reply.messages, outcome)
+            await self._step(messages, outcome)
         except BaseException:  # a call that did not end with its reply ends alone
-            await self._attempt.end_call(outcome)
+            await self._attempt.end_call(replace(outcome, origin=None))
             raise
-        return await self._answer_engine_calls()
+        if origin:
+            self._scope.runtime.origins.add(self.session_key, origin)
+        if sent:
+            await self._recovery.answered(reply, sent)
+        await self._answer_engine_calls()
 
     async def _step(self, messages: list[Message], ends_call: CallOutcome | None = None) -> None:
         await self._attempt.add(messages, ends_call=ends_call)
         self._scope.as_of = self._attempt.target
-
-    def _learn(self, reply: Reply) -> None:
-        """Let the provider's own count correct the budget of the calls to come."""
-        scope, sent = self._scope, self._sent
-        if reply.usage is None or sent is None or _ran_tools(reply):
-            return
-        scope.memo.overflowed = self._overflowed(reply)
-        ratio = (reply.usage.input_tokens or 0) / max(1, sent)
-        if sent >= scope.budget // 4 and 0 < ratio <= _PLAUSIBLE:
-            scope.memo.scale = max(1.0, round(ratio * 20) / 20)
-
-    def _overflowed(self, reply: Reply) -> bool:
-        return reply.usage is not None and silent_overflow(
-            stop_reason=reply.stop_reason,
-            input_tokens=reply.usage.input_tokens or 0,
-            output_tokens=reply.usage.output_tokens or 0,
-            context_window=max(self._scope.settings.context_window, self._scope.budget),
-        )
 
     def _draft(self) -> list[CachedMessage]:
         self._catch_up()
@@ -305,7 +277,7 @@ class Turn:
             (item, position)
             for index, item in enumerate(tail)
             for position in range(len(item.links.calls))
-            if (index, position) not in answers
+            if (index, position) not in answers and not item.traits.broken
         ]
         self._ended = not self._open and dialect_of(last).is_final(last)
 
@@ -379,12 +351,6 @@ class _Done:
         return iter(())
 
 
-def _ran_tools(reply: Reply) -> bool:
-    """A provider that runs tools itself reports the sum of all its passes over the prompt."""
-    parts = (part for each in reply.messages for part in dialect_of(each).parts(each))
-    return any(isinstance(part, Extra) for part in parts)
-
-
 def _asked(model: ModelFunction, context: Context) -> Awaitable[Any]:
     answer = model(context)
     if not inspect.isawaitable(answer):
@@ -395,15 +361,14 @@ def _asked(model: ModelFunction, context: Context) -> Awaitable[Any]:
     return answer
 
 
-def _outcome(reply: Reply) -> CallOutcome:
-    return CallOutcome(reply.model, reply.usage, _failure(reply))
-
-
-def _failure(reply: Reply) -> Exception | None:
-    """Some hosts, such as pi, report a provider's error as a reply."""
-    if reply.stop_reason != "error":
+def _origin(scope: Scope, sent: Assembled, reply: list[Message]) -> Origin | None:
+    """It is worth keeping only where there is reasoning."""
+    first = next((each for each in reply if traits_of(each).reasoning), None)
+    if first is None and not sent.prepared.reasons:
         return None
-    return RuntimeError(reply.messages[-1].get("errorMessage") or "The reply is an error.")
+    return sent.prepared.origin()._replace(
+        reply=digest_of(scope.store.cache.of(first)) if first else ""
+    )
 
 
 def _answer(asked: CachedMessage, call: Call, content: Any, is_error: bool) -> Message:

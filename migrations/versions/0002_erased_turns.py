@@ -1,4 +1,4 @@
-"""Record with each turn and draft whether text was erased from it."""
+"""Record which turns and drafts were erased from, and each call's repairs and origin."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -13,4 +13,6 @@ def upgrade() -> None:
     for table in ("transcript_turns", "transcript_drafts"):
         erased = sa.Column("erased", sa.Boolean, nullable=False, server_default=sa.false())
         op.add_column(table, erased)
+    for name in ("repairs", "origin"):
+        op.add_column("transcript_calls", sa.Column(name, sa.Text))
     upgrade_from_1(op.get_bind())

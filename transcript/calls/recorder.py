@@ -27,6 +27,7 @@ class CallOutcome:
     model: str | None = None
     usage: Usage | None = None
     error: BaseException | None = None
+    origin: str | None = None
 
 
 class _Call(NamedTuple):
@@ -71,6 +72,7 @@ class Recorder:
         model: str | None,
         tokens: int,
         budget: int,
+        repairs: Sequence[str],
     ) -> tuple[Start, Callable[[Any], None]]:
         """The step's request, and what takes its outcome."""
         key, hashes = self._turn.session_key, [*map(hash, sent.messages)]
@@ -104,6 +106,7 @@ class Recorder:
             tokens,
             budget,
             now(),
+            validation.label(" ".join(repairs), 2000) if repairs else None,
             base.number if base else None,
             base.nonce if base else None,
             request,
@@ -141,6 +144,7 @@ class Recorder:
             usage.cache_read_tokens if usage else None,
             usage.cache_write_tokens if usage else None,
             None if error is None else validation.error_text(error),
+            outcome.origin and validation.label(outcome.origin),
         )
 
 

@@ -50,6 +50,7 @@ def _listing(connection: Connection, session_key: str, before: int, limit: int) 
         ModelCall(*row) for row in connection.execute(query.limit(limit), {"key": session_key})
     ]
     for call in calls:
+        call.repairs = str(call.repairs or "").split()
         for name in ("started_at", "ended_at"):
             setattr(call, name, (at := getattr(call, name)) and to_datetime(at))
     return calls

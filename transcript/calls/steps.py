@@ -35,6 +35,7 @@ class Start(Struct):
     tokens: int
     budget: int
     started_at: int
+    repairs: str | None
     base: int | None  # the number of the call that `request` builds on
     base_nonce: int | None
     request: str
@@ -73,7 +74,7 @@ class StartCall(Step[Start, Started | None]):
 
     def effects(self, head: Any, asked: Any, item: Any) -> Sequence[Effect]:
         names = ("nonce", "advancement_key", "engine", "model", "tokens", "budget", "started_at")
-        call = {name: getattr(asked, name) for name in (*names, "request")}
+        call = {name: getattr(asked, name) for name in (*names, "repairs", "request")}
         call["session_id"] = func.coalesce(asked.session_id, head.session_id)
         ours = {"conversation_id": head.id}
         return [
@@ -116,6 +117,7 @@ class Ending(NamedTuple):
     cache_read_tokens: int | None
     cache_write_tokens: int | None
     error: str | None
+    origin: str | None
 
 
 def ending(head: Any, how: Any) -> Update:

@@ -200,6 +200,8 @@ calls = Table(
     Column("cache_write_tokens", BigInteger),
     Column("error", Text),
     _required("request", Text),
+    Column("repairs", Text),  # the names of what was done to the history, between spaces
+    Column("origin", Text),  # the host's digests of the reply and of what it was made from
 )
 
 texts = Table(

@@ -129,6 +129,7 @@ class Attempt:
         budget: int,
         system_prompt: str | None = None,
         tools: Sequence[Json] = (),
+        repairs: Sequence[str] = (),
         if_current: bool = False,
     ) -> bool:
         """Record a model call before it is sent. It outlives the process, but is not synced.
@@ -142,7 +143,7 @@ class Attempt:
             self._open()
             sent = self._calls.sent(window.stored, messages, sources, system_prompt, tools)
             start, keep = await self._calls.start(
-                sent, window.target, if_current, engine, model, tokens, budget
+                sent, window.target, if_current, engine, model, tokens, budget, repairs
             )
             size = sum([len(text.body) for text in start.texts])
             return await self._run(START_CALL, start, keep, size) is not None

@@ -9,6 +9,7 @@ from transcript.messages.dialects import (
     dialect_of,
     role_of,
     text_of,
+    traits_of,
 )
 from transcript.messages.dialects.base import SUMMARY
 from transcript.messages.mending import UNNAMED, portable_id, tool_name, valid_text
@@ -16,9 +17,12 @@ from transcript.messages.pairing import Links, Pairing, groups, links_of, pair
 from transcript.messages.parts import Call, Extra, Image, Media, RawCall, Result, as_text
 from transcript.messages.replies import Reply, Usage, read_reply
 from transcript.messages.tokens import TokenCounter, count_text, count_tokens
+from transcript.messages.tools import tool_for
+from transcript.messages.traits import PLAIN, Traits
 
 __all__ = [
     "DIALECTS",
+    "PLAIN",
     "SUMMARY",
     "UNNAMED",
     "CachedMessage",
@@ -34,6 +38,7 @@ __all__ = [
     "Reply",
     "Result",
     "TokenCounter",
+    "Traits",
     "Usage",
     "as_text",
     "count_text",
@@ -50,6 +55,8 @@ __all__ = [
     "read_reply",
     "role_of",
     "text_of",
+    "tool_for",
     "tool_name",
+    "traits_of",
     "valid_text",
 ]

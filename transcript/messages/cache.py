@@ -7,8 +7,10 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from transcript.messages.codec import copier, decode, encode, plain
+from transcript.messages.dialects import traits_of
 from transcript.messages.pairing import Links, links_of
 from transcript.messages.tokens import TokenCounter, count_tokens, is_loaded
+from transcript.messages.traits import Traits
 from transcript.models import Message, StoredEntry
 
 _T = TypeVar("_T")
@@ -22,30 +24,32 @@ _QUICK_MESSAGES, _QUICK_BYTES = 1_000, 32_000
 class CachedMessage:
     """One message, which never changes. `value` is only to read, and `message()` gives a copy.
 
-    They compare by identity. `root` is the body of the message that it was derived from, or its
-    own. Threads that race may each work out the same fact, and all then use the first one's.
+    They compare by identity. `roots` are the bodies of the messages that it was derived from, or
+    its own. Threads that race may each work out the same fact, and all then use the first one's.
     Nothing that it keeps may refer back to it: a cycle would hold its text until a collection.
     """
 
     __slots__ = (
         "_cache",
         "_forms",
+        "_traits",
         "body",
         "counted",
         "facts",
         "links",
         "message",
-        "root",
+        "roots",
         "value",
     )
 
-    def __init__(self, body: str, cache: "MessageCache", root: str | None = None) -> None:
+    def __init__(self, body: str, cache: "MessageCache", roots: tuple[str, ...] = ()) -> None:
         message = decode(body)
         self.body: str = body
         self.value: Message = message
         self.links: Links = links_of(message)
         self.message: Callable[[], Message] = copier(message)
-        self.root: str = root or body
+        self.roots: tuple[str, ...] = roots or (body,)
+        self._traits: Traits | None = None
         self.counted: int = 0  # `tokens`, once known, for a hot loop
         self.facts: dict[Hashable, Any] = {}  # what `learn` has found, for a hot loop
         self._cache = cache
@@ -61,16 +65,30 @@ class CachedMessage:
             self.counted = self._cache.counter(self.message())
         return self.counted
 
+    @property
+    def traits(self) -> Traits:
+        """It is `PLAIN` itself for a message with nothing but text, calls and results."""
+        if self._traits is None:
+            self._traits = traits_of(self.value)
+        return self._traits
+
     def derive(
-        self, key: Hashable, make: Callable[[Message], list[Message]]
+        self,
+        key: Hashable,
+        make: Callable[[Message], list[Message]],
+        also: Sequence["CachedMessage"] = (),
     ) -> list["CachedMessage"]:
-        """What `make` turns this message into, once for each key. If unchanged, it is this one."""
+        """What `make` turns this message into, once for each key. If unchanged, it is this one.
+
+        `also` are the other messages that go into it.
+        """
         known = self._forms
         if key not in known:
             bodies = [encode(plain(each))[0] for each in make(self.message())]
             made = None
             if bodies != [self.body]:
-                made = [CachedMessage(body, self._cache, self.root) for body in bodies]
+                roots = self.roots + tuple(root for other in also for root in other.roots)
+                made = [CachedMessage(body, self._cache, roots) for body in bodies]
                 self._cache._charge(sum(form._weight() for form in made))
             if len(known) >= _MOST_FORMS:
                 known = self._forms = {}

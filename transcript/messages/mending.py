@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from transcript.messages.parts import Call, Media, as_text, mapping, objects, string
+from transcript.messages.parts import Call, Media, RawCall, as_text, mapping, objects, string
 from transcript.models import Json
 
 NO_OUTPUT = "(no output)"
@@ -63,6 +63,26 @@ def as_blocks(content: str | list[Json]) -> list[Json]:
     if isinstance(content, list):
         return content
     return [{"type": "text", "text": content}] if content else []
+
+
+def joined(contents: list[Any], kind: str = "text") -> str | list[Json]:
+    """The contents of several messages as one. Plain texts stay one string."""
+    parts = [part for content in contents if (part := said(content, kind))]
+    if all(isinstance(part, str) for part in parts):
+        return "\n\n".join(map(str, parts))
+    blocks = ([{"type": kind, "text": part}] if isinstance(part, str) else part for part in parts)
+    return [block for some in blocks for block in some]
+
+
+def json_arguments(arguments: Any) -> str:
+    """Servers parse them again to fill their templates, so they must be an object's JSON."""
+    call = RawCall("", "", arguments).parse()
+    as_written = isinstance(arguments, str) and arguments and isinstance(call.arguments, dict)
+    return as_text(arguments if as_written else as_object(call))
+
+
+def with_id(holder: Json, field: str, change: Callable[[str], str] = portable_id) -> Json:
+    return holder | {field: change(string(holder[field]))} if field in holder else holder
 
 
 def split_results(message: Json, field: str, is_result: Callable[[Json], bool]) -> list[Json]:

@@ -8,6 +8,7 @@ from transcript.errors import InvalidMessage
 from transcript.messages.codec import plain
 from transcript.messages.dialects import dialect_of, role_of
 from transcript.messages.parts import first, mapping, objects, string
+from transcript.messages.traits import Fault, fault_of, stop_of
 from transcript.models import Json, Message, Model
 
 _MOST_TOKENS = 1 << 40  # a count past this is nonsense, and might not fit a column
@@ -39,6 +40,11 @@ class Reply(Model):
     usage: Usage | None = None
     stop_reason: str | None = None
 
+    @property
+    def broken(self) -> Fault | None:
+        """Why it stopped short, if it did. None of its calls may then run."""
+        return fault_of(self.stop_reason) if self.stop_reason else None
+
 
 def read_reply(response: Any) -> Reply:
     """Read a message, a list of them, or an SDK's whole response, as objects or as dicts."""
@@ -50,7 +56,7 @@ def read_reply(response: Any) -> Reply:
     if isinstance(response, list | tuple):
         messages = [_dumped(each, f"reply[{n}]") for n, each in enumerate(response)]
         whole = next((each for each in reversed(messages) if role_of(each) == "assistant"), {})
-        stop = _stop_of(whole)
+        stop = stop_of(whole)
     else:
         whole = _dumped(response, "reply")
         messages, stop = _opened(whole)
@@ -91,7 +97,10 @@ def _opened(whole: Json) -> tuple[list[Message], str]:
         # Only the SDK's helpers add `parsed`. Some servers never give a reason in a whole reply.
         if "parsed" in mapping(choice.get("message")) and not choice.get("finish_reason"):
             return [], "cut off"
-        return objects([choice.get("message")]), string(choice.get("finish_reason"))
+        stop = string(choice.get("finish_reason"))
+        if choice.get("error") or fault_of(stop) == "error":  # it broke off after HTTP 200
+            return [], string(mapping(choice.get("error")).get("message")) or stop
+        return objects([choice.get("message")]), stop
     if whole.get("object") == "response" or (
         "output" in whole and whole.keys().isdisjoint(("role", "type"))
     ):
@@ -100,11 +109,7 @@ def _opened(whole: Json) -> tuple[list[Message], str]:
     if whole.get("type") == "message" and whole.get("stop_reason", "") is None:
         return [], "cut off"  # Anthropic's stream ended before its last events
     failed = whole.get("error") and whole.keys() <= {"error", "type", "request_id"}
-    return [whole] if whole and not failed else [], _stop_of(whole)
-
-
-def _stop_of(message: Message) -> str:
-    return string(first(message, "stop_reason", "stopReason", "finish_reason"))
+    return [whole] if whole and not failed else [], stop_of(whole)
 
 
 def _usage(usage: Json) -> Usage | None:

@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING
 
 from transcript.errors import TranscriptError
 from transcript.messages.dialects import dialect_of
+from transcript.messages.media import decoded_bytes, tokens_of
 from transcript.messages.parts import (
     Extra,
-    Image,
     Media,
     Part,
     RawCall,
@@ -38,12 +38,7 @@ TokenCounter = Callable[[Message], int]
 
 MESSAGE_TOKENS = 4  # the role and the markers around a message
 TOOL_TOKENS = 8  # the markers around a call or a result
-FILE_TOKENS = 2_000  # an image, and the least for any other file
-
-# Files and encrypted reasoning cannot be read here, so their size stands in for their content.
-_BYTES_PER_TOKEN = {"text": 3, "audio": 500, "video": 500}
-_BYTES_PER_DOCUMENT_TOKEN = 25  # a page of PDF: about 50 KB and 2,000 tokens
-_BYTES_PER_ENCRYPTED_TOKEN = 4
+_BYTES_PER_ENCRYPTED_TOKEN = 4  # it cannot be read here, so its size stands in for it
 
 # Long text is counted in slices, since handing back a slice's tokens holds the GIL. A slice ends
 # at a seam, which no token spans: after a letter or digit, before a space or a common mark. Text
@@ -106,13 +101,9 @@ def _count_part(part: Part) -> int:
         case Extra():
             return count_text(as_text(part.value))
         case Signed():
-            return _decoded_bytes(part.encrypted) // _BYTES_PER_ENCRYPTED_TOKEN
-        case Image():
-            return FILE_TOKENS
+            return decoded_bytes(part.encrypted) // _BYTES_PER_ENCRYPTED_TOKEN
         case Media():
-            family = part.media_type.partition("/")[0]
-            rate = _BYTES_PER_TOKEN.get(family, _BYTES_PER_DOCUMENT_TOKEN)
-            return max(FILE_TOKENS, _decoded_bytes(part.data) // rate)
+            return tokens_of(part)
 
 
 def _slices(text: str) -> Iterator[str]:
@@ -123,10 +114,6 @@ def _slices(text: str) -> Iterator[str]:
         end = seam.start() if seam else limit
         yield text[start:end]
         start = end
-
-
-def _decoded_bytes(base64: str) -> int:
-    return len(base64) * 3 // 4
 
 
 @cache

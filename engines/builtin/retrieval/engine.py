@@ -70,20 +70,20 @@ class Retrieval(ContextEngine):
                 first = []
             items = first + (recent.items(0) if start is None else recent.clipped(start))
             added = [cache.of({"role": "system", "content": addition})] if addition else []
-            sent = prepare(items, cache=cache, dialect=dialect, stale=0, model=params.model)
+            sent = prepare(items, cache=cache, dialect=dialect, model=params.model)
             return items, room - tokens(sent + added) - _MARGIN
 
         items, left = await asyncio.to_thread(measure)
         # Passages keep a quarter of the room, so a session that takes more is pruned or compacted.
         allowed = left if start is not None and not context.may_compact else max(left, room // 4)
-        most = self._options.most(budget, context.replies)
+        most = self._options.most(budget)
         messages = window.messages[start or 0 :]
         pinned = [entry.message for entry in window.pinned]
         pinned += [m for m, row in zip(window.messages, window.stored, strict=True) if row.pinned]
         recalled = await self._passages.choose(
             store,
             key,
-            params.prompt,
+            None if context.has_recalled else params.prompt,
             before=await boundary(params, window.stored[start or 0 :]),
             shown=pinned + messages,
             budget=min(allowed, most),

@@ -10,7 +10,7 @@ _LONGEST = 10_000  # messages; a longer session is about to be compacted
 
 
 class Recall(MemoryPlugin):
-    """Passages from before the session's messages, which the host sends last.
+    """Passages from before the session's messages, which follow the turn's input.
 
     In the system prompt they would void the provider's cache on every turn, and would give what a
     tool once printed the standing of an instruction. So its section there is empty.
@@ -29,14 +29,12 @@ class Recall(MemoryPlugin):
     async def prepare(self, params: MemoryParams) -> Recalled:
         store, key, budget = hosted(params)
         window = await store.window(key, last=_LONGEST, before_key=replaced(params))
-        # One snapshot serves the whole turn, so expect as many steps as the session has had.
-        steps = sum(entry.role == "tool" for entry in window.entries)
         text = await self._passages.choose(
             store,
             key,
             params.prompt,
             before=await boundary(params, window.stored),
             shown=[entry.message for entry in window.pinned + window.entries],
-            budget=min(budget // 4, self._options.most(budget, steps)),
+            budget=min(budget // 4, self._options.most(budget)),
         )
         return Recalled(text)

@@ -13,7 +13,6 @@ Embed = Callable[[list[str]], Any] | str | os.PathLike[str] | None
 
 SMALL = 4_000  # tokens; in such a budget, a summary would take the place of better things
 _USUAL = 2_000  # tokens of passages
-_LEAST, _LEAST_SHARE = 400, 1 / 60  # tokens, and of the budget
 
 
 class Options(BaseModel):
@@ -22,13 +21,10 @@ class Options(BaseModel):
     prefix: StrictStr | Callable[[str], str | None] | None = None
     recall_tokens: StrictInt | None = Field(default=None, ge=0)
 
-    def most(self, budget: int, replies: int) -> int:
-        """Passages are never cached, so each reply within a turn leaves fewer of them: the best."""
+    def most(self, budget: int) -> int:
         if self.recall_tokens is not None:
             return self.recall_tokens
-        if budget <= SMALL:
-            return budget
-        return min(_USUAL, max(_USUAL // (1 + replies), _LEAST, round(budget * _LEAST_SHARE)))
+        return budget if budget <= SMALL else _USUAL
 
 
 def checked(context: FactoryContext | None, **given: Any) -> tuple[Options, Any]:

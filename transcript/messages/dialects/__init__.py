@@ -11,6 +11,7 @@ from transcript.messages.dialects.openclaw import OpenClaw
 from transcript.messages.dialects.pydantic_ai import PydanticAI
 from transcript.messages.dialects.unfamiliar import Unfamiliar
 from transcript.messages.parts import string
+from transcript.messages.traits import PLAIN, Traits
 from transcript.models import Message, Role
 
 __all__ = ["DIALECTS", "Dialect", "dialect_for", "dialect_of", "role_of", "text_of"]
@@ -22,6 +23,7 @@ _OPENCLAW, _PYDANTIC_AI, _UNFAMILIAR = OpenClaw(), PydanticAI(), Unfamiliar()
 # Anthropic reply is of type "message" like a Responses item.
 _WITH_ROLE = (_OPENCLAW, _CHAT, _ANTHROPIC, _RESPONSES)
 _WITHOUT_ROLE = (_RESPONSES, _PYDANTIC_AI)
+_PLAIN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", "refusal", "annotations"}
 
 DIALECTS: Mapping[str, Dialect] = MappingProxyType(
     {each.name: each for each in (_CHAT, _RESPONSES, _ANTHROPIC, _OPENCLAW, _PYDANTIC_AI)}
@@ -68,6 +70,14 @@ def role_of(message: Message) -> Role:
 def text_of(message: Message) -> str:
     """What a message of any family says, tool results included."""
     return dialect_of(message).text(message)
+
+
+def traits_of(message: Message) -> Traits:
+    """`dialect_of(message).traits(message)`, without the search for a message of plain text."""
+    content = message.get("content")
+    if (content is None or type(content) is str) and message.keys() <= _PLAIN_FIELDS:
+        return PLAIN
+    return dialect_of(message).traits(message)
 
 
 def _claimant(message: Message) -> Dialect | None:

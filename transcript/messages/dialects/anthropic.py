@@ -1,11 +1,14 @@
 """Anthropic's Messages API, where calls and results are blocks inside messages."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from transcript.messages.dialects.base import Dialect, has_block, only_text
+from transcript.messages.dialects.base import (
+    Dialect,
+    has_block,
+    only_text,
+)
 from transcript.messages.mending import (
     NO_OUTPUT,
-    as_blocks,
     as_object,
     only,
     portable_id,
@@ -25,10 +28,12 @@ from transcript.messages.parts import (
     Thinking,
     as_text,
     described,
+    first,
     mapping,
     objects,
     string,
 )
+from transcript.messages.traits import Traits
 from transcript.models import Json, Message, Role
 
 _HOSTED_CALLS = ("server_tool_use", "mcp_tool_use")
@@ -57,6 +62,7 @@ class Anthropic(Dialect):
     name = "anthropic"
     system_in_messages = False
     alternates = True
+    most_images = 100, 20
     _longest_tool_name = 128
 
     def claims(self, message: Message) -> bool:
@@ -80,9 +86,9 @@ class Anthropic(Dialect):
     def split(self, message: Message) -> list[Message]:
         return split_results(message, "content", _is_result)
 
-    def join(self, messages: list[Message]) -> Message:
-        blocks = [block for each in messages for block in as_blocks(said(each.get("content")))]
-        return {"role": messages[0]["role"], "content": blocks}
+    def without_hosted(self, message: Message, ids: Collection[str]) -> list[Message]:
+        blocks = [b for b in message["content"] if _hosted_id(mapping(b)) not in ids]
+        return [message | {"content": blocks}]
 
     def with_call_ids(self, message: Message, ids: list[str]) -> Message:
         fresh = iter(ids)
@@ -98,7 +104,8 @@ class Anthropic(Dialect):
             return []  # its thinking is valid only with all that followed it
         content = said(message.get("content"))
         if isinstance(content, list):
-            blocks = [_request_block(b) for b in content if self._keeps(b, role, reasoning)]
+            start = max((n for n, b in enumerate(content) if _is_boundary(b)), default=0)
+            blocks = [_request_block(b) for b in content[start:] if self._keeps(b, role, reasoning)]
             content = sorted(blocks, key=lambda block: not _is_result(block))
         request = only(message, ("role", "content")) | {"role": role, "content": content}
         return [request] if content else []
@@ -113,7 +120,7 @@ class Anthropic(Dialect):
         return kind != "tool_result" or role == "user"
 
     def _composed(
-        self, role: Role, content: list[Text | Image], calls: list[Call]
+        self, role: Role, content: list[Text | Media], calls: list[Call]
     ) -> list[Message]:
         blocks = list(map(_content_block, content)) + [
             {"type": "tool_use", "id": call.id, "name": call.name, "input": as_object(call)}
@@ -121,7 +128,7 @@ class Anthropic(Dialect):
         ]
         return [{"role": role, "content": blocks}]
 
-    def _composed_result(self, call: Call, content: list[Text | Image], failed: bool) -> Message:
+    def _composed_result(self, call: Call, content: list[Text | Media], failed: bool) -> Message:
         message = super()._composed_result(call, content, failed)
         if only_text(content) is None:
             message["content"][0]["content"] = list(map(_content_block, content))
@@ -175,6 +182,22 @@ class Anthropic(Dialect):
             case _:
                 yield described(Media, source)
 
+    def _traits(self, message: Message) -> Traits:
+        blocks = objects(message.get("content"))
+        hosted = [(b["type"] in _HOSTED_CALLS, name) for b in blocks if (name := _hosted_id(b))]
+        running = [b for b in blocks if _is_result(b) and b.get("status") == "running"]
+        return (
+            super()
+            ._traits(message)
+            ._replace(
+                reasoning="bound" if any(b.get("type") in _THINKING for b in blocks) else None,
+                boundary=any(map(_is_boundary, blocks)),
+                hosted=tuple(name for is_call, name in hosted if is_call),
+                hosted_results=tuple(name for is_call, name in hosted if not is_call),
+                running=tuple(string(block.get("tool_use_id")) for block in running),
+            )
+        )
+
     def _unfinished(self, message: Message) -> bool:
         if stop_reason := message.get("stop_reason"):
             return stop_reason in _UNFINISHED
@@ -194,6 +217,18 @@ def _is_result(block: Json) -> bool:
     return block.get("type") == "tool_result"
 
 
+def _is_boundary(block: Json) -> bool:
+    """One with no content stands for a compaction that failed."""
+    return block.get("type") == "compaction" and bool(first(block, "content", "encrypted_content"))
+
+
+def _hosted_id(block: Json) -> str:
+    kind = string(block.get("type"))
+    if kind in _HOSTED_CALLS:
+        return string(block.get("id"))
+    return string(block.get("tool_use_id")) if kind.endswith("_tool_result") else ""
+
+
 def _request_block(block: Json) -> Json:
     kind = string(block.get("type"))
     if kind not in _REQUEST_FIELDS:
@@ -210,8 +245,9 @@ def _request_block(block: Json) -> Json:
     return block
 
 
-def _content_block(part: Text | Image) -> Json:
+def _content_block(part: Text | Media) -> Json:
     if isinstance(part, Text):
         return {"type": "text", "text": part.text}
     inline = {"type": "base64", "media_type": part.media_type, "data": part.data}
-    return {"type": "image", "source": inline if part.data else {"type": "url", "url": part.url}}
+    source = inline if part.data else {"type": "url", "url": part.url}
+    return {"type": "image" if isinstance(part, Image) else "document", "source": source}

@@ -1,14 +1,18 @@
 """The questions that every family of messages answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from base64 import b64decode
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from copy import deepcopy
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
+from transcript.messages.media import PDF, is_pdf, size_of
 from transcript.messages.mending import (
     NO_OUTPUT,
     UNNAMED,
     is_tool_name,
+    joined,
     portable_id,
     portable_name,
     valid_unicode,
@@ -32,6 +36,7 @@ from transcript.messages.parts import (
     string,
 )
 from transcript.messages.shortening import shortened
+from transcript.messages.traits import PLAIN, Traits, fault_of, stop_of
 from transcript.models import Json, Message, Role
 
 ROLES: dict[str, Role] = {
@@ -47,9 +52,13 @@ SUMMARY = (
     "not a new request: act on the messages that follow it.\n\n<summary>\n{}\n</summary>"
 )
 MISSING_RESULT = "No result was recorded for this call. The tool may or may not have run."
+CUT_OFF = "Your reply was cut off before it ended, so this call was not run. Try a shorter one."
 FILE_LEFT_OUT = "[A file was left out here.]"
 CALL_ID_FIELDS = ("toolCallId", "toolUseId", "tool_call_id", "tool_use_id", "callId", "call_id")
 _TOOL_NAME_FIELDS = ("toolName", "tool_name", "name")
+_WEB = ("https://", "http://")
+DOCUMENT_NAME = "document.pdf"  # OpenAI wants one
+_CONTENT_FIELDS = ("content", "parts", "output")
 
 
 class Dialect(ABC):
@@ -61,9 +70,12 @@ class Dialect(ABC):
 
     name: ClassVar[str]
     system_in_messages: ClassVar[bool] = True  # else the provider takes system text apart
-    # A user speaks first, a reply is one message and its results the next, and no id is reused.
+    # A reply is one message and its results the next, and no id is reused.
     alternates: ClassVar[bool] = False
     itemised: ClassVar[bool] = False  # a reply is a run of items, and its results follow the run
+    user_after_result: ClassVar[bool] = True  # else a reply has to come between
+    # In one request, at the strictest of the family's providers; and if any is over 2,000 pixels.
+    most_images: ClassVar[tuple[int, int]] = 50, 20
     _longest_tool_name: ClassVar[int] = 64
 
     def __repr__(self) -> str:
@@ -136,6 +148,16 @@ class Dialect(ABC):
             for part in parts
         )
 
+    def traits(self, message: Message) -> Traits:
+        """What has to be known of the message to send it again."""
+        files = [part for part in self.all_parts(message) if isinstance(part, Media)]
+        found = self._traits(message)._replace(
+            images=tuple(max(size_of(f) or [0]) for f in files if isinstance(f, Image)),
+            files=len(files),
+            file_bytes=sum(len(file.data) for file in files),
+        )
+        return PLAIN if found == PLAIN else found
+
     # Making
 
     def user_message(self, text: str) -> Message:
@@ -158,6 +180,10 @@ class Dialect(ABC):
         """An error that stands in for a result that was never recorded."""
         return self.result_message(call, MISSING_RESULT, is_error=True)
 
+    def cut_off_result(self, call: Call) -> Message:
+        """The error that answers a call in a reply that stopped short."""
+        return self.result_message(call, CUT_OFF, is_error=True)
+
     def shorten_results(self, message: Message, shorten: Callable[[Result], str | None]) -> Message:
         """A copy in which each result holds only the text that `shorten` gives; None leaves it."""
         copy = deepcopy(message)
@@ -173,6 +199,23 @@ class Dialect(ABC):
         copy = deepcopy(message)
         shorter: Message = shortened(copy, shorten, set(map(id, self.signed(copy))))
         return shorter
+
+    def without_files(self, message: Message) -> list[Message]:
+        """The message with a note in place of each image and other file, if anything is left."""
+
+        def cleared(value: Any) -> Any:
+            if isinstance(value, list):
+                return list(map(cleared, value))
+            if not isinstance(value, dict):
+                return value
+            if any(isinstance(p, Media) for p in self._block(string(value.get("type")), value)):
+                return self._note(value)
+            return within(value)
+
+        def within(holder: Json) -> Json:
+            return {k: cleared(v) if k in _CONTENT_FIELDS else v for k, v in holder.items()}
+
+        return [within(message)]
 
     def system_message(self, text: str) -> Message:
         """A system message of plain text."""
@@ -196,9 +239,16 @@ class Dialect(ABC):
             return source._cleaned(mended, reasoning)
         if "content" in mended and not source.claims(mended) and self._takes_plain(mended):
             return self._cleaned(mended, reasoning)
+        return self.portable(mended)
+
+    def portable(self, message: Message) -> list[Message]:
+        """Only what every provider has of a message: its text, files, calls and results."""
+        from transcript.messages.dialects import dialect_of
+
+        source = dialect_of(message)
         return [
             cleaned
-            for each in source._cleaned(mended, False)
+            for each in source._cleaned(message, False)
             for translated in self._translated(source, each)
             for cleaned in self._cleaned(valid_unicode(translated), False)
         ]
@@ -211,9 +261,25 @@ class Dialect(ABC):
         """A sendable message as one for each of its results, then one for anything else."""
         return [message]
 
+    def joins(self, message: Message) -> bool:
+        """Whether a sendable message is to be one with its neighbours of the same role."""
+        return "content" in message or "tool_calls" in message
+
     def join(self, messages: list[Message]) -> Message:
-        """Sendable messages of one role as one. Only a family that `alternates` needs it."""
-        raise NotImplementedError
+        """Sendable messages of one role as one."""
+        return {"role": messages[0]["role"], "content": joined([m["content"] for m in messages])}
+
+    def without_hosted(self, message: Message, ids: Collection[str]) -> list[Message]:
+        """The message less these calls that its provider runs, and their results."""
+        return [message]
+
+    def maker(self, model: str | None) -> str | None:
+        """Who makes this model, if they have rules beyond the family's."""
+        return None
+
+    def for_maker(self, message: Message, maker: str) -> Message:
+        """A sendable message that also keeps that maker's rules."""
+        return message
 
     def with_call_ids(self, message: Message, ids: list[str]) -> Message:
         """A sendable message with new ids for its calls. Only for a family that `alternates`."""
@@ -237,11 +303,11 @@ class Dialect(ABC):
 
     @abstractmethod
     def _composed(
-        self, role: Role, content: list[Text | Image], calls: list[Call]
+        self, role: Role, content: list[Text | Media], calls: list[Call]
     ) -> list[Message]:
         """What another family's message said and called, in this family's shape."""
 
-    def _composed_result(self, call: Call, content: list[Text | Image], failed: bool) -> Message:
+    def _composed_result(self, call: Call, content: list[Text | Media], failed: bool) -> Message:
         text = "\n".join(part.text if isinstance(part, Text) else FILE_LEFT_OUT for part in content)
         return self.result_message(call, text or NO_OUTPUT, is_error=failed)
 
@@ -264,11 +330,11 @@ class Dialect(ABC):
                 calls.append(Call(portable_id(part.id), portable_name(part.name), arguments))
             elif isinstance(part, RawResult):
                 name = portable_name(string(first(part.holder, *_TOOL_NAME_FIELDS))) or UNNAMED
-                output = _portable(source._result_content(part), images=True)
+                output = _portable(source._result_content(part), files=True)
                 for call_id in part.call_ids:
                     call = Call(portable_id(call_id), name, {})
                     yield self._composed_result(call, output, part.is_error)
-        content = _portable(parts, images=role == "user")
+        content = _portable(parts, files=role == "user")
         if calls or content:
             speaker: Role = role if role in ("system", "assistant") else "user"
             yield from self._composed("assistant" if calls else speaker, content, calls)
@@ -283,6 +349,18 @@ class Dialect(ABC):
             yield described(Image, mapping(block.get("source")) or block)
         else:
             yield Extra(block)
+
+    def _traits(self, message: Message) -> Traits:
+        """All but those of its files."""
+        stop = stop_of(message)
+        return Traits(self._reasoning(message), fault_of(stop) if stop else None)
+
+    def _reasoning(self, message: Message) -> Literal["plain", "bound"] | None:
+        return None
+
+    def _note(self, file: Json) -> Any:
+        """What takes the place of a file's block."""
+        return {"type": "text", "text": FILE_LEFT_OUT}
 
     def _unfinished(self, message: Message) -> bool:
         """Whether a reply itself says that more must follow."""
@@ -336,25 +414,29 @@ def _joined(parts: Iterable[Part], kind: type[Text | Thinking]) -> str:
     return "\n".join(part.text for part in parts if isinstance(part, kind) and part.text)
 
 
-def _portable(parts: Iterable[Part], *, images: bool) -> list[Text | Image]:
+def _portable(parts: Iterable[Part], *, files: bool) -> list[Text | Media]:
     """What any provider can be shown. A file that it cannot leaves a note."""
-    content: list[Text | Image] = []
+    content: list[Text | Media] = []
     for part in parts:
-        if (isinstance(part, Text) and part.text.strip()) or (
-            isinstance(part, Image) and images and _is_portable(part)
-        ):
+        if isinstance(part, Media):
+            part = (files and _portable_file(part)) or Text(FILE_LEFT_OUT)
+        if isinstance(part, Media) or (isinstance(part, Text) and part.text.strip()):
             content.append(part)
-        elif isinstance(part, Media):
-            content.append(Text(FILE_LEFT_OUT))
     return content
 
 
-def _is_portable(image: Image) -> bool:
-    if image.data:
-        return image.media_type in ("image/png", "image/jpeg", "image/gif", "image/webp")
-    return image.url.startswith(("https://", "http://"))
+def _portable_file(file: Media) -> Text | Media | None:
+    if isinstance(file, Image):
+        known = file.media_type in ("image/png", "image/jpeg", "image/gif", "image/webp")
+        return file if (known if file.data else file.url.startswith(_WEB)) else None
+    if file.data and is_pdf(file):
+        return Media(PDF, file.data)
+    if file.data and file.media_type.startswith("text/"):
+        with suppress(ValueError):
+            return Text(b64decode(file.data).decode(errors="replace"))
+    return Text(f"[The file at {file.url} was left out.]") if file.url.startswith(_WEB) else None
 
 
-def only_text(content: list[Text | Image]) -> str | None:
-    """The content as one text, unless it has an image."""
-    return None if any(isinstance(part, Image) for part in content) else _joined(content, Text)
+def only_text(content: list[Text | Media]) -> str | None:
+    """The content as one text, unless it has a file."""
+    return None if any(isinstance(part, Media) for part in content) else _joined(content, Text)

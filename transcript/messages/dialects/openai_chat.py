@@ -1,9 +1,29 @@
 """OpenAI's Chat Completions, and the many servers that speak it."""
 
+import re
 from collections.abc import Iterator
+from hashlib import sha256
+from typing import Any, Literal
 
-from transcript.messages.dialects.base import Dialect, flagged, has_block, only_text
-from transcript.messages.mending import NO_OUTPUT, as_object, data_url, only, said
+from transcript.messages.dialects.base import (
+    DOCUMENT_NAME,
+    Dialect,
+    flagged,
+    has_block,
+    only_text,
+)
+from transcript.messages.mending import (
+    NO_OUTPUT,
+    as_object,
+    data_url,
+    joined,
+    json_arguments,
+    only,
+    portable_id,
+    said,
+    with_id,
+    without,
+)
 from transcript.messages.parts import (
     Call,
     Extra,
@@ -33,11 +53,21 @@ _FIELDS = _REASONING | {"tool_calls", "function_call", "refusal", "audio"}
 _BLOCKS = frozenset(("image_url", "input_audio", "file"))
 _NAMED = "function_call"  # the older kind of call, which has a name and no id
 _SPOKEN = ("role", "content", "name")
+_MAKERS = re.compile(
+    "(?P<deepseek>deepseek-(?:v[3-9]|reasoner|chat))|(?P<google>gemini-[3-9])"
+    "|(?P<mistral>(?:mi[sx]|minis|magis|devs|codes|pix)tral)"
+)
+# What Gemini takes in place of a signature, on a call that it did not make.
+_FOREIGN_CALL = {
+    "extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}
+}
 _FUNCTION, _CUSTOM = ("function", "arguments"), ("custom", "input")
 
 
 class OpenAIChat(Dialect):
     name = "openai-chat"
+    user_after_result = False
+    most_images = 50, 50
 
     def claims(self, message: Message) -> bool:
         return (
@@ -74,6 +104,41 @@ class OpenAIChat(Dialect):
     def tool(self, name: str, description: str, parameters: Json) -> Json:
         return {"type": "function", "function": super().tool(name, description, parameters)}
 
+    def join(self, messages: list[Message]) -> Message:
+        """Of replies only the last can have calls, so its fields stay. Speakers stay named."""
+        named = len({string(each.get("name")) for each in messages}) > 1
+        content = joined([_named(each) if named else each.get("content") for each in messages])
+        rest = without(messages[-1], "name") if named else messages[-1]
+        return rest | {"role": messages[0]["role"], "content": content or None}
+
+    def maker(self, model: str | None) -> str | None:
+        found = _MAKERS.search(model.lower()) if model else None
+        return found.lastgroup if found else None
+
+    def for_maker(self, message: Message, maker: str) -> Message:
+        calls = objects(message.get("tool_calls"))
+        if maker == "deepseek" and message.get("role") == "assistant":
+            return message | {"reasoning_content": message.get("reasoning_content") or " "}
+        if maker == "google" and calls and not _is_signed(calls[0]):
+            return message | {"tool_calls": [calls[0] | _FOREIGN_CALL, *calls[1:]]}
+        if maker == "mistral":
+            short = {"tool_calls": [with_id(call, "id", _nine) for call in calls]} if calls else {}
+            return with_id(message, "tool_call_id", _nine) | short
+        return message
+
+    def without_files(self, message: Message) -> list[Message]:
+        spoken = string(mapping(message.get("audio")).get("transcript"))
+        heard = {"content": spoken} if spoken and not message.get("content") else {}
+        return super().without_files(without(message, "audio") | heard)
+
+    def _reasoning(self, message: Message) -> Literal["plain", "bound"] | None:
+        """Gemini's signatures hold wherever they stand, and it wants them back."""
+        blocks = objects(first(message, *_REASONING_BLOCKS))
+        signed = [block for block in blocks if block.get("signature") or block.get("data")]
+        if any(not string(block.get("format")).startswith("google") for block in signed):
+            return "bound"
+        return None if _REASONING.isdisjoint(message) else "plain"
+
     def _cleaned(self, message: Message, reasoning: bool) -> list[Message]:
         role, content = message.get("role"), said(message.get("content"))
         if role == "function":
@@ -84,7 +149,7 @@ class OpenAIChat(Dialect):
             if any(block.get("type") not in ("text", *_BLOCKS) for block in blocks):
                 content = self.text(message)  # a tool's own list of records, not blocks
             result["content"] = content or NO_OUTPUT
-            return [result | {"tool_call_id": each} for each in _answered_ids(message)]
+            return [result | {"tool_call_id": portable_id(each)} for each in _answered_ids(message)]
         if role == "assistant":
             return self._cleaned_reply(message, reasoning)
         spoken = {key: value for key, value in only(message, _SPOKEN).items() if value}
@@ -112,14 +177,9 @@ class OpenAIChat(Dialect):
         return [reply] if content or acts else []
 
     def _composed(
-        self, role: Role, content: list[Text | Image], calls: list[Call]
+        self, role: Role, content: list[Text | Media], calls: list[Call]
     ) -> list[Message]:
-        blocks = [
-            {"type": "text", "text": part.text}
-            if isinstance(part, Text)
-            else {"type": "image_url", "image_url": {"url": data_url(part)}}
-            for part in content
-        ]
+        blocks = list(map(_content_block, content))
         tool_calls = [
             {
                 "id": call.id,
@@ -189,11 +249,31 @@ def _reasoning(message: Message) -> Iterator[Part]:
 
 def _request_call(call: Json) -> Json:
     """Streaming and parsing helpers add fields, and some servers write arguments as an object."""
-    if _is_signed(call):
-        return call
-    kind, arguments = _CUSTOM if call.get("type") == "custom" else _FUNCTION
-    tool = only(call[kind], ("name", arguments)) | {arguments: as_text(call[kind][arguments])}
-    return only(call, ("id", "type", kind, "extra_content")) | {"type": kind, kind: tool}
+    custom = call.get("type") == "custom"
+    kind, arguments = _CUSTOM if custom else _FUNCTION
+    written = (as_text if custom else json_arguments)(call[kind][arguments])
+    tool = only(call[kind], ("name", arguments)) | {arguments: written}
+    request = only(call, ("id", "type", kind, "extra_content")) | {"type": kind, kind: tool}
+    return with_id(request, "id")
+
+
+def _nine(call_id: str) -> str:
+    """Mistral's older tokenizers take nine letters or digits, and nothing else."""
+    ready = len(call_id) == 9 and call_id.isascii() and call_id.isalnum()
+    return call_id if ready else sha256(call_id.encode()).hexdigest()[:9]
+
+
+def _named(message: Message) -> Any:
+    name, content = string(message.get("name")), message.get("content")
+    return joined([f"{name}:", content]) if name else content
+
+
+def _content_block(part: Text | Media) -> Json:
+    if isinstance(part, Text):
+        return {"type": "text", "text": part.text}
+    if isinstance(part, Image):
+        return {"type": "image_url", "image_url": {"url": data_url(part)}}
+    return {"type": "file", "file": {"filename": DOCUMENT_NAME, "file_data": data_url(part)}}
 
 
 def _is_signed(call: Json) -> bool:

@@ -1,9 +1,28 @@
 """OpenAI's Responses API, where each message, call, result and thought is an item of its own."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import Any
 
-from transcript.messages.dialects.base import Dialect, flagged, has_block, only_text
-from transcript.messages.mending import NO_OUTPUT, as_object, data_url, only, said, without
+from transcript.messages.dialects.base import (
+    DOCUMENT_NAME,
+    FILE_LEFT_OUT,
+    Dialect,
+    flagged,
+    has_block,
+    only_text,
+)
+from transcript.messages.mending import (
+    NO_OUTPUT,
+    as_object,
+    data_url,
+    joined,
+    json_arguments,
+    only,
+    portable_id,
+    said,
+    with_id,
+    without,
+)
 from transcript.messages.parts import (
     Call,
     Extra,
@@ -23,6 +42,7 @@ from transcript.messages.parts import (
     objects,
     string,
 )
+from transcript.messages.traits import Traits
 from transcript.models import Json, Message, Role
 
 # Each kind of call that the caller answers, and the type of its answer.
@@ -62,6 +82,8 @@ _ITEM_ROLES: dict[str, Role] = {
     "item_reference": "other",
 }
 _BLOCKS = frozenset(("input_text", "output_text", "input_image", "input_file"))
+_PARTIAL = ("in_progress", "incomplete")
+_LONGEST_ID = 64
 _ENVELOPE = frozenset(("type", "id", "call_id", "status", "execution", "caller"))
 _BLANK_SCREEN = (
     "data:image/png;base64,"
@@ -86,6 +108,7 @@ _TIED_TO_REASONING = (
 class OpenAIResponses(Dialect):
     name = "openai-responses"
     itemised = True
+    most_images = 50, 50
 
     def claims(self, message: Message) -> bool:
         if "role" not in message:
@@ -151,6 +174,40 @@ class OpenAIResponses(Dialect):
     def is_dangling(self, message: Message) -> bool:
         return _item(message) == "reasoning"
 
+    def joins(self, message: Message) -> bool:
+        """A reply with an id or a phase is an item of its own."""
+        marked = message.get("role") == "assistant" and ("id" in message or "phase" in message)
+        return "content" in message and "role" in message and not marked
+
+    def join(self, messages: list[Message]) -> Message:
+        role = messages[0]["role"]
+        kind = "output_text" if role == "assistant" else "input_text"
+        return {"role": role, "content": joined([each["content"] for each in messages], kind)}
+
+    def without_files(self, message: Message) -> list[Message]:
+        if _item(message) == "image_generation_call":
+            return []
+        if _item(message) in ("computer_call_output", "video_read_call_output"):
+            return [self.shorten_results(message, lambda _: FILE_LEFT_OUT)]
+        return super().without_files(message)
+
+    def without_hosted(self, message: Message, ids: Collection[str]) -> list[Message]:
+        return []
+
+    def _traits(self, message: Message) -> Traits:
+        item, encrypted = _item(message), message.get("encrypted_content")
+        asks, answers = item == "mcp_approval_request", item == "mcp_approval_response"
+        return Traits(
+            ("bound" if encrypted else "plain") if item == "reasoning" else None,
+            "length" if item in _CALLS and message.get("status") in _PARTIAL else None,
+            item == "compaction",
+            (string(message.get("id")),) * asks,
+            (string(message.get("approval_request_id")),) * answers,
+        )
+
+    def _note(self, file: Json) -> Any:
+        return {"type": "input_text", "text": FILE_LEFT_OUT}
+
     def _cleaned(self, message: Message, reasoning: bool) -> list[Message]:
         item = _item(message)
         if message.get("type") == "additional_tools":
@@ -162,19 +219,21 @@ class OpenAIResponses(Dialect):
             )
         if item in _TIED_TO_REASONING and not reasoning:
             return []
-        partial = item in _CALLS and message.get("status") in ("in_progress", "incomplete")
-        if (partial and item in _REQUEST_FIELDS) or self._has_bad_call(message):
+        if self._has_bad_call(message):
             return []
+        if item in _CALLS and item in _REQUEST_FIELDS and message.get("status") in _PARTIAL:
+            message = without(message, "status")  # its result will say that it was cut off
         if item not in _REQUEST_FIELDS:
             return [without(message, "created_by")]
         fields = only(message, ("type", "id", *_REQUEST_FIELDS[item]))
         request = {key: value for key, value in fields.items() if value is not None}
+        request = with_id(request, "call_id", _short)
         if not reasoning and item not in _RESULTS:  # the id would call for its reasoning item
             request = without(request, "id", "status")
         if item in _RESULTS:
             request["output"] = said(message.get("output"), "input_text") or NO_OUTPUT
         elif item == "function_call":
-            request["arguments"] = as_text(request["arguments"])
+            request["arguments"] = json_arguments(request["arguments"])
         elif not item:
             kind = "output_text" if message.get("role") == "assistant" else "input_text"
             content = said(message.get("content"), kind)
@@ -186,7 +245,7 @@ class OpenAIResponses(Dialect):
         return [request]
 
     def _composed(
-        self, role: Role, content: list[Text | Image], calls: list[Call]
+        self, role: Role, content: list[Text | Media], calls: list[Call]
     ) -> list[Message]:
         spoken = {"role": role, "content": only_text(content) or list(map(_input_block, content))}
         return [spoken] + [
@@ -199,7 +258,7 @@ class OpenAIResponses(Dialect):
             for call in calls
         ]
 
-    def _composed_result(self, call: Call, content: list[Text | Image], failed: bool) -> Message:
+    def _composed_result(self, call: Call, content: list[Text | Media], failed: bool) -> Message:
         item = super()._composed_result(call, content, failed)
         if only_text(content) is None and not failed:
             item["output"] = list(map(_input_block, content))
@@ -260,6 +319,10 @@ def _call_id(item: Message) -> str:
     return string(first(item, "call_id", "id"))
 
 
+def _short(call_id: str) -> str:
+    return call_id if len(call_id) <= _LONGEST_ID else portable_id(call_id)
+
+
 def _call(kind: str, item: Message) -> RawCall:
     name = string(item.get("name")) or kind
     if kind == "custom_tool":
@@ -277,7 +340,9 @@ def _request_block(block: Json, text_kind: str) -> Json:
     return without(block, "logprobs") if block.get("logprobs") is None else block
 
 
-def _input_block(part: Text | Image) -> Json:
+def _input_block(part: Text | Media) -> Json:
     if isinstance(part, Text):
         return {"type": "input_text", "text": part.text}
+    if not isinstance(part, Image):
+        return {"type": "input_file", "filename": DOCUMENT_NAME, "file_data": data_url(part)}
     return {"type": "input_image", "image_url": data_url(part), "detail": "auto"}

@@ -1,12 +1,26 @@
 """The messages of OpenClaw, and of the pi agent that it is built on."""
 
 from collections.abc import Iterator
+from typing import Literal
 
-from transcript.messages.dialects.base import CALL_ID_FIELDS, Dialect, has_block
-from transcript.messages.mending import NO_OUTPUT, as_blocks, as_object, only, said, without
+from transcript.messages.dialects.base import (
+    CALL_ID_FIELDS,
+    FILE_LEFT_OUT,
+    Dialect,
+    has_block,
+)
+from transcript.messages.mending import (
+    NO_OUTPUT,
+    as_blocks,
+    as_object,
+    only,
+    said,
+    without,
+)
 from transcript.messages.parts import (
     Call,
     Image,
+    Media,
     Part,
     RawCall,
     RawResult,
@@ -14,6 +28,7 @@ from transcript.messages.parts import (
     Text,
     Thinking,
     first,
+    objects,
     string,
 )
 from transcript.models import Json, Message, Role
@@ -96,6 +111,18 @@ class OpenClaw(Dialect):
         details = {"openclawSyntheticMissingToolResult": True, "reason": "missing_tool_result"}
         return super().missing_result(call) | {"details": details}
 
+    def joins(self, message: Message) -> bool:
+        """Its gateway puts the roles in order for each provider."""
+        return False
+
+    def _reasoning(self, message: Message) -> Literal["plain", "bound"] | None:
+        """For chat servers, the signature only names the field that the text came in."""
+        blocks = [b for b in objects(message.get("content")) if b.get("type") == "thinking"]
+        loose = string(message.get("api")).startswith(("openai-completions", "google"))
+        if not loose and any(block.get("thinkingSignature") for block in blocks):
+            return "bound"
+        return "plain" if blocks else None
+
     def _takes_plain(self, message: Message) -> bool:
         return message.get("role") == "user" and "timestamp" in message
 
@@ -139,7 +166,7 @@ class OpenClaw(Dialect):
         return [only(message, _REPLY_FIELDS) | {"content": blocks}]
 
     def _composed(
-        self, role: Role, content: list[Text | Image], calls: list[Call]
+        self, role: Role, content: list[Text | Media], calls: list[Call]
     ) -> list[Message]:
         blocks = list(map(_content_block, content)) + [
             {"type": "toolCall", "id": call.id, "name": call.name, "arguments": as_object(call)}
@@ -150,7 +177,7 @@ class OpenClaw(Dialect):
         stop = "toolUse" if calls else "stop"
         return [self.assistant_message("") | {"content": blocks, "stopReason": stop}]
 
-    def _composed_result(self, call: Call, content: list[Text | Image], failed: bool) -> Message:
+    def _composed_result(self, call: Call, content: list[Text | Media], failed: bool) -> Message:
         message = self.result_message(call, "", is_error=failed)
         return message | {"content": list(map(_content_block, content))}
 
@@ -181,7 +208,8 @@ def _is_partial(block: Json, stop_reason: object) -> bool:
     return stop_reason != "toolUse" and ("partialJson" in block or "partialArgs" in block)
 
 
-def _content_block(part: Text | Image) -> Json:
+def _content_block(part: Text | Media) -> Json:
     if isinstance(part, Image) and part.data:
         return {"type": "image", "data": part.data, "mimeType": part.media_type}
-    return {"type": "text", "text": part.text if isinstance(part, Text) else part.url}
+    text = part.text if isinstance(part, Text) else part.url or FILE_LEFT_OUT
+    return {"type": "text", "text": text}

@@ -1,10 +1,15 @@
 """pydantic-ai's `ModelRequest` and `ModelResponse`, as it dumps them to JSON."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
-from transcript.messages.dialects.base import Dialect, only_text
-from transcript.messages.mending import NO_OUTPUT, as_object, is_tool_name, split_results
+from transcript.messages.dialects.base import FILE_LEFT_OUT, Dialect, only_text
+from transcript.messages.mending import (
+    NO_OUTPUT,
+    as_object,
+    is_tool_name,
+    split_results,
+)
 from transcript.messages.parts import (
     Call,
     Extra,
@@ -25,11 +30,13 @@ from transcript.messages.parts import (
 from transcript.models import Json, Message, Role
 
 _FILES = ("binary", "image-url", "audio-url", "video-url", "document-url", "uploaded-file")
+_PROMPTS = ("user-prompt", "system-prompt")
 _NO_TIME = "1970-01-01T00:00:00Z"  # pydantic-ai fills an absent timestamp from the clock
 
 
 class PydanticAI(Dialect):
     name = "pydantic-ai"
+    user_after_result = False
 
     def claims(self, message: Message) -> bool:
         return (
@@ -90,6 +97,40 @@ class PydanticAI(Dialect):
     def split(self, message: Message) -> list[Message]:
         return split_results(message, "parts", _is_result)
 
+    def joins(self, message: Message) -> bool:
+        return self.claims(message)
+
+    def join(self, messages: list[Message]) -> Message:
+        """Each prompt becomes a message of the provider's, so neighbouring ones are joined too."""
+        parts: list[Json] = []
+        for part in (part for each in messages for part in each["parts"]):
+            kind = part.get("part_kind")
+            if kind in _PROMPTS and parts and parts[-1].get("part_kind") == kind:
+                both = parts[-1].get("content"), part.get("content")
+                items = [item for c in both for item in (c if isinstance(c, list) else [c])]
+                plain = all(isinstance(content, str) for content in both)
+                parts[-1] = parts[-1] | {
+                    "content": "\n\n".join(map(str, items)) if plain else items
+                }
+            else:
+                parts.append(part)
+        return messages[-1] | {"parts": parts}
+
+    def without_files(self, message: Message) -> list[Message]:
+        """A reply's own file is a part, which can hold nothing else."""
+        parts = [p for p in objects(message["parts"]) if p.get("part_kind") != "file"]
+        return super().without_files(message | {"parts": parts})
+
+    def _note(self, file: Json) -> Any:
+        return FILE_LEFT_OUT
+
+    def _reasoning(self, message: Message) -> Literal["plain", "bound"] | None:
+        parts = [p for p in objects(message["parts"]) if p.get("part_kind") == "thinking"]
+        loose = string(message.get("provider_name")).startswith("google")
+        if not loose and any(part.get("signature") for part in parts):
+            return "bound"
+        return "plain" if parts else None
+
     def _takes_plain(self, message: Message) -> bool:
         return False
 
@@ -117,7 +158,7 @@ class PydanticAI(Dialect):
         return [message | {"parts": parts}] if parts else []
 
     def _composed(
-        self, role: Role, content: list[Text | Image], calls: list[Call]
+        self, role: Role, content: list[Text | Media], calls: list[Call]
     ) -> list[Message]:
         text = only_text(content)
         if role == "system":
@@ -137,7 +178,7 @@ class PydanticAI(Dialect):
         ]
         return [reply]
 
-    def _composed_result(self, call: Call, content: list[Text | Image], failed: bool) -> Message:
+    def _composed_result(self, call: Call, content: list[Text | Media], failed: bool) -> Message:
         message = super()._composed_result(call, content, failed)
         if only_text(content) is None:
             message["parts"][0]["content"] = list(map(_content_item, content))
@@ -210,7 +251,7 @@ def _request(part: Json) -> Message:
     return {"kind": "request", "parts": [part | {"timestamp": _NO_TIME}]}
 
 
-def _content_item(part: Text | Image) -> str | Json:
+def _content_item(part: Text | Media) -> str | Json:
     if isinstance(part, Text):
         return part.text
     if not part.data:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from transcript.messages.dialects.base import Dialect
 from transcript.messages.dialects.openai_chat import OpenAIChat
-from transcript.messages.parts import Call, Image, Part, Text, as_text
+from transcript.messages.parts import Call, Media, Part, Text, as_text
 from transcript.models import Message, Role
 
 
@@ -22,11 +22,14 @@ class Unfamiliar(Dialect):
     def result_message(self, call: Call, content: str, *, is_error: bool = False) -> Message:
         return OpenAIChat().result_message(call, content, is_error=is_error)
 
+    def joins(self, message: Message) -> bool:
+        return False
+
     def _cleaned(self, message: Message, reasoning: bool) -> list[Message]:
         """A role and nothing else is how an SDK dumps a reply that said nothing."""
         return [] if message.keys() == {"role"} else [message]
 
     def _composed(
-        self, role: Role, content: list[Text | Image], calls: list[Call]
+        self, role: Role, content: list[Text | Media], calls: list[Call]
     ) -> list[Message]:
         return OpenAIChat()._composed(role, content, calls)

@@ -1,0 +1,49 @@
+"""Replies that cannot be taken as they are."""
+
+from transcript import InvalidMessage, Message
+from transcript.messages import Extra, Reply, dialect_of, role_of
+
+
+def checked(reply: Reply) -> list[Message]:
+    """The messages to store. A call in a reply that stopped short must never be handed out.
+
+    A message that says so itself is seen to when it is read. For the others, that is lost with the
+    response around them, so their calls are answered in the same step.
+    """
+    messages = reply.messages
+    if unread := next(filter(_is_unreadable, messages), None):
+        raise InvalidMessage(
+            f"The reply has a shape that no dialect reads, with the fields {sorted(unread)[:8]}. "
+            "Turn it into a message of OpenAI's or Anthropic's shape in the model function."
+        )
+    if reply.broken is None:
+        return messages
+    read = [(dialect_of(message), message) for message in messages]
+    calls = [(dialect, m, call) for dialect, m in read for call in dialect.calls(m)]
+    if calls and reply.broken == "refusal":
+        raise InvalidMessage(
+            f"The provider stopped the reply in a tool call ({reply.stop_reason}), so nothing was "
+            "run or stored. Retry the turn with another model, or discard it."
+        )
+    return messages + [d.cut_off_result(call) for d, m, call in calls if not d.traits(m).broken]
+
+
+def failure_of(reply: Reply) -> Exception | None:
+    """Some hosts, such as pi, report a provider's error as a reply."""
+    if reply.stop_reason != "error":
+        return None
+    return RuntimeError(reply.messages[-1].get("errorMessage") or "The reply is an error.")
+
+
+def _is_unreadable(message: Message) -> bool:
+    dialect = dialect_of(message)
+    if dialect.name == "unfamiliar":
+        if "type" in message and "role" not in message:  # a new kind of item, which stays as it is
+            return False
+        nested = any(value and isinstance(value, list | dict) for value in message.values())
+        return nested or role_of(message) != "assistant"
+    blocks = [part.value for part in dialect.parts(message) if isinstance(part, Extra)]
+    untyped = [b for b in blocks if isinstance(b, dict) and not b.keys() & {"type", "part_kind"}]
+    return (
+        bool(untyped) and isinstance(message.get("content"), list) and not dialect.claims(message)
+    )

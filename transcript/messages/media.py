@@ -1,0 +1,64 @@
+"""What images and documents measure. Only their headers are read, and damage gives None."""
+
+import math
+from base64 import b64decode
+from contextlib import suppress
+from io import BytesIO
+
+from transcript.messages.parts import Image, Media
+
+PDF = "application/pdf"
+FILE_TOKENS = 2_000  # an image of unknown size, and the least for any other file
+
+# As Anthropic documents it, which is more than OpenAI charges for most images.
+_PIXELS_PER_TOKEN, _LONGEST_SIDE, _LEAST_TOKENS = 750, 1568, 85
+_PAGE_TOKENS = 2_500  # its text, and a picture of it
+_BYTES_PER_TOKEN = {"text": 3, "audio": 500, "video": 500}  # size stands in for content
+_BYTES_PER_OTHER_TOKEN = 25
+
+
+def tokens_of(file: Media) -> int:
+    if isinstance(file, Image):
+        if (size := size_of(file)) is None:
+            return FILE_TOKENS
+        pixels = math.prod(size) * min(1, _LONGEST_SIDE / max(size)) ** 2
+        return max(_LEAST_TOKENS, math.ceil(pixels / _PIXELS_PER_TOKEN))
+    if is_pdf(file) and (pages := _pages(file)):
+        return pages * _PAGE_TOKENS
+    rate = _BYTES_PER_TOKEN.get(file.media_type.partition("/")[0], _BYTES_PER_OTHER_TOKEN)
+    return max(FILE_TOKENS, decoded_bytes(file.data) // rate)
+
+
+def size_of(image: Image) -> tuple[int, int] | None:
+    """Its width and height, in pixels."""
+    if not image.data:
+        return None
+    from PIL import GifImagePlugin, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+
+    # The formats that providers take. `Image.open` would warn of a size that we never unpack.
+    for reader in (
+        PngImagePlugin.PngImageFile,
+        JpegImagePlugin.JpegImageFile,
+        GifImagePlugin.GifImageFile,
+        WebPImagePlugin.WebPImageFile,
+    ):
+        with suppress(Exception):  # another format, or damage
+            return reader(BytesIO(b64decode(image.data))).size
+    return None
+
+
+def is_pdf(file: Media) -> bool:
+    return file.media_type == PDF or file.data.startswith("JVBERi0")  # "%PDF-"
+
+
+def decoded_bytes(base64: str) -> int:
+    return len(base64) * 3 // 4
+
+
+def _pages(file: Media) -> int | None:
+    from pypdf import PdfReader
+
+    try:
+        return len(PdfReader(BytesIO(b64decode(file.data))).pages)
+    except Exception:
+        return None
