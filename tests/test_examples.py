@@ -61,8 +61,7 @@ def test_threads_and_forked_workers_store_each_turn_once(location, tmp_path):
 KILLED = """
 import os, signal, sys
 from transcript import Store
-from transcript.db.postgres import backend as postgres
-from transcript.log import turns
+from transcript.log import commit
 from examples import with_dbos
 
 def die():
@@ -73,14 +72,14 @@ async def commit_turn(*arguments, real=Store.commit_turn, **options):
         await real(*arguments, **options)
     die()
 
-def store(*arguments, real=turns.store):
+def store(*arguments, real=commit.store):
     real(*arguments)
     die()
 
 Store.commit_turn = commit_turn
 if sys.argv[2] == "during":  # with its rows written, and its transaction open
-    turns.store = store
-    postgres.Postgres.commit = lambda self, turn, operation: self.write(operation, turn)
+    commit.store = store
+    commit.Commit.is_usual = lambda *_: False
 with_dbos.main()
 """
 
