@@ -11,6 +11,7 @@ import pytest
 from tests.support import postgres
 from transcript import Store, ids
 from transcript.db.query import Query
+from transcript.db.sqlite import steps as sqlite_steps
 
 SAMPLES = Path(os.environ.get("TRANSCRIPT_SAMPLES") or Path(__file__).parents[2] / "shared/samples")
 
@@ -109,6 +110,29 @@ def answers(monkeypatch):
 
     monkeypatch.setattr(Query, "rows", recording)
     return answers
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """A list that gains each run of a step: its name, and the conversations that it was for."""
+    from transcript.db.postgres.steps import Statement
+
+    batches, on_sqlite, on_postgres = [], sqlite_steps.run, Statement.run
+
+    def note(step, requests):
+        batches.append((type(step).__name__, [each.session_key for each in requests]))
+
+    def run_on_sqlite(driver, step, requests):
+        note(step, requests)
+        return on_sqlite(driver, step, requests)
+
+    def run_on_postgres(statement, driver, requests):
+        note(statement._step, requests)
+        return on_postgres(statement, driver, requests)
+
+    monkeypatch.setattr(sqlite_steps, "run", run_on_sqlite)
+    monkeypatch.setattr(Statement, "run", run_on_postgres)
+    return batches
 
 
 @pytest.fixture

@@ -8,11 +8,10 @@ import pytest
 from sqlalchemy import Connection, literal, select, text
 
 from tests.support import postgres
-from tests.support.messages import exchange, user
+from tests.support.messages import exchange, reply, user
 from tests.support.relay import Relay, stored_turns
 from tests.support.stores import fill, run_sql, stored, until
-from transcript import Busy, Store, StoreError, Unavailable
-from transcript.db.postgres import batch
+from transcript import Busy, KeyConflict, LeaseLost, Store, StoreError, Unavailable
 
 asyncpg = pytest.importorskip("asyncpg")
 
@@ -71,27 +70,55 @@ async def test_writers_waiting_for_a_locked_conversation_hold_up_no_other(store,
     assert (await store.conversation("chat")).entries == 18
 
 
+@pytest.fixture
+async def gated(store, location):
+    """A second store, whose synced writes can be stopped between their snapshot and row lock."""
+    async with Store.open(location) as opened:
+        terms = opened.backend._terms
+        terms[True] = terms[True].replace("SELECT", "SELECT pg_advisory_xact_lock_shared(1),", 1)
+        yield opened
+
+
+@asynccontextmanager
+async def overtaken(url, write):
+    """The block runs after the snapshot of a write of `gated`, and before its row lock."""
+    gate = await asyncpg.connect(url)
+    try:
+        await gate.execute("SELECT pg_advisory_lock(1)")
+        task = asyncio.ensure_future(write)
+        blocked = "SELECT 1 FROM pg_locks WHERE pg_backend_pid() = ANY(pg_blocking_pids(pid))"
+        await until(lambda: gate.fetchval(blocked))
+        yield task
+    finally:
+        await gate.close()
+
+
 async def test_a_draft_admitted_beside_the_commit_of_its_key_blocks_no_later_turn(
-    store, location, monkeypatch
+    store, gated, location
 ):
     await store.add_note("chat", {})
-    # Widen the gap between the statement's snapshot and its row lock.
-    slow = batch._APPEND.replace("({terms})", "({terms}, pg_sleep(0.5))")
-    monkeypatch.setattr(batch, "_APPEND", slow)
-    sleeping = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
-
-    async def under_way():
-        return whole.done() or await postgres.execute(location, sleeping)
-
-    async with Store.open(location) as slowed:
-        whole = asyncio.create_task(fill(slowed, 1))
-        await until(under_way)
+    async with overtaken(location, fill(gated, 1)) as whole:
         await store.drafts.admit("chat", exchange(0)[:1], advancement_key="turn-0")
-        await whole
+    await whole
 
-    attempt = await store.drafts.admit("chat", [user("next")], advancement_key="k", interrupt=True)
+    assert await store.drafts.get("chat") is None
+    attempt = await store.drafts.admit("chat", [user("next")], advancement_key="k")
     await attempt.commit()
     assert await stored(store) == [*exchange(0), user("next")]
+
+
+@pytest.mark.parametrize("step", ["add", "renew", "commit"])
+async def test_a_step_that_a_takeover_overtakes_writes_nothing(store, gated, location, step):
+    old = await gated.drafts.admit("chat", [user("go")], advancement_key="k")
+    write = old.add([reply("stale")]) if step == "add" else getattr(old, step)()
+    async with overtaken(location, write) as late:
+        new = await store.drafts.resume("chat", interrupt=True)
+    with pytest.raises(LeaseLost):
+        await late
+
+    await new.add([reply("fresh")])
+    await new.commit()
+    assert await stored(store) == [user("go"), reply("fresh")]
 
 
 async def test_batches_in_opposite_orders_do_not_deadlock(store, other):
@@ -114,6 +141,34 @@ async def test_a_commit_that_the_server_refuses_does_not_fail_its_batch(store):
 
     told = [getattr(outcome, "status", type(outcome)) for outcome in outcomes]
     assert told == ["committed", StoreError, "committed"]
+
+
+async def test_a_failed_batch_is_logged_without_its_text_and_each_member_gets_its_own_outcome(
+    store, batches, caplog
+):
+    for key in ("again", "reused"):
+        await fill(store, 1, key=key)
+    await run_sql(store, "ALTER TABLE transcript_entries ADD CHECK (body NOT LIKE '%private%')")
+    turns = {
+        "new": exchange(0),
+        "bad": [user("private")],
+        "again": exchange(0),
+        "reused": exchange(1),
+    }
+    batches.clear()
+
+    outcomes = await asyncio.gather(
+        *(store.commit_turn(key, turn, advancement_key="turn-0") for key, turn in turns.items()),
+        return_exceptions=True,
+    )
+
+    told = [getattr(outcome, "status", type(outcome)) for outcome in outcomes]
+    assert told == ["committed", StoreError, "duplicate", KeyConflict]
+    assert batches[0] == ("Commit", [*turns])
+    assert [await stored(store, key) for key in turns] == [exchange(0), [], *[exchange(0)] * 2]
+    [record] = caplog.records
+    assert record.levelname == "WARNING" and "Commit failed for 4 at once (23514)" in caplog.text
+    assert "private" not in caplog.text
 
 
 async def test_a_conversation_that_another_is_creating_holds_up_no_other(store, location):
