@@ -101,6 +101,14 @@ async def test_every_key_is_still_known(store, recorded):
     assert await dump(store) == before
 
 
+async def test_it_learns_which_turn_was_erased_from(store):
+    as_sent = write.turn(f"The new key is {write.SECRET}.", "Noted.")
+
+    assert (await store.commit_turn(VARIED, as_sent, advancement_key="leak")).status == "duplicate"
+    marked = [row.advancement_key for row in (await dump(store))["transcript_turns"] if row.erased]
+    assert marked == ["leak"]
+
+
 async def test_every_saved_cursor_reads_on_from_where_it_was(store, recorded):
     assert len(recorded["cursors"]) == 2 * len(recorded["entries"])
     for key, newest_first, seq, cursor in recorded["cursors"]:
