@@ -5,35 +5,14 @@ import gc
 import json
 import threading
 import tracemalloc
-from contextlib import asynccontextmanager, closing
-from pathlib import Path
 
 import pytest
 
 from tests.support.messages import reply, user
-from tests.support.stores import fill, stored, until
+from tests.support.stores import fill, stalled, stored, until
 from transcript import Busy, Replacement, Store, limits
-from transcript.db.sqlite.write_lock import WriteLock
 
 ROOM, LARGE = 2 * limits.MIB, 250_000
-
-
-@asynccontextmanager
-async def stalled(location):
-    """Another process has stopped in the middle of a write to each conversation."""
-    if "://" not in location:
-        with closing(WriteLock(Path(location))) as lock:
-            lock.acquire()
-            yield
-        return
-    import asyncpg
-
-    theirs = await asyncpg.connect(location)
-    try:
-        await theirs.execute("BEGIN; SELECT FROM transcript_conversations FOR UPDATE")
-        yield
-    finally:
-        await theirs.close()
 
 
 async def offer(call, count):

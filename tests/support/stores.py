@@ -2,11 +2,14 @@
 
 import asyncio
 import re
+from contextlib import asynccontextmanager, closing
+from pathlib import Path
 
 from sqlalchemy import select, text
 
 from tests.support.messages import exchange
 from transcript.db import schema
+from transcript.db.sqlite.write_lock import WriteLock
 
 
 async def fill(store, count, *, key="chat", make=exchange, start=0):
@@ -62,6 +65,24 @@ async def run_sql(store, *statements):
             connection.execute(text(statement))
 
     await store.backend.write(run)
+
+
+@asynccontextmanager
+async def stalled(location):
+    """Another process has stopped in the middle of a write to each conversation."""
+    if "://" not in location:
+        with closing(WriteLock(Path(location))) as lock:
+            lock.acquire()
+            yield
+        return
+    import asyncpg
+
+    theirs = await asyncpg.connect(location)
+    try:
+        await theirs.execute("BEGIN; SELECT FROM transcript_conversations FOR UPDATE")
+        yield
+    finally:
+        await theirs.close()
 
 
 async def until(condition):

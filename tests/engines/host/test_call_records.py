@@ -1,11 +1,15 @@
+import base64
+import json
+import random
+
 import pytest
 from sqlalchemy import func, select
 
 from engines import AssembleResult, Host
 from engines.testing import ScriptedModel
 from tests.support.agents import chat, engine, run, words
-from tests.support.messages import calls, reply, user
-from tests.support.stores import fill
+from tests.support.messages import calls, reply, result, user
+from tests.support.stores import dump, fill, run_sql, stored
 from transcript import LeaseLost, NotFound, Replacement
 from transcript.db import schema
 
@@ -117,3 +121,59 @@ async def test_hosts_that_take_turns_each_build_on_their_own_records(host, store
             await run(each, f"turn-{n}", f"question {n}", model)
 
     await assert_recorded(store, model.contexts)
+
+
+def anthropic_image(data):
+    return {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
+
+
+def chat_image(data):
+    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+
+
+@pytest.mark.parametrize(
+    ("image", "dialect"),
+    [
+        (anthropic_image, "openai-chat"),
+        (anthropic_image, "openai-responses"),
+        (chat_image, "anthropic"),
+    ],
+)
+async def test_a_translated_image_is_not_stored_again_and_reads_back(store, image, dialect):
+    pictures = [base64.b64encode(random.Random(n).randbytes(30_000)).decode() for n in range(3)]
+    old = user([{"type": "text", "text": "These?"}, *map(image, pictures[:2])])
+    [entry, _] = await fill(store, 1, make=lambda _: [old, reply("Two cats.")])
+    model = ScriptedModel("A dog.", "Yes.")
+    async with Host(store, dialect=dialect) as host:
+        await run(host, "in the draft", user([image(pictures[2])]), model)
+        await run(host, "in the log", "Sure?", model)
+
+    for context in model.contexts:
+        sent = json.dumps(context.messages)
+        assert all(each in sent and json.dumps(image(each)) not in sent for each in pictures)
+    rows = str([tuple(row) for table in (await dump(store)).values() for row in table])
+    assert [rows.count(each) for each in pictures] == [1, 1, 1]
+    await assert_recorded(store, model.contexts)
+    await store.rewrite_transcript_entries("chat", [Replacement(entry.id, user("No pictures."))])
+    await assert_recorded(store, model.contexts)
+    assert (await store.verify()).problems == []
+
+
+async def test_a_reply_is_stored_though_the_start_of_its_call_was_lost(store):
+    async def as_the_server_crashes(_):
+        await run_sql(store, "DELETE FROM transcript_calls", "DELETE FROM transcript_texts")
+        return calls("a")
+
+    model = ScriptedModel("end")
+    async with (
+        Host(store, system_prompt="Be brief.", tools=TOOLS) as host,
+        host.turn("chat", "go", advancement_key="k") as turn,
+    ):
+        await turn.call_model(as_the_server_crashes)
+        assert (await store.drafts.get("chat")).messages == [user("go"), calls("a")]
+        await turn.add_result(turn.pending_calls[0], "done")
+        await turn.call_model(model)
+
+    assert await stored(store) == [user("go"), calls("a"), result("a"), reply("end")]
+    await assert_recorded(store, model.contexts)  # the next call builds on nothing that was lost
+    assert (await store.verify()).problems == []
