@@ -17,13 +17,13 @@ from sqlalchemy import (
     any_,
     column,
     delete,
-    func,
     literal,
     literal_column,
     select,
     table,
     update,
 )
+from sqlalchemy.dialects.postgresql import array
 from sqlalchemy.dialects.postgresql.asyncpg import dialect
 
 from transcript.db.expressions import Upsert
@@ -65,7 +65,8 @@ class Statement:
         # Even with nothing to move, the row is written.
         moves = step.moves(conversations.c, after) or {"nonce": conversations.c.nonce}
         effects = [
-            Update(conversations, {"id": given["id"]}, moves),
+            # Not by id, which a plan for a small table may seek all through the index by time.
+            Update(conversations, {"session_key": after.session_key}, moves),
             *step.effects(SimpleNamespace(**given), after, item),
         ]
         for number, effect in enumerate(effects):
@@ -137,14 +138,12 @@ def _statement(effect: Effect, relations: dict[str, Any]) -> ClauseElement:
         if items in rows.columns_clause_froms:
             source = passed.join(items, literal_column("passed.n = items.n"))
         return effect.into().from_select([*effect.values], rows.select_from(source))
-    # A plan outlives the smallness of a new table. This keeps any plan to the rows that are named.
-    target = effect.table
-    named = [
-        target.c[name] == any_(func.array(select(value).correlate(None).scalar_subquery()))
-        for name, value in effect.key.items()
-    ]
+    # A plan outlives the smallness of a new table. No hash or merge join can use this form of
+    # equality, so the only plan left looks up each row by its whole key.
+    target, ((first, value), *rest) = effect.table, effect.key.items()
+    named = [target.c[first] == any_(array([value])), *matching(target, dict(rest))]
     change = update(target).values(effect.values) if isinstance(effect, Update) else delete(target)
-    return change.where(*matching(target, effect.key), *named, *effect.where)
+    return change.where(*named, *effect.where)
 
 
 def _expression(value: Any) -> Any:
