@@ -2,9 +2,12 @@
 
 import asyncio
 import json
+import re
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import timedelta
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 from sqlalchemy import Engine, event
@@ -14,12 +17,15 @@ from benchmarks.survey import inputs
 from benchmarks.survey.operations import OPERATIONS
 from benchmarks.survey.site import Site, Stage
 from benchmarks.workload import make_turns
-from tests.support.messages import exchange, user
+from tests.support.messages import exchange, reply, user
 from tests.support.stores import fill, run_sql
-from transcript import Store
+from transcript import CallOutcome, Store
 from transcript.db import schema
+from transcript.db.postgres.steps import Statement
 from transcript.db.query import Query
 from transcript.db.sqlite import file as sqlite_file
+from transcript.db.sqlite import steps as sqlite_steps
+from transcript.db.steps import Step
 from transcript.search import lookups
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("soon_wide")]
@@ -206,3 +212,142 @@ async def test_no_read_of_any_interface_goes_through_a_large_postgresql_store(
 
     assert len(costs) > 60 and [name for name in costs if not costs[name]] == []
     assert {name: sql for name in costs for sql, count in costs[name] if count > 1000} == {}
+
+
+async def start_call(store, attempt):
+    window = await store.window(attempt.session_key, last=2)
+    sent = [each.body for each in (*window.stored, *attempt.stored)]
+    about = {"engine": "e", "model": None, "tokens": 1, "budget": 1, "system_prompt": "Be brief."}
+    await attempt.start_call(window, sent, range(len(sent)), **about)
+
+
+async def every_step(store, key, name):
+    await store.commit_turn(key, exchange(0), advancement_key=f"{name}-whole")
+    await store.commit_turn(f"{key}/{name}", exchange(0), advancement_key="first")
+    attempt = await store.drafts.admit(
+        key, [user("go")], advancement_key=name, with_state=("owner", "name")
+    )
+    await start_call(store, attempt)
+    await attempt.end_call(CallOutcome())
+    await start_call(store, attempt)
+    await attempt.add([reply("so")], ends_call=CallOutcome())
+    await attempt.add([user("more")])
+    await attempt.renew()
+    await attempt.release()
+    await (await store.drafts.resume(key)).commit()
+    await store.add_note(key, {})
+    await store.consumers.run(key, "job", AsyncMock())
+
+
+async def grow_with_turns_under_way(store):
+    """Each table that a step touches gets many rows of others, and the long conversation's own."""
+
+    async def begin(key):
+        await start_call(store, await store.drafts.admit(key, [user("go")], advancement_key="k"))
+        state = store.consumers.state((await store.window(key, last=0)).target, "owner")
+        state.put("name", 1)
+        await state.save()
+        await store.consumers.run(key, "job", AsyncMock())
+
+    await grow(store)
+    await asyncio.gather(*(begin(f"chat-{n}") for n in range(500)))
+    attempt = await store.drafts.admit("long", [user("go")], advancement_key="calls")
+    for _ in range(200):
+        await start_call(store, attempt)
+    await attempt.commit()
+
+
+def kinds_of_step(parent=Step):
+    for kind in parent.__subclasses__():
+        if hasattr(kind, "request"):
+            yield kind.__name__
+        yield from kinds_of_step(kind)
+
+
+async def test_no_step_does_more_in_a_large_sqlite_store(sqlite_path, steps, monkeypatch):
+    run, costs = sqlite_steps.run, {}
+
+    def counted(driver, step, requests):
+        before, name = len(meter), type(step).__name__
+        found = run(driver, step, requests)
+        costs[name] = max(costs.get(name, 0), len(meter) - before)
+        return found
+
+    async def costs_for(key):
+        costs.clear()
+        async with Store.open(sqlite_path) as metered:
+            await every_step(metered, key, "counted")
+        return costs.copy()
+
+    async with Store.open(sqlite_path) as store:
+        await every_step(store, "short", "earlier")
+        meter = steps()
+        monkeypatch.setattr(sqlite_steps, "run", counted)
+        small = await costs_for("short")
+        await grow_with_turns_under_way(store)
+        large = await costs_for("long")
+
+    assert large.keys() == set(kinds_of_step()) and all(small.values())
+    assert {name: cost for name, cost in large.items() if cost > small[name] * 1.3} == {}
+
+
+def whole_indexes_read(plan, first_columns):
+    """One that is not searched by its first column is read whole, which no count of rows shows."""
+    index = plan.get("Index Name")
+    if index and not re.search(rf"\({first_columns[index]}\b", plan.get("Index Cond", "")):
+        yield index
+    for child in plan.get("Plans", []):
+        yield from whole_indexes_read(child, first_columns)
+
+
+_FIRST_COLUMNS = """
+SELECT indexrelid::regclass::text, attname::text
+FROM pg_index JOIN pg_attribute ON (attrelid, attnum) = (indrelid, indkey[0])
+"""
+
+
+@pytest.mark.parametrize("planned", ["while it was new", "while it was small", "with statistics"])
+async def test_no_step_goes_through_a_large_postgresql_store(postgres_url, monkeypatch, planned):
+    run, visited, read_whole = Statement.run, {}, set()
+
+    async def explained(statement, driver, requests):
+        """The plan that the connection has kept, on a run that is undone."""
+
+        async def fetch(sql, *arrays):
+            prepared = await driver.prepare(sql)
+            kinds = enumerate(prepared.get_parameters(), 1)
+            quoting = ", ".join(f"quote_literal(${n}::{kind.name})" for n, kind in kinds)
+            [values] = await driver.fetch(f"SELECT {quoting}", *arrays)
+            nested = driver.is_in_transaction()
+            await driver.execute("SAVEPOINT plan" if nested else "BEGIN")
+            [(plan,)] = await driver.fetch(
+                f"EXPLAIN (ANALYZE, FORMAT JSON) EXECUTE {prepared.get_name()}({', '.join(values)})"
+            )
+            await driver.execute("ROLLBACK TO plan" if nested else "ROLLBACK")
+            plan = json.loads(plan) if isinstance(plan, str) else plan
+            name = type(statement._step).__name__
+            visited[name] = max(visited.get(name, 0), rows_visited(plan[0]["Plan"]))
+            first_columns = dict(await driver.fetch(_FIRST_COLUMNS))
+            read_whole.update(whole_indexes_read(plan[0]["Plan"], first_columns))
+            return await driver.fetch(sql, *arrays)
+
+        return await run(statement, SimpleNamespace(fetch=fetch), requests)
+
+    async with Store.open(postgres_url, pool_size=1) as store, Store.open(postgres_url) as other:
+        tables = schema.metadata.tables
+        # New statistics would have the server plan again.
+        await run_sql(store, *(f"ALTER TABLE {t} SET (autovacuum_enabled = off)" for t in tables))
+        await every_step(store, "short", "first")
+        if planned != "while it was new":
+            await run_sql(store, *(f"ANALYZE {name}" for name in tables))
+        for n in range(7):  # the server settles on a plan after five runs
+            await every_step(store, "short", f"warm-{n}")
+        await grow_with_turns_under_way(other)
+        if planned == "with statistics":
+            await run_sql(store, *(f"ANALYZE {name}" for name in tables))
+        monkeypatch.setattr(Statement, "run", explained)
+        await every_step(store, "long", "counted")
+
+    assert visited.keys() == set(kinds_of_step()) and all(visited.values())
+    assert read_whole == set()
+    assert {name: count for name, count in visited.items() if count > 20} == {}
