@@ -46,6 +46,7 @@ async def test_a_conflict_leaves_the_other_commits_of_its_batch(store, other, ba
     outcomes = await together(store, [store.commit_turn(k, exchange(9), **options) for k in KEYS])
 
     assert_only_one_refused(outcomes, error, batches)
+    assert [getattr(each, "status", None) for each in outcomes].count("committed") == 4
     for key in KEYS:
         assert await stored(other, key) == exchange(0) + exchange(1 if key == "refused" else 9)
 
