@@ -3,6 +3,7 @@ import traceback
 
 import pytest
 
+from benchmarks.workload import record_call
 from tests.support.messages import user
 from tests.support.stores import fill, run_sql
 from transcript import Damaged, Replacement, Store
@@ -61,6 +62,17 @@ async def test_a_message_that_is_no_json_object_raises_the_same_error(store, bod
 
     with pytest.raises(Damaged, match="verify"):
         await store.entry("chat", 1)
+
+
+@pytest.mark.timeout(20)
+async def test_a_call_that_builds_on_itself_raises_the_same_error(store):
+    await record_call(store, "chat")
+    circular = json.dumps({"base": 1, "shared": 0, "parts": []})
+    await run_sql(store, f"UPDATE transcript_calls SET request = '{circular}'")
+
+    with pytest.raises(Damaged, match=r"call 1 .* verify"):
+        await store.calls.request("chat", 1)
+    assert (await store.verify()).problems
 
 
 @pytest.mark.parametrize("turns", [3, 100], ids=["short", "long"])

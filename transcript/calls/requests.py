@@ -18,6 +18,7 @@ from sqlalchemy import Connection, bindparam, select, text, update
 
 from transcript.db import schema
 from transcript.db.query import Query
+from transcript.errors import Damaged
 from transcript.log import entries, turns
 from transcript.log.heads import Head
 from transcript.messages.codec import decode, encode
@@ -124,7 +125,9 @@ def read(
     """A call's system prompt, tools and messages, and each message's `seq`, if it has one."""
     chain = [_request(connection, head, number)]
     while "base" in chain[-1]:
-        chain.append(_request(connection, head, chain[-1]["base"]))
+        if not 0 < chain[-1]["base"] < number:  # or the chain might never end
+            raise Damaged(f"The request of call {number}")
+        chain.append(_request(connection, head, number := chain[-1]["base"]))
     seen: list[tuple[int | None, Message]] = []
     for link in reversed(chain):
         del seen[link.get("shared", 0) :]
