@@ -49,6 +49,7 @@ from engines.contract import (
 from engines.errors import ConfigError, ContextOverflow, EngineError, TurnStalled, UnmetRequirements
 from engines.host.compaction import CompactOutcome
 from engines.host.host import Host
+from engines.host.pruning_state import StandingRepair
 from engines.host.settings import Overrides
 from engines.host.turn import Turn
 from engines.plugins.registry import register_context_engine, register_memory_plugin
@@ -97,6 +98,7 @@ __all__ = [
     "Recalled",
     "RuntimeContext",
     "RuntimeSettings",
+    "StandingRepair",
     "SubagentEndedParams",
     "SubagentPreparation",
     "SubagentSpawnParams",

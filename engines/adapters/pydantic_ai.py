@@ -9,10 +9,10 @@ from typing import Any
 
 from engines import Host, Turn
 from transcript import InvalidInput, Message, needs_extra
-from transcript.messages import DIALECTS, read_reply, valid_text
+from transcript.messages import CUT_OFF, DIALECTS, read_reply, valid_text
 
 with needs_extra("pydantic-ai"):
-    from pydantic_ai import FunctionToolset, RetryModelRequest, RunContext, Tool
+    from pydantic_ai import FunctionToolset, ModelRetry, RetryModelRequest, RunContext, Tool
     from pydantic_ai.capabilities import AbstractCapability
     from pydantic_ai.exceptions import OutputRetriesExceeded
     from pydantic_ai.messages import (
@@ -37,6 +37,7 @@ class _Run:
     stack: AsyncExitStack
     turn: Turn | None = None
     cut_short: bool = False  # its last reply, which is therefore not stored
+    broken: bool = False  # that reply stopped short, so its calls must not run
 
 
 @dataclass
@@ -104,6 +105,7 @@ class Transcripts(AbstractCapability[Any]):
             if answered and (
                 replies := [each for each in stored if isinstance(each, ModelResponse)]
             ):
+                run.broken = read_reply(replies[-1]).broken is not None
                 return replies[-1]
         else:
             await run.turn.add(request)
@@ -111,6 +113,7 @@ class Transcripts(AbstractCapability[Any]):
         # The agent runs the calls of a stream that merely lacked its last event.
         acted_on = response.state == "incomplete" and response.tool_calls
         run.cut_short = response.state != "complete" and not acted_on
+        run.broken = read_reply(response).broken is not None
         if not run.cut_short:
             await run.turn.add(response)
         return response
@@ -119,6 +122,8 @@ class Transcripts(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, handler: Any
     ) -> Any:
         """Approved tools run before their turn begins, so a repeat looks for their results."""
+        if self._runs[_names(ctx)].broken:  # the arguments may be valid and yet lack a field
+            raise ModelRetry(CUT_OFF)
         if self._runs[_names(ctx)].turn is None:
             for part in await self._opening(*_names(ctx)):
                 if isinstance(part, ToolReturnPart) and part.tool_call_id == call.tool_call_id:

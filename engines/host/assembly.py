@@ -19,7 +19,7 @@ from engines.contract import AssembleParams, AssembleResult
 from engines.errors import ContextOverflow, EngineError
 from engines.host import compaction, pruning_state
 from engines.host.memory import Memory
-from engines.host.scope import Scope
+from engines.host.scope import Scope, Trial
 from engines.plugins.guard import NOT_ITS_FAULT
 from transcript import Entry, InvalidInput, Json, StoredMessage, Window, telemetry
 from transcript.messages import (
@@ -83,12 +83,15 @@ class Assembly:
         self._state = state  # how far pruning has got, once that has been read
         self._fence = fence  # awaited after each reading of the window
         self.ceiling: int | None = None  # a lower budget, after the provider refused a request
-        self.on_trial: list[Json] = []  # repairs that no reply has yet confirmed
         self._recalled: tuple[str | None, str | None] | None = None  # with its session
 
-    async def keep_repairs(self, window: Window) -> None:
-        self._state = pruning_state.with_repairs(self._state or {}, window, self.on_trial)
-        self.on_trial = []
+    @property
+    def trial(self) -> Trial | None:
+        trial = self._scope.memo.trial
+        return trial if trial and trial.turn == self._turn else None
+
+    async def keep_repairs(self, window: Window, repairs: list[Json]) -> None:
+        self._state = pruning_state.with_repairs(self._state or {}, window, repairs)
         await pruning_state.save(self._scope.store, window.target, self._state)
 
     async def assemble(
@@ -224,7 +227,8 @@ class Assembly:
         engine, tools = scope.engine, self._tools(scene)
         hint = getattr(engine.instance, "reading_hint", None)
         pruner = Pruner(scope.runtime.pruning, scope.context_window, hint)
-        repairs = pruning_state.repairs([*self._state.get("repairs", ()), *self.on_trial], scene)
+        on_trial = self.trial.rungs[0] if self.trial else ()
+        repairs = pruning_state.repairs([*self._state.get("repairs", ()), *on_trial], scene)
         held = self._recalled and self._recalled[0] == window.target.session_id and self._recalled
 
         def plan_for(result: AssembleResult, *, whole: bool = False) -> tuple[Plan, Any]:

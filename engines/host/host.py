@@ -18,6 +18,7 @@ from engines.contract import CAPABILITIES, Capability, ContextMode, EndReason, E
 from engines.host import delivery, pruning_state, subagents, tools
 from engines.host.assembly import Assembly
 from engines.host.compaction import CompactOutcome, compact_on_request
+from engines.host.pruning_state import StandingRepair
 from engines.host.scheduler import Scheduler
 from engines.host.scope import Runtime, Scope
 from engines.host.settings import Overrides, Settings
@@ -288,6 +289,14 @@ class Host:
         return await compact_on_request(
             scope, self._scheduler.maintained, force, instructions, share
         )
+
+    async def repairs(self, conversation: Place, *, clear: bool = False) -> list[StandingRepair]:
+        """What is left out of this conversation's requests because a provider refused it.
+
+        With `clear` they are also removed, so the next request has the history whole again.
+        """
+        find = pruning_state.clear_repairs if clear else pruning_state.standing_repairs
+        return await find(self.store, validation.session_key(conversation))
 
     async def spawn(
         self,

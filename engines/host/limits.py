@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 
-from transcript import Store, TranscriptError
+from transcript import NotFound, Store, TranscriptError
 
 KIND = "model"
 MOST_SCALE = 2.0  # a provider's count has been seen to reach 1.8 times ours
@@ -33,6 +33,8 @@ async def learned(store: Store) -> dict[str, ModelLimits]:
 
 
 async def forget(store: Store, model: str) -> None:
+    if model not in await learned(store):
+        raise NotFound(f"Nothing was learned of {model!r}. List the limits for the models' names.")
     await store.notices.renew(KIND, model, live_for=0)
 
 

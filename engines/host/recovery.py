@@ -2,39 +2,29 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 from engines.context.overflow import Overflow, Refusal, overflow_of, refusal_of, silent_overflow
 from engines.context.plan import Plan
-from engines.context.repairs import Repair, ladder
+from engines.context.repairs import ladder
 from engines.context.rules import without_oversized
+from engines.context.truncation import Counts
 from engines.host import compaction, pruning_state
 from engines.host.assembly import Assembled, Assembly
 from engines.host.limits import MOST_SCALE, with_window
-from engines.host.scope import Scope
-from transcript.messages import CachedMessage, Extra, Reply, dialect_of
+from engines.host.scope import Scope, Trial
+from transcript import Json
+from transcript.messages import PLAIN, CachedMessage, Extra, Reply, dialect_of
 
 _ROUNDS = 3  # of compaction for one overflow; one more try follows, with the request cut down
 _INCURABLE_FOR = 60  # seconds
-
-
-@dataclass(slots=True)
-class _Climb:
-    """The tries at one refused request."""
-
-    error: BaseException
-    refusal: Refusal
-    plan: Plan
-    rungs: Iterator[list[Repair]]
-    tried: set[int]  # the hashes of the requests
 
 
 class Recovery:
     def __init__(self, scope: Scope, assembly: Assembly, *, may_compact: bool) -> None:
         self._scope, self._assembly, self._may_compact = scope, assembly, may_compact
         self._overflows = 0
-        self._climb: _Climb | None = None
         self.cause: BaseException | None = None  # the first error, once no repair has worked
 
     async def failed(self, error: BaseException, sent: Assembled | None) -> bool:
@@ -43,19 +33,20 @@ class Recovery:
         if sent and refusal and not overflow and await self._repair(error, refusal, sent):
             return True
         # Too many bytes are more likely files than text, and a compaction may leave those.
-        heavy = overflow and refusal and refusal.remedy == "no-media" and not self._climb
-        if sent and refusal and heavy and await self._repair(error, refusal, sent, only_named=True):
+        heavy = overflow and refusal and refusal.remedy == "no-media" and not self._assembly.trial
+        if sent and refusal and heavy and await self._named_repair(error, refusal, sent):
             return True
         if overflow and overflow.recoverable and await self._shrink(overflow, sent):
             return True
-        self._climb, self._assembly.on_trial = None, []
+        self._scope.memo.trial = None
         return False
 
     async def answered(self, reply: Reply, sent: Assembled) -> None:
         """Keep the repair that worked, and let the provider's own count correct the budget."""
-        scope, self._overflows, self._climb = self._scope, 0, None
-        if self._assembly.on_trial:
-            await self._assembly.keep_repairs(sent.plan.scene.window)
+        scope, trial, self._overflows = self._scope, self._assembly.trial, 0
+        scope.memo.trial = None
+        if trial and trial.rungs[0]:
+            await self._assembly.keep_repairs(sent.plan.scene.window, trial.rungs[0])
         if reply.model and not scope.settings.model:
             scope.memo.model, reported = reply.model, scope.runtime.limits.reported
             reported |= {reply.model} if len(reported) < 2 else set()
@@ -63,9 +54,24 @@ class Recovery:
             return
         scope.memo.overflowed = self.overflowed(reply)
         ours, theirs = sent.context.estimated_tokens, reply.usage.input_tokens
+        if window := self.truncated_to(reply, sent):
+            scope.memo.overflowed = True
+            await scope.learn(with_window(scope.limits, window))
+        elif _is_text(sent):
+            if scope.memo.counts.model != scope.model:
+                scope.memo.counts = Counts(scope.model)
+            scope.memo.counts.add(ours, theirs)
         if ours >= scope.budget // 4:
             scale = min(max(1.0, round(theirs / max(1, ours) * 20) / 20), MOST_SCALE)
             await scope.learn(replace(scope.limits, scale=scale))
+
+    def truncated_to(self, reply: Reply, sent: Assembled) -> int | None:
+        """The window of a server that has silently cut this request."""
+        counts, theirs = self._scope.memo.counts, reply.usage and reply.usage.input_tokens
+        if not theirs or counts.model != self._scope.model:
+            return None
+        window = counts.window(sent.context.estimated_tokens, theirs)
+        return window if window and _is_text(sent) else None
 
     def overflowed(self, reply: Reply) -> bool:
         return reply.usage is not None and silent_overflow(
@@ -75,31 +81,32 @@ class Recovery:
             context_window=max(self._scope.context_window, self._scope.budget),
         )
 
-    async def _repair(
-        self, error: BaseException, refusal: Refusal, sent: Assembled, *, only_named: bool = False
-    ) -> bool:
-        incurable, model = self._scope.runtime.incurable, self._scope.settings.model
-        if (climb := self._climb) is None:
-            scene, now = sent.plan.scene, time.monotonic()
-            for lapsed in [name for name, until in incurable.items() if until < now]:
-                del incurable[lapsed]
-            rungs = ladder(scene.window.stored, len(scene.draft), refusal.remedy)
-            if hopeless := only_named or (model, refusal.wording) in incurable:
-                rungs = iter([next(rungs)] if refusal.remedy else [])
-            tried = {_hash(sent.prepared.items)}
-            climb = self._climb = _Climb(error, refusal, sent.plan, rungs, tried)
-            if not hopeless and refusal.remedy is None:
-                return True  # a passing fault must not degrade the conversation
-        if rung := await asyncio.to_thread(_next_rung, climb):
-            self._assembly.on_trial = [pruning_state.note(each, climb.plan.scene) for each in rung]
-            return True
-        if not only_named:
-            self.cause = climb.error
-            if len(climb.tried) > 1:
-                incurable.setdefault(
-                    (model, climb.refusal.wording), time.monotonic() + _INCURABLE_FOR
-                )
-        return False
+    async def _repair(self, error: BaseException, refusal: Refusal, sent: Assembled) -> bool:
+        scope, now = self._scope, time.monotonic()
+        incurable, model = scope.runtime.incurable, scope.settings.model
+        for lapsed in [name for name, until in incurable.items() if until < now]:
+            del incurable[lapsed]
+        if trial := self._assembly.trial:
+            trial.climbed |= bool(trial.rungs.pop(0))
+        elif (model, refusal.wording) in incurable:
+            return await self._named_repair(error, refusal, sent)
+        else:
+            rungs = await asyncio.to_thread(_rungs, sent, refusal)
+            if rungs and not _is_named(rungs[0], refusal):
+                rungs.insert(0, [])  # the same again: a passing fault must not degrade anything
+            trial = scope.memo.trial = Trial(sent.plan.scene.turn, error, refusal.wording, rungs)
+        if not trial.rungs:
+            self.cause = trial.error
+            if trial.climbed:
+                incurable.setdefault((model, trial.wording), now + _INCURABLE_FOR)
+        return bool(trial.rungs)
+
+    async def _named_repair(self, error: BaseException, refusal: Refusal, sent: Assembled) -> bool:
+        """Try only what the error's wording points to."""
+        rungs = await asyncio.to_thread(_rungs, sent, refusal) if refusal.remedy else []
+        if rungs := [rung for rung in rungs[:1] if _is_named(rung, refusal)]:
+            self._scope.memo.trial = Trial(sent.plan.scene.turn, error, refusal.wording, rungs)
+        return bool(rungs)
 
     async def _shrink(self, overflow: Overflow, sent: Assembled | None) -> bool:
         scope = self._scope
@@ -135,15 +142,25 @@ class Recovery:
         return True
 
 
-def _next_rung(climb: _Climb) -> list[Repair] | None:
-    """The next that makes a request which has not been tried."""
-    plan = climb.plan
-    for rung in climb.rungs:
-        items = replace(plan, repairs=[*plan.repairs, *rung]).finish(plan.scene.budget).items
-        if items and (request := _hash(items)) not in climb.tried:
-            climb.tried.add(request)
-            return rung
-    return None
+def _rungs(sent: Assembled, refusal: Refusal) -> list[list[Json]]:
+    """Those of the ladder that each make a request of their own."""
+    plan, scene = sent.plan, sent.plan.scene
+    found, requests = [], {_hash(sent.prepared.items)}
+    for rung in ladder(scene.window.stored, len(scene.draft), refusal.remedy):
+        items = replace(plan, repairs=[*plan.repairs, *rung]).finish(scene.budget).items
+        if items and _hash(items) not in requests:
+            requests.add(_hash(items))
+            found.append([pruning_state.note(repair, scene) for repair in rung])
+    return found
+
+
+def _is_named(rung: list[Json], refusal: Refusal) -> bool:
+    return [note["kind"] for note in rung] == [refusal.remedy]
+
+
+def _is_text(sent: Assembled) -> bool:
+    """Files are estimated, and servers may drop reasoning, so then the two counts say little."""
+    return all(item.traits is PLAIN for item in sent.prepared.items)
 
 
 def _hash(items: Sequence[CachedMessage]) -> int:

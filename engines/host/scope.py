@@ -20,6 +20,7 @@ from engines.compaction.compactor import Compaction, Compactor
 from engines.compaction.summarise import Summariser
 from engines.context.preparation import prepare_ahead
 from engines.context.prune import Pruning
+from engines.context.truncation import Counts
 from engines.contract import HostedParams, Reason, WireModel
 from engines.errors import EngineError, reason_of
 from engines.host.limits import UNKNOWN, Limits, ModelLimits
@@ -31,6 +32,7 @@ from engines.plugins.guard import guarded
 from engines.plugins.slots import Slots
 from transcript import (
     Conflict,
+    Json,
     Lease,
     LeaseLost,
     NotFound,
@@ -62,6 +64,17 @@ _LONGEST_WINDOW = 50_000  # messages
 
 
 @dataclass(slots=True)
+class Trial:
+    """The repairs being tried on one turn's refused request. The turn may go on in a new block."""
+
+    turn: str | None
+    error: BaseException  # the first
+    wording: str
+    rungs: list[list[Json]]  # the first is the one now tried
+    climbed: bool = False
+
+
+@dataclass(slots=True)
 class Memo:
     """What this host has learnt of a conversation. Forgetting it costs only time."""
 
@@ -69,6 +82,8 @@ class Memo:
     dialect: Dialect | None = None  # of its last assembly
     model: str | None = None  # as its last reply named it
     limits: tuple[str | None, ModelLimits] | None = None  # of a model, as seen here
+    counts: Counts = field(default_factory=Counts)
+    trial: Trial | None = None
     overflowed: bool = False  # the provider took a request larger than its window
 
 

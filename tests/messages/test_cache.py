@@ -27,7 +27,7 @@ def test_a_form_is_derived_once_and_leads_back():
     item = MessageCache(len).of(note("a"))
     [form] = item.derive("key", lambda _: [note("b")])
     assert item.derive("key", None) == [form]
-    assert form.root == item.root == item.body
+    assert form.roots == item.roots == (item.body,)
     assert item.derive("same", lambda message: [message]) == [item]
 
 

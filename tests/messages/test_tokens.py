@@ -10,7 +10,8 @@ import pytest
 import tiktoken
 
 from transcript.messages import DIALECTS, Call, count_text, count_tokens
-from transcript.messages.tokens import FILE_TOKENS, MESSAGE_TOKENS, VOCABULARY
+from transcript.messages.media import FILE_TOKENS
+from transcript.messages.tokens import MESSAGE_TOKENS, VOCABULARY
 
 WORDS = "word " * 999 + "word"
 BLOB = base64.b64encode(random.Random(0).randbytes(300_000)).decode()
@@ -157,7 +158,7 @@ def test_an_unfamiliar_message_counts_as_its_json():
         {"type": "image_generation_call", "result": BLOB},
     ],
 )
-def test_an_image_or_a_short_recording_has_a_fixed_estimate(message):
+def test_an_image_of_unknown_size_or_a_short_recording_has_a_fixed_estimate(message):
     assert count_tokens(message) == MESSAGE_TOKENS + FILE_TOKENS
 
 

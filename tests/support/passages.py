@@ -27,10 +27,15 @@ async def fill(store, exchanges=60, key="chat"):
         await say(store, *texts[start : start + 40], key=key)
 
 
+OPENING = "Passages recalled from earlier history"
+
+
 def recalled(context):
-    text = text_of(context.messages[-1])
-    return text if "<recalled>" in text else ""
+    texts = [text_of(message) for message in context.messages]
+    return next((OPENING + t.partition(OPENING)[2] for t in texts if "<recalled>" in t), "")
 
 
 def unrecalled(context):
-    return context.messages[:-1] if recalled(context) else context.messages
+    """The text of each message, without the passages that are joined to the turn's input."""
+    texts = [text_of(message).partition(OPENING)[0].strip() for message in context.messages]
+    return [*filter(None, texts)]

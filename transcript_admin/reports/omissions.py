@@ -6,7 +6,7 @@ from typing import Literal
 
 from engines.context.recall import cursor_before
 from transcript import Entry, Message, Model, ModelRequest, Page, Store, event_of, seq_of
-from transcript.messages import dialect_of
+from transcript.messages import dialect_of, links_of, portable_id, text_of
 from transcript_admin.text import counted
 
 Reason = Literal["reset", "summarised", "retracted", "dropped"]
@@ -78,6 +78,9 @@ async def omissions(store: Store, key: str, request: ModelRequest) -> Omissions:
         entries = [entry for entry in page.entries if entry.seq <= head]
         for entry in entries:
             reason = reasons[bisect_right(starts, entry.seq) - 1]
+            before = sent[seqs[at - 1]][-1] if (at := bisect_right(seqs, entry.seq)) else None
+            if entry.seq not in sent and before and not joins and _is_within(entry, before):
+                sent[entry.seq] = [before]  # it was joined to the message before it
             if entry.seq in sent:
                 found.cuts += await _cut(store, key, entry, sent[entry.seq])
             elif joins and found.gaps[-1].reason == reason:
@@ -129,6 +132,19 @@ async def _cut(store: Store, key: str, entry: Entry, sent: list[Message]) -> lis
             return []
         cuts = [name for name in stored if had[name] < stored[name]]
     return [Cut(entry.seq, had["text"], stored["text"], cuts)] if cuts else []
+
+
+def _is_within(entry: Entry, sent: Message) -> bool:
+    ours, theirs = links_of(entry.message), links_of(sent)
+    if ours.results or ours.calls:
+        ids = {*map(portable_id, ours.results + ours.calls)}
+        return bool(ours.results) == bool(theirs.results) and ids <= {
+            *theirs.results,
+            *theirs.calls,
+        }
+    same_side = (ours.role == "assistant") == (theirs.role == "assistant")
+    said, whole = text_of(entry.message), text_of(sent)
+    return same_side and bool(said) and whole.find(said, 1) > 0
 
 
 def _sizes(messages: list[Message]) -> dict[str, int]:

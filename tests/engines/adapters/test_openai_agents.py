@@ -139,7 +139,7 @@ async def test_the_engine_assembles_each_call_of_each_agent_across_a_handoff(sto
 
     prompts = [each.system_instructions for each in model.calls[1:]]
     assert prompts == ["Engine.\n\nSort.", "Engine.\n\nBill."]
-    assert [text_of(item) for item in model.last_call.input[:2]] == ["old", "bill me"]
+    assert [text_of(item) for item in model.last_call.input[1:3]] == ["old", "bill me"]
     assert list(map(role_of, turn.messages)) == ["user", "assistant", "tool", "assistant"]
     assert (await store.calls.request("chat", 3)).messages == model.last_call.input
 

@@ -60,19 +60,9 @@ def test_any_mixture_comes_out_valid_and_settled_with_a_stable_prefix(name, mess
 def test_results_move_to_their_calls_and_orphans_go():
     reply = {"role": "assistant", "content": "well"}
     stored = [ASK, calling("a", "b"), answer("b"), answer("x"), ASK, reply, answer("a")]
-    expected = [ASK, calling("a", "b"), answer("a"), answer("b"), ASK, reply]
-    assert prepared(stored, "openai-chat") == expected
-
-
-@pytest.mark.parametrize(
-    ("options", "kept"),
-    [({"model": "claude-x-4-0"}, True), ({"model": "claude-x-4-5"}, False), ({"stale": 9}, False)],
-)
-def test_stale_reasoning_is_left_out_except_from_the_open_reply(options, kept):
-    model = "claude-x-4-20250514"
-    stored = [ASK, thought(TEXT, model=model), ASK, thought(USE, model=model), answer("a")]
-    request = prepared(stored, "anthropic", **options)
-    assert (request[1] == thought(TEXT), request[3]) == (kept, thought(USE))
+    *exchange, between, asked, last = prepared(stored, "openai-chat")
+    assert exchange == [ASK, calling("a", "b"), answer("a"), answer("b")]
+    assert (between["role"], asked, last) == ("assistant", ASK, reply)
 
 
 def test_the_turn_limit_moves_in_steps():
@@ -105,7 +95,7 @@ async def test_an_sdks_replies_can_be_sent_back(name, stream):
     calls = [("look", {"at": "sky"}), ("look", {})]
     async with Provider(Say("so", calls, "hm"), Say("done", thinking="ah")) as provider:
         for stop, stale in [("tool_use", 0), ("stop", 0), ("stop", 99)]:
-            request = sent(name, prepared(stored, name, stale=stale, model="mock-1"))
+            request = sent(name, prepared(stored, name, bare=range(stale)))
             reply = read_reply(await provider.send(name, stream=stream, **request))
             assert (reply.stop_reason, reply.model) == (stop, "mock-1")
             assert reply.usage.input_tokens == provider.requests[-1].tokens

@@ -184,7 +184,9 @@ async def test_an_engines_successor_serves_the_retry_later_turns_and_other_engin
     refused, retried = model.contexts
     assert refused.target.session_id != retried.target.session_id == turn.result.target.session_id
     assert (
-        "My own." in shown(retried) and "My own." in shown(later) and user("go") in later.messages
+        "My own." in shown(retried)
+        and "My own." in shown(later)
+        and "</summary>\\n\\ngo" in shown(later)
     )
 
 
@@ -258,7 +260,7 @@ async def test_overflow_in_the_middle_of_one_long_turn_repeats_no_tool(local):
         await run(host, "k", "Check all.", model, tool=lambda c: ran.append(c.id) or words(200))
 
     assert ran == [f"c{n}" for n in range(30)] and len(model.contexts) <= 34
-    assert user("Check all.") in model.contexts[-1].messages
+    assert model.contexts[-1].messages[0]["content"].endswith("\n\nCheck all.")
 
 
 async def test_a_rate_limit_is_not_an_overflow(local):

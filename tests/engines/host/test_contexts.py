@@ -81,7 +81,9 @@ async def test_system_and_pinned_messages_are_there_once_through_compactions(sto
             assert (await host.compact("chat", force=True)).compacted
             messages = (await chat(host, 100 + round)).messages
             assert messages[0] == RULE
-            assert messages.count(RULE) == messages.count(user("My ticket is T-77.")) == 1
+            assert messages.count(RULE) == 1
+            assert messages[1]["content"].startswith("My ticket is T-77.\n\nThe earlier part")
+            assert user("My ticket is T-77.") not in messages
         await store.reset("chat")
         assert (await chat(host, 200)).messages == [user("question 200")]
 
@@ -107,7 +109,7 @@ async def test_the_newest_request_stays_word_for_word_and_the_summary_is_marked_
         for _ in range(2):
             messages = (await host.assemble("chat")).messages
             assert "history, not a new request" in messages[0]["content"]
-            assert messages[1] == user(task) and messages[-1] == steps[-1]
+            assert messages[0]["content"].endswith(f"\n\n{task}") and messages[-1] == steps[-1]
 
 
 @pytest.mark.parametrize(
@@ -171,7 +173,7 @@ async def test_one_turn_of_two_hundred_calls_fits_throughout_and_is_stored_whole
         after = await chat(host, 1)
 
     for number, context in enumerate(model.contexts):
-        assert size(context) <= 6000 and user("Check them all.") in context.messages
+        assert size(context) <= 6000 and context.messages[0]["content"].endswith("Check them all.")
         assert faults("openai-chat", context.messages) == []
         assert not number or context.messages[-1]["content"] == f"c{number - 1}: {words(100)}"
     assert "Progress report" in shown(model.contexts[-1]) and len(summaries) < 30

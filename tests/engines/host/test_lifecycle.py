@@ -151,7 +151,7 @@ async def test_an_addition_goes_before_the_system_prompt_or_after_its_cache_boun
         cached = await host.assemble("chat", system_prompt=f"Base.\n{CACHE_BOUNDARY}\nToday.")
 
     assert plain.system_prompt == "Extra.\n\nBase." and plain.engine_tokens == 7
-    assert cached.system_prompt == f"Base.\n{CACHE_BOUNDARY}\n\nExtra.\n\nToday."
+    assert cached.system_prompt == "Base.\n\nExtra.\n\nToday."
     assert plain.request() == {"messages": [{"role": "system", "content": "Extra.\n\nBase."}]}
 
 

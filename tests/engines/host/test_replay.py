@@ -19,7 +19,7 @@ async def check(store, key, messages, window):
         assert faults(context.dialect, sent) == []
         texts = [text_of(message) for message in sent]
         asked = next(each for each in reversed(said) if links_of(each).role == "user")
-        assert text_of(asked) in texts
+        assert any(text_of(asked) in text for text in texts)
         if summary := (await store.window(key, last=0)).summary:
             assert any(summary in text for text in texts)
         if (answered := links_of(said[-1]).results) and said[-1] is not asked:

@@ -214,7 +214,7 @@ async def test_a_call_cannot_be_answered_twice_nor_an_ended_turn_added_to(host):
         {"dialect": "klingon"},
         {"context_window": 0},
         {"contxt_window": 8000},
-        {"system_prompt": ["a list"]},
+        {"system_prompt": [{"type": "image"}]},
         {"tools": [b"bytes"]},
         {"context_window": 8000, "max_output_tokens": 8000},
     ],
@@ -246,7 +246,7 @@ def pi_error(text):
 
 @pytest.mark.parametrize(
     "answer",
-    [pi_error("401"), {**reply(""), "reasoning_content": "hm"}, {"role": "model", "parts": []}],
+    [pi_error("401"), {**reply(""), "reasoning_content": "hm"}],
 )
 async def test_replies_that_lead_nowhere_end_in_an_error_and_not_in_an_endless_loop(local, answer):
     model = ScriptedModel(*[answer] * 6)

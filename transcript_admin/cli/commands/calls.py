@@ -81,6 +81,8 @@ def _print_request(request: "ModelRequest", missing: "Omissions") -> None:
     sent = f"{counted(len(request.messages), 'message')}, {call.tokens:,} of {call.budget:,} tokens"
     click.echo(safe_line(f"Engine {call.engine}, model {call.model or 'not named'}: {sent}"))
     click.echo(safe_line(f"Outcome: {_outcome(call)}"))
+    if call.repairs:
+        click.echo(safe_line(f"Repairs: {', '.join(call.repairs)}"))
     click.secho("\nLeft out", bold=True)
     for gap in missing.gaps:
         span = f"#{gap.first}" + f" to #{gap.last}" * (gap.last > gap.first)

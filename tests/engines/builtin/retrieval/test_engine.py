@@ -41,8 +41,8 @@ async def test_a_small_budget_goes_to_dated_passages_and_causes_no_compaction(ho
         "assistant: Under the blue flowerpot.\n[2023-11-15]\n"
     ) in recalled(context)
     assert 700 < count_tokens(context.messages[-1]) < context.estimated_tokens <= 1_000
-    assert context.messages[-2]["content"] == "Which topic was the spare key?"
-    assert "topic 58" in context.messages[-6]["content"]
+    assert unrecalled(context)[-1] == "Which topic was the spare key?"
+    assert "topic 58" in context.messages[-5]["content"]
     assert len(await store.sessions("chat")) == 1
 
 
@@ -169,15 +169,16 @@ async def test_each_request_begins_with_the_last_between_compactions(store, budg
     assert FACT in recalled(contexts[-1])
 
 
-async def test_later_steps_of_a_turn_keep_only_the_best_passages(local):
+async def test_passages_hold_still_through_a_turn_and_the_next_withdraws_them(local):
     await say(local, FACT)
     await fill(local, 300)
     model = ScriptedModel(*[tool_call("look")] * 4, "Done.")
     async with Host(local, "retrieval", strict=True, token_budget=6_000) as host:
         await run(host, "turn", f"{ASKED} Which topic?", model)
-    sizes = [count_tokens(context.messages[-1]) for context in model.contexts]
-    assert sizes[0] > 1_500 and sizes[-1] <= 400
-    assert all(FACT in recalled(context) for context in model.contexts)
+        later = await host.assemble("chat")
+    first, *_, last = model.contexts
+    assert FACT in recalled(first) and last.messages[: len(first.messages)] == first.messages
+    assert not recalled(later)
 
 
 async def test_a_read_only_store_recalls_what_does_not_fit(store, location):
