@@ -24,6 +24,7 @@ from hypothesis import strategies as st
 from engines import AssembleResult, Host
 from engines.adapters.openai_agents import TranscriptSession
 from tests.support.agents import engine, words
+from tests.support.messages import tool_turn
 from tests.support.stores import stored
 from transcript import InvalidInput
 from transcript.messages import role_of, text_of
@@ -341,3 +342,23 @@ async def test_a_run_on_another_input_than_its_turns_is_refused_rather_than_drop
         async with session.turn("one thing", advancement_key="k"):
             await run(agent, "another", session, session.run_config(QUIET))
     assert await stored(host.store) == []
+
+
+async def test_a_refusal_is_repaired_by_running_again(local):
+    class Picky(ScriptedModel):
+        async def get_response(self, *args, **options):
+            if "function_call" in str([args, options["input"]]):
+                raise RuntimeError("Error code: 400 - No.")
+            return await super().get_response(*args, **options)
+
+    await local.commit_turn("chat", tool_turn(0), advancement_key="history")
+    agent = Agent(name="A", model=Picky([says("fine")]))
+    async with Host(local) as host:
+        for _ in range(3):
+            session = TranscriptSession("chat", host)
+            async with session.turn("And?", advancement_key="k") as turn:
+                try:
+                    await run(agent, "And?", session, session.run_config(QUIET))
+                except RuntimeError as error:
+                    assert await turn.recover(error)
+    assert [*map(text_of, turn.result.messages)] == ["And?", "fine"]

@@ -21,6 +21,7 @@ from pydantic_ai.models.test import TestModel
 from engines import AssembleResult, Host
 from engines.adapters.pydantic_ai import Transcripts
 from tests.support.agents import engine, words
+from tests.support.messages import tool_turn
 from tests.support.stores import stored
 from transcript import InvalidInput, KeyConflict
 from transcript.messages import role_of, text_of
@@ -224,3 +225,30 @@ async def test_an_overflow_is_compacted_and_a_compacted_fact_is_recalled_by_tool
 
     assert "<summary>" in model.requests[-1][0][0].parts[0].content
     assert "4471" in text_of((await local.turn("chat", "r")).messages[2])
+
+
+async def test_a_refusal_is_repaired(local):
+    def answer(messages, info):
+        if any(isinstance(part, ToolCallPart) for each in messages for part in each.parts):
+            raise ModelHTTPError(400, "m", {"message": "No."})
+        return ModelResponse([TextPart("fine")])
+
+    async with Host(local) as host:
+        await local.commit_turn("chat", tool_turn(0), advancement_key="k")
+        agent = Agent(FunctionModel(answer), capabilities=[Transcripts(host)])
+        assert (await run(agent, "And?")).output == "fine"
+        assert [each.kind for each in await host.repairs("chat")] == ["only-text"]
+
+
+async def test_a_call_that_was_cut_off_does_not_run(local):
+    cut = ModelResponse([ToolCallPart("delete_rows", {}, "c")], finish_reason="length")
+    replies, ran = [cut, ModelResponse([TextPart("Sorry.")])], []
+    async with Host(local) as host:
+        agent = Agent(FunctionModel(lambda *_: replies.pop(0)), capabilities=[Transcripts(host)])
+
+        @agent.tool_plain
+        def delete_rows(where: str = "") -> None:
+            ran.append(where)
+
+        await run(agent, "Go")
+    assert ran == [] and "cut off" in text_of((await stored(local))[2])
