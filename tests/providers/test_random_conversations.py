@@ -1,6 +1,10 @@
-"""Seeded conversations in which everything happens, between the host and the strict providers."""
+"""Seeded conversations in which everything happens, between the host and the strict providers.
+
+TRANSCRIPT_SEEDS=20 runs that many seeds in the slow test.
+"""
 
 import json
+import os
 import random
 from functools import partial
 from itertools import count
@@ -24,6 +28,7 @@ from transcript import Store
 from transcript.messages import DIALECTS, text_of
 
 WINDOW = 12_000
+SEEDS = int(os.environ.get("TRANSCRIPT_SEEDS") or 2)
 ENGINES = "legacy", "lossless", "retrieval"
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}, "part": {"type": "string"}}}
 WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
@@ -202,13 +207,15 @@ class Conversation:
         asked.results = [self.words(0, 200) for _ in calls]
         if size:
             title = f"File {len(self.long_results)}"
+            calls[0][1]["path"] = title
             asked.results = [self.long_results.setdefault(title, f"{title}: {words(size)}")]
         return asked
 
     def is_pruned(self, request):
         dialect = DIALECTS[request.dialect]
-        texts = [each.text for message in request.messages for each in dialect.results(message)]
-        return any(self.long_results.get(text.partition(":")[0], text) != text for text in texts)
+        calls = [call for message in request.messages for call in dialect.calls(message)]
+        whole = [self.long_results.get(call.arguments.get("path"), "") for call in calls]
+        return any(text not in json.dumps(request.messages) for text in whole if text)
 
     def screenshot(self, call):
         shown = [media.block(self.family.dialect, self.png())]
@@ -246,7 +253,9 @@ async def converse(path, engine, home, seed, loop):
     assert any(map(conversation.is_pruned, providers.requests))
     at_home = [each for each in providers.requests if each.body["model"] in home.models]
     if home in (CLAUDE, RESPONSES, DEEPSEEK):
-        assert sum(reasoning_in(each) > 0 for each in at_home) > len(at_home) // 2
+        # Withdrawing a turn's recalled passages voids the signed reasoning that followed them.
+        least = 0.25 if engine == "retrieval" else 0.5
+        assert sum(reasoning_in(each) > 0 for each in at_home) > least * len(at_home)
         assert max(map(reasoning_in, at_home)) >= 3
     if home is CLAUDE:
         assert any(each.cached for each in at_home)
@@ -263,6 +272,14 @@ def cases(seeds):
     ]
 
 
-@pytest.mark.parametrize(("engine", "home", "seed", "loop"), cases(range(1)))
+@pytest.mark.parametrize(
+    ("engine", "home", "seed", "loop"), [cases([0])[n] for n in (0, 4, 7, 8, 10, 11)]
+)
 async def test_every_turn_is_answered_and_no_call_is_refused(sqlite_path, engine, home, seed, loop):
+    await converse(sqlite_path, engine, home, seed, loop)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("engine", "home", "seed", "loop"), cases(range(1, SEEDS + 1)))
+async def test_so_it_is_for_each_engine_provider_and_loop(sqlite_path, engine, home, seed, loop):
     await converse(sqlite_path, engine, home, seed, loop)

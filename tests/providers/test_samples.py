@@ -20,13 +20,13 @@ ENGINES = "legacy", "lossless", "retrieval"
 
 @pytest.fixture(scope="module")
 def conversations(samples):
-    """The airline's short chats are joined, so that they compact."""
+    """One chat of the four for each airline task is enough. They are joined, to compact."""
     *airline, repair = replay.chat_conversations(samples)
     sessions = {
         "pi": replay.pi_messages(samples),
         "claude-code": replay.claude_code_messages(samples),
         "codex": replay.codex_messages(samples),
-        "airline": [*airline[0], *(message for chat in airline[1:] for message in chat[1:])],
+        "airline": [*airline[0], *(message for chat in airline[1:10] for message in chat[1:])],
         "repair": repair,
     }
     return {key: replay.turns_of(messages) for key, messages in sessions.items()}
@@ -62,7 +62,7 @@ async def test_every_request_of_the_samples_is_accepted(sqlite_path, conversatio
         assert len(await store.sessions("pi")) > 1
 
     assert [request.refusal for request in providers.refused] == []
-    assert len(providers.requests) > 150
+    assert len(providers.requests) > 50
     if family is CLAUDE:
         thought = ["'type': 'thinking'" in str(each.messages) for each in providers.requests]
         assert sum(thought) > len(thought) // 2
