@@ -181,6 +181,8 @@ class Extractive(str):
 
 
 class Summarise(Protocol):
+    """The host's summariser, which falls back to an extractive summary."""
+
     async def __call__(
         self,
         messages: Sequence[Message],
@@ -258,6 +260,8 @@ class ConversationParams(WireModel):
 
 
 class HostedParams(ConversationParams):
+    """What the parameters of every method on a conversation share."""
+
     session_target: InstanceOf[StoreTarget] | SessionTarget | None = None
     runtime_settings: RuntimeSettings | None = None
     runtime_context: RuntimeContext | None = None
