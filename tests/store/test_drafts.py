@@ -125,6 +125,17 @@ async def test_renewing_extends_the_lease(store):
     assert after.lease_until > before.lease_until
 
 
+async def test_a_retry_of_a_committed_turn_renews_no_lease(store):
+    await (await admit(store, "done")).commit()
+    await (await admit(store, "waiting")).release()
+    before = (await dump(store))["transcript_drafts"]
+
+    with (await admit(store, "done", lease=0.03)).renewing():
+        await asyncio.sleep(0.1)
+
+    assert (await dump(store))["transcript_drafts"] == before
+
+
 @pytest.mark.parametrize("interrupt", [False, True])
 async def test_a_new_turn_aborts_the_draft_before_it_into_the_log(store, interrupt):
     old = await admit(store, "old")

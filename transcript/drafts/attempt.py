@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -174,6 +174,8 @@ class Attempt:
 
     def renewing(self) -> AbstractContextManager[None]:
         """Keep the lease for the length of a `with` block."""
+        if self.result is not None:  # a duplicate's token is 0, as is that of any released draft
+            return nullcontext()
         return self._drafts._renewals.renewing(self._hold)
 
     async def release(self) -> None:
