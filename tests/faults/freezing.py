@@ -6,7 +6,8 @@ from multiprocessing.sharedctypes import RawValue
 
 from tests.faults import actors, script
 from tests.faults.history import record
-from transcript.log import heads
+from tests.faults.patching import after_steps
+from transcript.log.append import Append
 
 HELD = ("draft", "consumer", "lock")
 
@@ -18,19 +19,18 @@ class Freezer:
         self._wanted = RawValue("b", -1)
 
     def __call__(self, name):
-        save = heads.save
-
         async def use_tool(*facts):
             self._reach("draft", *facts)
 
         async def think(*facts):
             self._reach("consumer", *facts)
 
-        def save_head(connection, head):  # its entries are written, and not committed
-            self._reach("lock", head.session_key)
-            save(connection, head)
+        def stepped(step, requests, found, locked):
+            if locked and isinstance(step, Append) and found[0]:  # written, and not committed
+                self._reach("lock", requests[0].session_key)
 
-        actors.use_tool, script.think, heads.save = use_tool, think, save_head
+        actors.use_tool, script.think = use_tool, think
+        after_steps(stepped)
 
     def _reach(self, held, *facts):
         if self._wanted.value == HELD.index(held):

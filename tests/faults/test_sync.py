@@ -15,11 +15,14 @@ from tests.conftest import unavailable
 from tests.faults import traced
 from tests.faults.effort import effort
 from tests.support import postgres
+from transcript.calls.steps import START_CALL
+from transcript.db.steps import Step
 
 ROUNDS = effort(short=2, long=25)
-KINDS = {"committed", "duplicate", "admitted", "added", "ended"}
+KINDS = {"committed", "duplicate", "admitted", "added", "failed", "replied", "ended"}
 
 _MARK = re.compile(rb"<mark \d+>")
+_LAP = re.compile(rb"<lap (.*)>")
 _CALL = re.compile(r'(\d+) +(\w+)\((\d+)<([^>]*)>(?:, "([^"]*)")?')
 _RESUMED = re.compile(r"(\d+) +<\.\.\. \w+ resumed>")
 _FRAME_HEADER = 24  # bytes, in SQLite's WAL. Bytes 4 to 8 are zero unless the frame ends a commit.
@@ -33,6 +36,9 @@ class Trace:
         self.told, self.early = Counter(), []
         self.synced_first = set()  # the paths synced before anything was told
         self.largest_group = 0  # of marks made durable by one sync
+        self.laps = []  # each one's name, and its syncs of the WAL
+        self.unsynced = set()  # the laps that ended with a write to SQLite's WAL not yet synced
+        self._syncs, self._dirty = 0, False
         self._open, self._ending = set(), False  # SQLite's transaction under way
         self._written, self._durable = {}, set()
 
@@ -63,6 +69,9 @@ class Trace:
                 if name == "write" and descriptor == "1" and _MARK.search(data):
                     self._tell(*data.strip().split(b" ", 1))
                     continue
+                if name == "write" and descriptor == "1" and (lap := _LAP.match(data)):
+                    self._lap(lap[1].decode())
+                    continue
                 unfinished[thread] = (name, path, data, self._written.get(path, set()).copy())
             elif call := _RESUMED.match(line):
                 thread = call[1]
@@ -74,7 +83,15 @@ class Trace:
         if mark not in self._durable:
             self.early.append((kind.decode(), mark.decode()))
 
+    def _lap(self, name):
+        self.laps.append((name, self._syncs))
+        self.unsynced |= {name} if self._dirty else set()
+        self._syncs = 0
+
     def _finish(self, name, path, data, written_before):
+        if path.endswith("-wal") or "/pg_wal/" in path:
+            self._syncs += name.endswith("sync")
+            self._dirty = path.endswith("-wal") and not name.endswith("sync")
         marks = set(_MARK.findall(data))
         if name.endswith("sync"):
             self.largest_group = max(self.largest_group, len(written_before - self._durable))
@@ -114,7 +131,7 @@ def server():
         yield server
 
 
-def on_postgres(trace, server, default, flaw=None):
+def on_postgres(trace, server, default, flaw=None, part=traced.work):
     server.start()
     try:
         url = asyncio.run(postgres.new_schema(server.url))
@@ -122,7 +139,7 @@ def on_postgres(trace, server, default, flaw=None):
         asyncio.run(postgres.execute(url, "CHECKPOINT"))  # or stopping could lose the schema
     finally:
         server.stop()
-    return trace.run(url, traced.work, flaw, server)
+    return trace.run(url, part, flaw, server)
 
 
 def test_sqlite_syncs_each_write_and_each_new_folder_before_it_answers(trace, tmp_path):
@@ -139,6 +156,43 @@ def test_the_trace_catches_an_sqlite_that_does_not_sync(trace, sqlite_path):
     trace.run(sqlite_path, traced.work, traced.never_syncs)
 
     assert {kind for kind, _ in trace.early} == KINDS
+
+
+def test_the_trace_catches_an_sqlite_that_syncs_no_more_once_a_call_has_started(trace, sqlite_path):
+    trace.run(sqlite_path, traced.work, traced.never_syncs_after_a_start)
+
+    assert {kind for kind, _ in trace.early} == KINDS
+
+
+def test_a_turn_with_two_model_calls_and_a_tool_syncs_five_times(trace, sqlite_path):
+    """For its input, the first reply, the tool's result, the last reply and the commit."""
+    trace.run(sqlite_path, traced.whole_turns)
+
+    assert [syncs for name, syncs in trace.laps if name == "turn"][1:] == [5, 5]
+    assert "turn" not in trace.unsynced
+
+
+def steps_that_must_sync():
+    """Every step in the product but one, so that a new one needs a place in `every_step`."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("transcript.")]
+    steps = [each for module in modules for each in vars(module).values() if isinstance(each, Step)]
+    return {traced.name_of(step) for step in steps if step is not START_CALL}
+
+
+def test_sqlite_syncs_every_step_but_the_start_of_a_call(trace, sqlite_path):
+    trace.run(sqlite_path, traced.every_step)
+
+    assert set(trace.laps[1:]) == {("start", 0), *((name, 1) for name in steps_that_must_sync())}
+    assert trace.unsynced == {"start"}
+
+
+@pytest.mark.parametrize("default", ["on", "off"])
+def test_postgresql_syncs_every_step_but_the_start_of_a_call(trace, server, default):
+    """The server also syncs by itself, now and then."""
+    laps = on_postgres(trace, server, default, part=traced.every_step).laps[1:]
+
+    assert {name for name, _ in laps} == {"start", *steps_that_must_sync()}
+    assert {name for name, syncs in laps if not syncs} == {"start"}
 
 
 @pytest.mark.parametrize(("flaw", "early"), [(None, 0), (traced.trusts_what_it_recovers, 1)])

@@ -10,11 +10,12 @@ from engines.host import scope
 from engines.testing import ScriptedModel
 from tests.faults import script
 from tests.faults.history import record
+from tests.faults.patching import patch
 from tests.support.messages import tool_turn
 from transcript import Store, TranscriptError
-from transcript.calls import records
+from transcript.calls import recorder
 from transcript.messages import MessageCache
-from transcript.search import backlog, ranking, terms
+from transcript.search import ranking, terms
 from transcript.windows import window
 
 _running = set()
@@ -22,10 +23,10 @@ _running = set()
 
 def arrive(location, pause, name):
     """A cluster's `setup`. Caches are made small, so that they are full early in the run."""
-    window.CACHE_BYTES = backlog._KEPT_BYTES = 1 << 19
+    patch(window, "CACHE_BYTES", 1 << 19)
     MessageCache.__init__.__defaults__ = (1 << 19,)
-    scope._REMEMBERED = records._REMEMBERED = 20
-    ranking._REMEMBERED = 500
+    for module, most in ((scope, 20), (recorder, 20), (ranking, 500)):
+        patch(module, "_REMEMBERED", most)
     terms._analysed = lru_cache(500)(terms._analysed.__wrapped__)
     terms._remembered = lru_cache(500)(terms._remembered.__wrapped__)
     if name == "host-0":
