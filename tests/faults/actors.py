@@ -15,6 +15,7 @@ from tests.faults import history, script
 from tests.faults.history import digest, record, sights
 from tests.faults.script import CHATS, Ledger
 from transcript import LeaseLost, Replacement, StaleRewrite, StaleTarget, Store, TranscriptError
+from transcript.messages.eraser import MARKER
 
 CONTEXT_WINDOW = 4_000  # small, so that turns compact
 
@@ -29,7 +30,9 @@ class Part:
     timeout: float
     pause: float
     tolerate: tuple
+    chats: list
     lanes: Any  # the number of each lane's next turn, in shared memory
+    width: int  # lanes to a host
     cursors: dict
 
 
@@ -37,6 +40,7 @@ async def play(pipe, part):
     history.record_to(pipe.fileno())
     asyncio.get_running_loop().add_reader(pipe, os._exit, 1)  # the test is gone
     logging.getLogger().addHandler(_Complaints(logging.ERROR))
+    CHATS[:] = part.chats
     if part.setup:
         part.setup(part.name)
     await ROLES[part.name.partition("-")[0]](part).run()
@@ -94,7 +98,8 @@ class Hosting(Actor):
     races = (LeaseLost,)
 
     async def work(self):
-        lanes = [(self.number + n) % len(self.part.lanes) for n in range(2)]
+        width = self.part.width
+        lanes = [(self.number * width + n) % len(self.part.lanes) for n in range(2 * width)]
         async with self.host() as host:
             await asyncio.gather(*(self.drive(host, lane) for lane in lanes))
 
@@ -123,7 +128,14 @@ class Hosting(Actor):
         chat, author = script.chat_of(key), self.signature()
         if_busy = self.rng.choices(["wait", "raise", "interrupt"], [2, 2, 1])[0]
         question = script.message(key, 0, author)
-        async with host.turn(chat, question, advancement_key=key, if_busy=if_busy) as turn:
+        # Only this attempt ever offers it, and the other checks do not look where it goes.
+        secret = f"secret/{author}/"
+        carrying = {"metadata": {"secret": secret}, "system_prompt": secret}
+        async with host.turn(
+            chat, question, advancement_key=key, if_busy=if_busy, **carrying
+        ) as turn:
+            if len(turn.messages) > 1 and turn.result is None:
+                record("takeover")
 
             async def model(_):
                 return script.message(key, len(turn.messages), author)
@@ -224,6 +236,17 @@ class Operating(Actor):
         else:
             await self.store.delete(child)
             record("deletion", child)
+
+    async def erase(self, _):
+        """From a turn under way. It holds up all of SQLite's writers, so is no usual chore."""
+        if drafts := [each for each in await self.store.drafts.list() if each.running]:
+            draft = self.rng.choice(drafts)
+            chat, secret = draft.session_key, draft.metadata["secret"]
+            if secret != MARKER:
+                erased = await self.store.erase(text=secret, conversation=chat)
+                record("erasure", chat, secret)
+                if erased.interrupted:
+                    record("interruption")
 
     async def verify(self, window):
         for problem in (await self.store.verify(window.target.session_key)).problems:

@@ -3,30 +3,33 @@
 import asyncio
 import random
 from dataclasses import replace
+from functools import cache
 
-from tests.faults import actors, script
-from transcript import CommitResult, LeaseLost, SessionTarget, Store, Unavailable
-from transcript.consumers import positions, state
+from tests.faults import actors, crowding, script
+from tests.faults.patching import patch
+from transcript import CommitResult, SessionTarget, Store, Unavailable
+from transcript.consumers import positions
 from transcript.db import schema
+from transcript.db.postgres import backend as postgres
+from transcript.db.postgres import steps as postgres_steps
+from transcript.db.steps import lookup
 from transcript.drafts import steps
 from transcript.ids import seq_of
-from transcript.log import heads, turns
-from transcript.log.append import append, append_event
+from transcript.log import commit, heads, sources
+from transcript.log.append import append_event
 from transcript.windows.window import Windows
 
 
 def no_key_check(_):
-    commit = turns.commit
+    """The guard lets a known key pass, and so does the unique index."""
+    is_new, turn = commit.is_new, commit.Commit.turn
 
-    def commit_again(connection, turn):
-        head = heads.find(connection, turn.session_key, locked=True)
-        if head and turns.span(connection, head, turn.advancement_key):  # past the unique index too
-            where = schema.turns.c.conversation_id == head.id
-            known = schema.turns.c.advancement_key == turn.advancement_key
-            connection.execute(schema.turns.delete().where(where, known))
-        return commit(connection, turn)
+    def overwriting(*arguments, **flags):
+        key, entries = turn(*arguments, **flags)
+        return [key._replace(on_conflict=["first_seq", "last_seq"]), entries]
 
-    turns.commit = commit_again
+    patch(commit, "is_new", lambda head, asked: is_new(head, asked)[:-1])
+    patch(commit.Commit, "turn", overwriting)
 
 
 def acknowledgement_before_the_commit(_):
@@ -40,23 +43,42 @@ def acknowledgement_before_the_commit(_):
         store.backend.spawn(write_behind())
         return CommitResult("committed", False, [], SessionTarget(chat))
 
-    Store.commit_turn = acknowledge
+    patch(Store, "commit_turn", acknowledge)
 
 
 def no_fence_on_drafts(_):
-    """An attempt that was taken over writes on, into whatever draft is there."""
+    """The guards ignore tokens, so an attempt that was taken over writes on, into any draft."""
 
-    def held(connection, turn, locked=True):
-        head = heads.find(connection, turn.session_key, locked=locked)
-        if (draft := steps._state(connection, head)) is None:
-            raise LeaseLost(turn.session_key, turn.advancement_key)
-        return head, draft
+    def any_draft(head, asked):
+        return lookup(schema.drafts.c.token, {"conversation_id": head.id}).is_not(None)
+
+    def fits(step, head, asked):
+        return [lookup(schema.drafts.c.length, {"conversation_id": head.id}) == asked.position]
 
     async def slow_tool(*_):
         await asyncio.sleep(random.uniform(0, 0.05))
 
-    steps._held, actors.use_tool = held, slow_tool
-    turns._end_draft = lambda connection, head, _: turns.remove_draft(connection, head)
+    patch(commit, "is_held", any_draft)
+    patch(steps.Add, "guard", fits)
+    patch(actors, "use_tool", slow_tool)
+
+
+def unfenced(step, terms):
+    """A statement for PostgreSQL whose guard trusts what it read before it had the lock."""
+    statement, fence = postgres_steps.Statement(step, terms), f"xmin = {postgres_steps._SEEN}"
+    assert fence in statement.sql
+    statement.sql = statement.sql.replace(fence, "true")
+    return statement
+
+
+def no_fence_on_snapshots(name):
+    crowding.crowd(name)
+    patch(postgres, "statement", cache(unfenced))
+
+
+def erasures_that_end_no_attempt(name):
+    crowding.crowd(name)
+    patch(steps, "revoke", lambda *_: False)
 
 
 def no_fence_on_consumers(_):
@@ -74,17 +96,15 @@ def no_fence_on_consumers(_):
     async def stall(*_):
         await asyncio.sleep(0.8 * (random.random() < 0.2))
 
-    positions._held, positions._move, script.think = held, move_anyway, stall
-    positions.renew = lambda *_: None
+    patch(positions, "_held", held)
+    patch(positions, "_move", move_anyway)
+    patch(positions.Renew, "effects", lambda *_: ())
+    patch(script, "think", stall)
 
 
 def torn_turns(_):
     """The last message of a turn does not reach the log."""
-
-    def append_most(connection, head, nonce, kind, key, records, aborted):
-        return append(connection, head, nonce, kind, key, records[:-1] or records, aborted)
-
-    turns.append = append_most
+    patch(commit.Commit, "items", lambda step, turn: turn.records[:-1] or turn.records)
 
 
 def cursors_that_skip(_):
@@ -94,7 +114,7 @@ def cursors_that_skip(_):
         page = await read(store, *arguments, **options)
         return replace(page, entries=page.entries[:-1])
 
-    Store.read = read_most
+    patch(Store, "read", read_most)
 
 
 def windows_that_go_stale(_):
@@ -106,7 +126,7 @@ def windows_that_go_stale(_):
             new.entries[:] = first.setdefault(key, new.entries.copy())
         return new
 
-    Windows.window = stale
+    patch(Windows, "window", stale)
 
 
 def successors_of_dead_sessions(_):
@@ -123,32 +143,32 @@ def successors_of_dead_sessions(_):
 
         return await store.backend.write(branch)
 
-    Store.create_successor = create_successor
-    actors.Operating.CHORES = ("summarise",)
+    patch(Store, "create_successor", create_successor)
+    patch(actors.Operating, "CHORES", ("summarise",))
 
 
 def rewrites_that_are_dropped(_):
     async def nothing(*_):
         pass
 
-    Store.rewrite_transcript_entries = nothing
-    actors.Operating.CHORES = ("rewrite",)
+    patch(Store, "rewrite_transcript_entries", nothing)
+    patch(actors.Operating, "CHORES", ("rewrite",))
 
 
 def state_that_outlives_its_source(_):
-    state.invalidate = lambda *_: None
-    actors.Operating.CHORES = ("rewrite",)
+    patch(sources, "invalidate", lambda *_: None)
+    patch(actors.Operating, "CHORES", ("rewrite",))
 
 
 def untyped_errors(_):
     async def fail(*_, **__):
         raise OSError("the driver's own")
 
-    Store.commit_turn = fail
+    patch(Store, "commit_turn", fail)
 
 
 def store_that_never_opens(_):
     def refuse(*_, **__):
         raise Unavailable("The store is down.")
 
-    Store.open = refuse
+    patch(Store, "open", refuse)

@@ -9,22 +9,22 @@ from itertools import groupby, islice, pairwise
 from engines import Worker
 from tests.faults import script
 from tests.faults.history import digest, sights
-from tests.faults.script import CHATS, ENGINE, JOB
+from tests.faults.script import ENGINE, JOB
 from tests.support.children import PATIENCE
 from transcript import StaleCursor, Store
 
 _MOST = 3  # violations shown for one check of one conversation
 
 
-async def violations(location, history):
+async def violations(location, history, chats):
     """What is wrong, by the name of its check. Nothing else may be writing to the store."""
     found = defaultdict(list)
     async with Store.open(location) as store:
         found["verify"] += map(str, (await store.verify()).problems)
         if not found["verify"]:  # on a damaged log, they might never finish
             with suppress(TimeoutError):
-                await asyncio.wait_for(_finish_due_work(store), PATIENCE)
-        for chat in CHATS:
+                await asyncio.wait_for(_finish_due_work(store, chats), PATIENCE)
+        for chat in chats:
             log = await Log.read(store, chat, history)
             for check in _CHECKS:
                 wrong = [f"{chat}: {text}" async for text in check(log)]
@@ -39,11 +39,11 @@ async def violations(location, history):
     return {name: wrong for name, wrong in found.items() if wrong}
 
 
-async def _finish_due_work(store):
+async def _finish_due_work(store, chats):
     """As any new worker would, once the leases of the dead have run out."""
 
     async def behind():
-        names = [(chat, name) for chat in CHATS for name in (JOB, ENGINE)]
+        names = [(chat, name) for chat in chats for name in (JOB, ENGINE)]
         return [each for name in names if (each := await store.consumers.get(*name)).lag]
 
     async with Worker(store, script.Ledger, jobs=[script.tally], prefix=script.PREFIX) as worker:
@@ -215,6 +215,14 @@ async def maintenance(log):
             yield f"{child} is not a copy through turn {through}"
 
 
+async def erased(log):
+    """No attempt brought an erased text back from its own copy."""
+    for _, secret in log.told("erasure"):
+        found = await log.store.erase(text=secret, conversation=log.chat, dry_run=True)
+        if found.records:
+            yield f"{secret} was erased, and is in {found.records}"
+
+
 async def consumers(log):
     """Each consumer applied each turn once, in order, and kept nothing that a rewrite outdated."""
     target = (await log.store.window(log.chat, last=0)).target
@@ -241,5 +249,6 @@ _CHECKS = (
     windows,
     sessions,
     maintenance,
+    erased,
     consumers,
 )

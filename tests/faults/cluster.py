@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing.sharedctypes import RawArray
 
-from tests.faults import actors, checks
+from tests.faults import actors, checks, script
 from tests.faults.effort import SEED
 from tests.faults.history import History
 from tests.support import children
@@ -29,7 +29,8 @@ class Cluster:
 
     `setup(name)` runs first in each process, and must pickle. `tolerate` names the errors that a
     fault may cause, besides retryable ones. `pause` is a host's mean rest between turns. These and
-    `location` may be changed, and then hold for each process that starts later.
+    `location` may be changed, and then hold for each process that starts later. `lanes` is how
+    many there are to a host, which also races for those of the next.
     """
 
     def __init__(
@@ -40,6 +41,8 @@ class Cluster:
         workers=2,
         readers=1,
         operators=1,
+        chats=3,
+        lanes=1,
         setup=None,
         tolerate=(),
         lease=0.5,
@@ -53,7 +56,8 @@ class Cluster:
         self.history = History()
         self.pids = {}  # by name
         self.working = set()  # the names whose present process has done some of its work
-        self._lanes = RawArray("q", hosts)
+        self._lanes = RawArray("q", hosts * lanes)
+        self._chats, self._width = script.chats(chats), lanes
         self._keepers = []
         self._running = False
 
@@ -119,7 +123,8 @@ class Cluster:
     async def violations(self, location=None, history=None):
         """Stop, and return what is wrong by the name of its check."""
         await self.stop()
-        return await checks.violations(location or self.location, history or self.history)
+        location, history = location or self.location, history or self.history
+        return await checks.violations(location, history, self._chats)
 
     async def check(self, location=None, history=None):
         found = await self.violations(location, history)
@@ -138,7 +143,9 @@ class Cluster:
                 self.timeout,
                 self.pause,
                 tuple(self.tolerate),
+                self._chats,
                 self._lanes,
+                self._width,
                 self.history.cursors[name],
             )
             async with child(actors.play, part) as actor:

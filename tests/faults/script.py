@@ -12,9 +12,15 @@ from tests.faults.history import digest, record
 from tests.support.messages import calls, reply, result, user
 
 PREFIX = "chat/"
-CHATS = [f"{PREFIX}{n}" for n in range(3)]
 DIRECT = "commit_turn"  # begins the author of a turn that had no draft
 JOB, ENGINE = "job:tally", "engine:ledger"
+
+
+def chats(count):
+    return [f"{PREFIX}{n}" for n in range(count)]
+
+
+CHATS = chats(3)  # in a cluster's process, that cluster's
 
 
 def key_of(lane, number):

@@ -4,6 +4,7 @@ import pytest
 
 from tests.faults import broken
 from tests.faults.cluster import Cluster
+from tests.faults.crowding import CROWD
 
 # A build, the checks that must catch it, and who must run beside the hosts to show it.
 BUILDS = [
@@ -17,6 +18,7 @@ BUILDS = [
     (broken.successors_of_dead_sessions, {"sessions"}, {"operators": 1}),
     (broken.rewrites_that_are_dropped, {"maintenance"}, {"operators": 1}),
     (broken.state_that_outlives_its_source, {"consumers"}, {"operators": 1}),
+    (broken.erasures_that_end_no_attempt, {"erased"}, CROWD | {"operators": 1}),
     (broken.untyped_errors, {"errors"}, {}),
 ]
 HOSTS_ONLY = {"workers": 0, "readers": 0, "operators": 0}
@@ -30,6 +32,15 @@ async def test_a_cluster_left_in_peace_passes_every_check(location):
 
 @pytest.mark.parametrize(("build", "checks", "crew"), BUILDS, ids=[b[0].__name__ for b in BUILDS])
 async def test_a_broken_build_is_caught(location, build, checks, crew):
+    await catch(location, build, checks, crew)
+
+
+async def test_a_postgresql_guard_that_trusts_an_old_snapshot_is_caught(postgres_url):
+    """Mostly a unique index stops it. `test_snapshots` stages the races that do harm."""
+    await catch(postgres_url, broken.no_fence_on_snapshots, {"errors"}, CROWD | {"operators": 1})
+
+
+async def catch(location, build, checks, crew):
     """Some faults need a race, so the cluster goes on, for longer each time, until one is lost."""
     async with Cluster(location, setup=build, lease=0.3, **HOSTS_ONLY | crew) as cluster:
         for turns in (10, 10, 20, 40, 80, 160, 320):
