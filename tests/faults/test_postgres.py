@@ -43,17 +43,22 @@ async def test_immediate_shutdowns_lose_nothing_even_where_commits_are_not_synce
 
 
 def commit_whole_turns(_):
-    """Drafts keep a conversation locked, and then no turn is committed in one statement."""
+    """So that the statements which are cut off are those of turns that had no draft."""
     actors.Hosting.converse = lambda actor, host, key: actor.commit(key)
 
 
-@pytest.mark.parametrize("way", ["statement", "transaction"])
+@pytest.mark.parametrize("way", ["statement", "transaction", "step of a draft"])
 async def test_a_commit_whose_reply_is_cut_off_is_stored_once(postgres_url, rng, way):
     cuts = Counter()
 
     def lose(statements, answer):
         wrote = b"COMMIT\0" in answer and "READ COMMITTED" in statements[0]
-        kind = stored_turns(statements, answer) or ("other write" if wrote else None)
+        passed = b"SELECT " in answer and b"SELECT 0\0" not in answer
+        stepped = passed and len(statements) == 1 and statements[0].startswith("WITH terms")
+        other = "other write" if wrote or stepped else None
+        if stepped and "INSERT INTO transcript_draft_messages" in statements[0]:
+            other = "step of a draft"
+        kind = stored_turns(statements, answer) or other
         if cut := bool(kind) and rng.random() < (0.5 if kind == way else 0.02):
             cuts[kind] += 1
         return cut
