@@ -17,6 +17,7 @@ from transcript.drafts import steps
 from transcript.ids import seq_of
 from transcript.log import commit, heads, sources
 from transcript.log.append import append_event
+from transcript.models import StoredMessage
 from transcript.windows.window import Windows
 
 
@@ -46,21 +47,24 @@ def acknowledgement_before_the_commit(_):
     patch(Store, "commit_turn", acknowledge)
 
 
+async def _slow_tool(*_):
+    await asyncio.sleep(random.uniform(0, 0.05))
+
+
 def no_fence_on_drafts(_):
-    """The guards ignore tokens, so an attempt that was taken over writes on, into any draft."""
+    """An attempt that was taken over passes the guards, and writes over whatever draft is there."""
+    messages = steps.Add.messages
 
     def any_draft(head, asked):
         return lookup(schema.drafts.c.token, {"conversation_id": head.id}).is_not(None)
 
-    def fits(step, head, asked):
-        return [lookup(schema.drafts.c.length, {"conversation_id": head.id}) == asked.position]
-
-    async def slow_tool(*_):
-        await asyncio.sleep(random.uniform(0, 0.05))
+    def overwriting(*arguments):
+        return messages(*arguments)._replace(on_conflict=StoredMessage._fields)
 
     patch(commit, "is_held", any_draft)
-    patch(steps.Add, "guard", fits)
-    patch(actors, "use_tool", slow_tool)
+    patch(steps.Add, "guard", lambda step, head, asked: [any_draft(head, asked)])
+    patch(steps.Add, "messages", overwriting)
+    patch(actors, "use_tool", _slow_tool)
 
 
 def unfenced(step, terms):
@@ -79,6 +83,8 @@ def no_fence_on_snapshots(name):
 def erasures_that_end_no_attempt(name):
     crowding.crowd(name)
     patch(steps, "revoke", lambda *_: False)
+    patch(actors, "use_tool", lambda *_: asyncio.sleep(0.3))
+    patch(actors.Operating, "CHORES", ("erase",))
 
 
 def no_fence_on_consumers(_):

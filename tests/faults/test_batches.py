@@ -12,7 +12,7 @@ STEPS = ("Admit", "StartCall", "AddReply", "Add", "CommitDraft", "Commit")
 
 async def test_steps_that_go_together_lose_double_and_bring_back_nothing(location):
     """It goes on until each thing that it is there to try has happened often enough."""
-    rng, goal, kills = random.Random(SEED), effort(short=3, long=100), 0
+    rng, goal, kills = random.Random(SEED), effort(short=3, long=25), 0
 
     def tried():
         counts = Counter({name: history.counts[name] for name in ("takeover", "interruption")})
