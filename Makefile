@@ -8,7 +8,8 @@ PARALLEL := --numprocesses=$$(($$(getconf _NPROCESSORS_ONLN) + 1)) --maxprocesse
 # Tests start hundreds of processes, and each would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-package test-lowest test-faults chaos test-openclaw lint bench lock
+.PHONY: demo test test-slow test-package test-lowest test-faults chaos test-openclaw \
+	test-real-server lint bench lock
 
 demo: .venv/has-base
 	$(BIN)/python examples/demo.py
@@ -49,6 +50,28 @@ test-openclaw: .venv/has-dev .openclaw-test/installed
 	npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund --loglevel=error \
 		$$(sed "s/PLATFORM/$$(node -p 'process.platform + "-" + process.arch')/" $<)
 	touch $@
+
+# llama.cpp and Ollama, serving a small model. It needs micromamba, and 1.2 GB in .real-server-test.
+REAL := .real-server-test
+test-real-server: $(REAL)/model.gguf $(REAL)/ollama/installed .venv/has-dev
+	$(BIN)/python -m tests.openclaw.offline $(BIN)/pytest tests/real_server $(ARGS)
+
+# Each server has a prefix of its own, or Ollama loads llama.cpp's libggml and crashes.
+$(REAL)/llama.cpp/installed $(REAL)/ollama/installed: $(REAL)/%/installed: tests/real_server/servers.txt
+	@command -v micromamba >/dev/null || \
+		{ echo "micromamba is missing. Install it: it fetches $* from conda-forge." >&2; exit 1; }
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --override-channels \
+		--channel conda-forge "$$(grep '^$*=' $<)"
+	touch $@
+
+$(REAL)/model.gguf: tests/real_server/convert.py tests/real_server/converter.txt $(REAL)/llama.cpp/installed
+	$(PYTHON) -m venv --clear $(REAL)/converter
+	$(REAL)/converter/bin/pip install --quiet --disable-pip-version-check -r tests/real_server/converter.txt
+	$(REAL)/converter/bin/python $< $@.f32
+	$(REAL)/llama.cpp/bin/llama-quantize $@.f32 $@.part Q8_0 1 >$@.log 2>&1 || { cat $@.log; exit 1; }
+	mv $@.part $@
+	rm -r $@.f32 $@.log $(REAL)/converter
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
