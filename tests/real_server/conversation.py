@@ -10,6 +10,7 @@ from transcript import Store
 from transcript.messages import text_of
 
 QUESTION_TOKENS = 60  # at least
+TOO_MANY = WINDOW // QUESTION_TOKENS + 1  # turns for the window
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Egypt": "Cairo", "Peru": "Lima", "Italy": "Rome"}
 
 

@@ -5,14 +5,19 @@ from pathlib import Path
 import pytest
 
 from engines.testing import tool_call
-from tests.real_server.conversation import QUESTION_TOKENS, Conversation, misinformed_host, said
+from tests.real_server.conversation import (
+    QUESTION_TOKENS,
+    TOO_MANY,
+    Conversation,
+    misinformed_host,
+    said,
+)
 from tests.real_server.model import DIALECTS, REFUSALS, Model
 from tests.real_server.servers import WINDOW, llama_cpp
 
 pytestmark = pytest.mark.parametrize("dialect", DIALECTS)
 
 OVERFLOW = "exceeds the available context size"
-TOO_MANY = WINDOW // QUESTION_TOKENS + 1  # turns for the window
 RULE = "Never name a village."
 ATLAS = {"name": "atlas", "arguments": "{}"}
 TOOL_ROUND = {
