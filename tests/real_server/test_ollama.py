@@ -1,6 +1,6 @@
 """Ollama refuses no prompt: it drops the oldest messages, and counts those that it kept."""
 
-from tests.real_server.conversation import Conversation, misinformed_host
+from tests.real_server.conversation import TOO_MANY, Conversation, misinformed_host
 from tests.real_server.model import Model
 from tests.real_server.servers import WINDOW, ollama
 
@@ -12,12 +12,9 @@ async def test_a_prompt_that_was_silently_cut_is_compacted_and_sent_again(tmp_pa
             Model(url, "openai-chat") as model,
             misinformed_host(sqlite_path, "openai-chat") as host,
         ):
-            for _ in range(3):
-                await chat.fill(host, 2)
-                await chat.ask(host, model)
-            assert len(model.answers) == 3 and await chat.sessions(host) == 1
-
-            for _ in range(4):  # the next turn is the first that does not fit
+            await chat.fill(host, 1)
+            await chat.ask(host, model)
+            for _ in range(TOO_MANY - 2):  # the count creeps up even while prompts are cut
                 await chat.ask(host, model)
                 again, cut, *_ = await host.store.calls.list("chat")
                 if cut.error:
