@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from transcript import Message
 from transcript.messages import CachedMessage, Dialect, MessageCache
 
 _OPENING = "(The conversation continues.)"
@@ -14,24 +15,22 @@ def in_turn(
     """Sendable messages, with neighbours of one role joined and a line where a side is missing."""
     ready: list[CachedMessage] = []
     run: list[CachedMessage] = []  # to be joined to the last that is ready
-    before, results_are_users = "", dialect.alternates
+    before = ""
     for item in items:
-        role = item.links.role
-        role = "user" if results_are_users and role == "tool" else role
-        if role == before != "tool" and _joins(dialect, (run or ready)[-1], item):
+        role = "tool" if item.links.results else item.links.role
+        joinable = role == before and (role != "tool" or dialect.alternates)
+        if joinable and _joins(dialect, (run or ready)[-1], item):
             run.append(item)
+            before = item.links.role
             continue
         if run:
             ready[-1], run = join([ready[-1], *run], dialect), []
         if role == "assistant" and before in ("", "system") and not item.traits.boundary:
-            opening = dialect.user_message(_OPENING)
-            ready += [cache.of(opening)] * dialect.joins(opening)
-        elif role == "user" and before == "tool" and not dialect.user_after_result:
-            ready += [cache.of(dialect.assistant_message(_AFTER_RESULTS))] * (
-                not item.links.results
-            )
+            ready += _line(dialect.user_message(_OPENING), cache, dialect)
+        elif role == "user" and before == "tool":
+            ready += _line(dialect.assistant_message(_AFTER_RESULTS), cache, dialect)
         ready.append(item)
-        before = role
+        before = item.links.role
     if run:
         ready[-1] = join([ready[-1], *run], dialect)
     return ready
@@ -44,6 +43,10 @@ def join(items: Sequence[CachedMessage], dialect: Dialect) -> CachedMessage:
         lambda first: [dialect.join([first, *(item.message() for item in rest)])],
         rest,
     )[0]
+
+
+def _line(message: Message, cache: MessageCache, dialect: Dialect) -> list[CachedMessage]:
+    return [cache.of(each) for each in dialect.sendable(message) if dialect.joins(each)]
 
 
 def _joins(dialect: Dialect, *items: CachedMessage) -> bool:

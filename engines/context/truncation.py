@@ -1,35 +1,43 @@
 """Noticing a server that cuts a prompt to its window without a word, as Ollama does.
 
-It reports the count of what it kept. So its count follows ours, and then stops while ours grows on.
-A server that leaves cached tokens out also reports less, but only about as much as was new.
+It reports the count of what it kept, so its count stands still while the request grows. A server
+that leaves cached tokens out also reports a steady count, but only about as much as was new.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from engines.context.fit import tokens
+from transcript.messages import PLAIN, CachedMessage
+
+_STILL = 2  # calls in a row
 
 
-@dataclass(slots=True)
-class Counts:
-    """Those of one conversation's requests, where they held nothing but text."""
+class Counted(NamedTuple):
+    """A conversation's last request, and what the provider counted."""
 
-    model: str | None = None
-    ours: int = 0  # at the provider's highest count
+    length: int = 0
+    hash: int = 0
     theirs: int = 0
-    followed: bool = False  # whether theirs has been seen to grow in step with ours
-    last: int = 0  # ours
+    highest: int = 0  # while each request extended the one before
+    still: int = 0
 
-    def window(self, ours: int, theirs: int) -> int | None:
-        """The least that the window can be, if these counts show that the prompt was cut."""
-        if not self.followed or ours <= self.ours:
-            return None
-        ratio = self.theirs / self.ours
-        stopped = theirs - self.theirs < 0.4 * ratio * (ours - self.ours)
-        only_new = theirs < self.theirs / 2 or theirs < 2 * ratio * (ours - self.last)
-        cut = stopped and theirs < 0.85 * ratio * ours and not only_new
-        return max(theirs, self.theirs) if cut else None
+    @property
+    def window(self) -> int | None:
+        """The least that the window can be, if the prompt was cut."""
+        return self.highest if self.still >= _STILL else None
 
-    def add(self, ours: int, theirs: int) -> None:
-        self.last = ours
-        if theirs > self.theirs and theirs >= 0.6 * ours:
-            grown = theirs - self.theirs >= 0.6 * (ours - self.ours) > 0
-            self.followed |= bool(self.theirs) and grown
-            self.ours, self.theirs = ours, theirs
+    def then(self, request: Sequence[CachedMessage], theirs: int) -> "Counted":
+        """`request` begins with what stands for its system prompt and tools."""
+        bodies, new = tuple([item.body for item in request]), request[self.length :]
+        if not self.length or hash(bodies[: self.length]) != self.hash:
+            return Counted(len(bodies), hash(bodies), theirs, theirs)
+        # Only what the model did not write, since templates take the thinking out of replies.
+        asked = tokens([item for item in new if item.links.role != "assistant"])
+        still = (
+            theirs - self.theirs < 0.4 * asked
+            and theirs > max(2 * tokens(new), self.highest / 2)
+            and all(item.traits is PLAIN for item in request)  # files are only estimated
+        )
+        highest = max(theirs, self.highest)
+        return Counted(len(bodies), hash(bodies), theirs, highest, (self.still + 1) * still)

@@ -9,13 +9,13 @@ from engines.context.overflow import Overflow, Refusal, overflow_of, refusal_of,
 from engines.context.plan import Plan
 from engines.context.repairs import ladder
 from engines.context.rules import without_oversized
-from engines.context.truncation import Counts
+from engines.context.truncation import Counted
 from engines.host import compaction, pruning_state
 from engines.host.assembly import Assembled, Assembly
 from engines.host.limits import MOST_SCALE, with_window
 from engines.host.scope import Scope, Trial
 from transcript import Json
-from transcript.messages import PLAIN, CachedMessage, Extra, Reply, dialect_of
+from transcript.messages import CachedMessage, Extra, Reply, dialect_of
 
 _ROUNDS = 3  # of compaction for one overflow; one more try follows, with the request cut down
 _INCURABLE_FOR = 60  # seconds
@@ -54,24 +54,23 @@ class Recovery:
             return
         scope.memo.overflowed = self.overflowed(reply)
         ours, theirs = sent.context.estimated_tokens, reply.usage.input_tokens
-        if window := self.truncated_to(reply, sent):
+        counted = scope.memo.counted = self._counted(reply, sent)
+        if counted.window:
             scope.memo.overflowed = True
-            await scope.learn(with_window(scope.limits, window))
-        elif _is_text(sent):
-            if scope.memo.counts.model != scope.model:
-                scope.memo.counts = Counts(scope.model)
-            scope.memo.counts.add(ours, theirs)
+            await scope.learn(with_window(scope.limits, counted.window))
         if ours >= scope.budget // 4:
             scale = min(max(1.0, round(theirs / max(1, ours) * 20) / 20), MOST_SCALE)
             await scope.learn(replace(scope.limits, scale=scale))
 
-    def truncated_to(self, reply: Reply, sent: Assembled) -> int | None:
+    def cut_at(self, reply: Reply, sent: Assembled) -> int | None:
         """The window of a server that has silently cut this request."""
-        counts, theirs = self._scope.memo.counts, reply.usage and reply.usage.input_tokens
-        if not theirs or counts.model != self._scope.model:
-            return None
-        window = counts.window(sent.context.estimated_tokens, theirs)
-        return window if window and _is_text(sent) else None
+        return self._counted(reply, sent).window if self._scope.memo.counted.still else None
+
+    def _counted(self, reply: Reply, sent: Assembled) -> Counted:
+        if reply.usage is None or not reply.usage.input_tokens:
+            return Counted()
+        request = sent.plan.preamble + sent.prepared.items
+        return self._scope.memo.counted.then(request, reply.usage.input_tokens)
 
     def overflowed(self, reply: Reply) -> bool:
         return reply.usage is not None and silent_overflow(
@@ -156,11 +155,6 @@ def _rungs(sent: Assembled, refusal: Refusal) -> list[list[Json]]:
 
 def _is_named(rung: list[Json], refusal: Refusal) -> bool:
     return [note["kind"] for note in rung] == [refusal.remedy]
-
-
-def _is_text(sent: Assembled) -> bool:
-    """Files are estimated, and servers may drop reasoning, so then the two counts say little."""
-    return all(item.traits is PLAIN for item in sent.prepared.items)
 
 
 def _hash(items: Sequence[CachedMessage]) -> int:

@@ -20,7 +20,7 @@ from engines.compaction.compactor import Compaction, Compactor
 from engines.compaction.summarise import Summariser
 from engines.context.preparation import prepare_ahead
 from engines.context.prune import Pruning
-from engines.context.truncation import Counts
+from engines.context.truncation import Counted
 from engines.contract import HostedParams, Reason, WireModel
 from engines.errors import EngineError, reason_of
 from engines.host.limits import UNKNOWN, Limits, ModelLimits
@@ -82,7 +82,7 @@ class Memo:
     dialect: Dialect | None = None  # of its last assembly
     model: str | None = None  # as its last reply named it
     limits: tuple[str | None, ModelLimits] | None = None  # of a model, as seen here
-    counts: Counts = field(default_factory=Counts)
+    counted: Counted = field(default_factory=Counted)
     trial: Trial | None = None
     overflowed: bool = False  # the provider took a request larger than its window
 

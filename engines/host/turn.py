@@ -122,7 +122,7 @@ class Turn:
                 reply = read_reply(await _asked(model, context))
                 if reply.stop_reason == "length" and self._recovery.overflowed(reply):
                     raise ContextOverflow("The prompt is too long: it left no room for a reply.")
-                if self._sent and (window := self._recovery.truncated_to(reply, self._sent)):
+                if self._sent and (window := self._recovery.cut_at(reply, self._sent)):
                     raise ContextOverflow(
                         f"The prompt is too long: it was cut at a limit of {window}."
                     )

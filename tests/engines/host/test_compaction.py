@@ -186,7 +186,7 @@ async def test_an_engines_successor_serves_the_retry_later_turns_and_other_engin
     assert (
         "My own." in shown(retried)
         and "My own." in shown(later)
-        and "</summary>\\n\\ngo" in shown(later)
+        and later.messages[-3]["content"].endswith("go")
     )
 
 

@@ -82,8 +82,8 @@ async def test_system_and_pinned_messages_are_there_once_through_compactions(sto
             messages = (await chat(host, 100 + round)).messages
             assert messages[0] == RULE
             assert messages.count(RULE) == 1
-            assert messages[1]["content"].startswith("My ticket is T-77.\n\nThe earlier part")
-            assert user("My ticket is T-77.") not in messages
+            assert messages[1]["content"].startswith("My ticket is T-77.")
+            assert not any("T-77" in each["content"] for each in messages[2:] if each["content"])
         await store.reset("chat")
         assert (await chat(host, 200)).messages == [user("question 200")]
 

@@ -57,7 +57,7 @@ async def converse(store, count):
 
 async def test_a_server_that_cuts_the_prompt_without_a_word_is_noticed(local):
     sizes, budget = await converse(local, lambda context: min(context.estimated_tokens, 2_000))
-    assert budget == 1_500 and max(sizes) < 2_400 and max(sizes[15:]) <= 2_000
+    assert budget == 1_500 and max(sizes) < 2_500 and max(sizes[15:]) <= 2_000
 
 
 async def test_a_server_that_counts_fewer_or_only_uncached_tokens_is_not(local):
@@ -83,3 +83,9 @@ async def test_a_turn_that_was_too_large_costs_the_next_one_nothing(local, engin
             await run(host, "huge", words(9_000), ScriptedModel(limit=8_000))
         context = await chat(host, 9)
     assert '"My order is 4711."' in shown(context) and context.estimated_tokens < 6_000
+
+
+async def test_it_is_noticed_in_a_conversation_that_was_too_long_from_the_start(local):
+    await fill(local, 12, make=bulky(400))
+    sizes, budget = await converse(local, lambda context: min(context.estimated_tokens, 2_000))
+    assert budget == 1_500 and max(sizes[2:]) <= 2_000

@@ -144,7 +144,8 @@ async def test_what_precedes_a_providers_compaction_is_neither_sent_nor_counted(
 ):
     stored = [user(words(5_000)), boundary, *exchange(1), boundary, *exchange(2)]
     context = await send(stored, dialect=dialect, token_budget=1_000)
-    assert context.messages == [boundary, *exchange(2), user("Next")]
+    first, *rest = context.messages
+    assert first == boundary and [*map(text_of, rest)] == ["question 2", "answer 2", "Next"]
     assert context.estimated_tokens < 100 and context.repairs == ["provider-compaction"]
     assert "word1" in shown(await send(stored, dialect="openai-chat"))
 

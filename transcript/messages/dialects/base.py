@@ -73,7 +73,6 @@ class Dialect(ABC):
     # A reply is one message and its results the next, and no id is reused.
     alternates: ClassVar[bool] = False
     itemised: ClassVar[bool] = False  # a reply is a run of items, and its results follow the run
-    user_after_result: ClassVar[bool] = True  # else a reply has to come between
     # In one request, at the strictest of the family's providers; and if any is over 2,000 pixels.
     most_images: ClassVar[tuple[int, int]] = 50, 20
     _longest_tool_name: ClassVar[int] = 64

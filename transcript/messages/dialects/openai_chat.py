@@ -66,7 +66,6 @@ _FUNCTION, _CUSTOM = ("function", "arguments"), ("custom", "input")
 
 class OpenAIChat(Dialect):
     name = "openai-chat"
-    user_after_result = False
     most_images = 50, 50
 
     def claims(self, message: Message) -> bool:

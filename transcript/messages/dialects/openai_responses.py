@@ -182,7 +182,8 @@ class OpenAIResponses(Dialect):
     def join(self, messages: list[Message]) -> Message:
         role = messages[0]["role"]
         kind = "output_text" if role == "assistant" else "input_text"
-        return {"role": role, "content": joined([each["content"] for each in messages], kind)}
+        content = joined([each["content"] for each in messages], kind)
+        return only(messages[0], ("type", "role")) | {"content": content}
 
     def without_files(self, message: Message) -> list[Message]:
         if _item(message) == "image_generation_call":
@@ -242,6 +243,8 @@ class OpenAIResponses(Dialect):
             if isinstance(content, list):
                 content = [_request_block(block, kind) for block in content]
             request["content"] = content
+            if kind == "output_text":  # optional at OpenAI, but llama.cpp tells a reply by it
+                request.setdefault("type", "message")
         return [request]
 
     def _composed(

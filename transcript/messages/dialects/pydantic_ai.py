@@ -36,7 +36,6 @@ _NO_TIME = "1970-01-01T00:00:00Z"  # pydantic-ai fills an absent timestamp from 
 
 class PydanticAI(Dialect):
     name = "pydantic-ai"
-    user_after_result = False
 
     def claims(self, message: Message) -> bool:
         return (

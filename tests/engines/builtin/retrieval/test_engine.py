@@ -164,7 +164,7 @@ async def test_each_request_begins_with_the_last_between_compactions(store, budg
     same = [(a, b) for a, b in pairwise(contexts) if a.target.session_id == b.target.session_id]
     assert 10 <= len(same) < 15
     for earlier, later in same:
-        assert later.messages[: len(unrecalled(earlier))] == unrecalled(earlier)
+        assert unrecalled(later)[: len(unrecalled(earlier))] == unrecalled(earlier)
     assert all(FACT in shown(context) for context in contexts)
     assert FACT in recalled(contexts[-1])
 

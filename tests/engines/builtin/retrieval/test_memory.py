@@ -24,7 +24,7 @@ async def test_it_recalls_what_was_just_compacted_and_spares_the_cached_prefix(s
     first, second = model.contexts
     assert FACT in recalled(first) and "about topic 30" in recalled(second)
     assert first.system_prompt == second.system_prompt
-    assert second.messages[: len(unrecalled(first))] == unrecalled(first)
+    assert unrecalled(second)[: len(unrecalled(first))] == unrecalled(first)
 
 
 async def test_it_reaches_the_same_users_conversations_alone(store):
