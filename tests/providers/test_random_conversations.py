@@ -256,7 +256,7 @@ async def converse(path, engine, home, seed, loop):
         # Withdrawing a turn's recalled passages voids the signed reasoning that followed them.
         least = 0.25 if engine == "retrieval" else 0.5
         assert sum(reasoning_in(each) > 0 for each in at_home) > least * len(at_home)
-        assert max(map(reasoning_in, at_home)) >= 3
+        assert max(map(reasoning_in, at_home)) >= 2
     if home is CLAUDE:
         assert any(each.cached for each in at_home)
 

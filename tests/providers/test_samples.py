@@ -66,3 +66,25 @@ async def test_every_request_of_the_samples_is_accepted(sqlite_path, conversatio
     if family is CLAUDE:
         thought = ["'type': 'thinking'" in str(each.messages) for each in providers.requests]
         assert sum(thought) > len(thought) // 2
+
+
+@pytest.mark.parametrize(
+    ("engine", "target"), [("legacy", 0.9), ("lossless", 0.9), ("retrieval", 0.87)]
+)
+async def test_claude_reads_most_of_a_coding_session_from_its_cache(
+    sqlite_path, conversations, engine, target
+):
+    async with (
+        Store.open(sqlite_path) as store,
+        StrictProviders(limit=32_000) as providers,
+        Host(store, engine, strict=True, context_window=32_000) as host,
+    ):
+        for number, (opening, steps) in enumerate(conversations["pi"]):
+            options = {"model": CLAUDE.models[0], "advancement_key": str(number)}
+            await replay.play(host, providers, "pi", opening, replay.rounds_of(steps), **options)
+
+    assert [request.refusal for request in providers.refused] == []
+    cached = sum(request.cached for request in providers.requests)
+    share = cached / sum(request.tokens for request in providers.requests)
+    print(f"{share:.1%} of the tokens in {len(providers.requests)} requests were cached")
+    assert share >= target
