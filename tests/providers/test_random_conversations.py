@@ -101,6 +101,7 @@ class Conversation:
         elif event == "restart":
             await self.restart()
         elif event == "long results":  # as if the provider's cache lapsed, which starts a pruning
+            await self.host.compact("chat", force=True)  # or they might be summarised first
             await self.restart(pruning=Pruning(ttl=0))
         elif event == "another model":
             self.model = next(each for each in self.family.models if each != self.model)
