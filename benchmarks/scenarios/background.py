@@ -55,7 +55,7 @@ async def summaries_in_time(bench: Bench) -> list[Line]:
             covered = tools.covered(context)
             entries = (await store.read("chat")).entries[:-2]
             uncovered += sum(
-                e.seq not in covered and e.message not in context.messages for e in entries
+                e.seq not in covered and not tools.is_shown(e, context) for e in entries
             )
             await asyncio.sleep(start + second - time.monotonic())
         note = f"{summaries} summaries and {len(await store.sessions('chat')) - 1} compactions."

@@ -27,3 +27,9 @@ def covered(context):
     """The positions in the log that a context's summaries stand for."""
     ranges = SUMMARY_ID.findall(context.messages[0]["content"])
     return {seq for _, first, last in ranges for seq in range(int(first), int(last) + 1)}
+
+
+def is_shown(entry, context):
+    """Whole, by itself or joined to the summary before it."""
+    joined = context.messages[0]["content"].endswith(f"\n\n{entry.message['content']}")
+    return joined or entry.message in context.messages

@@ -7,7 +7,7 @@ from engines import Host, Worker
 from engines.testing import EngineConformance, ScriptedModel, tool_call
 from tests.support.agents import chat, run, shown, words
 from tests.support.messages import calls, reply, user
-from tests.support.recall import SUMMARY_ID, ask, covered, pages
+from tests.support.recall import SUMMARY_ID, ask, covered, is_shown, pages
 from tests.support.stores import fill
 from transcript import Replacement
 from transcript.messages import count_text
@@ -80,7 +80,7 @@ async def test_a_turn_waits_for_no_summary_once_the_background_has_run(store):
                 await turn.add(talk(n)[1])
             await host.idle()
             for entry in (await store.read("chat")).entries[:-1]:
-                assert entry.seq in covered(context) or entry.message in context.messages
+                assert entry.seq in covered(context) or is_shown(entry, context)
 
     sessions = await store.sessions("chat")
     assert len(sessions) > 3 and "extractive" not in sessions[-1].summary.lower()
@@ -129,7 +129,7 @@ async def test_a_retraction_and_a_fork_leave_every_message_covered_or_shown(loca
             context = await host.assemble(key)
             assert not re.search(r"fact(2[5-9]|3\d)x", shown(context))
             for entry in (await local.read(key)).entries:
-                assert entry.seq in covered(context) or entry.message in context.messages
+                assert entry.seq in covered(context) or is_shown(entry, context)
         assert "fact0x" in await ask(host, "history_expand", "copy", id="m1")
 
 
@@ -145,7 +145,7 @@ async def test_history_from_before_this_engine_is_one_summary_that_expands(local
         [(root, *_), *_] = SUMMARY_ID.findall(shown(context))
         assert "fact0x" in await ask(host, "history_expand", id=root)
     for entry in (await local.read("chat")).entries:
-        assert entry.seq in covered(context) or entry.message in context.messages
+        assert entry.seq in covered(context) or is_shown(entry, context)
 
 
 @pytest.mark.parametrize("line", ["line {} of a log\n", "第{}行日志。"])
@@ -254,7 +254,7 @@ async def test_summaries_made_without_the_model_are_made_again_once_it_answers(l
     assert all(text.startswith("From fact") for text in await nodes(local))
     assert "From fact0x" in shown(context) and "extractive" not in shown(context).lower()
     for entry in (await local.read("chat")).entries:
-        assert entry.seq in covered(context) or entry.message in context.messages
+        assert entry.seq in covered(context) or is_shown(entry, context)
 
 
 async def test_the_runtimes_extractive_summary_is_made_again_too(local):

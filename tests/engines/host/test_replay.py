@@ -21,7 +21,8 @@ async def check(store, key, messages, window):
         asked = next(each for each in reversed(said) if links_of(each).role == "user")
         assert any(text_of(asked) in text for text in texts)
         if summary := (await store.window(key, last=0)).summary:
-            assert any(summary in text for text in texts)
+            crowded = sum(map(count_tokens, said[-2:])) > window // 2  # it is then cut short
+            assert any((summary[:200] if crowded else summary) in text for text in texts)
         if (answered := links_of(said[-1]).results) and said[-1] is not asked:
             assert links_of(sent[-1]).results == answered
             assert text_of(said[-1])[:40] == texts[-1][:40] or not text_of(said[-1]).strip()
