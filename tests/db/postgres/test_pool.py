@@ -11,7 +11,8 @@ from engines.testing import ScriptedModel
 from tests.support import postgres
 from tests.support.agents import run
 from tests.support.messages import calls
-from transcript import InvalidInput, Store
+from transcript import InvalidInput, Store, Unavailable
+from transcript.db.query import Query
 
 
 async def many_turns(store):
@@ -32,12 +33,16 @@ async def processes_serving(store):
     return set(await asyncio.gather(*reads))
 
 
+async def limited(server, allowed):
+    """The URL of an empty database, for a role that is allowed so many connections."""
+    await postgres.execute(server.url, f"CREATE ROLE few LOGIN CONNECTION LIMIT {allowed}")
+    await postgres.execute(server.url, "CREATE DATABASE few OWNER few")
+    return f"postgresql://few@127.0.0.1:{urlsplit(server.url).port}/few"
+
+
 @pytest.mark.parametrize("allowed", [1, 3])
 async def test_turns_queue_for_the_connections_that_the_server_allows(own_server, allowed):
-    await postgres.execute(own_server.url, "CREATE ROLE few LOGIN")
-    await postgres.execute(own_server.url, "CREATE DATABASE few OWNER few")
-    url = f"postgresql://few@127.0.0.1:{urlsplit(own_server.url).port}/few"
-
+    url = await limited(own_server, -1)
     async with Store.open(url) as store:  # migrating takes a second connection
         await postgres.execute(own_server.url, f"ALTER ROLE few CONNECTION LIMIT {allowed}")
         await many_turns(store)
@@ -60,3 +65,18 @@ async def test_a_bad_pool_size_is_refused_by_name(location):
     for size in (0, -1, 10_001, 2.5, "3", True, None):
         with pytest.raises(InvalidInput, match=r"pool_size is .*whole number from 1 to 10,000"):
             await Store.open(location, pool_size=size)
+
+
+async def test_a_cancelled_read_fails_nobody_who_waits_for_the_only_connection(own_server):
+    url = await limited(own_server, -1)
+    slow = Query(text("SELECT pg_sleep(0.3)"))
+    async with Store.open(url) as store:
+        await postgres.execute(own_server.url, "ALTER ROLE few CONNECTION LIMIT 1")
+        with pytest.raises(TimeoutError):  # the server goes on with it, and counts its connection
+            await asyncio.wait_for(store.backend.read(slow.rows), 0.05)
+        await many_turns(store)
+
+
+async def test_a_store_that_is_allowed_no_connection_says_so(own_server):
+    with pytest.raises(Unavailable, match="too many connections"):
+        await Store.open(await limited(own_server, 0))

@@ -4,6 +4,7 @@ The libraries' pools fail the caller whose connection is refused.
 """
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from transcript.db.postgres.driver import Driver
 from transcript.db.postgres.errors import cause_of
 
 _TRY_AGAIN = 5  # seconds after which a connection that was refused is asked for again
+_LINGERING = 2  # seconds for which the server may still count a connection that was dropped
 
 
 class Pooled(NamedTuple):
@@ -34,6 +36,7 @@ class Pool:
         self._idle: list[Pooled] = []
         self._taken = 0  # slots whose connection is in use, or being opened
         self._waiting = 0  # for a slot
+        self._full_since: float | None = None  # the first refusal since a connection was opened
 
     async def take(self) -> Pooled:
         while True:
@@ -48,7 +51,7 @@ class Pool:
                     if not (pooled := self._idle.pop()).driver.is_closed():
                         return pooled
                     self._drop(pooled)
-                return await self._connect()
+                return await self._open()
             except BaseException as error:
                 self._taken -= 1
                 refused = isinstance(cause_of(error), asyncpg.PostgresError)
@@ -70,6 +73,23 @@ class Pool:
         while self._taken or self._waiting:
             await asyncio.sleep(0.001)
         self.drop_idle()
+
+    async def _open(self) -> Pooled:
+        """With no other connection to queue for, it gives a full server a moment to make room."""
+        while True:
+            try:
+                pooled = await self._connect()
+            except Exception as error:
+                full = isinstance(cause_of(error), asyncpg.TooManyConnectionsError)
+                if not full or self._taken > 1 or self._idle:
+                    raise
+                self._full_since = self._full_since or time.monotonic()
+                if time.monotonic() - self._full_since > _LINGERING:
+                    raise
+                await asyncio.sleep(0.05)
+            else:
+                self._full_since = None
+                return pooled
 
     def _drop(self, pooled: Pooled) -> None:
         async def forget() -> None:
