@@ -159,6 +159,9 @@ class Backend(ABC):
         Calling this again renews a subscription that was lost.
         """
 
+    def drop_idle(self) -> None:  # noqa: B027
+        """Give up the connections that are not in use, where a server counts them."""
+
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Start work that outlives its caller's cancellation, and that closing waits for."""
         task = self._loop.create_task(work)

@@ -24,6 +24,7 @@ async def ensure_schema(backend: Backend, location: Location) -> None:
             f"{backend.location} {state}, and was opened read-only. Check that it is the right "
             "database, then open it once for writing, which brings the schema up to date."
         )
+    backend.drop_idle()  # the migration opens its own, and the server may allow only one
     await asyncio.to_thread(_upgrade, location, backend.timeout)
 
 

@@ -42,9 +42,7 @@ async def limited(server, allowed):
 
 @pytest.mark.parametrize("allowed", [1, 3])
 async def test_turns_queue_for_the_connections_that_the_server_allows(own_server, allowed):
-    url = await limited(own_server, -1)
-    async with Store.open(url) as store:  # migrating takes a second connection
-        await postgres.execute(own_server.url, f"ALTER ROLE few CONNECTION LIMIT {allowed}")
+    async with Store.open(await limited(own_server, allowed)) as store:
         await many_turns(store)
         assert len(await processes_serving(store)) <= allowed
 
@@ -68,10 +66,8 @@ async def test_a_bad_pool_size_is_refused_by_name(location):
 
 
 async def test_a_cancelled_read_fails_nobody_who_waits_for_the_only_connection(own_server):
-    url = await limited(own_server, -1)
     slow = Query(text("SELECT pg_sleep(0.3)"))
-    async with Store.open(url) as store:
-        await postgres.execute(own_server.url, "ALTER ROLE few CONNECTION LIMIT 1")
+    async with Store.open(await limited(own_server, 1)) as store:
         with pytest.raises(TimeoutError):  # the server goes on with it, and counts its connection
             await asyncio.wait_for(store.backend.read(slow.rows), 0.05)
         await many_turns(store)

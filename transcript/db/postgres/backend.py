@@ -161,6 +161,9 @@ class Postgres(Backend):
         except Exception as error:
             raise self._translate(error)  # noqa: B904
 
+    def drop_idle(self) -> None:
+        self._pool.drop_idle()
+
     async def vacuum(self, *, full: bool = False) -> bool:
         self.check(writing=True)
         statement = upkeep.vacuum_statement(await self.read(upkeep.schema_name), full=full)
