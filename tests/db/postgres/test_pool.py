@@ -76,3 +76,11 @@ async def test_a_cancelled_read_fails_nobody_who_waits_for_the_only_connection(o
 async def test_a_store_that_is_allowed_no_connection_says_so(own_server):
     with pytest.raises(Unavailable, match="too many connections"):
         await Store.open(await limited(own_server, 0))
+
+
+async def test_listening_after_a_restart_does_not_take_the_only_connection(own_server):
+    async with Store.open(await limited(own_server, 1)) as store:
+        await asyncio.to_thread(own_server.stop)
+        await asyncio.to_thread(own_server.start)
+        await store.work.listen(lambda: None)
+        await many_turns(store)

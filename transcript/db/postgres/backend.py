@@ -148,6 +148,8 @@ class Postgres(Backend):
         def hear(*_: object) -> None:
             wake()
 
+        # The pool goes first, or the listener could keep the only connection that is allowed.
+        await self._borrow(lambda _, driver: driver.execute("SELECT"))
         try:
             self._listener = listener = await self._dial()
             try:
