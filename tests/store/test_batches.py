@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.messages import exchange, reply, user
 from tests.support.stores import dump, fill, stored, until
-from transcript import DraftBusy, KeyConflict, LeaseLost, Store, TurnConflict
+from transcript import Damaged, DraftBusy, KeyConflict, LeaseLost, Store, TurnConflict
 
 KEYS = ["a", "b", "refused", "c", "d"]
 
@@ -128,3 +128,17 @@ async def test_one_lost_lease_is_given_up_and_the_others_are_kept(store, other, 
     assert {(await each.commit()).status for each in kept} == {"committed"}
     with pytest.raises(LeaseLost):
         await lost.commit()
+
+
+async def test_damage_that_one_step_meets_does_not_fail_the_next(store):
+    await fill(store, 1)
+    damage = "UPDATE transcript_entries SET body = '{' WHERE seq = 1"
+    await store.backend.write(lambda connection: connection.exec_driver_sql(damage).close())
+
+    retry, new = await together(
+        store,
+        [store.commit_turn("chat", exchange(n), advancement_key=f"turn-{n}") for n in (0, 1)],
+    )
+
+    assert isinstance(retry, Damaged)
+    assert getattr(new, "status", new) == "committed"

@@ -10,7 +10,7 @@ from transcript.db.backend import Job
 from transcript.db.postgres.errors import is_outage
 from transcript.db.query import Row
 from transcript.db.steps import Step
-from transcript.errors import StoreError
+from transcript.errors import Unavailable
 
 log = logging.getLogger("transcript")
 
@@ -95,7 +95,7 @@ class Batcher:
         key = job.args[0].session_key
         line = self._lines[key]
         # Those behind it would meet the same lock or outage, each after a wait of its own.
-        ended = [line.popleft() for _ in range(len(line) if isinstance(error, StoreError) else 1)]
+        ended = [line.popleft() for _ in range(len(line) if isinstance(error, Unavailable) else 1)]
         if line:
             self._start(line[0])
         else:
