@@ -1,6 +1,7 @@
 """Keeping leases, of drafts and consumers alike."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -20,9 +21,9 @@ class Renewals:
 
     def __init__(self, backend: Backend, renew: Step[Any, Any]) -> None:
         self._backend, self._renew = backend, renew
-        self._holds: dict[
-            int, dict[Any, int]
-        ] = {}  # by length, each with the ticks until it is due
+        # By length, each with the ticks until it is due.
+        self._holds: dict[int, dict[Any, int]] = {}
+        self._blocks = Counter[Any]()  # that are open, for each hold
 
     @contextmanager
     def renewing(self, hold: Any) -> Iterator[None]:
@@ -30,11 +31,15 @@ class Renewals:
         if (holds := self._holds.get(hold.lease)) is None:
             holds = self._holds[hold.lease] = {}
             self._tick_later(hold.lease)
-        holds[hold] = _TICKS
+        holds.setdefault(hold, _TICKS)
+        self._blocks[hold] += 1
         try:
             yield
         finally:
-            holds.pop(hold, None)
+            self._blocks[hold] -= 1
+            if not self._blocks[hold]:
+                del self._blocks[hold]
+                self._holds.get(hold.lease, {}).pop(hold, None)
 
     def _tick_later(self, lease: int) -> None:
         asyncio.get_running_loop().call_later(lease / 1e6 / 3 / _TICKS, self._tick, lease)

@@ -142,3 +142,11 @@ async def test_damage_that_one_step_meets_does_not_fail_the_next(store):
 
     assert isinstance(retry, Damaged)
     assert getattr(new, "status", new) == "committed"
+
+
+async def test_a_lease_is_kept_until_the_last_block_that_renews_it_ends(store, batches):
+    attempt = await store.drafts.admit("chat", [user("go")], advancement_key="k", lease=0.3)
+    with attempt.renewing():
+        with attempt.renewing():
+            pass
+        await until_renewed(batches, [attempt], 2)
