@@ -2,7 +2,8 @@
 
 A statement reads from a snapshot that is older than its locks. So whoever changes a conversation's
 draft, calls or log also writes its row, and a guard passes only if the row that it locks is the
-version in its snapshot (`xmin`). It skips a row that is held, and so never waits or deadlocks.
+version in its snapshot (`xmin`). It skips a row that is held. It waits only to create a
+conversation that another transaction is creating, and then no longer than the lock timeout.
 """
 
 from collections.abc import Sequence
