@@ -49,7 +49,7 @@ _OVERFLOW = _any_of(
     r"context[ _]?(?:length|window)[ _]?exceeded",
     r"error \(413\)|payload size exceeds|input tokens exceed|too many input tokens",
     r"maximum input length of N|max_tokens must be at least 1, got -|context length of only N",
-    r"range of input length should be|max_new_tokens` must be <= N",
+    r"range of input length should be|\+ `max_new_tokens` must be <= N",
     r"\b413\b…too large|\b413 (?:status code )?\(no body\)",
     r"(?:invalid_argument|input exceeds)…maximum number of tokens",
     r"prompt (?:is )?too long|maximum prompt length is N|prompt exceeds max(?:imum)? length",
@@ -62,7 +62,8 @@ _OVERFLOW = _any_of(
     r"exceed context limit|context window exceeds limit|exceeds the available context size",
     r"context size has been exceeded",
     r"context window…ran out of (?:room|space)|ran out of (?:room|space)…context window",
-    r"model token limit|token limit exceeded|too many tokens|exceeds the limit of N",
+    r"model token limit|token limit exceeded|too many tokens",
+    r"(?:prompt|input|context|token count)…exceeds the limit of N",
     r"tokens in request more than max tokens allowed|total tokens…exceed…(?:max|limit)",
     r"request exceeds the maximum size|request size exceeds…context window",
     r"上下文(?:过长|超出|长度超)|超出最大上下文|请压缩上下文",
@@ -84,6 +85,7 @@ _LIMIT = _any_of(
     r"context length of only N|should be \[1, N|must be <= N|max input tokens: N",
     r"tokens allowed \(N\)|limit(?: of|:) N(?![\d,]* \+)",
 )
+_OTHER_UNIT = _any_of(r"N ?(?:bytes|[km]i?b|pixels|px|characters|chars)\b")
 _REQUESTED = _any_of(r"requested:? N")
 _ALLOWANCE = _any_of(r"limit:? N")
 
@@ -134,7 +136,7 @@ def overflow_of(error: BaseException) -> Overflow | None:
         if _NOT_SIZE.search(text):
             return None
         if status == _TOO_LARGE or _OVERFLOW.search(text):
-            return Overflow(_number(_TOKENS, text), _number(_LIMIT, text))
+            return Overflow(_number(_TOKENS, text), _number(_LIMIT, _OTHER_UNIT.sub("", text)))
     return None
 
 

@@ -1,8 +1,11 @@
 """What a provider shows of a model's limits is remembered for that model."""
 
+from contextlib import suppress
+
 import pytest
 
 from engines import ContextOverflow, Host
+from engines.host.limits import learned
 from engines.testing import ScriptedModel
 from tests.support.agents import bulky, chat, run, shown, words
 from tests.support.messages import reply
@@ -89,3 +92,19 @@ async def test_it_is_noticed_in_a_conversation_that_was_too_long_from_the_start(
     await fill(local, 12, make=bulky(400))
     sizes, budget = await converse(local, lambda context: min(context.estimated_tokens, 2_000))
     assert budget == 1_500 and max(sizes[2:]) <= 2_000
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "max_tokens 9000 exceeds the limit of 8192",
+        "Input validation error: `max_new_tokens` must be <= 1024. Given: 2000",
+        "The input image exceeds the limit of 2,048 pixels",
+        "Request payload size exceeds the limit: 20971520 bytes.",
+    ],
+)
+async def test_a_limit_on_something_else_is_no_window(local, text):
+    async with Host(local, model="m") as host:
+        with suppress(RuntimeError):
+            await run(host, "k", "Go", ScriptedModel(RuntimeError(f"400 {text}"), "ok"))
+    assert await learned(local) == {}
