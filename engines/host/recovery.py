@@ -25,6 +25,7 @@ class Recovery:
     def __init__(self, scope: Scope, assembly: Assembly, *, may_compact: bool) -> None:
         self._scope, self._assembly, self._may_compact = scope, assembly, may_compact
         self._overflows = 0
+        self._window: int | None = None  # of a model that only its next reply can name
         self.cause: BaseException | None = None  # the first error, once no repair has worked
 
     async def failed(self, error: BaseException, sent: Assembled | None) -> bool:
@@ -50,6 +51,9 @@ class Recovery:
         if reply.model and not scope.settings.model:
             scope.memo.model, reported = reply.model, scope.runtime.limits.reported
             reported |= {reply.model} if len(reported) < 2 else set()
+        if window := self._window:
+            self._window = None
+            await scope.learn(with_window(scope.limits, window))
         if reply.usage is None or not reply.usage.input_tokens or _ran_tools(reply):
             return
         scope.memo.overflowed = self.overflowed(reply)
@@ -113,7 +117,10 @@ class Recovery:
             return False
         self._overflows += 1
         ours, share = sent.context.estimated_tokens if sent else scope.budget, 0.7
-        await scope.learn(with_window(scope.limits, overflow.limit))
+        if not scope.settings.model:
+            self._window = overflow.limit or self._window
+        if scope.model == scope.settings.model:  # any other name is a guess
+            await scope.learn(with_window(scope.limits, overflow.limit))
         if overflow.tokens and overflow.limit:
             if sent and sent.plan.least / ours * overflow.tokens > overflow.limit:
                 return False  # it is the turn's own input, so the history is left as it is

@@ -108,3 +108,13 @@ async def test_a_limit_on_something_else_is_no_window(local, text):
         with suppress(RuntimeError):
             await run(host, "k", "Go", ScriptedModel(RuntimeError(f"400 {text}"), "ok"))
     assert await learned(local) == {}
+
+
+@pytest.mark.parametrize("earlier", [None, "large"])
+async def test_an_unnamed_models_window_goes_by_the_reply_that_follows(local, earlier):
+    await fill(local, 12, make=bulky(400))
+    async with Host(local) as host:
+        await run(host, "a", "Go", ScriptedModel(counting(lambda _: 0, model=earlier)))
+        small = ScriptedModel(counting(lambda _: 0, model="small"), limit=8_000)
+        await run(host, "b", "Go", small)
+    assert {name: each.window for name, each in (await learned(local)).items()} == {"small": 8_000}
