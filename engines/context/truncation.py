@@ -11,6 +11,7 @@ from engines.context.fit import tokens
 from transcript.messages import PLAIN, CachedMessage
 
 _STILL = 2  # calls in a row
+LEAST_WINDOW = 256  # tokens; a smaller number is some other limit
 
 
 class Counted(NamedTuple):
@@ -37,6 +38,7 @@ class Counted(NamedTuple):
         still = (
             theirs - self.theirs < 0.4 * asked
             and theirs > max(2 * tokens(new), self.highest / 2)
+            and LEAST_WINDOW <= theirs < 2 * tokens(request)  # or it is no window that we filled
             and all(item.traits is PLAIN for item in request)  # files are only estimated
         )
         highest = max(theirs, self.highest)

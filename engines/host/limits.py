@@ -4,13 +4,13 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 
+from engines.context.truncation import LEAST_WINDOW
 from transcript import NotFound, Store, TranscriptError
 
 KIND = "model"
 MOST_SCALE = 2.0  # a provider's count has been seen to reach 1.8 times ours
 _KEPT = 1_000_000  # seconds, after which it is learned again: a server's window may have grown
 _FRESH = 60  # seconds for which a reading serves
-_LEAST_WINDOW = 256  # tokens; a smaller number in an error is some other limit
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,4 +61,4 @@ class Limits:
 
 
 def with_window(limits: ModelLimits, window: int | None) -> ModelLimits:
-    return replace(limits, window=window) if window and window >= _LEAST_WINDOW else limits
+    return replace(limits, window=window) if window and window >= LEAST_WINDOW else limits

@@ -118,3 +118,11 @@ async def test_an_unnamed_models_window_goes_by_the_reply_that_follows(local, ea
         small = ScriptedModel(counting(lambda _: 0, model="small"), limit=8_000)
         await run(host, "b", "Go", small)
     assert {name: each.window for name, each in (await learned(local)).items()} == {"small": 8_000}
+
+
+@pytest.mark.parametrize("count", [100, 5_000])
+async def test_a_fixed_count_that_cannot_be_a_window_is_not_taken_for_one(local, count):
+    async with Host(local, model="m") as host:
+        for n in range(12):
+            await run(host, str(n), "Go on", ScriptedModel(counting(lambda _: count)))
+    assert await learned(local) == {}
