@@ -95,7 +95,8 @@ _STATUS = re.compile(r"(?:^|\n|error \(|(?:error|status)[ _]code:? )(400|413|422
 _REMEDIES: dict[Kind, re.Pattern[str]] = {
     "no-reasoning": _any_of(r"signature|thinking|reasoning|encrypted.content|not persisted"),
     "no-media": _any_of(
-        r"image|media\b|\bpdf|document|audio|vision|multimodal|payload|request_too_large|\b413\b"
+        r"image|media\b|\bpdf|document(?!ation)|audio|\bvision|multimodal",
+        r"payload|request_too_large|\b413\b",
     ),
     "no-own-blocks": _any_of(r"cache_control|server_tool_use|compaction_block|citation"),
 }

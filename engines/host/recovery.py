@@ -34,7 +34,8 @@ class Recovery:
         if sent and refusal and not overflow and await self._repair(error, refusal, sent):
             return True
         # Too many bytes are more likely files than text, and a compaction may leave those.
-        heavy = overflow and refusal and refusal.remedy == "no-media" and not self._assembly.trial
+        uncounted = overflow and not overflow.tokens and not self._assembly.trial
+        heavy = uncounted and refusal and refusal.remedy == "no-media"
         if sent and refusal and heavy and await self._named_repair(error, refusal, sent):
             return True
         if overflow and overflow.recoverable and await self._shrink(overflow, sent):

@@ -191,3 +191,16 @@ async def test_a_repair_can_be_cleared_and_ends_with_its_stretch(host, store):
     await run(host, "b", "And?", Picky("image_url"))
     await store.reset("chat")
     assert await host.repairs("chat") == [] and (await chat(host, 1)).repairs == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "The maximum context length is 8000 tokens. You requested about 9000 tokens (90 of image).",
+        "The prompt is too long for this provisioned model. See the documentation.",
+    ],
+)
+async def test_too_many_tokens_are_not_put_down_to_files(host, store, text):
+    await store.commit_turn("chat", [user([image()]), reply("A dot.")], advancement_key="k")
+    await run(host, "a", "And?", model := ScriptedModel(Refused(text), "ok"))
+    assert model.contexts[1].repairs == [] and await host.repairs("chat") == []
