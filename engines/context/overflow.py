@@ -91,6 +91,8 @@ _ALLOWANCE = _any_of(r"limit:? N")
 
 # A chat template's own error comes as a 500 from llama.cpp. Some gateways give only text.
 _TEMPLATE = _any_of(r"template|jinja|raise_exception|roles must alternate|system message must")
+# A server that validates with pydantic ends by quoting the request, which may speak of anything.
+_QUOTED = re.compile(r"""(\bmsg\\*['"]:.{0,400}?['"]input)\\*['"]:.*""", re.DOTALL)
 _STATUS = re.compile(r"(?:^|\n|error \(|(?:error|status)[ _]code:? )(400|413|422)\b")
 _REMEDIES: dict[Kind, re.Pattern[str]] = {
     "no-reasoning": _any_of(r"signature|thinking|reasoning|encrypted.content|not persisted"),
@@ -168,7 +170,8 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
 def _text(error: BaseException) -> str:
     code, body = getattr(error, "code", None), getattr(error, "body", None)
     fields = (type(error).__name__, error, code, body)
-    return "\n".join(clip(str(field), _LONGEST_TEXT) for field in fields if field).lower()
+    texts = (clip(str(field), _LONGEST_TEXT) for field in fields if field)
+    return "\n".join(_QUOTED.sub(r"\1", text) for text in texts).lower()
 
 
 def _status(error: BaseException) -> object:

@@ -204,3 +204,12 @@ async def test_too_many_tokens_are_not_put_down_to_files(host, store, text):
     await store.commit_turn("chat", [user([image()]), reply("A dot.")], advancement_key="k")
     await run(host, "a", "And?", model := ScriptedModel(Refused(text), "ok"))
     assert model.contexts[1].repairs == [] and await host.repairs("chat") == []
+
+
+@pytest.mark.parametrize("written", [str, json.dumps, lambda body: str([json.dumps(body)])])
+@pytest.mark.parametrize("quoted", ["They ask about billing.", "The prompt is too long: 9 > 500"])
+async def test_what_an_error_quotes_of_the_request_is_not_its_wording(host, store, written, quoted):
+    await remember(store)
+    fault = {"loc": ["body", "reasoning_content"], "msg": "Not permitted", "input": quoted}
+    await run(host, "a", "And?", model := Picky("Hm.", wording=written({"detail": [fault]})))
+    assert [context.repairs for context in model.contexts] == [[], ["no-reasoning"]]
