@@ -87,8 +87,8 @@ class Assembly:
 
     @property
     def trial(self) -> Trial | None:
-        trial = self._scope.memo.trial
-        return trial if trial and trial.turn == self._turn else None
+        trial, model = self._scope.memo.trial, self._scope.settings.model
+        return trial if trial and (trial.turn, trial.model) == (self._turn, model) else None
 
     async def keep_repairs(self, window: Window, repairs: list[Json]) -> None:
         self._state = pruning_state.with_repairs(self._state or {}, window, repairs)

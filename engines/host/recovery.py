@@ -98,7 +98,8 @@ class Recovery:
             rungs = await asyncio.to_thread(_rungs, sent, refusal)
             if rungs and not _is_named(rungs[0], refusal):
                 rungs.insert(0, [])  # the same again: a passing fault must not degrade anything
-            trial = scope.memo.trial = Trial(sent.plan.scene.turn, error, refusal.wording, rungs)
+            turn = sent.plan.scene.turn
+            trial = scope.memo.trial = Trial(turn, model, error, refusal.wording, rungs)
         if not trial.rungs:
             self.cause = trial.error
             if trial.climbed:
@@ -109,7 +110,8 @@ class Recovery:
         """Try only what the error's wording points to."""
         rungs = await asyncio.to_thread(_rungs, sent, refusal) if refusal.remedy else []
         if rungs := [rung for rung in rungs[:1] if _is_named(rung, refusal)]:
-            self._scope.memo.trial = Trial(sent.plan.scene.turn, error, refusal.wording, rungs)
+            scene = sent.plan.scene
+            self._scope.memo.trial = Trial(scene.turn, scene.model, error, refusal.wording, rungs)
         return bool(rungs)
 
     async def _shrink(self, overflow: Overflow, sent: Assembled | None) -> bool:

@@ -68,6 +68,7 @@ class Trial:
     """The repairs being tried on one turn's refused request. The turn may go on in a new block."""
 
     turn: str | None
+    model: str | None
     error: BaseException  # the first
     wording: str
     rungs: list[list[Json]]  # the first is the one now tried

@@ -219,6 +219,8 @@ class Turn:
         """Drop the draft. Nothing of it reaches the log, and its key is free again."""
         await self._attempt.discard()
         self._discarded = True
+        if self._assembly.trial:
+            self._scope.memo.trial = None
 
     async def _leave(self, error: BaseException | None) -> None:
         """Commit if done, and otherwise leave the draft waiting."""

@@ -213,3 +213,20 @@ async def test_what_an_error_quotes_of_the_request_is_not_its_wording(host, stor
     fault = {"loc": ["body", "reasoning_content"], "msg": "Not permitted", "input": quoted}
     await run(host, "a", "And?", model := Picky("Hm.", wording=written({"detail": [fault]})))
     assert [context.repairs for context in model.contexts] == [[], ["no-reasoning"]]
+
+
+@pytest.mark.parametrize("discard", [False, True])
+async def test_a_repair_that_was_given_up_is_not_kept(host, store, discard):
+    await remember(store)
+    async with host.turn("chat", "poison", advancement_key="a", model="m") as turn:
+        for _ in range(3):
+            await turn.assemble()
+            assert await turn.recover(Refused())
+        if discard:
+            await turn.discard()
+        else:
+            await turn.assemble(model="another")
+            await turn.add(reply("ok"))
+    if discard:
+        await run(host, "a", "Hello?", ScriptedModel("ok"), model="m")
+    assert await host.repairs("chat") == []
