@@ -18,6 +18,10 @@ def checked(reply: Reply) -> list[Message]:
         )
     if reply.broken is None:
         return messages
+    if reply.broken == "error" and dialect_of(messages[-1]).is_final(messages[-1]):
+        raise InvalidMessage(
+            f"The reply failed part-way ({reply.stop_reason}). Call the model again."
+        )
     read = [(dialect_of(message), message) for message in messages]
     calls = [(dialect, m, call) for dialect, m in read for call in dialect.calls(m)]
     if calls and reply.broken == "refusal":

@@ -98,8 +98,9 @@ def _opened(whole: Json) -> tuple[list[Message], str]:
         if "parsed" in mapping(choice.get("message")) and not choice.get("finish_reason"):
             return [], "cut off"
         stop = string(choice.get("finish_reason"))
-        if choice.get("error") or fault_of(stop) == "error":  # it broke off after HTTP 200
-            return [], string(mapping(choice.get("error")).get("message")) or stop
+        error = choice.get("error") or whole.get("error")
+        if error or fault_of(stop) == "error":  # it broke off after HTTP 200
+            return [], string(mapping(error).get("message")) or stop
         return objects([choice.get("message")]), stop
     if whole.get("object") == "response" or (
         "output" in whole and whole.keys().isdisjoint(("role", "type"))
