@@ -142,7 +142,8 @@ class Turn:
                 raise
             before = len(self._attempt.stored)
             await self._add_reply(reply, messages)
-            called = not reply.broken and any(item.links.calls for item in self._draft()[before:])
+            whole = [item for item in self._draft()[before:] if not item.traits.broken]
+            called = not reply.broken and any(item.links.calls for item in whole)
             self._idle_replies = 0 if called or self.done else self._idle_replies + 1
             return reply.messages
 

@@ -56,7 +56,8 @@ def read_reply(response: Any) -> Reply:
     if isinstance(response, list | tuple):
         messages = [_dumped(each, f"reply[{n}]") for n, each in enumerate(response)]
         whole = next((each for each in reversed(messages) if role_of(each) == "assistant"), {})
-        stop = stop_of(whole)
+        cut = any(each.get("status") == "incomplete" for each in messages if "type" in each)
+        stop = stop_of(whole) or "incomplete" * cut
     else:
         whole = _dumped(response, "reply")
         messages, stop = _opened(whole)

@@ -32,6 +32,11 @@ def pi_reply(reason):
     return {"role": "assistant", "content": [call], "stopReason": reason, "timestamp": 1}
 
 
+def pydantic_reply(state):
+    call = {"part_kind": "tool-call", "tool_name": "delete_rows", "tool_call_id": "c", "args": {}}
+    return {"kind": "response", "parts": [call], "state": state}
+
+
 @pytest.mark.parametrize(
     "cut",
     [
@@ -39,7 +44,12 @@ def pi_reply(reason):
         *map(claude_reply, ["max_tokens", "model_context_window_exceeded", "server_timeout"]),
         response("max_output_tokens", "incomplete"),
         response("steered", "completed"),
+        [
+            *response("", "completed")["output"],
+            reply("And") | {"type": "message", "status": "incomplete"},
+        ],
         pi_reply("length"),
+        *map(pydantic_reply, ["incomplete", "interrupted"]),
     ],
 )
 async def test_a_call_that_was_cut_off_never_runs_and_the_model_is_told(store, other, cut):

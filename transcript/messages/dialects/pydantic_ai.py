@@ -27,10 +27,12 @@ from transcript.messages.parts import (
     objects,
     string,
 )
+from transcript.messages.traits import Traits
 from transcript.models import Json, Message, Role
 
 _FILES = ("binary", "image-url", "audio-url", "video-url", "document-url", "uploaded-file")
 _PROMPTS = ("user-prompt", "system-prompt")
+_CUT_SHORT = ("incomplete", "interrupted")
 _NO_TIME = "1970-01-01T00:00:00Z"  # pydantic-ai fills an absent timestamp from the clock
 
 
@@ -122,6 +124,11 @@ class PydanticAI(Dialect):
 
     def _note(self, file: Json) -> Any:
         return FILE_LEFT_OUT
+
+    def _traits(self, message: Message) -> Traits:
+        found = super()._traits(message)
+        cut = message.get("kind") == "response" and message.get("state") in _CUT_SHORT
+        return found._replace(broken="length") if cut and not found.broken else found
 
     def _reasoning(self, message: Message) -> Literal["plain", "bound"] | None:
         parts = [p for p in objects(message["parts"]) if p.get("part_kind") == "thinking"]
