@@ -79,18 +79,28 @@ def without_oversized(pieces: Pieces, rows: Sequence[StoredEntry], budget: int) 
 
 
 def within_media_limits(pieces: Pieces, dialect: Dialect) -> Pieces:
-    """The oldest files give way, a quarter of a limit at a time."""
-    having = [(n, p.item.traits) for n, p in enumerate(pieces) if p.item.traits.files]
-    sides = [side for _, traits in having for side in traits.images]
+    """Files that no request could hold give way, and then the oldest, in quarters of a limit."""
+    having = {n: p.item.traits for n, p in enumerate(pieces) if p.item.traits.files}
     usual, if_large = dialect.most_images
-    most = if_large if max(sides, default=0) > _LARGE_IMAGE else usual
-    images = _in_steps(len(sides), most)
-    size = _in_steps(sum(traits.file_bytes for _, traits in having), _FILE_BYTES)
-    gone = set[int]()
-    for index, traits in having:
-        too_large = if_large < usual and max(traits.images, default=0) > _LARGEST_IMAGE
-        wanted = too_large or (images > 0 and traits.images) or (size > 0 and traits.file_bytes)
-        if wanted and pieces[index].protection is not Protection.VERBATIM:
+
+    def most(sides: Sequence[int]) -> int:
+        return if_large if max(sides, default=0) > _LARGE_IMAGE else usual
+
+    spare = {n: t for n, t in having.items() if pieces[n].protection is not Protection.VERBATIM}
+    gone = {
+        index
+        for index, traits in spare.items()
+        if traits.file_bytes > _FILE_BYTES
+        or len(traits.images) > most(traits.images)
+        or (if_large < usual and max(traits.images, default=0) > _LARGEST_IMAGE)
+    }
+    rest = [traits for index, traits in having.items() if index not in gone]
+    sides = [side for traits in rest for side in traits.images]
+    images = _in_steps(len(sides), most(sides))
+    size = _in_steps(sum(traits.file_bytes for traits in rest), _FILE_BYTES)
+    for index, traits in spare.items():
+        wanted = (images > 0 and traits.images) or (size > 0 and traits.file_bytes)
+        if wanted and index not in gone:
             gone.add(index)
             images, size = images - len(traits.images), size - traits.file_bytes
     if not gone:

@@ -177,3 +177,11 @@ async def test_the_last_result_of_a_running_call_is_sent(send, dialect):
     ]
     texts = [*map(text_of, (await send(stored, dialect=dialect)).messages)]
     assert "FINAL" in texts[-3]
+
+
+@pytest.mark.parametrize("case", ["many", "heavy", "wide"])
+async def test_files_that_no_request_could_hold_cost_the_older_ones_nothing(send, case):
+    heavy = {"type": "image", "source": image()["source"] | {"data": "A" * 19_000_000}}
+    upload = {"many": [image()] * 101, "heavy": [heavy], "wide": [image(8_001, 1)]}[case]
+    stored = [user([image()] * 30), reply("Dots."), user(upload)]
+    assert images_in(await send(stored, dialect="anthropic")) == [30, 0, 0]
