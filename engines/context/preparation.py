@@ -325,7 +325,8 @@ class _Repair:
         return form.item.derive(key, lambda m: [dialect.readdressed(m, call)])[0]
 
     def _joined(self, items: list[CachedMessage]) -> list[CachedMessage]:
-        return items if len(items) < 2 else [join(items, self._dialect)]
+        joinable = len(items) > 1 and all(self._dialect.joins(item.value) for item in items)
+        return [join(items, self._dialect)] if joinable else items
 
     def _stored(self, item: CachedMessage) -> Traits:
         """Those of the message that it was made from, which has more than a request's fields."""

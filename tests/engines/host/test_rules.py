@@ -185,3 +185,16 @@ async def test_files_that_no_request_could_hold_cost_the_older_ones_nothing(send
     upload = {"many": [image()] * 101, "heavy": [heavy], "wide": [image(8_001, 1)]}[case]
     stored = [user([image()] * 30), reply("Dots."), user(upload)]
     assert images_in(await send(stored, dialect="anthropic")) == [30, 0, 0]
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize(
+    "odd",
+    [
+        [{"type": "note", "content": "a"}, {"type": "note", "content": "b"}],
+        [{"role": "critic", "content": "a"}, {"role": "judge", "content": "b"}],
+        [{"role": "assistant", "text": "a"}, {"role": "assistant", "text": "b"}],
+    ],
+)
+async def test_messages_of_an_unfamiliar_shape_are_not_joined(send, dialect, odd):
+    assert (await send([user("Go"), *odd], dialect=dialect)).messages[1:3] == odd

@@ -262,7 +262,8 @@ class Dialect(ABC):
 
     def joins(self, message: Message) -> bool:
         """Whether a sendable message is to be one with its neighbours of the same role."""
-        return "content" in message or "tool_calls" in message
+        known = string(message.get("role")) in ROLES
+        return known and ("content" in message or "tool_calls" in message)
 
     def join(self, messages: list[Message]) -> Message:
         """Sendable messages of one role as one."""

@@ -177,7 +177,7 @@ class OpenAIResponses(Dialect):
     def joins(self, message: Message) -> bool:
         """A reply with an id or a phase is an item of its own."""
         marked = message.get("role") == "assistant" and ("id" in message or "phase" in message)
-        return "content" in message and "role" in message and not marked
+        return "content" in message and super().joins(message) and not marked
 
     def join(self, messages: list[Message]) -> Message:
         role = messages[0]["role"]
