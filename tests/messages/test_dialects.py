@@ -440,6 +440,9 @@ def read_everything(message):
         assert all(isinstance(block, dict) for block in dialect.signed(message))
         assert dialect.role(message) in ("system", "user", "assistant", "tool", "other")
         assert isinstance(dialect.is_final(message), bool)
+        assert dialect.traits(message).files >= 0
+        assert isinstance(dialect.without_files(message), list)
+        assert isinstance(dialect.without_hosted(message, {"a"}), list)
         assert all(links_of(dialect.missing_result(call)).results for call in calls)
         shorter = dialect.shorten_results(message, lambda result: "…")
         assert [each.call_id for each in dialect.results(shorter)] == [

@@ -87,7 +87,9 @@ class Anthropic(Dialect):
         return split_results(message, "content", _is_result)
 
     def without_hosted(self, message: Message, ids: Collection[str]) -> list[Message]:
-        blocks = [b for b in message["content"] if _hosted_id(mapping(b)) not in ids]
+        if not isinstance(content := message.get("content"), list):
+            return [message]
+        blocks = [b for b in content if _hosted_id(mapping(b)) not in ids]
         return [message | {"content": blocks}]
 
     def with_call_ids(self, message: Message, ids: list[str]) -> Message:

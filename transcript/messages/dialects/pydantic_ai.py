@@ -119,7 +119,7 @@ class PydanticAI(Dialect):
 
     def without_files(self, message: Message) -> list[Message]:
         """A reply's own file is a part, which can hold nothing else."""
-        parts = [p for p in objects(message["parts"]) if p.get("part_kind") != "file"]
+        parts = [p for p in objects(message.get("parts")) if p.get("part_kind") != "file"]
         return super().without_files(message | {"parts": parts})
 
     def _note(self, file: Json) -> Any:
@@ -131,7 +131,7 @@ class PydanticAI(Dialect):
         return found._replace(broken="length") if cut and not found.broken else found
 
     def _reasoning(self, message: Message) -> Literal["plain", "bound"] | None:
-        parts = [p for p in objects(message["parts"]) if p.get("part_kind") == "thinking"]
+        parts = [p for p in objects(message.get("parts")) if p.get("part_kind") == "thinking"]
         loose = string(message.get("provider_name")).startswith("google")
         if not loose and any(part.get("signature") for part in parts):
             return "bound"
