@@ -19,7 +19,9 @@ def marked(
     stored = [block for message in messages for block in _marked_blocks(message)]
     room = _MOST_MARKS - min(len(given), _MOST_MARKS - bool(cache or stored))
     # A longer lifetime may not follow a shorter one, so ours is that of the caller's last.
-    mark = (given or stored or [{_MARK: {"type": "ephemeral"}}])[-1][_MARK]
+    mark = (given or stored or [{}])[-1].get(_MARK)
+    if not isinstance(mark, dict) or mark.get("type") != "ephemeral":
+        mark = {"type": "ephemeral"}
     for holder in given[: len(given) - (_MOST_MARKS - room)]:
         del holder[_MARK]
     for block in stored if cache else stored[:-room]:

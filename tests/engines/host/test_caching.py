@@ -80,3 +80,9 @@ async def test_a_system_prompt_that_the_caller_changes_is_the_one_sent(local):
     context = await context_of(local, [user("Go")], system_prompt="Old.")
     context.system_prompt = "New."
     assert context.request()["system"] == [text("New.", MARK)]
+
+
+@pytest.mark.parametrize("odd", [True, "ephemeral", [1], {"ttl": "1h"}])
+async def test_a_stored_mark_of_the_wrong_shape_is_replaced(local, odd):
+    context = await context_of(local, [user([text("Go", odd)])])
+    assert context.request()["messages"] == [user([text("Go", MARK)])]
