@@ -53,7 +53,9 @@ class Plan:
         pieces = scene.pieces(self.history, self.fold)
         plain = all(piece.item.traits is PLAIN for piece in pieces)
         if not plain:
-            if not any(each.kind in ("no-own-blocks", "only-text") for each in self.repairs):
+            as_text = [each for each in self.repairs if each.kind in ("no-own-blocks", "only-text")]
+            newest = [piece for piece in pieces if piece.item.traits.boundary][-1:]
+            if not any(each.covers(piece) for each in as_text for piece in newest):
                 after = rules.from_boundary(pieces, scene.dialect, rows)
                 pieces = _noted(notes, "provider-compaction", pieces, after)
             pieces = _noted(notes, "refused-request", pieces, rules.without_refused(pieces))

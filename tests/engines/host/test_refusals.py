@@ -230,3 +230,11 @@ async def test_a_repair_that_was_given_up_is_not_kept(host, store, discard):
     if discard:
         await run(host, "a", "Hello?", ScriptedModel("ok"), model="m")
     assert await host.repairs("chat") == []
+
+
+async def test_a_providers_compaction_after_a_repaired_stretch_is_still_a_boundary(host, store):
+    await remember(store)
+    await run(host, "a", "And?", Picky("tool_use"), dialect="anthropic")
+    boundary = reply([{"type": "compaction", "content": "So far.", "signature": "s"}])
+    await run(host, "b", "More", ScriptedModel(boundary), dialect="anthropic")
+    assert (await chat(host, 1, dialect="anthropic")).messages == [boundary, user("question 1")]
