@@ -49,7 +49,7 @@ _OVERFLOW = _any_of(
     r"context[ _]?(?:length|window)[ _]?exceeded",
     r"error \(413\)|payload size exceeds|input tokens exceed|too many input tokens",
     r"maximum input length of N|max_tokens must be at least 1, got -|context length of only N",
-    r"range of input length should be|max_new_tokens` must be <= N",
+    r"range of input length should be|\+ `max_new_tokens` must be <= N",
     r"\b413\b…too large|\b413 (?:status code )?\(no body\)",
     r"(?:invalid_argument|input exceeds)…maximum number of tokens",
     r"prompt (?:is )?too long|maximum prompt length is N|prompt exceeds max(?:imum)? length",
@@ -62,7 +62,8 @@ _OVERFLOW = _any_of(
     r"exceed context limit|context window exceeds limit|exceeds the available context size",
     r"context size has been exceeded",
     r"context window…ran out of (?:room|space)|ran out of (?:room|space)…context window",
-    r"model token limit|token limit exceeded|too many tokens|exceeds the limit of N",
+    r"model token limit|token limit exceeded|too many tokens",
+    r"(?:prompt|input|context|token count)…exceeds the limit of N",
     r"tokens in request more than max tokens allowed|total tokens…exceed…(?:max|limit)",
     r"request exceeds the maximum size|request size exceeds…context window",
     r"上下文(?:过长|超出|长度超)|超出最大上下文|请压缩上下文",
@@ -84,16 +85,20 @@ _LIMIT = _any_of(
     r"context length of only N|should be \[1, N|must be <= N|max input tokens: N",
     r"tokens allowed \(N\)|limit(?: of|:) N(?![\d,]* \+)",
 )
+_OTHER_UNIT = _any_of(r"N ?(?:bytes|[km]i?b|pixels|px|characters|chars)\b")
 _REQUESTED = _any_of(r"requested:? N")
 _ALLOWANCE = _any_of(r"limit:? N")
 
 # A chat template's own error comes as a 500 from llama.cpp. Some gateways give only text.
 _TEMPLATE = _any_of(r"template|jinja|raise_exception|roles must alternate|system message must")
+# A server that validates with pydantic ends by quoting the request, which may speak of anything.
+_QUOTED = re.compile(r"""(\bmsg\\*['"]:.{0,400}?['"]input)\\*['"]:.*""", re.DOTALL)
 _STATUS = re.compile(r"(?:^|\n|error \(|(?:error|status)[ _]code:? )(400|413|422)\b")
 _REMEDIES: dict[Kind, re.Pattern[str]] = {
     "no-reasoning": _any_of(r"signature|thinking|reasoning|encrypted.content|not persisted"),
     "no-media": _any_of(
-        r"image|media\b|\bpdf|document|audio|vision|multimodal|payload|request_too_large|\b413\b"
+        r"image|media\b|\bpdf|document(?!ation)|audio|\bvision|multimodal",
+        r"payload|request_too_large|\b413\b",
     ),
     "no-own-blocks": _any_of(r"cache_control|server_tool_use|compaction_block|citation"),
 }
@@ -134,7 +139,7 @@ def overflow_of(error: BaseException) -> Overflow | None:
         if _NOT_SIZE.search(text):
             return None
         if status == _TOO_LARGE or _OVERFLOW.search(text):
-            return Overflow(_number(_TOKENS, text), _number(_LIMIT, text))
+            return Overflow(_number(_TOKENS, text), _number(_LIMIT, _OTHER_UNIT.sub("", text)))
     return None
 
 
@@ -165,7 +170,8 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
 def _text(error: BaseException) -> str:
     code, body = getattr(error, "code", None), getattr(error, "body", None)
     fields = (type(error).__name__, error, code, body)
-    return "\n".join(clip(str(field), _LONGEST_TEXT) for field in fields if field).lower()
+    texts = (clip(str(field), _LONGEST_TEXT) for field in fields if field)
+    return "\n".join(_QUOTED.sub(r"\1", text) for text in texts).lower()
 
 
 def _status(error: BaseException) -> object:

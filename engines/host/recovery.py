@@ -25,6 +25,7 @@ class Recovery:
     def __init__(self, scope: Scope, assembly: Assembly, *, may_compact: bool) -> None:
         self._scope, self._assembly, self._may_compact = scope, assembly, may_compact
         self._overflows = 0
+        self._window: int | None = None  # of a model that only its next reply can name
         self.cause: BaseException | None = None  # the first error, once no repair has worked
 
     async def failed(self, error: BaseException, sent: Assembled | None) -> bool:
@@ -33,7 +34,8 @@ class Recovery:
         if sent and refusal and not overflow and await self._repair(error, refusal, sent):
             return True
         # Too many bytes are more likely files than text, and a compaction may leave those.
-        heavy = overflow and refusal and refusal.remedy == "no-media" and not self._assembly.trial
+        uncounted = overflow and not overflow.tokens and not self._assembly.trial
+        heavy = uncounted and refusal and refusal.remedy == "no-media"
         if sent and refusal and heavy and await self._named_repair(error, refusal, sent):
             return True
         if overflow and overflow.recoverable and await self._shrink(overflow, sent):
@@ -50,6 +52,9 @@ class Recovery:
         if reply.model and not scope.settings.model:
             scope.memo.model, reported = reply.model, scope.runtime.limits.reported
             reported |= {reply.model} if len(reported) < 2 else set()
+        if window := self._window:
+            self._window = None
+            await scope.learn(with_window(scope.limits, window))
         if reply.usage is None or not reply.usage.input_tokens or _ran_tools(reply):
             return
         scope.memo.overflowed = self.overflowed(reply)
@@ -93,7 +98,8 @@ class Recovery:
             rungs = await asyncio.to_thread(_rungs, sent, refusal)
             if rungs and not _is_named(rungs[0], refusal):
                 rungs.insert(0, [])  # the same again: a passing fault must not degrade anything
-            trial = scope.memo.trial = Trial(sent.plan.scene.turn, error, refusal.wording, rungs)
+            turn = sent.plan.scene.turn
+            trial = scope.memo.trial = Trial(turn, model, error, refusal.wording, rungs)
         if not trial.rungs:
             self.cause = trial.error
             if trial.climbed:
@@ -104,7 +110,8 @@ class Recovery:
         """Try only what the error's wording points to."""
         rungs = await asyncio.to_thread(_rungs, sent, refusal) if refusal.remedy else []
         if rungs := [rung for rung in rungs[:1] if _is_named(rung, refusal)]:
-            self._scope.memo.trial = Trial(sent.plan.scene.turn, error, refusal.wording, rungs)
+            scene = sent.plan.scene
+            self._scope.memo.trial = Trial(scene.turn, scene.model, error, refusal.wording, rungs)
         return bool(rungs)
 
     async def _shrink(self, overflow: Overflow, sent: Assembled | None) -> bool:
@@ -113,7 +120,10 @@ class Recovery:
             return False
         self._overflows += 1
         ours, share = sent.context.estimated_tokens if sent else scope.budget, 0.7
-        await scope.learn(with_window(scope.limits, overflow.limit))
+        if not scope.settings.model:
+            self._window = overflow.limit or self._window
+        if scope.model == scope.settings.model:  # any other name is a guess
+            await scope.learn(with_window(scope.limits, overflow.limit))
         if overflow.tokens and overflow.limit:
             if sent and sent.plan.least / ours * overflow.tokens > overflow.limit:
                 return False  # it is the turn's own input, so the history is left as it is

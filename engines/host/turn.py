@@ -142,7 +142,8 @@ class Turn:
                 raise
             before = len(self._attempt.stored)
             await self._add_reply(reply, messages)
-            called = not reply.broken and any(item.links.calls for item in self._draft()[before:])
+            whole = [item for item in self._draft()[before:] if not item.traits.broken]
+            called = not reply.broken and any(item.links.calls for item in whole)
             self._idle_replies = 0 if called or self.done else self._idle_replies + 1
             return reply.messages
 
@@ -219,6 +220,8 @@ class Turn:
         """Drop the draft. Nothing of it reaches the log, and its key is free again."""
         await self._attempt.discard()
         self._discarded = True
+        if self._assembly.trial:
+            self._scope.memo.trial = None
 
     async def _leave(self, error: BaseException | None) -> None:
         """Commit if done, and otherwise leave the draft waiting."""

@@ -56,7 +56,8 @@ def read_reply(response: Any) -> Reply:
     if isinstance(response, list | tuple):
         messages = [_dumped(each, f"reply[{n}]") for n, each in enumerate(response)]
         whole = next((each for each in reversed(messages) if role_of(each) == "assistant"), {})
-        stop = stop_of(whole)
+        cut = any(each.get("status") == "incomplete" for each in messages if "type" in each)
+        stop = stop_of(whole) or "incomplete" * cut
     else:
         whole = _dumped(response, "reply")
         messages, stop = _opened(whole)
@@ -98,8 +99,9 @@ def _opened(whole: Json) -> tuple[list[Message], str]:
         if "parsed" in mapping(choice.get("message")) and not choice.get("finish_reason"):
             return [], "cut off"
         stop = string(choice.get("finish_reason"))
-        if choice.get("error") or fault_of(stop) == "error":  # it broke off after HTTP 200
-            return [], string(mapping(choice.get("error")).get("message")) or stop
+        error = choice.get("error") or whole.get("error")
+        if error or fault_of(stop) == "error":  # it broke off after HTTP 200
+            return [], string(mapping(error).get("message")) or stop
         return objects([choice.get("message")]), stop
     if whole.get("object") == "response" or (
         "output" in whole and whole.keys().isdisjoint(("role", "type"))

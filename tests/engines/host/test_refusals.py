@@ -191,3 +191,50 @@ async def test_a_repair_can_be_cleared_and_ends_with_its_stretch(host, store):
     await run(host, "b", "And?", Picky("image_url"))
     await store.reset("chat")
     assert await host.repairs("chat") == [] and (await chat(host, 1)).repairs == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "The maximum context length is 8000 tokens. You requested about 9000 tokens (90 of image).",
+        "The prompt is too long for this provisioned model. See the documentation.",
+    ],
+)
+async def test_too_many_tokens_are_not_put_down_to_files(host, store, text):
+    await store.commit_turn("chat", [user([image()]), reply("A dot.")], advancement_key="k")
+    await run(host, "a", "And?", model := ScriptedModel(Refused(text), "ok"))
+    assert model.contexts[1].repairs == [] and await host.repairs("chat") == []
+
+
+@pytest.mark.parametrize("written", [str, json.dumps, lambda body: str([json.dumps(body)])])
+@pytest.mark.parametrize("quoted", ["They ask about billing.", "The prompt is too long: 9 > 500"])
+async def test_what_an_error_quotes_of_the_request_is_not_its_wording(host, store, written, quoted):
+    await remember(store)
+    fault = {"loc": ["body", "reasoning_content"], "msg": "Not permitted", "input": quoted}
+    await run(host, "a", "And?", model := Picky("Hm.", wording=written({"detail": [fault]})))
+    assert [context.repairs for context in model.contexts] == [[], ["no-reasoning"]]
+
+
+@pytest.mark.parametrize("discard", [False, True])
+async def test_a_repair_that_was_given_up_is_not_kept(host, store, discard):
+    await remember(store)
+    async with host.turn("chat", "poison", advancement_key="a", model="m") as turn:
+        for _ in range(3):
+            await turn.assemble()
+            assert await turn.recover(Refused())
+        if discard:
+            await turn.discard()
+        else:
+            await turn.assemble(model="another")
+            await turn.add(reply("ok"))
+    if discard:
+        await run(host, "a", "Hello?", ScriptedModel("ok"), model="m")
+    assert await host.repairs("chat") == []
+
+
+async def test_a_providers_compaction_after_a_repaired_stretch_is_still_a_boundary(host, store):
+    await remember(store)
+    await run(host, "a", "And?", Picky("tool_use"), dialect="anthropic")
+    boundary = reply([{"type": "compaction", "content": "So far.", "signature": "s"}])
+    await run(host, "b", "More", ScriptedModel(boundary), dialect="anthropic")
+    assert (await chat(host, 1, dialect="anthropic")).messages == [boundary, user("question 1")]

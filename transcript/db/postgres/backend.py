@@ -148,6 +148,8 @@ class Postgres(Backend):
         def hear(*_: object) -> None:
             wake()
 
+        # The pool goes first, or the listener could keep the only connection that is allowed.
+        await self._borrow(lambda _, driver: driver.execute("SELECT"))
         try:
             self._listener = listener = await self._dial()
             try:
@@ -160,6 +162,9 @@ class Postgres(Backend):
             return  # the server has no connection to spare, and polling does without
         except Exception as error:
             raise self._translate(error)  # noqa: B904
+
+    def drop_idle(self) -> None:
+        self._pool.drop_idle()
 
     async def vacuum(self, *, full: bool = False) -> bool:
         self.check(writing=True)

@@ -27,10 +27,12 @@ from transcript.messages.parts import (
     objects,
     string,
 )
+from transcript.messages.traits import Traits
 from transcript.models import Json, Message, Role
 
 _FILES = ("binary", "image-url", "audio-url", "video-url", "document-url", "uploaded-file")
 _PROMPTS = ("user-prompt", "system-prompt")
+_CUT_SHORT = ("incomplete", "interrupted")
 _NO_TIME = "1970-01-01T00:00:00Z"  # pydantic-ai fills an absent timestamp from the clock
 
 
@@ -117,14 +119,19 @@ class PydanticAI(Dialect):
 
     def without_files(self, message: Message) -> list[Message]:
         """A reply's own file is a part, which can hold nothing else."""
-        parts = [p for p in objects(message["parts"]) if p.get("part_kind") != "file"]
+        parts = [p for p in objects(message.get("parts")) if p.get("part_kind") != "file"]
         return super().without_files(message | {"parts": parts})
 
     def _note(self, file: Json) -> Any:
         return FILE_LEFT_OUT
 
+    def _traits(self, message: Message) -> Traits:
+        found = super()._traits(message)
+        cut = message.get("kind") == "response" and message.get("state") in _CUT_SHORT
+        return found._replace(broken="length") if cut and not found.broken else found
+
     def _reasoning(self, message: Message) -> Literal["plain", "bound"] | None:
-        parts = [p for p in objects(message["parts"]) if p.get("part_kind") == "thinking"]
+        parts = [p for p in objects(message.get("parts")) if p.get("part_kind") == "thinking"]
         loose = string(message.get("provider_name")).startswith("google")
         if not loose and any(part.get("signature") for part in parts):
             return "bound"
