@@ -114,7 +114,9 @@ async def _reuse(bench: Bench, engine: str) -> Line:
             repeated += size
         previous, sent = parts, sent + context.estimated_tokens
 
-    messages = replays.pi_messages(SAMPLES)[: bench.size(None, quick=150)]
+    # The recorded usage is that of other, larger requests, from which the host would learn a ratio.
+    recorded = replays.pi_messages(SAMPLES)[: bench.size(None, quick=150)]
+    messages = [{name: each[name] for name in each if name != "usage"} for each in recorded]
     async with (
         bench.location() as location,
         Store.open(location) as store,
@@ -122,7 +124,12 @@ async def _reuse(bench: Bench, engine: str) -> Line:
     ):
         requests = await replays.replay(host, "pi", messages, each_request)
     note = f"{requests} requests of {sent // requests:,} tokens on average"
-    return _share(f"prompt tokens not repeated, {engine}", repeated / sent, 0.85, note)
+    return _share(
+        f"prompt tokens not repeated, {engine}",
+        repeated / sent,
+        0.87 if engine == "retrieval" else 0.9,
+        note,
+    )
 
 
 async def _warm_assembly(bench: Bench) -> Line:

@@ -74,7 +74,10 @@ class Plan:
         notes = [*notes, *dict.fromkeys(each.kind for each in self.repairs)]
         if not plain:
             pieces = _noted(
-                notes, "media-limit", pieces, rules.within_media_limits(pieces, dialect)
+                notes,
+                "media-limit",
+                pieces,
+                rules.within_media_limits(pieces, dialect, self.pruner.context_window),
             )
         return pieces, notes
 

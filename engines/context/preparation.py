@@ -236,7 +236,9 @@ class _Repair:
             elif form.links.role == "assistant" and not form.links.results:
                 # A result in between ends a reply, unless nothing would then separate the two.
                 after_result = index and self._forms[index - 1].links.results
-                if reply and (not runs or (after_result and _has_calls(reply))):
+                if reply and (
+                    not runs or (after_result and _has_calls(reply)) or self._gave_up(*reply[-1])
+                ):
                     ready += self._exchange(reply)
                     reply = []
                 reply.append((index, item))
@@ -331,6 +333,12 @@ class _Repair:
     def _stored(self, item: CachedMessage) -> Traits:
         """Those of the message that it was made from, which has more than a request's fields."""
         return self._cache.of_body(item.roots[0]).traits
+
+    def _gave_up(self, index: int, item: CachedMessage) -> bool:
+        """Whether a reply ended at calls that never ran, so that the model was told of that."""
+        if not item.links.calls or (index, 0) in self._answers:
+            return False
+        return self._dialect.alternates or self._stored(item).broken is not None
 
     def _late(self) -> set[int]:
         """The further results of calls whose first one said that they were still running."""

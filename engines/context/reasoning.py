@@ -87,6 +87,8 @@ def judge(
             origin = origins.by_reply.get(digest_of(item)) if kind else None
             if kind and (index < refused or dialect_of(item.value) is not dialect):
                 keeping = False
+            elif kind and (origin or item.traits.broken) and _ends_in_reasoning(item, dialect):
+                keeping = False  # as it had to be while that reply was the last
             elif origin and kind == "bound":
                 keeping = origin.reply in sent and origin.prefix in (began, prefix.hexdigest())
                 previous = origin.reply if keeping else previous
@@ -130,6 +132,10 @@ def _open_reply(items: Sequence[CachedMessage]) -> range:
     while start and items[start - 1].links.role == "assistant":
         start -= 1
     return range(start, end) if any(item.links.calls for item in items[start:end]) else range(0)
+
+
+def _ends_in_reasoning(item: CachedMessage, dialect: Dialect) -> bool:
+    return dialect.alternates and dialect.is_dangling(item.value)
 
 
 def _is_from(item: CachedMessage, model: str) -> bool:

@@ -11,11 +11,12 @@ from functools import partial
 from engines.context.pieces import Protection, RequestMessage, is_request
 from engines.context.text import clip
 from transcript import StoredEntry
-from transcript.messages import CachedMessage, Dialect, dialect_of
+from transcript.messages import CachedMessage, Dialect, Traits, dialect_of
 
 Pieces = list[RequestMessage]
 
 _LARGE_IMAGE, _LARGEST_IMAGE = 2_000, 8_000  # pixels a side, at Anthropic
+_IMAGE_BYTES = 10_000_000  # likewise
 _FILE_BYTES = 18_000_000  # Gemini takes 20 MB in a request, which is the least
 
 
@@ -78,31 +79,38 @@ def without_oversized(pieces: Pieces, rows: Sequence[StoredEntry], budget: int) 
     return [new for p in pieces for new in (shorter(p) if p.stored and p.place in over else [p])]
 
 
-def within_media_limits(pieces: Pieces, dialect: Dialect) -> Pieces:
+def within_media_limits(pieces: Pieces, dialect: Dialect, window: int) -> Pieces:
     """Files that no request could hold give way, and then the oldest, in quarters of a limit."""
     having = {n: p.item.traits for n, p in enumerate(pieces) if p.item.traits.files}
     usual, if_large = dialect.most_images
+    for_claude = if_large < usual  # it may be, and then sizes count too
+    usual *= 6 if dialect.name == "anthropic" and window > 200_000 else 1
 
-    def most(sides: Sequence[int]) -> int:
-        return if_large if max(sides, default=0) > _LARGE_IMAGE else usual
+    def count(traits: Traits) -> int:
+        return len(traits.images) + traits.pages * (dialect.name == "anthropic")
+
+    def most(some: Sequence[Traits]) -> int:
+        large = any(side > _LARGE_IMAGE for traits in some for side in traits.images)
+        return if_large if large else usual
 
     spare = {n: t for n, t in having.items() if pieces[n].protection is not Protection.VERBATIM}
     gone = {
         index
         for index, traits in spare.items()
         if traits.file_bytes > _FILE_BYTES
-        or len(traits.images) > most(traits.images)
-        or (if_large < usual and max(traits.images, default=0) > _LARGEST_IMAGE)
+        or len(traits.images) > most([traits])
+        or (for_claude and max(traits.images, default=0) > _LARGEST_IMAGE)
+        or (for_claude and traits.heaviest_image > _IMAGE_BYTES)
     }
     rest = [traits for index, traits in having.items() if index not in gone]
-    sides = [side for traits in rest for side in traits.images]
-    images = _in_steps(len(sides), most(sides))
+    images = _in_steps(sum(len(traits.images) for traits in rest), most(rest))
+    images = max(images, _in_steps(sum(map(count, rest)), usual))
     size = _in_steps(sum(traits.file_bytes for traits in rest), _FILE_BYTES)
     for index, traits in spare.items():
-        wanted = (images > 0 and traits.images) or (size > 0 and traits.file_bytes)
+        wanted = (images > 0 and count(traits)) or (size > 0 and traits.file_bytes)
         if wanted and index not in gone:
             gone.add(index)
-            images, size = images - len(traits.images), size - traits.file_bytes
+            images, size = images - count(traits), size - traits.file_bytes
     if not gone:
         return pieces
     return [new for n, p in enumerate(pieces) for new in (without_files(p) if n in gone else [p])]

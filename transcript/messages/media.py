@@ -23,7 +23,7 @@ def tokens_of(file: Media) -> int:
             return FILE_TOKENS
         pixels = math.prod(size) * min(1, _LONGEST_SIDE / max(size)) ** 2
         return max(_LEAST_TOKENS, math.ceil(pixels / _PIXELS_PER_TOKEN))
-    if is_pdf(file) and (pages := _pages(file)):
+    if pages := pages_of(file):
         return pages * _PAGE_TOKENS
     rate = _BYTES_PER_TOKEN.get(file.media_type.partition("/")[0], _BYTES_PER_OTHER_TOKEN)
     return max(FILE_TOKENS, decoded_bytes(file.data) // rate)
@@ -55,7 +55,9 @@ def decoded_bytes(base64: str) -> int:
     return len(base64) * 3 // 4
 
 
-def _pages(file: Media) -> int | None:
+def pages_of(file: Media) -> int | None:
+    if not is_pdf(file):
+        return None
     from pypdf import PdfReader
 
     try:

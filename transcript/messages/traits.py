@@ -33,6 +33,8 @@ class Traits(NamedTuple):
     images: tuple[int, ...] = ()  # the longer side of each, or 0 if it is unknown
     files: int = 0  # with the images
     file_bytes: int = 0  # as they are sent
+    heaviest_image: int = 0  # likewise
+    pages: int = 0  # of its PDFs
 
 
 PLAIN = Traits()

@@ -18,7 +18,7 @@ def send(local):
     async def send(messages, prompt="Next", **settings):
         key = str(len((await local.conversations()).items))
         await local.commit_turn(key, messages, advancement_key="k")
-        async with Host(local, context_window=1_000_000) as host:
+        async with Host(local, context_window=200_000) as host:
             return await host.assemble(key, prompt=prompt, **settings)
 
     return send

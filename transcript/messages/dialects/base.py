@@ -7,7 +7,7 @@ from contextlib import suppress
 from copy import deepcopy
 from typing import Any, ClassVar, Literal
 
-from transcript.messages.media import PDF, is_pdf, size_of
+from transcript.messages.media import PDF, is_pdf, pages_of, size_of
 from transcript.messages.mending import (
     NO_OUTPUT,
     UNNAMED,
@@ -154,6 +154,8 @@ class Dialect(ABC):
             images=tuple(max(size_of(f) or [0]) for f in files if isinstance(f, Image)),
             files=len(files),
             file_bytes=sum(len(file.data) for file in files),
+            heaviest_image=max((len(f.data) for f in files if isinstance(f, Image)), default=0),
+            pages=sum(pages_of(file) or 0 for file in files),
         )
         return PLAIN if found == PLAIN else found
 

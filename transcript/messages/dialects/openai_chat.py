@@ -54,7 +54,7 @@ _BLOCKS = frozenset(("image_url", "input_audio", "file"))
 _NAMED = "function_call"  # the older kind of call, which has a name and no id
 _SPOKEN = ("role", "content", "name")
 _MAKERS = re.compile(
-    "(?P<deepseek>deepseek-(?:v[3-9]|reasoner|chat))|(?P<google>gemini-[3-9])"
+    "(?P<deepseek>deepseek-(?!ai/|r1|coder|llm|v2))|(?P<google>gemini-[3-9])|(?P<openai>gpt-\\d)"
     "|(?P<mistral>(?:mi[sx]|minis|magis|devs|codes|pix)tral)"
 )
 # What Gemini takes in place of a signature, on a call that it did not make.
@@ -120,6 +120,10 @@ class OpenAIChat(Dialect):
             return message | {"reasoning_content": message.get("reasoning_content") or " "}
         if maker == "google" and calls and not _is_signed(calls[0]):
             return message | {"tool_calls": [calls[0] | _FOREIGN_CALL, *calls[1:]]}
+        if maker == "openai":  # gateways pass these on to other makers' models
+            blocks = [without(b, "cache_control") for b in objects(message.get("content"))]
+            own = {"content": blocks, "tool_calls": [without(c, "extra_content") for c in calls]}
+            return message | {name: value for name, value in own.items() if value}
         if maker == "mistral":
             short = {"tool_calls": [with_id(call, "id", _nine) for call in calls]} if calls else {}
             return with_id(message, "tool_call_id", _nine) | short
