@@ -50,7 +50,7 @@ def hidden_members(source, own):
     """Private attributes that the package does not define, and those left out of the reference."""
     names = {node.attr for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Attribute)}
     private = {name for name in names if name.startswith("_") and not name.endswith("__")}
-    return (private - own - {"_asdict", "_make", "_replace"}) | (names & HIDDEN)
+    return (private - own - {"_asdict", "_fields", "_make", "_replace"}) | (names & HIDDEN)
 
 
 def sources(folder):

@@ -83,6 +83,7 @@ class RawCall:
     freeform: bool = False
 
     def parse(self) -> Call:
+        """The call with its arguments as an object, if they are one."""
         written = as_text(self.arguments)
         arguments = written if self.freeform else _object_or_text(written or "{}")
         return Call(self.id, self.name, arguments, self.kind)
