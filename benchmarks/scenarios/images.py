@@ -14,6 +14,7 @@ from engines.testing import ScriptedModel
 from transcript import Store
 
 _IMAGE = 1_000_000  # bytes, as base64
+_SENT = 14  # at least, of the newest: the others give way to the limit on a request's bytes
 _BLOCKS = {"anthropic": "image", "openai-chat": "image_url"}  # an image's type, in each dialect
 _TABLES = "SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables"
 
@@ -43,7 +44,7 @@ async def _converse(location: str, dialect: str, images: int, texts: int) -> flo
     async with Store.open(location) as store, Host(store, dialect=dialect) as host:
         *_, sent = [await say(number) for number in range(images + texts)]
         await host.idle()
-    if sent != images:
+    if sent < min(images, _SENT):
         raise WrongAnswer(f"The last call had {sent} of {images} images, as {dialect}.")
     return peak()
 

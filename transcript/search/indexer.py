@@ -5,7 +5,8 @@ It is a consumer that takes many conversations to a transaction. A claim only pu
 """
 
 import asyncio
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 
 from sqlalchemy import Connection, select, update
 
@@ -44,6 +45,7 @@ def claim_due(connection: Connection, limit: int, waited: int, duration: int) ->
 _CONVERSATIONS = 256  # to a batch
 _CLAIMED = 128  # conversations
 _WORTH_HALVING = 16
+_CROWD = 8  # writes under way in this process
 
 
 class Index:
@@ -124,7 +126,7 @@ class Index:
             except Damaged as damage:
                 return indexed + await self._isolate(waiting, damage)
             del waiting[: len(batches)]
-            ready, failed = await asyncio.to_thread(_tokenise, batches)
+            ready, failed = await asyncio.to_thread(_tokenise, batches, self._give_way)
             for session_key, error in failed:
                 await write(indexing.fail, session_key, error)
             landed = {batch.start: batch for batch in await write(indexing.write, ready)}
@@ -138,6 +140,11 @@ class Index:
             moved += await read(indexing.positions_of, overtaken) if overtaken else []
             waiting += [each for each in moved if each.position < goals.get(each.conversation, 0)]
         return indexed
+
+    def _give_way(self) -> None:
+        """A thread that keeps the GIL makes a writer wait 5 ms each time that it needs it back."""
+        if self._backend.writing.operations >= _CROWD:
+            time.sleep(0.001)
 
     async def _isolate(self, suspects: list[IndexPosition], damage: Damaged) -> int:
         """Index each alone, so that only the conversation that cannot be read fails."""
@@ -154,11 +161,13 @@ def _drop(connection: Connection, session_key: str) -> None:
         indexing.drop(connection, head)
 
 
-def _tokenise(batches: list[Batch]) -> tuple[list[Batch], list[tuple[str, str]]]:
+def _tokenise(
+    batches: list[Batch], after_each: Callable[[], None]
+) -> tuple[list[Batch], list[tuple[str, str]]]:
     ready, failed = [], []
     for batch in batches:
         try:
-            indexing.tokenise(batch)
+            indexing.tokenise(batch, after_each)
         except Exception as error:
             failed.append((batch.start.session_key, validation.error_text(error)))
         else:

@@ -4,7 +4,7 @@ It takes no lease. A batch lands only if the position is still the one that it s
 two processes that made the same batch one wasted its time, and a killed one holds nothing.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -106,7 +106,7 @@ def read(connection: Connection, starts: Sequence[IndexPosition]) -> list[Batch]
     return batches
 
 
-def tokenise(batch: Batch) -> None:
+def tokenise(batch: Batch, after_each: Callable[[], object] = bool) -> None:
     start = batch.start
     if batch.through > LAST_SEQ or start.conversation >> CONVERSATION_BITS:
         raise LimitExceeded(
@@ -119,6 +119,7 @@ def tokenise(batch: Batch) -> None:
         except ValueError as error:
             raise Damaged(f"Entry {seq} of {start.session_key!r}") from error
         batch.documents.append(ranking.document(start.conversation, seq, searchable(message)))
+        after_each()
     batch.rows = {}
 
 
