@@ -57,8 +57,9 @@ def _screenshot(seed: int) -> Message:
 
 
 async def _on_disk(bench: Bench, location: str) -> int:
-    """Of the closed store as it stands, with its free space, and without PostgreSQL's WAL."""
+    """Of the closed store, with its free space, and without PostgreSQL's WAL."""
     if bench.server:
+        await postgres.execute(location, "VACUUM")  # of the drafts' dead rows
         [[size]] = await postgres.execute(location, _TABLES)
         return int(size)
     return sum(file.stat().st_size for file in Path(location).parent.iterdir())

@@ -134,7 +134,7 @@ class Plan:
         if recalled:
             pieces = self._with_recalled(pieces, recalled)
         items = [piece.item for piece in pieces]
-        verdict = partial(self._judge, pieces, items)
+        verdict = partial(_judge, scene, self.preamble, self.repairs, self.marks.made_at, pieces)
         reasons = not plain and any(item.traits.reasoning for item in items)
         judged = verdict() if reasons else None
         bare = judged.bare if judged else ()
@@ -143,26 +143,6 @@ class Plan:
             items, cache=scene.items, dialect=scene.dialect, bare=bare, model=scene.model
         )
         return Prepared(sent, pieces, notes, reasons, lambda: (judged or verdict()).origin)
-
-    def _judge(self, pieces: Pieces, items: list[CachedMessage]) -> Verdict:
-        scene, changed_at = self.scene, self.marks.made_at
-        if scene.window.summary is not None:
-            compacted_at = seq_of(scene.window.target.session_id) or 0
-            changed_at = max(changed_at, sum(row.seq < compacted_at for row in scene.window.stored))
-        refused = [each.through for each in self.repairs if each.kind == "no-reasoning"]
-
-        def count_through(place: int) -> int:
-            return max((n for n, piece in enumerate(pieces, 1) if piece.place <= place), default=0)
-
-        return judge(
-            items,
-            self.preamble,
-            dialect=scene.dialect,
-            model=scene.model,
-            origins=scene.origins,
-            stale=count_through(changed_at),
-            refused=count_through(max(refused)) if refused else 0,
-        )
 
     def _system_first(self, pieces: Pieces) -> Pieces:
         """They become one message. A family that has no such role is sent them as the user's."""
@@ -211,6 +191,33 @@ def sources_of(
 def fenced(recalled: str) -> str:
     """Recalled passages as they are sent."""
     return _RECALLED.format(recalled.replace("</recalled>", "< /recalled>"))
+
+
+def _judge(
+    scene: AssemblyInput,
+    preamble: list[CachedMessage],
+    repairs: Sequence[Repair],
+    changed_at: int,
+    pieces: Pieces,
+) -> Verdict:
+    """It is no method, or a plan and what it has prepared would hold each other in memory."""
+    if scene.window.summary is not None:
+        compacted_at = seq_of(scene.window.target.session_id) or 0
+        changed_at = max(changed_at, sum(row.seq < compacted_at for row in scene.window.stored))
+    refused = [each.through for each in repairs if each.kind == "no-reasoning"]
+
+    def count_through(place: int) -> int:
+        return max((n for n, piece in enumerate(pieces, 1) if piece.place <= place), default=0)
+
+    return judge(
+        [piece.item for piece in pieces],
+        preamble,
+        dialect=scene.dialect,
+        model=scene.model,
+        origins=scene.origins,
+        stale=count_through(changed_at),
+        refused=count_through(max(refused)) if refused else 0,
+    )
 
 
 def _noted(notes: list[str], name: str, before: Pieces, after: Pieces) -> Pieces:

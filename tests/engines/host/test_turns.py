@@ -7,6 +7,7 @@ import weakref
 import pytest
 
 from engines import Host, TurnStalled
+from engines.context.plan import Plan
 from engines.testing import ScriptedModel, tool_call
 from tests.support.agents import chat, run, shown
 from tests.support.children import child
@@ -285,12 +286,17 @@ async def test_a_model_function_that_is_not_async_is_told_how_to_be(host):
 
 async def test_a_turn_is_freed_without_the_cycle_collector(host):
     """That runs by the count of objects, so turns that hold large histories would pile up."""
+
+    def plans():
+        return sum(type(each) is Plan for each in gc.get_objects())
+
     gc.disable()
+    before = plans()
     try:
         async with host.turn("chat", "go", advancement_key="k") as turn:
             await turn.call_model(ScriptedModel("done"))
         await host.idle()
         gone, turn = weakref.ref(turn), None
-        assert gone() is None
+        assert gone() is None and plans() <= before
     finally:
         gc.enable()
