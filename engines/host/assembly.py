@@ -347,7 +347,8 @@ class Assembly:
         self, window: Window, records: Sequence[StoredMessage], draft: Sequence[CachedMessage]
     ) -> Origins:
         scope = self._scope
-        cache, bodies = scope.store.cache, [each.body for each in window.stored]
+        cache = scope.store.cache  # the other messages only divide the replies, so they stay unread
+        bodies = [each.body if each.role == "assistant" else "{}" for each in window.stored]
 
         def replies() -> list[str]:
             return [*map(digest_of, first_reasoning([*map(cache.of_body, bodies), *draft]))]

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from transcript.messages.codec import copier, decode, encode, plain
 from transcript.messages.dialects import traits_of
@@ -16,6 +17,7 @@ from transcript.models import Message, StoredEntry
 _T = TypeVar("_T")
 _OVERHEAD = 1_000  # bytes for a message's own objects
 _PER_VALUE, _PER_ROW = 80, 400  # bytes
+_LARGE = 100_000  # characters
 _MOST_FORMS = 32  # a long-lived message may be asked for a new form on every call
 # What may be worked on without leaving the event loop, which takes a few milliseconds at most:
 _QUICK_MESSAGES, _QUICK_BYTES = 1_000, 32_000
@@ -30,6 +32,7 @@ class CachedMessage:
     """
 
     __slots__ = (
+        "__weakref__",
         "_cache",
         "_forms",
         "_traits",
@@ -125,6 +128,7 @@ class MessageCache:
         self._young: dict[str, CachedMessage] = {}
         self._old: dict[str, CachedMessage] = {}
         self._runs: dict[int, tuple[list[StoredEntry], list[Callable[[], Message]]]] = {}
+        self._large = WeakValueDictionary[str, CachedMessage]()  # for as long as they are in use
         self._used = 0
         self._lock = threading.RLock()
 
@@ -135,7 +139,7 @@ class MessageCache:
     def of_body(self, body: str) -> CachedMessage:
         """The one for a message's JSON text, as it is stored."""
         found = self._young.get(body)
-        return found or self._admit(self._old.get(body) or CachedMessage(body, self))
+        return found or self._admit(self._old.get(body) or self._decoded(body))
 
     def copies(self, stored: list[StoredEntry]) -> list[Message]:
         """A copy of each message of one conversation, for the caller to keep."""
@@ -159,6 +163,12 @@ class MessageCache:
         young = self._young.get
         new = [len(body) for body in bodies if not ((known := young(body)) and known.facts)]
         return sum(new) <= _QUICK_BYTES
+
+    def _decoded(self, body: str) -> CachedMessage:
+        """A window of images can outgrow the cache, and must not then be held several times."""
+        if len(body) < _LARGE:
+            return CachedMessage(body, self)
+        return self._large.get(body) or self._large.setdefault(body, CachedMessage(body, self))
 
     def _admit(self, message: CachedMessage) -> CachedMessage:
         with self._lock:

@@ -49,6 +49,8 @@ class Window:
 
     @cached_property
     def _as_read(self) -> list[Message]:
+        if self._tail.weight > _INLINE_WEIGHT:  # the cache then finds them while the window lives
+            self._decoded = [self._cache.of_body(row.body) for row in self.stored]
         return self._cache.copies(self.stored)
 
     @cached_property
