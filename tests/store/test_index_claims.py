@@ -10,9 +10,9 @@ async def test_workers_do_not_tokenise_the_same_messages(store, other, monkeypat
     await store.work.due(["index"])
     tokenised, tokenise = [], indexing.tokenise
 
-    def counted(step):
+    def counted(step, *rest):
         tokenised.append(step.start.session_key)
-        tokenise(step)
+        tokenise(step, *rest)
 
     monkeypatch.setattr(indexing, "tokenise", counted)
     monkeypatch.setattr(indexer, "LONGEST_CLAIM", 10**9)
