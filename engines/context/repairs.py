@@ -7,7 +7,7 @@ from engines.context.pieces import Protection, RequestMessage
 from engines.context.recall import said
 from engines.context.rules import Pieces, without_files
 from transcript import Message, StoredEntry
-from transcript.messages import Dialect, dialect_of, links_of
+from transcript.messages import Dialect, links_of, role_of
 
 Kind = Literal[
     "no-reasoning", "no-media", "no-own-blocks", "only-text", "less-history", "no-history"
@@ -64,7 +64,7 @@ def plainer(pieces: Pieces, repairs: Sequence[Repair], dialect: Dialect) -> Piec
 
     def as_text(message: Message) -> list[Message]:
         text = said(message)
-        if dialect_of(message).role(message) == "assistant":
+        if role_of(message) == "assistant":
             return [dialect.assistant_message(text)]
         return [dialect.user_message(f"[Result]\n{text}" if links_of(message).results else text)]
 

@@ -157,8 +157,8 @@ def _rungs(sent: Assembled, refusal: Refusal) -> list[list[Json]]:
     found, requests = [], {_hash(sent.prepared.items)}
     for rung in ladder(scene.window.stored, len(scene.draft), refusal.remedy):
         items = replace(plan, repairs=[*plan.repairs, *rung]).finish(scene.budget).items
-        if items and _hash(items) not in requests:
-            requests.add(_hash(items))
+        if items and (request := _hash(items)) not in requests:
+            requests.add(request)
             found.append([pruning_state.note(repair, scene) for repair in rung])
     return found
 

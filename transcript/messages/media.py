@@ -35,6 +35,10 @@ def size_of(image: Image) -> tuple[int, int] | None:
         return None
     from PIL import GifImagePlugin, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
+    try:
+        data = b64decode(image.data)
+    except ValueError:
+        return None
     # The formats that providers take. `Image.open` would warn of a size that we never unpack.
     for reader in (
         PngImagePlugin.PngImageFile,
@@ -43,7 +47,7 @@ def size_of(image: Image) -> tuple[int, int] | None:
         WebPImagePlugin.WebPImageFile,
     ):
         with suppress(Exception):  # another format, or damage
-            return reader(BytesIO(b64decode(image.data))).size
+            return reader(BytesIO(data)).size
     return None
 
 
