@@ -30,7 +30,7 @@ from engines.contract import (
     SubagentSpawnParams,
     ToolParams,
 )
-from transcript import InvalidInput, RewriteResult
+from transcript import InvalidInput, Quote, RewriteResult
 
 
 class ContextEngine:
@@ -126,9 +126,13 @@ def _carried(params: CommitTurnParams | IngestBatchParams) -> dict[str, Any]:
 
 
 class Recalled(NamedTuple):
-    """A memory plugin's snapshot that the host sends last, as it does an engine's `recalled`."""
+    """A memory plugin's snapshot that the host sends last, as it does an engine's `recalled`.
+
+    `quotes` says which stored messages it repeats.
+    """
 
     text: str | None
+    quotes: Sequence[Quote] = ()
 
 
 class MemoryPlugin:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf, SkipValidation
 from pydantic.alias_generators import to_camel
 from pydantic.json_schema import SkipJsonSchema
 
-from transcript import Entry, Message, Page, Replacement, RewriteResult, State, Store, Window
+from transcript import Entry, Message, Page, Quote, Replacement, RewriteResult, State, Store, Window
 from transcript import SessionTarget as StoreTarget
 from transcript.messages import Dialect
 
@@ -425,7 +425,8 @@ class AssembleResult(WireModel):
     """The history that an engine chose, and what it adds to the system prompt.
 
     `recalled` is history chosen for this prompt. It follows the turn's input, to spare the prompt
-    cache. The host keeps a turn's first, and asks again only after a compaction.
+    cache. The host keeps a turn's first, and asks again only after a compaction. `quotes` says
+    which stored messages it repeats, so that the call's record holds no copy of them.
     """
 
     messages: list[Any]
@@ -434,6 +435,7 @@ class AssembleResult(WireModel):
     prompt_authority: Literal["assembled", "preassembly_may_overflow"] = "assembled"
     context_projection: ContextProjection | None = None
     recalled: str | None = None
+    quotes: Annotated[Sequence[InstanceOf[Quote]], SkipJsonSchema(), Field(exclude=True)] = ()
 
 
 class Compacted(WireModel):

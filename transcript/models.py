@@ -403,6 +403,18 @@ class ModelRequest(Model):
 
 
 @dataclass(slots=True)
+class Quote(Model):
+    """Words of a stored message that a request repeats. `text` is a stretch of `said(message)`.
+
+    A call's record refers to them, so they last only as long as their source.
+    """
+
+    session_key: str
+    entry: Entry
+    text: str
+
+
+@dataclass(slots=True)
 class Subagent(Model):
     """A conversation spawned by another. `reason` says why it ended, once it has."""
 

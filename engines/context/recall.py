@@ -5,8 +5,9 @@ import re
 from typing import NamedTuple
 
 from engines.errors import ConfigError
-from transcript import Entry, Message, Store
-from transcript.messages import as_text, count_text, dialect_of, valid_text
+from transcript import Entry, Store
+from transcript.messages import count_text
+from transcript.messages import said as said
 
 _LONGEST_PAGE = 12_000  # characters, which is under the least that the host caps a result at
 _ID = re.compile(r"s(\d{1,18})-(\d{1,18})|m(\d{1,18})")
@@ -17,16 +18,6 @@ class Spot(NamedTuple):
 
     seq: int
     offset: int = 0
-
-
-def said(message: Message) -> str:
-    """All that a message says and asks for, without its reasoning."""
-    dialect = dialect_of(message)
-    calls = (
-        f"[calls {call.name} with {as_text(call.arguments)}]" for call in dialect.calls(message)
-    )
-    images = ["[image]"] * len(dialect.images(message))
-    return valid_text("\n".join(filter(None, [dialect.text(message), *images, *calls])))
 
 
 def heading(entry: Entry) -> str:

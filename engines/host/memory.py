@@ -1,6 +1,6 @@
 """What the memory plugin gives to one turn: a section of the system prompt, or passages."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 
 from engines.base import MemoryPlugin, Recalled, Section
@@ -8,6 +8,7 @@ from engines.contract import CitationsMode, MemoryParams
 from engines.errors import EngineError
 from engines.host.scope import Scope
 from engines.plugins.guard import guarded
+from transcript import Quote
 from transcript.messages import tool_name
 
 
@@ -19,6 +20,7 @@ class Memory:
         self._prepared = False
         self._recalled_for: str | None = None  # the session
         self.recalled: str | None = None
+        self.quotes: Sequence[Quote] = ()
 
     async def prepare(self, prompt: str | None) -> None:
         """A plugin that fails is quarantined, and the turn goes on without it."""
@@ -45,7 +47,8 @@ class Memory:
     async def _snapshot(self, plugin: MemoryPlugin, params: MemoryParams) -> Section:
         taken = await plugin.prepare(params)
         if isinstance(taken, Recalled):
-            self.recalled, self._recalled_for = taken.text, self._scope.target.session_id
+            self.recalled, self.quotes = taken
+            self._recalled_for = self._scope.target.session_id
 
         def section(tools: Collection[str] | None, citations: CitationsMode | None) -> str | None:
             text = plugin.render(

@@ -8,6 +8,7 @@ from transcript.messages.dialects import (
     dialect_for,
     dialect_of,
     role_of,
+    said,
     text_of,
     traits_of,
 )
@@ -55,6 +56,7 @@ __all__ = [
     "portable_id",
     "read_reply",
     "role_of",
+    "said",
     "text_of",
     "tool_for",
     "tool_name",

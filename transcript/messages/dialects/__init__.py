@@ -10,7 +10,8 @@ from transcript.messages.dialects.openai_responses import OpenAIResponses
 from transcript.messages.dialects.openclaw import OpenClaw
 from transcript.messages.dialects.pydantic_ai import PydanticAI
 from transcript.messages.dialects.unfamiliar import Unfamiliar
-from transcript.messages.parts import string
+from transcript.messages.mending import valid_text
+from transcript.messages.parts import as_text, string
 from transcript.messages.traits import PLAIN, Traits
 from transcript.models import Message, Role
 
@@ -70,6 +71,16 @@ def role_of(message: Message) -> Role:
 def text_of(message: Message) -> str:
     """What a message of any family says, tool results included."""
     return dialect_of(message).text(message)
+
+
+def said(message: Message) -> str:
+    """All that a message says and asks for, without its reasoning."""
+    dialect = dialect_of(message)
+    calls = (
+        f"[calls {call.name} with {as_text(call.arguments)}]" for call in dialect.calls(message)
+    )
+    images = ["[image]"] * len(dialect.images(message))
+    return valid_text("\n".join(filter(None, [dialect.text(message), *images, *calls])))
 
 
 def traits_of(message: Message) -> Traits:
