@@ -34,6 +34,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("soon_wide")]
 GROWING = {
     "store.conversations (until)": "It passes over, in the index, those begun too late.",
 }
+# These add up a row for each conversation, since an exact score needs the size of its scope.
+SUMMING = re.compile(r"search.*(everywhere|prefix)|(mcp|transcript) search|\(search\)")
 READS = [
     each
     for each in OPERATIONS
@@ -45,9 +47,8 @@ READS = [
 
 @pytest.fixture
 def soon_wide(monkeypatch):
-    """So that both stores here are past the size at which a scope is sampled."""
+    """So that both stores here are past the size at which a scope counts as wide."""
     monkeypatch.setattr(lookups, "_WIDE", 100)
-    monkeypatch.setattr(lookups, "_SAMPLE", 50)
 
 
 async def hot_operations(store, key):
@@ -152,7 +153,8 @@ async def test_no_read_of_any_interface_takes_more_steps_in_a_large_sqlite_store
         before, after = [await costs_of_reads(site, meter) for site in (small, large)]
 
     assert len(after) > 60 and [name for name in after if not after[name]] == []
-    counts = {name: (len(before[name]), len(after[name])) for name in after}
+    sums = {name: 13 * (1500 - 150) for name in after if SUMMING.search(name)}
+    counts = {name: (len(before[name]), len(after[name]) - sums.get(name, 0)) for name in after}
     assert {name: pair for name, pair in counts.items() if pair[1] > pair[0] * 1.3 + 2000} == {}
 
 
@@ -211,7 +213,10 @@ async def test_no_read_of_any_interface_goes_through_a_large_postgresql_store(
         costs = await costs_of_reads(site, await plans(store))
 
     assert len(costs) > 60 and [name for name in costs if not costs[name]] == []
-    assert {name: sql for name in costs for sql, count in costs[name] if count > 1000} == {}
+    large = [(name, sql) for name in costs for sql, count in costs[name] if count > 1000]
+    assert [
+        (name, sql) for name, sql in large if not (SUMMING.search(name) and "sum(" in sql)
+    ] == []
 
 
 async def start_call(store, attempt):

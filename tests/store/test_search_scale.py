@@ -1,15 +1,13 @@
 """Searches of long conversations and wide scopes, with the sizes that count as such made small."""
 
 import asyncio
-import random
 
 import pytest
 
 from tests.support.messages import user
 from tests.support.searching import say, seqs
 from tests.support.stores import fill
-from transcript import Replacement
-from transcript.search import candidates, lookups, search_index
+from transcript.search import candidates, lookups, ranking, search_index
 
 
 @pytest.fixture
@@ -34,8 +32,33 @@ def short_stretches(monkeypatch):
     monkeypatch.setattr(candidates, "_OLDER", 5)
 
 
+async def scored(store, query, limit=20, **options):
+    found = await store.search.scores(query, conversation="chat", limit=limit, **options)
+    return [seq for _, seq in found]
+
+
 @pytest.mark.usefixtures("short_stretches")
-class TestALongConversation:
+async def test_an_old_message_of_common_words_is_found_if_it_is_the_best(store):
+    await say(store, "rice beans", *["more rice and more beans"] * 600)
+    await store.index()
+
+    assert await seqs(store, "rice beans", limit=2) == [1, 601]
+    assert await seqs(store, "rice beans", limit=2, match="any") == [1, 601]
+
+
+async def test_matches_that_cannot_be_among_the_best_are_not_scored(store, monkeypatch):
+    await say(store, *["zanzibar beans"] * 3, *["more beans"] * 500)
+    scores, sizes = ranking._scores, []
+    monkeypatch.setattr(ranking, "_FIRST", 10)
+    monkeypatch.setattr(ranking, "_scores", lambda *a: sizes.append(len(a[1])) or scores(*a))
+
+    assert await seqs(store, "zanzibar beans", match="any", limit=3) == [3, 2, 1]
+    assert sizes == [3]
+    assert await seqs(store, "zanzibar beans", match="any", limit=4) == [3, 2, 1, 503]
+
+
+@pytest.mark.usefixtures("short_stretches")
+class TestScoresInALongConversation:
     async def test_common_words_cost_the_same_however_long_it_is(self, store, read):
         costs = []
         for _ in range(3):
@@ -43,8 +66,7 @@ class TestALongConversation:
             await store.index()
             read.clear()
             head = (await store.conversation("chat")).entries
-            assert await seqs(store, "more beans", limit=2) == [head, head - 1]
-            assert len(await store.search.scores("more beans", conversation="chat", limit=9)) == 9
+            assert await scored(store, "more beans", limit=2) == [head, head - 1]
             costs.append(len(read))
 
         assert len(set(costs)) == 1 and 0 < costs[0] < 100
@@ -56,7 +78,6 @@ class TestALongConversation:
         await store.index()
 
         skimmed = await store.search.scores("zanzibar beans", conversation="chat", limit=3)
-        assert await seqs(store, "zanzibar beans") == [1]
         cost = len(read)
         monkeypatch.setattr(candidates, "_LONG", 1000)
         exact = await store.search.scores("zanzibar beans", conversation="chat", limit=3)
@@ -71,48 +92,22 @@ class TestALongConversation:
         await say(store, "zanzibar beans", *["beans"] * 500, *["rice"] * 100)
         await store.index()
 
-        assert await seqs(store, "zanzibar beans") == [1]
+        assert await scored(store, "zanzibar beans", limit=1) == [1]
         assert len(read) < 50
-        assert await seqs(store, "beans", limit=2) == [501, 500]
+        assert await scored(store, "beans", limit=2) == [501, 500]
 
-    async def test_it_looks_further_back_until_it_has_enough(self, store):
+    async def test_it_reads_everything_where_the_newest_give_too_few(self, store):
         await say(store, "rice and beans", *["beans", "rice", "and"] * 700)
         await store.index()
 
-        assert await seqs(store, '"rice and beans"') == await seqs(store, "rice beans") == [1]
-        assert await seqs(store, "beans", before_seq=4) == [2, 1]
-        assert len(await seqs(store, "beans", limit=1000)) == 701
-        early = await store.search.scores("beans", conversation="chat", before={"chat": 3})
-        assert list(early) == [("chat", 2), ("chat", 1)]
+        assert len(await scored(store, "beans", limit=1000)) == 701
+        assert await scored(store, "beans", before={"chat": 3}) == [2, 1]
 
-    async def test_it_finds_every_match_that_a_scan_does_in_every_scope(self, store):
-        rng, words = random.Random(0), [f"w{n}" for n in range(40)]
-        weights = [1 / (1 + n) ** 1.5 for n in range(40)]
-
-        def text():
-            return " ".join(rng.choices(words, weights, k=3))
-
-        texts = {key: [text() for _ in range(n)] for key, n in (("a/long", 300), ("a/short", 20))}
-        entries = {key: await say(store, *said, key=key) for key, said in texts.items()}
+    async def test_a_name_that_few_have_needs_no_more_than_its_rare_part(self, store, read):
+        await say(store, "zanzibar.py", *["other.py"] * 600)
         await store.index()
-        texts["a/long"][0] = "w0 w39"  # which the index has not seen
-        changed = Replacement(entries["a/long"][0].id, user("w0 w39"))
-        await store.rewrite_transcript_entries("a/long", [changed])
 
-        for asked in [["w0", "w39"], *(rng.choices(words, weights, k=2) for _ in range(15))]:
-            for match, has in (("all", all), ("any", any)):
-                due = {
-                    (key, seq)
-                    for key, said in texts.items()
-                    for seq, each in enumerate(said, 1)
-                    if has(word in each.split() for word in asked)
-                }
-                for limit in (3, 400):
-                    hits = await store.search(
-                        " ".join(asked), prefix="a/", match=match, limit=limit
-                    )
-                    found = {(hit.session_key, hit.entry.seq) for hit in hits}
-                    assert found <= due and len(found) == len(hits) == min(limit, len(due))
+        assert await scored(store, '"zanzibar.py"') == [1] and len(read) < 50
 
 
 @pytest.mark.parametrize(("few", "lookup", "wide"), [(1, 1, 100), (1, 100, 100), (1, 1, 2)])
@@ -142,55 +137,26 @@ async def test_a_prefix_does_not_pay_for_the_matches_of_others(store, read, monk
     assert len(read) < 400
 
 
-async def test_a_wide_scope_is_ranked_by_an_estimate_of_its_size(store, monkeypatch):
-    keys = [f"{owner}/{n}" for n in range(150) for owner in ("ada", "bob")]
-    for key in keys:  # in turn, since the sample is of ids, and these must not vary
-        await say(store, "rice", "more rice", key=key)
-    await say(store, "zanzibar", key="ada/last")
-    await store.index()
-    [exact] = await store.search("zanzibar", prefix="ada/")
-    monkeypatch.setattr(lookups, "_WIDE", 10)
-    monkeypatch.setattr(lookups, "_SAMPLE", 60)
-
-    [hit] = await store.search("zanzibar", prefix="ada/")
-
-    assert hit.score != exact.score and hit.score == pytest.approx(exact.score, rel=0.05)
-
-
-async def test_conversations_that_are_long_gone_do_not_thin_the_sample(store, monkeypatch):
-    await asyncio.gather(*(say(store, "rice", key=f"old/{n}") for n in range(100)))
-    await store.prune(max_bytes=1)
-    for n in range(7):
-        await say(store, *["beans"] * (n + 1), "rice", key=f"new/{n}")
-    await store.index()
-    exact = await store.search("rice", everywhere=True)
-    monkeypatch.setattr(lookups, "_WIDE", 2)
-    monkeypatch.setattr(lookups, "_SAMPLE", 7)
-
-    assert await store.search("rice", everywhere=True) == exact
-
-
-class TestAWideScope:
+class TestScoresUnderAWidePrefix:
     @pytest.fixture(autouse=True)
     def soon_wide(self, monkeypatch):
-        for name, value in {"_WIDE": 10, "_NEWEST": 4, "_EXACT": 20}.items():
-            monkeypatch.setattr(lookups, name, value)
+        monkeypatch.setattr(lookups, "_WIDE", 10)
+        monkeypatch.setattr(lookups, "_NEWEST", 4)
         monkeypatch.setattr(candidates, "_POSTINGS", 20)
 
     async def crowd(self, store, numbers):
         keys = [f"{owner}/{n}" for n in numbers for owner in ("ada", "bob")]
         await asyncio.gather(*(say(store, "more beans", key=key) for key in keys))
 
-    @pytest.mark.parametrize("scope", [{"prefix": "ada/"}, {"everywhere": True}])
-    async def test_common_words_cost_the_same_however_wide_it_is(self, store, read, scope):
+    async def test_common_words_cost_the_same_however_wide_it_is(self, store, read):
         costs = []
         for start in (0, 100, 200):
             await self.crowd(store, range(start, start + 100))
             await say(store, "beans", key=f"ada/{start}")  # an old one that was just written to
             await store.index()
             read.clear()
-            [best, _] = await store.search("beans", limit=2, **scope)
-            assert (best.session_key, best.snippet) == (f"ada/{start}", "beans")
+            [best, _] = await store.search.scores("beans", limit=2, prefix="ada/")
+            assert best == (f"ada/{start}", 2)
             costs.append(len(read))
 
         assert len(set(costs)) == 1 and 0 < costs[0] < 50
@@ -203,7 +169,7 @@ class TestAWideScope:
         await self.crowd(store, range(100))
         await store.index()
 
-        [hit] = await store.search("zanzibar beans", prefix="ada/")
-        assert (hit.session_key, hit.entry.seq) == ("ada/old", 1) and len(read) < 50
-        every = await store.search("beans", prefix="ada/", limit=500)
-        assert {hit.session_key for hit in every} == {f"ada/{n}" for n in ("old", *range(100))}
+        best = await store.search.scores("zanzibar beans", prefix="ada/", limit=2)
+        assert set(best) == {("ada/old", 1), ("ada/old", 2)} and len(read) < 50
+        every = await store.search.scores("beans", prefix="ada/", limit=500)
+        assert {key for key, _ in every} == {f"ada/{n}" for n in ("old", *range(100))}

@@ -1,4 +1,4 @@
-"""Looking up terms among very many messages, at a cost that only the depth asked for sets.
+"""Looking up terms among very many messages at a fixed cost, for `search.scores` alone.
 
 The newest messages are read in full, and show which terms are too common to read further. Of the
 older ones, those with the most of the rarer terms are candidates, and their own documents say what
@@ -19,24 +19,21 @@ from transcript.search.indexing import IndexPosition
 from transcript.search.ranking import Found, Postings, by_term, having
 from transcript.search.search_index import Part
 
-# At a depth of 1. A search that finds too little goes deeper, which multiplies them.
 _LONG = 8  # stretches
 _POSTINGS = 20_000  # of the rarer terms together
 _OLDER = 1_000  # candidates
 
 
-def is_long(indexed: IndexPosition, depth: int) -> bool:
-    return indexed.position > depth * _LONG * search_index.STRETCH
+def is_long(indexed: IndexPosition) -> bool:
+    return indexed.position > _LONG * search_index.STRETCH
 
 
-def conversation(
-    connection: Connection, long: IndexPosition, codes: list[int], depth: int
-) -> Found:
+def conversation(connection: Connection, long: IndexPosition, codes: list[int]) -> Found:
     last = long.position // search_index.STRETCH
-    stretches = [Part(long.conversation, number) for number in range(last - depth, last + 1)]
+    stretches = [Part(long.conversation, number) for number in (last - 1, last)]
     newest = Found.whole(search_index.postings(connection, codes, stretches))
-    size = long.position - (last - depth) * search_index.STRETCH + 1
-    return skim(connection, codes, newest, size, long.position, Part(long.conversation), depth)
+    size = long.position - (last - 1) * search_index.STRETCH + 1
+    return skim(connection, codes, newest, size, long.position, Part(long.conversation))
 
 
 def skim(
@@ -46,28 +43,26 @@ def skim(
     size: int,
     messages: int,
     part: Part,
-    depth: int,
     inside: Callable[[Postings], Postings] = list,
 ) -> Found:
     """From what the newest `size` of some messages have. The rest are those `inside` a part."""
-    most = depth * _POSTINGS
     counts = [count * messages // max(size, 1) for count in newest.counts]
     rarest_first = sorted(range(len(counts)), key=counts.__getitem__)
-    rarer = sorted(rarest_first[: bisect_right(list(accumulate(sorted(counts))), most)])
+    rarer = sorted(rarest_first[: bisect_right(list(accumulate(sorted(counts))), _POSTINGS)])
     asked = by_term(codes)
     wanted = [code for term in rarer for code in asked[term]]
-    read = by_term(search_index.postings(connection, wanted, [part], most + 1))
+    read = by_term(search_index.postings(connection, wanted, [part], _POSTINGS + 1))
     # One that the newest lack may have been common once.
-    kept = {term: lists for term, lists in zip(rarer, read, strict=True) if having(lists) <= most}
+    kept = {term: some for term, some in zip(rarer, read, strict=True) if having(some) <= _POSTINGS}
     postings = inside(list(chain(*kept.values())))
     if len(kept) == len(counts):
         return Found.whole(postings)
     whole = dict(zip(kept, by_term(postings), strict=True))
     for term in rarer:
-        counts[term] = having(whole[term]) if term in whole else most + 1
+        counts[term] = having(whole[term]) if term in whole else _POSTINGS + 1
 
     found = [each.copy() for each in newest.postings]
-    older = compute(connection, _best, list(whole.values()), found, messages, depth * _OLDER)
+    older = compute(connection, _best, list(whole.values()), found, messages, _OLDER)
     compute(connection, ranking.include, found, codes, search_index.named(connection, older))
     unread = [
         max(counts[term] - having(lists), int(term not in whole))

@@ -9,8 +9,11 @@ import zlib
 from array import array
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
+from heapq import nlargest
 from itertools import chain
+from operator import add
 from typing import NamedTuple, TypeVar
 
 from transcript.search import terms
@@ -26,6 +29,8 @@ _LEVEL_OF = (0, 0, 1, 2, 2)
 _LEVELS = len(_COUNTS)
 _K1, _B = 1.2, 0.75
 _REMEMBERED = 1 << 16  # runs
+_FIRST = 4_000  # documents scored in a ranking's first round
+_WIDER = 3  # times as many in the next, at most
 
 
 class Found(NamedTuple):
@@ -44,6 +49,14 @@ class Found(NamedTuple):
         return [
             having(lists) + n for lists, n in zip(by_term(self.postings), self.unread, strict=True)
         ]
+
+
+class _List(NamedTuple):
+    """The documents that have a term about as often."""
+
+    term: int
+    documents: list[int]
+    worth: list[float]  # to a document of each class of length; the shortest gains most
 
 
 def _code(term: str) -> int:
@@ -100,22 +113,59 @@ def rarity(having: int, messages: int) -> float:
     return math.log(1 + (max(messages - having, 0) + 0.5) / (having + 0.5))
 
 
-def scores(question: Question, found: Found, messages: int, length: int) -> dict[int, float]:
-    """The documents that may match, scored within a scope of that size."""
-    levels = dict(zip(question.terms, by_term(found.postings), strict=True))
+def best_first(
+    question: Question, found: Found, messages: int, length: int, wanted: int
+) -> Iterator[dict[int, float]]:
+    """The documents that may match, scored within a scope of that size: best, then newest, first.
+
+    Each round scores the documents of a few more lists, those worth most for their size. No other
+    document can score more than the best that each term's remaining lists offer, so whatever beats
+    that sum is in its final place. A round takes no more lists than would settle `wanted` places.
+    """
     average = max(length, 1) / max(messages, 1)
     norms = [_K1 * (1 - _B + _B * each / average) for each in LENGTHS]
-    allowed = _candidates(question, levels)
-    totals: dict[int, float] = {}
-    so_far = totals.get
-    for lists, documents in zip(levels.values(), found.counts, strict=True):
-        weight = rarity(documents, messages)
-        for count, some in zip(_COUNTS, lists, strict=True):
-            if some:
-                worth = [weight * count * (_K1 + 1) / (count + norm) for norm in norms]
-                for at in some if allowed is None else allowed.intersection(some):
-                    totals[at] = so_far(at, 0.0) + worth[at & LENGTH_MASK]
+    lists = [
+        _List(term, some, [weight * count * (_K1 + 1) / (count + norm) for norm in norms])
+        for term, weight in enumerate(rarity(count, messages) for count in found.counts)
+        for count, some in zip(_COUNTS, found.postings[term * _LEVELS :], strict=False)
+        if some
+    ]
+    allowed = _candidates(question, dict(zip(question.terms, by_term(found.postings), strict=True)))
+    left = sorted(lists, key=lambda each: each.worth[0] / len(each.documents))
+    scored: set[int] = set()
+    waiting: dict[int, float] = {}
+    most = _FIRST
+    while left:
+        if allowed is not None and (question.needs_all or len(allowed) <= most):
+            new, left = allowed - scored, []
+        else:
+            target = nlargest(wanted, waiting.values())[-1] if len(waiting) >= wanted else 0
+            spare = bisect_left(range(len(left)), target, 1, key=lambda n: _bound(left[:n])) - 1
+            new = set(left.pop().documents)
+            while len(left) > spare and len(new) + len(left[-1].documents) <= most:
+                new.update(left.pop().documents)
+            new = (new if allowed is None else new & allowed) - scored
+        scored |= new
+        waiting |= _scores(lists, new)
+        bound = _bound(left)
+        final = sorted((at for at, score in waiting.items() if score > bound), reverse=True)
+        final.sort(key=waiting.__getitem__, reverse=True)
+        yield {at: waiting.pop(at) for at in final}
+        most, wanted = _WIDER * max(most, len(scored)), wanted * (_WIDER if final else 1)
+
+
+def _scores(lists: list[_List], documents: set[int]) -> dict[int, float]:
+    totals = dict.fromkeys(documents, 0.0)
+    for _, some, worth in lists:
+        for at in documents.intersection(some):
+            totals[at] += worth[at & LENGTH_MASK]
     return totals
+
+
+def _bound(lists: list[_List]) -> float:
+    """Added up as a score is, term by term, so that rounding cannot put a score above it."""
+    best = {each.term: each.worth[0] for each in sorted(lists, key=lambda each: each.worth[0])}
+    return reduce(add, (best[term] for term in sorted(best)), 0.0)
 
 
 def is_whole(question: Question, unread: list[int]) -> bool:

@@ -1,11 +1,10 @@
 """A search: rank from the index and the backlog, then confirm the best against their text."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
-from functools import partial
-from typing import NamedTuple, TypeVar, get_args
+from typing import get_args
 
 from transcript import limits, validation
 from transcript.db.backend import Backend
@@ -26,18 +25,11 @@ from transcript.search.terms import searchable
 from transcript.validation import Place
 
 HITS = 10_000
-_DEEPER = 8  # times as many candidates on each further try
 _BACKLOG = 500  # entries; a search that may write indexes a longer one first
 _PAGE = 2048  # candidates
 _INLINE = 2000  # characters; a longer query is parsed off the event loop
 
-T = TypeVar("T")
-
-
-class Ranked(NamedTuple):
-    order: list[int]  # the candidates, best and then newest first
-    scores: dict[int, float]
-    whole: bool  # whether every match is among them
+Ranking = Iterator[dict[int, float]]  # see `ranking.best_first`
 
 
 class Search:
@@ -87,8 +79,15 @@ class Search:
             question = await asyncio.to_thread(Question, query, match)
         else:
             question = Question(query, match)
-        answer = partial(self._answer, question, filters, limit)
-        return await self._find(question, scope, limit, answer)
+        if not question.terms:
+            return []
+        ranked, _ = await self._ranked(question, scope, limit, skim=False)
+        hits: list[Hit] = []
+        async for scores in _rounds(ranked):
+            hits += await self._confirmed(question, filters, limit - len(hits), scores)
+            if len(hits) == limit:
+                break
+        return hits
 
     async def scores(
         self,
@@ -102,12 +101,20 @@ class Search:
         """The best matches of any word since the last reset, by session key and `seq`.
 
         It reads the index alone, so a quoted phrase may be matched by its words in any order.
+        Among very many messages it may pass over an old one that has only common words.
         `before` gives, for some conversations, the `seq` at which to stop.
         """
         scope, ends = scope_of(conversation, prefix, False), before or {}
         validation.number(limit, "limit", 1, HITS)
         question = await asyncio.to_thread(Question, query, "any")
-        return dict(await self._find(question, scope, limit, partial(self._best, ends, limit)))
+        if not question.terms:
+            return {}
+        ranked, whole = await self._ranked(question, scope, limit, skim=True)
+        best = await self._best(ends, limit, ranked)
+        if len(best) < limit and not whole:
+            ranked, _ = await self._ranked(question, scope, limit, skim=False)
+            best = await self._best(ends, limit, ranked)
+        return best
 
     async def entries(self, places: Iterable[tuple[str, int]]) -> list[tuple[str, Entry]]:
         """The messages at these session keys and `seq`s, in that order, up to one page's bytes.
@@ -122,26 +129,12 @@ class Search:
         decoded = await asyncio.to_thread(to_entries, [row for _, row in found])
         return [(key, entry) for (key, _), entry in zip(found, decoded, strict=True)]
 
-    async def _find(
-        self,
-        question: Question,
-        scope: Scope,
-        limit: int,
-        choose: Callable[[Ranked], Awaitable[list[T]]],
-    ) -> list[T]:
-        """Choose among ever more candidates, until `limit` are chosen or no match is left out."""
-        depth = 1
-        while question.terms:
-            ranked = await self._ranked(question, scope, depth)
-            chosen = await choose(ranked)
-            if ranked.whole or len(chosen) == limit:
-                return chosen
-            depth *= _DEEPER
-        return []
-
-    async def _ranked(self, question: Question, scope: Scope, depth: int) -> Ranked:
+    async def _ranked(
+        self, question: Question, scope: Scope, limit: int, skim: bool
+    ) -> tuple[Ranking, bool]:
+        """The candidates, and whether every match is among them."""
         read, codes = self._backend.read, ranking.codes(question)
-        indexed = await read(lookups.look_up, scope, codes, depth)
+        indexed = await read(lookups.look_up, scope, codes, skim)
         due = [each for each in indexed.lagging if not each.resting]
         behind = sum([each.head_seq - each.position for each in due])
         if behind > _BACKLOG and not self._backend.read_only:
@@ -149,32 +142,35 @@ class Search:
                 # Indexing all that is due also clears the flags that a search of all must read.
                 keys = None if scope == EVERYWHERE else [each.session_key for each in due]
                 await self._index(keys)
-            indexed = await read(lookups.look_up, scope, codes, depth)
+            indexed = await read(lookups.look_up, scope, codes, skim)
         backlogs = await backlog.read(self._backend, indexed.lagging)
-        return await asyncio.to_thread(_rank, question, codes, indexed, backlogs)
+        whole = ranking.is_whole(question, indexed.found.unread)
+        return _rank(question, codes, indexed, backlogs, limit), whole
 
     async def _best(
-        self, ends: Mapping[str, int], limit: int, ranked: Ranked
-    ) -> list[tuple[tuple[str, int], float]]:
+        self, ends: Mapping[str, int], limit: int, ranked: Ranking
+    ) -> dict[tuple[str, int], float]:
         names: dict[int, tuple[str, int]] = {}
-        best = []
-        for start in range(0, len(ranked.order), _PAGE):
-            page = ranked.order[start : start + _PAGE]
-            if unknown := {at >> CONVERSATION_SHIFT for at in page} - names.keys():
-                names |= await self._backend.read(fetching.named, list(unknown), snapshot=False)
-            for at in page:
-                number, seq = place(at)
-                key, reset = names.get(number, ("", seq))  # deleted meanwhile
-                if reset < seq < ends.get(key, seq + 1):
-                    best.append(((key, seq), ranked.scores[at]))
-                    if len(best) == limit:
-                        return best
+        best = {}
+        async for scores in _rounds(ranked):
+            order = list(scores)
+            for start in range(0, len(order), _PAGE):
+                page = order[start : start + _PAGE]
+                if unknown := {at >> CONVERSATION_SHIFT for at in page} - names.keys():
+                    names |= await self._backend.read(fetching.named, [*unknown], snapshot=False)
+                for at in page:
+                    number, seq = place(at)
+                    key, reset = names.get(number, ("", seq))  # deleted meanwhile
+                    if reset < seq < ends.get(key, seq + 1):
+                        best[key, seq] = scores[at]
+                        if len(best) == limit:
+                            return best
         return best
 
-    async def _answer(
-        self, question: Question, filters: Filters, limit: int, ranked: Ranked
+    async def _confirmed(
+        self, question: Question, filters: Filters, limit: int, scores: dict[int, float]
     ) -> list[Hit]:
-        read, (order, scores, _) = self._backend.read, ranked
+        read, order = self._backend.read, list(scores)
         hits: list[Hit] = []
         done, size = 0, min(limit, _PAGE)
         while len(hits) < limit and (candidates := order[done : done + size]):
@@ -187,9 +183,14 @@ class Search:
         return hits
 
 
+async def _rounds(ranked: Ranking) -> AsyncIterator[dict[int, float]]:
+    while scores := await asyncio.to_thread(next, filter(None, ranked), None):
+        yield scores
+
+
 def _rank(
-    question: Question, codes: list[int], indexed: Indexed, backlogs: dict[int, Backlog]
-) -> Ranked:
+    question: Question, codes: list[int], indexed: Indexed, backlogs: dict[int, Backlog], limit: int
+) -> Ranking:
     """As if the backlogs had been indexed."""
     (postings, unread), messages, length, _ = indexed
     if outdated := {(key, seq) for key, each in backlogs.items() for seq in each.outdated}:
@@ -200,9 +201,7 @@ def _rank(
         messages += len(documents) - len(each.outdated)
         length += indexing.weight([document.length for document in documents])
         length -= indexing.weight(each.outdated.values())
-    scores = ranking.scores(question, Found(postings, unread), messages, length)
-    order = sorted(sorted(scores, reverse=True), key=scores.__getitem__, reverse=True)
-    return Ranked(order, scores, ranking.is_whole(question, unread))
+    yield from ranking.best_first(question, Found(postings, unread), messages, length, limit)
 
 
 def _confirm(question: Question, scored: list[tuple[str, Row, float]], wanted: int) -> list[Hit]:
