@@ -255,13 +255,24 @@ class Listing(Model):
 
 
 @dataclass(slots=True)
+class Selection(Model):
+    """Some conversations, how many entries they hold, and their descendants that were left out."""
+
+    keys: list[str]
+    entries: int
+    other_forks: list[str]
+    other_subagents: list[str]
+
+
+@dataclass(slots=True)
 class DeleteResult(Model):
-    """What was removed, or would be. Surviving forks hold copies of it."""
+    """What was removed, or would be. Surviving forks hold copies of it, and subagents may."""
 
     deleted: list[str]
     entries: int
     surviving_forks: list[str]
     dry_run: bool
+    surviving_subagents: list[str] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -288,7 +299,10 @@ class EraseResult(Model):
 
 @dataclass(slots=True)
 class Pruned(Model):
-    """A conversation that retention took, and the rule by which. `size` is in bytes."""
+    """A conversation that retention took, and the rule by which.
+
+    `size` is in bytes, and `updated_at` is when anything was last said in it.
+    """
 
     session_key: str
     entries: int

@@ -42,6 +42,7 @@ from transcript.log.packs import Ahead
 from transcript.log.scopes import Scope, scope_of
 from transcript.maintenance import backup, deletion, retention, verify
 from transcript.maintenance.erasure import Erasure
+from transcript.maintenance.relatives import Follow, gather
 from transcript.maintenance.retention import prune
 from transcript.maintenance.stats import Stats, measure
 from transcript.messages import MessageCache, TokenCounter, codec, count_tokens
@@ -59,6 +60,7 @@ from transcript.models import (
     Replacement,
     Revision,
     RewriteResult,
+    Selection,
     Session,
     SessionTarget,
     Turn,
@@ -425,12 +427,37 @@ class Store:
             size=len(own or ""),
         )
 
+    async def selection(
+        self,
+        conversation: Place | None = None,
+        *,
+        prefix: str | None = None,
+        forks: bool = False,
+        subagents: bool = False,
+    ) -> Selection:
+        """The keys of one conversation or of a prefix, oldest first, with those of only a draft.
+
+        Their forks and subagents, at any distance, follow on request and are otherwise named.
+        """
+        follow = Follow(bool(forks), bool(subagents))
+        return await gather(self.backend, _narrow(conversation, prefix), follow)
+
     async def delete(
-        self, conversation: Place, *, forks: bool = False, dry_run: bool = False
+        self,
+        conversation: Place | None = None,
+        *,
+        prefix: str | None = None,
+        forks: bool = False,
+        subagents: bool = False,
+        dry_run: bool = False,
     ) -> DeleteResult:
-        """Remove a conversation for good and, with `forks`, every copy made from it."""
-        run = self.backend.read if dry_run else self.backend.write
-        result = await run(deletion.remove, validation.target(conversation), forks, dry_run)
+        """Remove for good a conversation, or all under a prefix, with drafts and queued input.
+
+        Their forks and subagents, at any distance, go on request and are otherwise named.
+        """
+        scope, follow = _narrow(conversation, prefix), Follow(bool(forks), bool(subagents))
+        target = None if conversation is None else validation.target(conversation)
+        result = await deletion.remove_all(self.backend, target, scope, follow, bool(dry_run))
         for session_key in result.deleted:
             self._windows.forget(session_key)
         if not dry_run:
@@ -452,7 +479,9 @@ class Store:
         file is then rewritten, while writers wait. If it is interrupted, call it again.
         """
         erasure = Erasure(self.backend, text, bool(dry_run), self._windows.forget)
-        return await erasure.run(scope_of(conversation, prefix, everywhere))
+        scope = scope_of(conversation, prefix, everywhere)
+        validation.closed_prefix(scope.prefix)
+        return await erasure.run(scope)
 
     async def prune(
         self,
@@ -522,6 +551,14 @@ class Opening:
 
     async def __aexit__(self, *_: object) -> None:
         await self._store.close()
+
+
+def _narrow(conversation: Place | None, prefix: str | None) -> Scope:
+    if (conversation is None) == (prefix is None):
+        raise InvalidInput("Name exactly one of a conversation and prefix=.")
+    scope = scope_of(conversation, prefix, False)
+    validation.closed_prefix(scope.prefix)
+    return scope
 
 
 def _own(metadata: object) -> tuple[Json, int]:

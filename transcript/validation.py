@@ -3,7 +3,9 @@
 from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
 from itertools import islice
+from string import punctuation
 from typing import Any, TypeVar
+from unicodedata import category
 
 from transcript import limits
 from transcript.errors import InvalidInput, InvalidKey, InvalidMessage, LimitExceeded
@@ -47,6 +49,17 @@ def after_key(value: object) -> str | None:
 
 def prefix(value: object) -> str:
     return key(value, "prefix", may_be_empty=True)
+
+
+def closed_prefix(value: object) -> str:
+    """A prefix that takes in no neighbour: it is empty, or ends in punctuation or a space."""
+    text = prefix(value)
+    if text and text[-1] not in punctuation and category(text[-1])[0] not in "PZC":
+        raise InvalidInput(
+            "The prefix does not end in a separator. End it with one, as in 'user-7/', "
+            "or it would take in 'user-70' too."
+        )
+    return text
 
 
 def consumer(value: object) -> str:

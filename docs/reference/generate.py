@@ -39,7 +39,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 HELPERS = {
     "transcript.validation": [
         *("choice", "error_text", "key", "listed", "number", "prefix", "records", "seconds"),
-        "session_key",
+        *("closed_prefix", "session_key"),
     ],
     "transcript.telemetry": ["span"],
     "transcript.limits": [name for name in vars(limits) if name.isupper()],

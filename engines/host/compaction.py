@@ -56,7 +56,7 @@ async def compact_on_request(
         custom_instructions=instructions,
         context={"trigger": "manual" if force else "budget"},
     )
-    if not outcome.compacted and outcome.session_target.session_id != session:
+    if not outcome.compacted and await _compacted_since(scope, session):
         return replace(outcome, ok=True, compacted=True, reason="maintenance came first")
     return outcome
 
@@ -98,7 +98,7 @@ async def _compact(
     except EngineError as error:
         await scope.blame(error)
         await scope.refresh()
-        saved = scope.target.session_id != before.session_id
+        saved = await _compacted_since(scope, before.session_id)
         result = CompactResult(ok=saved, compacted=saved, reason=str(error))
     except Conflict as error:
         result = CompactResult(ok=False, compacted=False, reason=str(error))
@@ -111,6 +111,14 @@ async def _compact(
         outcome.tokens_before, outcome.tokens_after = made.tokens_before, made.tokens_after
         outcome.summary, outcome.details = made.summary, made.details
     return outcome
+
+
+async def _compacted_since(scope: Scope, session_id: str | None) -> bool:
+    """A reset or a deletion changes the session too."""
+    if scope.target.session_id == session_id:
+        return False
+    live = await scope.store.session(scope.key)
+    return live is not None and live.reason == "compaction"
 
 
 async def _adopt(
@@ -130,10 +138,13 @@ async def _adopt(
     names -= {before.session_id}
     await scope.refresh()
     live = scope.target.session_id
-    if live != before.session_id and names <= {live}:
+    moved = await _compacted_since(scope, before.session_id)
+    if live != before.session_id and not moved:
+        return refuse("is for a session that was reset or deleted meanwhile")
+    if moved and names <= {live}:
         return result
     if names and await scope.store.session(scope.key, *names):
-        return result if live != before.session_id else refuse("names a session that has ended")
+        return result if moved else refuse("names a session that has ended")
     if not made.summary:
         return refuse("names a session that this store does not have") if names else result
     try:

@@ -3,6 +3,7 @@
 import sqlalchemy as sa
 from alembic import op
 
+from transcript.calls import copied_passages
 from transcript.db.formats import upgrade_from_1
 
 revision = "0002"
@@ -15,4 +16,13 @@ def upgrade() -> None:
         op.add_column(table, erased)
     for name in ("repairs", "origin"):
         op.add_column("transcript_calls", sa.Column(name, sa.Text))
+    forked = sa.text("forked_from IS NOT NULL")
+    op.create_index(
+        "transcript_conversations_by_origin",
+        "transcript_conversations",
+        ["forked_from"],
+        sqlite_where=forked,
+        postgresql_where=forked,
+    )
     upgrade_from_1(op.get_bind())
+    copied_passages.refer(op.get_bind())

@@ -1,5 +1,7 @@
 import asyncio
+import base64
 import json
+import random
 import sqlite3
 from contextlib import closing
 
@@ -241,7 +243,7 @@ async def test_what_is_copied_between_two_batches_is_erased_too(store, other, mo
         return outcome
 
     monkeypatch.setattr(store.backend, "write", meddling)
-    await store.erase(text=SECRET, prefix="chat")
+    await store.erase(text=SECRET, conversation="chat")
 
     assert len(batches) > 4
     assert await holders(store) == []
@@ -335,3 +337,56 @@ async def test_a_wide_scope_passes_over_only_the_conversations_that_may_hold_the
     ]
     assert "keys" in [each.reason for each in outcome.unreached]
     assert len(visited) == 6  # all but the clean one and the short one
+
+
+@pytest.mark.parametrize("scope", [{"conversation": "mine/a"}, {"prefix": "mine/"}])
+async def test_relatives_at_any_distance_are_reported_even_across_a_deleted_parent(store, scope):
+    await leak(store, "parent")
+    for parent, child in [("parent", "mine/a"), ("parent", "sibling"), ("mine/a", "fork")]:
+        await store.fork(parent, child)
+    spawned = [
+        ("fork", "helper"),
+        ("helper", "its helper"),
+        ("boss", "sibling's"),
+        ("fork", "idle"),
+    ]
+    await store.subagents.spawn("sibling", "boss", mode="isolated", ttl=None)
+    for parent, child in spawned:
+        await store.subagents.spawn(parent, child, mode="isolated", ttl=None)
+    for key in ("its helper", "sibling's", "stranger"):
+        await leak(store, key)
+    await store.delete("parent")
+
+    outcome = await store.erase(text=SECRET, **scope)
+
+    named = [
+        each.advice.split(" is ")[0] for each in outcome.unreached if each.reason == "relative"
+    ]
+    assert named == [repr(key) for key in ("sibling", "its helper", "sibling's")]
+    assert outcome.conversations == ["mine/a", "fork"]
+
+
+async def test_media_is_not_text_whatever_its_shape(store):
+    data = base64.b64encode(random.Random(1).randbytes(3000)).decode()
+    data, tiny = f"{data[:2000]}Bob{data[2003:]}", "aaBobaaa"
+    media = [
+        {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": tiny}},
+        {"type": "document", "source": {"type": "base64", "media_type": "x/pdf", "data": data}},
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{tiny}"}},
+        {"type": "input_audio", "input_audio": {"format": "wav", "data": data}},
+        {"inline_data": {"mime_type": "image/png", "data": data}},
+        {"type": "text", "text": f"![](data:image/png;base64,{tiny})"},
+    ]
+    signed = reply([{"type": "thinking", "thinking": "Hm.", "signature": data}])
+    path = "/home/{}/" + "Projects/site-2/" * 20
+
+    def turn(name):
+        plain = {"type": "document", "source": {"type": "text", "data": name}}
+        said = [{"type": "text", "text": path.format(name)}]
+        return [*(user([each, *said]) for each in [*media, plain]), signed]
+
+    await store.commit_turn("chat", turn("Bob"), advancement_key="k")
+    outcome = await store.erase(text="Bob", conversation="chat")
+
+    assert await stored(store) == turn(MARKER)
+    assert "numbers" not in [each.reason for each in outcome.unreached]

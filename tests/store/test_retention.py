@@ -5,7 +5,7 @@ import pytest
 from tests.support.children import child, delete_and_die
 from tests.support.messages import exchange, reply, user
 from tests.support.stores import dump, fill, stored
-from transcript import InvalidInput, SessionTarget
+from transcript import InvalidInput, Replacement, SessionTarget
 from transcript.maintenance import deletion, retention
 
 DAY = 86_400
@@ -129,3 +129,22 @@ async def test_a_delete_that_is_killed_has_happened_and_a_vacuum_finishes_it(sto
     assert await store.search("question", everywhere=True) == []
     await store.vacuum()
     assert not any((await dump(store)).values())
+
+
+async def test_age_is_that_of_the_last_thing_said_whatever_housekeeping_did_since(store, clock):
+    began = clock.seconds
+    for key in ("compacted", "rewritten", "erased", "noted", "spoken"):
+        entries = await fill(store, 1, key=key)
+    clock.seconds += 100 * 86_400
+    await store.create_successor("compacted", summary="Earlier.")
+    first = await store.entry("rewritten", 1)
+    await store.rewrite_transcript_entries("rewritten", [Replacement(first.id, user("short"))])
+    await store.erase(text="question", conversation="erased")
+    await store.add_note("noted", {"seen": entries[0].id})
+    await fill(store, 1, key="spoken", start=1)
+    await store.fork("compacted", "new fork")
+
+    pruned = (await store.prune(older_than=timedelta(days=90))).pruned
+
+    assert [each.session_key for each in pruned] == ["compacted", "rewritten", "erased", "noted"]
+    assert {each.updated_at.timestamp() for each in pruned + await store.pruned()} == {began}

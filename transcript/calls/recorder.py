@@ -13,7 +13,7 @@ from transcript.ids import new_nonce, now
 from transcript.log.commit import NewTurn
 from transcript.messages import Usage
 from transcript.messages.codec import encode, plain
-from transcript.models import Json, SessionTarget, StoredEntry
+from transcript.models import Json, Quote, SessionTarget, StoredEntry
 
 _CHAIN = 32  # calls that build on one another, which bounds the cost of reading one back
 _REMEMBERED = 1_000  # conversations
@@ -54,6 +54,7 @@ class Recorder:
         sources: Sequence[int | None],
         system_prompt: str | None,
         tools: Sequence[Json],
+        quotes: Sequence[Quote] = (),
     ) -> Sent:
         settings = {}
         for name, value in (("system_prompt", system_prompt), ("tools", tools)):
@@ -61,7 +62,8 @@ class Recorder:
                 body, known = encode(plain({"value": value}))[0], self._stored.get(name)
                 settings[name] = known if known and known.body == body else text_of(body)
         turn = self._turn
-        return Sent(messages, sources, window, turn.records, turn.advancement_key, settings)
+        draft = turn.records, turn.advancement_key
+        return Sent(messages, sources, window, *draft, settings, turn.session_key, quotes)
 
     async def start(
         self,

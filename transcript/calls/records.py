@@ -25,7 +25,10 @@ class Calls:
         self._backend = backend
 
     async def request(self, conversation: Place, number: int) -> ModelRequest:
-        """Exactly what one call sent, whatever was rewritten or compacted since."""
+        """Exactly what one call sent, whatever was rewritten or compacted since.
+
+        What was erased is not there, nor is a passage recalled from what was deleted.
+        """
         key, number = validation.session_key(conversation), validation.number(number, "number", 1)
         return await self._backend.read(_request, key, number)
 

@@ -7,7 +7,8 @@ A request is stored as JSON that names its parts:
   `revision` or in a `turn` that was then a draft, each `without` some top-level fields;
 - a part with `text`, `system_prompt` and `tools`: the digest of JSON that is stored once;
 - a text's `fills`: its long strings that a stored message holds, such as a translated image. Each
-  is the string's place among the text's, the part that holds it, and its place there.
+  is the string's place among the text's, the part that holds it, and its place there;
+- a text's `quotes`: the recalled passages that were taken out of it. See `quotes`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,13 +17,15 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, bindparam, select, text, update
 
+from transcript.calls import quotes
 from transcript.db import schema
 from transcript.db.query import Query
 from transcript.errors import Damaged
 from transcript.log import entries, turns
 from transcript.log.heads import Head
 from transcript.messages.codec import decode, encode
-from transcript.models import Json, Message, StoredEntry, StoredMessage
+from transcript.messages.parts import strings
+from transcript.models import Json, Message, Quote, StoredEntry, StoredMessage
 
 _LONG = 1_000  # characters of a string that is worth a reference
 _BASE64 = ";base64,"
@@ -47,6 +50,8 @@ class Sent(NamedTuple):
     draft: Sequence[StoredMessage]
     key: str
     settings: dict[str, Text]  # the system prompt and the tools, by name
+    session_key: str
+    quotes: Sequence[Quote]
 
     def describe(self, base: int | None = None, shared: int = 0) -> Described:
         texts = dict[str, str]()
@@ -69,6 +74,9 @@ class Sent(NamedTuple):
         sent, stored = decode(body), decode(original or "{}")
         if original and encode({name: stored[name] for name in stored if name in sent})[0] == body:
             return part | {"without": [name for name in stored if name not in sent]}
+        passages = quotes.located(self.quotes, self.session_key)
+        if self.quotes and (taken := quotes.take_out(sent, passages)):
+            part["quotes"], body = taken, encode(sent)[0]
         if len(body) > _LONG and (fills := self._emptied(sent, source)):
             part["fills"], body = fills, encode(sent)[0]
         return part | {"text": _keep(texts, body)}
@@ -82,7 +90,7 @@ class Sent(NamedTuple):
     def _emptied(self, sent: Message, source: int | None) -> list[Any]:
         """Take out the long strings that are stored already. Returns the fills."""
         fills, count = [], len(self.window) + len(self.draft)
-        for place, (holder, name) in enumerate(_strings(sent)):
+        for place, (holder, name) in enumerate(strings(sent)):
             prefix, content = _split(holder[name])
             if len(content) < _LONG:
                 continue
@@ -92,7 +100,7 @@ class Sent(NamedTuple):
                 part, body = self._at(index % count)
                 if index != source and (len(body) < len(content) or content[-64:] not in body):
                     continue
-                contents = [_split(there[at])[1] for there, at in _strings(decode(body))]
+                contents = [_split(there[at])[1] for there, at in strings(decode(body))]
                 if content in contents:
                     fills.append([place, part, contents.index(content)])
                     holder[name] = prefix
@@ -156,8 +164,9 @@ def detach(connection: Connection, head: Head, key: str) -> None:
             if not any("turn" in each for each in with_fills(part)):
                 parts.append(part)
                 continue
+            quoted = {"quotes": part.pop("quotes")} if "quotes" in part else {}  # which stay out
             for _, message in _messages(connection, head, part):
-                parts.append({"text": keep_text(connection, head, encode(message)[0])})
+                parts.append({"text": keep_text(connection, head, encode(message)[0])} | quoted)
         changed = update(schema.calls).values(request=encode(stored | {"parts": parts})[0])
         connection.execute(changed.where(ours, _c.number == number))
 
@@ -202,21 +211,13 @@ def _messages(
 
 def _filled(connection: Connection, head: Head, part: Json) -> Message:
     message = _text(connection, head, part["text"])
-    gaps = [*_strings(message)] if "fills" in part else []
+    quotes.put_back(connection, head, message, part.get("quotes", {}))
+    gaps = [*strings(message)] if "fills" in part else []
     for place, source, place_there in part.get("fills", ()):
         [(_, original)] = _messages(connection, head, source)
-        (holder, name), (there, at) = gaps[place], [*_strings(original)][place_there]
+        (holder, name), (there, at) = gaps[place], [*strings(original)][place_there]
         holder[name] += _split(there[at])[1]
     return message
-
-
-def _strings(value: Any) -> Iterator[tuple[Any, Any]]:
-    """Where each string stands, in order. An erasure changes strings, and never their places."""
-    for name, member in value.items() if type(value) is dict else enumerate(value):
-        if type(member) is str:
-            yield value, name
-        elif type(member) in (dict, list):
-            yield from _strings(member)
 
 
 def _split(string: str) -> tuple[str, str]:

@@ -276,6 +276,11 @@ _partial(
     conversations.c.parent_id,
     where=conversations.c.parent_id.is_not(None),
 )
+_partial(
+    "transcript_conversations_by_origin",
+    conversations.c.forked_from,
+    where=conversations.c.forked_from.is_not(None),
+)
 _partial("transcript_conversations_changed", conversations.c.id, where=IS_CHANGED)
 _partial("transcript_events", *entries.c["conversation_id", "kind", "seq"], where=IS_EVENT)
 _partial(

@@ -11,8 +11,10 @@ from transcript.db import schema
 from transcript.db.backend import Backend
 from transcript.db.schema import IS_PENDING, removals
 from transcript.ids import now
-from transcript.log import forks, heads
+from transcript.log import heads
 from transcript.log.heads import Head
+from transcript.log.scopes import Member, Scope
+from transcript.maintenance.relatives import Follow, descendants, gather
 from transcript.models import DeleteResult, SessionTarget
 from transcript.search import search_index
 
@@ -27,22 +29,42 @@ _c, _r = schema.conversations.c, removals.c
 
 
 def remove(
-    connection: Connection, target: SessionTarget, with_forks: bool, dry_run: bool
-) -> DeleteResult:
-    head = heads.find(connection, target.session_key, locked=not dry_run)
+    connection: Connection, target: SessionTarget, forks: bool, subagents: bool
+) -> list[Head]:
+    """Take out a conversation, and the descendants asked for. Returns what they were."""
+    head = heads.find(connection, target.session_key, locked=True)
     if head is None:
-        return DeleteResult([], 0, [], dry_run)
+        return []
     heads.check_session(connection, head, target.session_id)
-    copies = forks.descendants(connection, head, locked=not dry_run)
-    doomed, surviving = ([head, *copies], []) if with_forks else ([head], copies)
-    for each in () if dry_run else reversed(doomed):
+    doomed, root = {head.id: head}, [Member(head.id, head.session_key, head.head_seq, None)]
+    follow = Follow(forks, subagents)
+    # Until each is locked, it can be forked.
+    while new := [each for each in descendants(connection, root, follow) if each.id not in doomed]:
+        locked = (heads.find(connection, each.session_key, locked=True) for each in new)
+        doomed |= {each.id: each for each in locked if each}
+    for each in reversed(doomed.values()):
         unlink(connection, each)
-    return DeleteResult(
-        [each.session_key for each in doomed],
-        sum(each.head_seq for each in doomed),
-        [each.session_key for each in surviving],
-        dry_run,
-    )
+    return [*doomed.values()]
+
+
+async def remove_all(
+    backend: Backend, target: SessionTarget | None, scope: Scope, follow: Follow, dry_run: bool
+) -> DeleteResult:
+    """One conversation at a time, so after a kill the same call removes the rest."""
+    backend.check(writing=not dry_run)
+    chosen = await gather(backend, scope, follow)
+    keys, entries = chosen.keys, chosen.entries
+    if not dry_run:
+        targets = [target] if target else map(SessionTarget, keys)
+        gone = [head for each in targets for head in await backend.write(remove, each, *follow)]
+        keys, entries = [head.session_key for head in gone], sum(head.head_seq for head in gone)
+    elif target and target.session_id and keys:
+        await backend.read(_check, target)
+    return DeleteResult(keys, entries, chosen.other_forks, dry_run, chosen.other_subagents)
+
+
+def _check(connection: Connection, target: SessionTarget) -> None:
+    heads.check_session(connection, heads.get(connection, target.session_key), target.session_id)
 
 
 def unlink(connection: Connection, head: Head, rule: str | None = None, size: int = 0) -> None:

@@ -27,7 +27,7 @@ from transcript.log.append import append_event
 from transcript.log.entries import KIND, REVISION
 from transcript.log.heads import Head
 from transcript.log.scopes import Member, Scope, pages
-from transcript.maintenance import deletion, derived
+from transcript.maintenance import deletion, derived, relatives
 from transcript.maintenance.erasable_columns import (
     COLUMNS,
     SCREENED,
@@ -104,7 +104,7 @@ def find(connection: Connection, conversation: int, eraser: Eraser, after: Cell)
                 found.cells.append(cell)
                 found.size += size
             if column.name in ("body", "metadata") and kind in (None, "message", "note"):
-                found.in_numbers |= eraser.survives_in(erased)
+                found.in_numbers |= eraser.survives_erasure(erased)
         read += 500 + (size or 0)
         if read >= BATCH_BYTES or len(found.cells) >= BATCH_ROWS:
             found.next = cell
@@ -188,10 +188,12 @@ def _erased(eraser: Eraser, column: Column, kind: str | None, stored: str) -> st
         value = decode(stored)
     except ValueError:  # damaged, which is no reason to keep a secret
         return eraser.text(stored)
-    if column.name == "request":  # ours, but for the names of fields that were not sent
+    if column.name == "request":  # ours, but for fields that were not sent and quoted keys
         parts = [part | _within(eraser, part, "without") for part in value["parts"]]
-        erased = value | {"parts": parts}
-    elif kind not in (None, "message", "note"):
+        for source in [each for part in parts for each in part.get("quotes", {}).values()]:
+            source[0] = eraser.value(source[0])
+        return encode(value | {"parts": parts})[0] if parts != decode(stored)["parts"] else stored
+    if kind not in (None, "message", "note"):
         erased = value | _within(eraser, value, "summary", "metadata")
     elif column.name == "metadata" or kind == "note" or column.table is schema.state:
         erased = eraser.value(value)
@@ -225,7 +227,7 @@ _ADVICE = {
     "then erase again.",
     "numbers": "{} holds it as a number, or across fields. Rewrite or delete that conversation.",
     "writer": "The text is still being written to {}. Stop that, and erase again.",
-    "relative": "{} is a parent or a subagent outside the scope, and holds the text. Erase there.",
+    "relative": "{} is a relative outside the scope, and holds the text. Erase there.",
     "reader": "A reader holds an old snapshot, so the file and its WAL keep the old bytes. "
     "Close it, then run `transcript vacuum`.",
     "file": "The file keeps the old bytes until `transcript vacuum` succeeds. {}",
@@ -256,12 +258,12 @@ class Erasure:
         if key is not None and not await backend.read(scopes.page, scope):
             shown = self._eraser.text(key)
             raise NotFound(f"There is no conversation {shown!r}. Check the session key.")
+        inside: list[Member] = []
         async for page in pages(backend, scope):
+            inside += page if key or scope.prefix else []
             for member in page if key else await backend.read(_suspects, self._eraser, page):
                 await self._with_forks(member)
-                for relative in await backend.read(scopes.relatives, member) if key else ():
-                    if await self._holds(relative):
-                        self._note("relative", relative)
+        await self._name_relatives(inside)
         if shared := await backend.read(erase_shared, self._eraser, True):
             self._counts["notices and records of pruning"] = shared
         if not result.dry_run:
@@ -329,6 +331,14 @@ class Erasure:
         self._counts += erased.counts
         if erased.interrupted and self._eraser.text(key) not in self._result.interrupted[-1:]:
             self._result.interrupted.append(self._eraser.text(key))
+
+    async def _name_relatives(self, inside: list[Member]) -> None:
+        read, visited = self._backend.read, self._forks | {each.id for each in inside}
+        others = [each for each in await read(relatives.family, inside) if each.id not in visited]
+        for start in range(0, len(others), _PAGE):
+            for member in await read(_suspects, self._eraser, others[start : start + _PAGE]):
+                if await self._holds(member):
+                    self._note("relative", member)
 
     async def _holds(self, member: Member) -> bool:
         found = Found(next=START)

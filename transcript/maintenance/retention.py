@@ -1,14 +1,15 @@
 """Choosing the conversations that have been idle longest, and taking those that still are."""
 
+from dataclasses import replace
 from datetime import timedelta
 from typing import NamedTuple
 
-from sqlalchemy import Connection, func, select, tuple_
+from sqlalchemy import Connection, case, func, select, union
 
 from transcript import validation
 from transcript.db.backend import Backend
 from transcript.db.expressions import under
-from transcript.db.schema import conversations, draft_messages, drafts, removals
+from transcript.db.schema import IS_EVENT, conversations, draft_messages, drafts, entries, removals
 from transcript.errors import InvalidInput
 from transcript.ids import now
 from transcript.log import heads
@@ -18,13 +19,13 @@ from transcript.maintenance import deletion, stats
 from transcript.models import Pruned, PruneResult, to_datetime
 
 _PAGE = 100
-_c, _r = conversations.c, removals.c
+_c, _e, _r = conversations.c, entries.c, removals.c
 
 
 class Activity(NamedTuple):
     """All that a write to a conversation, or to its draft, would change."""
 
-    updated_at: int
+    said_at: int
     id: int
     session_key: str
     head_seq: int
@@ -33,8 +34,18 @@ class Activity(NamedTuple):
     running: bool | None
 
 
+# Housekeeping appends entries too, and must not make a conversation young. A new fork is young.
+_last_said = (
+    select(case((_e.created_at > _c.created_at, _e.created_at), else_=_c.created_at))
+    .where(_e.conversation_id == _c.id, _e.kind == "message")
+    .order_by(_e.seq.desc())
+    .limit(1)
+    .scalar_subquery()
+)
+_SAID_AT = func.coalesce(_last_said, _c.updated_at)
 _activity = select(
-    *_c[Activity._fields[:-2]],
+    _SAID_AT,
+    *_c[Activity._fields[1:-2]],
     select(func.max(draft_messages.c.created_at))
     .where(draft_messages.c.conversation_id == _c.id)
     .scalar_subquery(),
@@ -47,16 +58,22 @@ def _total_size(connection: Connection, prefix: str) -> int:
     return int(connection.scalar(select(func.sum(each.subquery().c.size))) or 0)
 
 
-def oldest(
-    connection: Connection, prefix: str, before: int, after: Activity | None
-) -> list[tuple[Activity, int]]:
-    """The next conversations last written to before a time, each with its size."""
-    rows = _activity.add_columns(stats.WHOLE)
-    rows = rows.where(under(_c.session_key, prefix), _c.updated_at < before)
-    if after:
-        rows = rows.where(tuple_(_c.updated_at, _c.id) > after[:2])
-    found = connection.execute(rows.order_by(_c.updated_at, _c.id).limit(_PAGE))
-    return [(Activity(*row[:-1]), row[-1]) for row in found]
+def _idle(connection: Connection, prefix: str, before: int) -> list[int]:
+    """The conversations in which nothing was said since a time, the longest idle first."""
+    unwritten = select(_c.id).where(_c.updated_at < before)
+    kept_up = select(_e.conversation_id).where(IS_EVENT)  # both come from an index
+    begun = select(_c.id, _SAID_AT.label("said_at")).where(
+        _c.id.in_(union(unwritten, kept_up)), _c.created_at < before, under(_c.session_key, prefix)
+    )
+    each = begun.subquery().c
+    idle = select(each.id).where(each.said_at < before).order_by(each.said_at, each.id)
+    return list(connection.scalars(idle))
+
+
+def oldest(connection: Connection, ids: list[int], before: int) -> list[tuple[Activity, int]]:
+    """Those of these conversations that are still idle, each with its size."""
+    rows = connection.execute(_activity.add_columns(stats.WHOLE).where(_c.id.in_(ids)))
+    return sorted((Activity(*row[:-1]), row[-1]) for row in rows if row[0] < before)
 
 
 def take(connection: Connection, chosen: Activity, rule: str, size: int) -> bool:
@@ -64,7 +81,7 @@ def take(connection: Connection, chosen: Activity, rule: str, size: int) -> bool
     head = heads.find(connection, chosen.session_key, locked=True)
     if head is None or connection.execute(_activity.where(_c.id == head.id)).one() != chosen:
         return False
-    deletion.unlink(connection, head, rule, size)
+    deletion.unlink(connection, replace(head, updated_at=chosen.said_at), rule, size)
     return True
 
 
@@ -93,7 +110,7 @@ async def prune(
             raise InvalidInput("older_than is a timedelta above zero, such as timedelta(days=90).")
         cutoff = began - older_than // timedelta(microseconds=1)
         by_age = f"idle for over {str(older_than).removesuffix(', 0:00:00')}"
-    validation.prefix(prefix)
+    validation.closed_prefix(prefix)
     backend.check(writing=not dry_run)
     excess = 0
     if max_bytes is not None:
@@ -102,13 +119,14 @@ async def prune(
     if not dry_run:
         await deletion.purge(backend)
 
-    result, chosen = PruneResult([], [], dry_run), None
+    result = PruneResult([], [], dry_run)
     before = began if excess > 0 else max(cutoff, -END)  # since each one read has its size summed
-    while page := await backend.read(oldest, prefix, before, chosen):
-        for chosen, size in page:
-            if excess <= 0 and chosen.updated_at >= cutoff:
+    idle = await backend.read(_idle, prefix, before)
+    for start in range(0, len(idle), _PAGE):
+        for chosen, size in await backend.read(oldest, idle[start : start + _PAGE], before):
+            if excess <= 0 and chosen.said_at >= cutoff:
                 return result
-            aged = max(chosen.updated_at, chosen.drafted_at or _NEVER) < cutoff
+            aged = max(chosen.said_at, chosen.drafted_at or _NEVER) < cutoff
             rule = by_age if aged else f"oldest, with over {max_bytes or 0:,} bytes stored"
             # A waiting draft may be an approval that is yet to come. Only its own age rules it out.
             free = not chosen.running and (aged or chosen.drafted_at is None)
@@ -123,5 +141,5 @@ async def prune(
 
 
 def _described(chosen: Activity, size: int, rule: str, dry_run: bool) -> Pruned:
-    updated_at, pruned_at = to_datetime(chosen.updated_at), None if dry_run else to_datetime(now())
-    return Pruned(chosen.session_key, chosen.head_seq, size, updated_at, rule, pruned_at)
+    said_at, pruned_at = to_datetime(chosen.said_at), None if dry_run else to_datetime(now())
+    return Pruned(chosen.session_key, chosen.head_seq, size, said_at, rule, pruned_at)

@@ -3,14 +3,18 @@
 import html
 import json
 import re
+from bisect import bisect_right
+from collections.abc import Container
 from contextlib import suppress
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 from urllib.parse import quote
 
 from transcript.errors import InvalidInput
 from transcript.messages import dialect_of, links_of
-from transcript.messages.parts import ARGUMENT_FIELDS
+from transcript.messages.codec import decode
+from transcript.messages.parts import ARGUMENT_FIELDS, Media
 from transcript.models import Json, Message
 
 MARKER = "[erased]"
@@ -20,11 +24,16 @@ _SLASHES = 16  # what one backslash has become, four strings deep
 _LONGEST_WAY = 2 * (_SLASHES + 5)  # to spell a character: as two escaped surrogates
 _PIECE = 1 << 18  # characters searched in one call, during which no other thread runs
 _SHORT_ESCAPES = dict(zip("\"'/\b\f\n\r\t", "\"'/bfnrt", strict=True))
+_DATA_URL = r"data:[\w.+-]+/[\w.+;=-]+;base64,[\w+/=-]*"
+_RUN = r"(?<![\w+/-])[\w+/-]{200,}"
+_BASE64 = re.compile(r"[\w+/=\r\n-]+", re.ASCII)
+_BY_CHANCE = 12  # characters; a longer text does not turn up in encoded bytes unless it is meant
 # Replacing any part of these would leave messages and summaries that nothing can read.
 _FORMAT = """role system developer user assistant content type input_text output_text thinking
 reasoning summary message parts part_kind request response tool_calls tool_call_id tool_use_id
 tool_result function_call_output toolCallId toolResult toolName tool_name tool-call tool-return
 user-prompt arguments args name signature image_url value lossless first last level dates children
+source base64 media_type mimeType
 """.split()  # noqa: SIM905
 
 
@@ -46,6 +55,7 @@ class Eraser:
         self._signs = {"\\" if set(text) & {"\\", *_SHORT_ESCAPES} else "\\u"}
         self._signs |= {way[0] for character in set(text) for way in _on_the_web(character)}
         self._spellings = re.compile(_spellings(text))
+        self._encoded = re.compile(_DATA_URL + f"|{_RUN}" * (len(text) <= _BY_CHANCE), re.ASCII)
 
     def may_be_in(self, written: str) -> bool:
         """A quick test of text or of undecoded JSON, which never misses."""
@@ -60,6 +70,15 @@ class Eraser:
     def survives_in(self, written: str) -> bool:
         return any(self._text in piece for piece in written.split(MARKER))
 
+    def survives_erasure(self, written: str) -> bool:
+        """Whether JSON that was erased from still has it, other than in its media."""
+        if self._text not in written:
+            return False
+        with suppress(ValueError):
+            for file in _files(decode(written)):
+                written = written.replace(file, MARKER)
+        return self._replaced(written) != written
+
     def text(self, text: str) -> str:
         if not self.may_be_in(text):
             return text
@@ -71,11 +90,11 @@ class Eraser:
                 return self._replaced(mended)
         return erased
 
-    def value(self, value: Any, *, numbers: bool = False) -> Any:
+    def value(self, value: Any, *, numbers: bool = False, spared: Container[str] = ()) -> Any:
         if isinstance(value, str):
-            return self.text(value)
+            return value if value in spared else self.text(value)
         if isinstance(value, list):
-            return [self.value(item, numbers=numbers) for item in value]
+            return [self.value(item, numbers=numbers, spared=spared) for item in value]
         if not isinstance(value, dict):
             return self.text(str(value)) if numbers and self._text in str(value) else value
         erased: Json = {}
@@ -83,13 +102,14 @@ class Eraser:
             name = self.text(key)
             while name != key and (name in value or name in erased):
                 name += MARKER
-            erased[name] = self.value(item, numbers=numbers)
+            erased[name] = self.value(item, numbers=numbers, spared=spared)
         return erased
 
     def message(self, message: Message) -> Message:
         """A signed block cannot be edited, so it goes whole. A call stays, for its result."""
+        files = _files(message)
         for block in dialect_of(message).signed(message):
-            if self.value(block) == block:
+            if self.value(block, spared=files) == block:
                 continue
             if block is message:
                 return {"type": "reasoning", "summary": [{"type": "summary_text", "text": MARKER}]}
@@ -97,12 +117,36 @@ class Eraser:
             without = _swapped(message, block, stand_in)
             paired = links_of(without) == links_of(message)
             message = without if paired else _swapped(message, block, [_unsigned(block)])
-        erased: Message = self.value(message)
+        erased: Message = self.value(message, spared=files)
         return erased
 
     def _replaced(self, text: str) -> str:
         """Markers are never matched, so that erasing twice changes nothing."""
-        return MARKER.join(self._spellings.sub(MARKER, piece) for piece in text.split(MARKER))
+        return MARKER.join(map(self._replaced_in, text.split(MARKER)))
+
+    def _replaced_in(self, text: str) -> str:
+        """Encoded bytes are left whole. They may be a file of a shape that no dialect knows."""
+        runs = [run.span() for run in self._encoded.finditer(text) if _is_encoded(run[0])]
+
+        def instead(found: re.Match[str]) -> str:
+            before = bisect_right(runs, found.start(), key=itemgetter(0))
+            return found[0] if before and found.end() <= runs[before - 1][1] else MARKER
+
+        return self._spellings.sub(instead, text)
+
+
+def _files(message: Message) -> set[str]:
+    """The contents and types of a message's media, which are not text."""
+    parts = dialect_of(message).all_parts(message)
+    files = [part for part in parts if isinstance(part, Media) and _BASE64.fullmatch(part.data)]
+    return {each for file in files for each in (file.data, file.media_type) if each}
+
+
+def _is_encoded(run: str) -> bool:
+    """Base64 has capitals throughout, as a long path or name does not."""
+    sample = run[:: len(run) // 2_000 + 1]
+    mixed = 4 * sum(map(str.isupper, sample)) > len(sample) and not run.isupper()
+    return mixed or run.startswith("data:")
 
 
 def _spellings(text: str) -> str:

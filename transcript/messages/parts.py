@@ -1,6 +1,7 @@
 """What messages are made of, whichever family they belong to."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -123,6 +124,15 @@ def first(source: Json, *keys: str) -> Any:
         if (value := source.get(key)) is not None:
             return value
     return None
+
+
+def strings(value: Any) -> Iterator[tuple[Any, Any]]:
+    """Where each string of a JSON value stands, in order: what holds it, and under which name."""
+    for name, member in value.items() if type(value) is dict else enumerate(value):
+        if type(member) is str:
+            yield value, name
+        elif type(member) in (dict, list):
+            yield from strings(member)
 
 
 def as_text(value: Any) -> str:

@@ -4,9 +4,10 @@ import json
 import re
 from collections.abc import AsyncIterator
 from html import escape
+from itertools import count
 
 from transcript import Entry, Store
-from transcript.messages import dialect_of
+from transcript.messages import dialect_of, role_of
 from transcript_admin.reports.entries import IMAGE_TYPES, fragments, heading, pages
 from transcript_admin.text import safe, safe_line
 
@@ -40,7 +41,7 @@ async def messages(store: Store, keys: list[str]) -> AsyncIterator[str]:
     [key], separator = keys, "\n"
     yield "["
     async for entry in _entries(store, key):
-        if entry.kind == "message" and not entry.retracted:
+        if entry.seq and entry.kind == "message" and not entry.retracted:
             yield separator + json.dumps(entry.message)
             separator = ",\n"
     yield "\n]\n"
@@ -51,7 +52,7 @@ async def markdown(store: Store, keys: list[str]) -> AsyncIterator[str]:
     for key in keys:
         yield f"# {_inline(key)}\n\n"
         async for entry in _entries(store, key):
-            yield f"### {heading(entry)} · {entry.created_at:%F %T} UTC\n\n"
+            yield f"### {_heading(entry)} · {entry.created_at:%F %T} UTC\n\n"
             for fragment in fragments(entry):
                 label, text = fragment.label, fragment.text
                 fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
@@ -63,8 +64,9 @@ async def html(store: Store, keys: list[str]) -> AsyncIterator[str]:
     yield f"{_HEAD}<title>{_text(keys[0]) if len(keys) == 1 else 'Conversations'}</title>\n"
     for number, key in enumerate(keys, 1):
         yield f"<h1>{_text(key)}</h1>\n"
+        places = count(1)
         async for entry in _entries(store, key):
-            yield _article(entry, f"e{number}-{entry.seq}")
+            yield _article(entry, f"e{number}-{entry.seq or f'draft-{next(places)}'}")
     yield "</html>\n"
 
 
@@ -72,7 +74,7 @@ def _article(entry: Entry, anchor: str) -> str:
     classes = _text(entry.role or entry.kind) + " retracted" * entry.retracted
     parts = [
         f'<article id="{anchor}" class="{classes}"><header><a href="#{anchor}">'
-        f"{_text(heading(entry))}</a><time>{entry.created_at:%F %T} UTC</time></header>"
+        f"{_text(_heading(entry))}</a><time>{entry.created_at:%F %T} UTC</time></header>"
     ]
     for fragment in fragments(entry):
         label, text = _text(fragment.label), _text(fragment.text)
@@ -91,6 +93,14 @@ async def _entries(store: Store, key: str) -> AsyncIterator[Entry]:
     async for page in pages(store, key):
         for entry in page.entries:
             yield entry
+    if draft := await store.drafts.get(key):
+        for message in draft.messages:
+            role, at = role_of(message), draft.updated_at
+            yield Entry("", 0, "message", role, message, 1, at, None, False, False, False)
+
+
+def _heading(entry: Entry) -> str:
+    return heading(entry) if entry.seq else f"{entry.role} [not committed]"
 
 
 def _text(text: str) -> str:

@@ -54,6 +54,13 @@ def destructive(command: F) -> F:
     return yes(dry_run(command))
 
 
+def descendant_options(command: F) -> F:
+    for kind in ("subagents", "forks"):
+        meaning = f"Take their {kind} too, at any distance. Otherwise they are only named."
+        command = click.option(f"--{kind}", is_flag=True, help=meaning)(command)
+    return command
+
+
 prefix_option = click.option(
     "--prefix", default="", callback=not_empty, help="Only keys that begin with this."
 )

@@ -5,6 +5,7 @@ from click.testing import CliRunner
 from tests.support.messages import exchange, user
 from tests.support.secrets import SECRET, holders
 from tests.support.stores import fill, stored
+from transcript.exchange import session_keys
 from transcript_admin.cli import main
 
 
@@ -48,3 +49,30 @@ async def test_an_unset_shell_variable_does_not_widen_a_removal(store, location,
         failed = await asyncio.to_thread(CliRunner().invoke, main, words)
         assert (failed.exit_code, f"{option} is empty" in failed.stderr) == (2, True)
     assert await stored(store) == exchange(0)
+
+
+async def test_a_piped_secret_is_found_whatever_blank_space_surrounds_it(store, call):
+    await store.commit_turn("chat", [user(f"Use {SECRET}.")], advancement_key="k")
+    assert (await call("erase --everywhere --yes", input=f"\n {SECRET} \n\n")).exit_code == 0
+    assert await holders(store) == []
+
+
+async def test_one_users_data_is_exported_and_deleted_by_prefix(store, call):
+    for key in ("user-7/a", "user-70/a"):
+        await fill(store, 1, key=key)
+    await store.drafts.admit("user-7/b", [user("unsent")], advancement_key="k")
+    await store.fork("user-7/a", "shared/copy")
+    await store.subagents.spawn("user-7/a", "agents/1", mode="isolated", ttl=None)
+
+    for command in ("export", "delete --yes"):
+        assert "separator" in (await call(f"{command} --prefix user-7")).stderr
+    for form in ("jsonl", "markdown", "html"):
+        exported = await call(f"export --prefix user-7/ --format {form}")
+        assert "unsent" in exported.stdout and "user-70" not in exported.stdout
+        assert all(key in exported.stderr for key in ("shared/copy", "agents/1"))
+        assert "shared/copy" not in exported.stdout
+    assert "shared/copy" in (await call("export --prefix user-7/ --forks")).stdout
+
+    deleted = await call("delete --prefix user-7/ --forks --yes")
+    assert "These subagents stay (--subagents takes them too):\n  agents/1" in deleted.stdout
+    assert await session_keys(store) == ["user-70/a", "agents/1"]

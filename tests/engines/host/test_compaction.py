@@ -344,3 +344,16 @@ async def test_usage_summed_over_a_providers_own_tool_loop_is_no_overflow(local)
         await run(host, "k", "Look it up.", ScriptedModel(answer))
         await chat(host, 10)
     assert len(await local.sessions("chat")) == 1
+
+
+@pytest.mark.parametrize("choice", ["legacy", "lossless", engine(compact=by_delegating)])
+@pytest.mark.parametrize("end", ["delete", "reset"])
+async def test_a_session_that_ended_during_its_summary_is_not_called_compacted(local, choice, end):
+    async def summariser(_):
+        await getattr(local, end)("chat")
+        return "The gist."
+
+    await fill(local, 10, make=bulky(100))
+    async with Host(local, choice, summariser=summariser) as host:
+        outcome = await host.compact("chat", force=True)
+    assert not outcome.compacted and (await local.window("chat")).summary is None

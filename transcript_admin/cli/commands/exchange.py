@@ -5,13 +5,14 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 import click
 
 from transcript_admin.cli.errors import Exit, Failure
-from transcript_admin.cli.options import not_empty, shared_options
+from transcript_admin.cli.options import descendant_options, not_empty, shared_options
 from transcript_admin.cli.output import answer, print_json, wants_json
 from transcript_admin.cli.stores import complete_key, with_store
 from transcript_admin.text import counted, safe_line
@@ -117,6 +118,7 @@ def _print(done: "Imported") -> None:
 @click.argument("keys", nargs=-1, shell_complete=complete_key)
 @click.option("--prefix", callback=not_empty, help="Every conversation whose key begins with this.")
 @click.option("--all", "everything", is_flag=True, help="Every conversation.")
+@descendant_options
 @click.option(
     "--format",
     "form",
@@ -134,6 +136,8 @@ def export(
     keys: tuple[str, ...],
     prefix: str | None,
     everything: bool,
+    forks: bool,
+    subagents: bool,
     form: str | None,
     output: Path | None,
 ) -> None:
@@ -141,7 +145,7 @@ def export(
     form = form or _FORMATS.get(output.suffix.lower() if output else "", "jsonl")
     if [bool(keys), prefix is not None, everything].count(True) != 1:
         raise click.UsageError("Say what to export: session keys, --prefix or --all.")
-    if form == "messages" and len(keys) != 1:
+    if form == "messages" and (len(keys) != 1 or forks or subagents):
         raise click.UsageError("A message list holds one conversation. Give its key alone.")
 
     async def job(store: "Store") -> int:
@@ -152,7 +156,14 @@ def export(
         for key in keys:
             if form != "jsonl" or await store.drafts.get(key) is None:  # which holds drafts too
                 await require(store, key)
-        wanted = list(dict.fromkeys(keys)) or await exchange.session_keys(store, prefix or "")
+        select = partial(store.selection, forks=forks, subagents=subagents)
+        chosen = [await select(prefix=prefix)] if prefix else [await select(key) for key in keys]
+        wanted = list(dict.fromkeys(key for each in chosen for key in each.keys))
+        if everything:
+            wanted = await exchange.session_keys(store)
+        elif prefix:
+            _name_left_out("forks", chosen[0].other_forks)
+            _name_left_out("subagents", chosen[0].other_subagents)
         if not wanted:
             raise Failure("No conversation matches. See `transcript list`.", Exit.NOT_FOUND)
         with _opened(output) as out:
@@ -170,6 +181,12 @@ def export(
     if output:
         written = {"path": str(output), "format": form, "conversations": count}
         answer(written, f"Wrote {counted(count, 'conversation')} to {output}.")
+
+
+def _name_left_out(kind: str, keys: list[str]) -> None:
+    if keys:
+        title = f"These {kind} are outside the prefix, and left out (--{kind} takes them too):"
+        click.echo("\n  ".join([title, *map(safe_line, keys)]), err=True)
 
 
 @contextmanager

@@ -8,7 +8,13 @@ from typing import TYPE_CHECKING
 import click
 
 from transcript_admin.cli.errors import Exit, Failure, unconfirmed
-from transcript_admin.cli.options import destructive, not_empty, prefix_option, shared_options
+from transcript_admin.cli.options import (
+    descendant_options,
+    destructive,
+    not_empty,
+    prefix_option,
+    shared_options,
+)
 from transcript_admin.cli.output import UNITS, entry_count, print_json, size, table, wants_json
 from transcript_admin.cli.stores import changing, complete_key, key_argument, with_store
 from transcript_admin.text import counted, safe_line
@@ -39,7 +45,7 @@ def erase(
 ) -> None:
     """Replace a secret with a marker, for good.
 
-    The text is read from standard input, less one final newline, and is never printed.
+    The text is read from standard input, less any blank space at its ends, and is never printed.
     """
     if click.get_current_context().args:
         raise Failure(
@@ -71,9 +77,9 @@ def erase(
 
 def _secret() -> str:
     if sys.stdin.isatty():
-        return str(click.prompt("Text to erase (not shown)", hide_input=True, err=True))
+        return str(click.prompt("Text to erase (not shown)", hide_input=True, err=True)).strip()
     try:
-        return re.sub(r"\r?\n\Z", "", sys.stdin.buffer.read(_MOST_INPUT).decode("utf-8-sig"))
+        return sys.stdin.buffer.read(_MOST_INPUT).decode("utf-8-sig").strip()
     except UnicodeDecodeError:
         raise Failure("Standard input is not text in UTF-8. Convert it.", Exit.USAGE) from None
 
@@ -95,25 +101,38 @@ def _print_erasure(result: "EraseResult") -> None:
 
 
 @click.command()
-@key_argument()
-@click.option("--forks", is_flag=True, help="Delete every fork of it too.")
+@key_argument(required=False)
+@click.option("--prefix", callback=not_empty, help="Every conversation whose key begins with this.")
+@descendant_options
 @destructive
 @shared_options
-def delete(key: str, forks: bool, yes: bool, dry_run: bool) -> None:
-    """Remove a conversation for good."""
+def delete(
+    key: str | None, prefix: str | None, forks: bool, subagents: bool, yes: bool, dry_run: bool
+) -> None:
+    """Remove a conversation, or all under a prefix, for good."""
+    if (key is None) == (prefix is None):
+        raise Failure("Give either a key or --prefix.", Exit.USAGE)
     really = yes and not dry_run
     result = changing(
-        lambda store: store.delete(key, forks=forks, dry_run=not really), really=really
+        lambda store: store.delete(
+            key, prefix=prefix, forks=forks, subagents=subagents, dry_run=not really
+        ),
+        really=really,
     )
-    if not result.deleted:
-        raise Failure(f"There is no conversation {key!r}. See `transcript list`.", Exit.NOT_FOUND)
+    if not (result.deleted or result.surviving_forks or result.surviving_subagents):
+        missing = f"under {prefix!r}" if prefix else repr(key)
+        raise Failure(f"There is no conversation {missing}. See `transcript list`.", Exit.NOT_FOUND)
     if wants_json():
         print_json(result.to_json())
     else:
         what = f"{counted(len(result.deleted), 'conversation')} ({entry_count(result.entries)})"
         _print_keys(f"{'Deleted' if really else 'Would delete'} {what}:", result.deleted)
-        hint = "" if really else " (--forks takes them too)"
-        _print_keys(f"These forks keep their copies{hint}:", result.surviving_forks)
+        for kind, fate, keys in (
+            ("forks", "keep their copies", result.surviving_forks),
+            ("subagents", "stay", result.surviving_subagents),
+        ):
+            hint = "" if really and key else f" (--{kind} takes them too)"
+            _print_keys(f"These {kind} {fate}{hint}:", keys)
     if not (yes or dry_run):
         raise unconfirmed()
 
