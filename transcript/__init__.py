@@ -41,6 +41,7 @@ from transcript.leases import LEASE
 from transcript.log.events import event_of
 from transcript.maintenance.stats import CallTotals, Large, Stats
 from transcript.models import (
+    Branch,
     CommitResult,
     Consumer,
     Conversation,
@@ -87,6 +88,7 @@ __all__ = [
     "LEASE",
     "SCHEMA_REVISION",
     "Attempt",
+    "Branch",
     "Busy",
     "CallOutcome",
     "CallTotals",

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 Json = dict[str, Any]
 Message = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool", "other"]
-Kind = Literal["message", "compaction", "reset", "rewrite", "retraction", "erasure", "note"]
+Kind = Literal[
+    "message", "compaction", "reset", "rewrite", "retraction", "switch", "erasure", "note"
+]
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -147,6 +149,20 @@ class Turn(Model):
     def messages(self) -> list[Message]:
         """The messages of `entries`."""
         return [entry.message for entry in self.entries]
+
+
+@dataclass(slots=True)
+class Branch(Model):
+    """One of the turns committed at the same point. `seq` is that of its first message.
+
+    It is `live` while readers see it.
+    """
+
+    advancement_key: str
+    live: bool
+    seq: int
+    aborted: bool
+    created_at: datetime
 
 
 @dataclass(slots=True)

@@ -14,7 +14,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from transcript import telemetry, validation
+from transcript import branches, telemetry, validation
 from transcript.calls.records import Calls
 from transcript.consumers.due import Work
 from transcript.consumers.runs import Consumers
@@ -47,6 +47,7 @@ from transcript.maintenance.retention import prune
 from transcript.maintenance.stats import Stats, measure
 from transcript.messages import MessageCache, TokenCounter, codec, count_tokens
 from transcript.models import (
+    Branch,
     CommitResult,
     Conversation,
     DeleteResult,
@@ -281,6 +282,20 @@ class Store:
         session_key = validation.session_key(conversation)
         return await self.backend.read(turns.find, session_key, validation.key(advancement_key))
 
+    async def branches(self, conversation: Place, advancement_key: str) -> list[Branch]:
+        """A turn and its alternatives, such as its edits, oldest first. At most one is live."""
+        session_key, key = validation.session_key(conversation), validation.key(advancement_key)
+        return await self.backend.read(branches.of_turn, session_key, key)
+
+    async def alternatives(
+        self, conversation: Place, advancement_keys: Iterable[str]
+    ) -> dict[str, list[Branch]]:
+        """`branches` for many turns in one read, by key. Turns that have no other are left out."""
+        given = validation.listed(advancement_keys, "advancement_keys")
+        keys = [*dict.fromkeys(map(validation.key, given))]
+        session_key = validation.session_key(conversation)
+        return await self.backend.read(branches.alternatives, session_key, keys)
+
     async def sessions(self, conversation: Place) -> list[Session]:
         """The conversation's sessions, oldest first. Exactly one is live."""
         return await self.backend.read(lineage.sessions, validation.session_key(conversation))
@@ -407,6 +422,15 @@ class Store:
     async def pop(self, conversation: Place) -> Entry | None:
         """Retract the newest message since the last reset, and return it. A retry takes another."""
         return await self.backend.write(retractions.pop, validation.target(conversation))
+
+    async def switch_branch(self, conversation: Place, advancement_key: str) -> bool:
+        """Show a hidden turn again, with all that led to it and followed it when it was last live.
+
+        Returns False if it was live already. While a turn runs it raises `DraftBusy`, and a draft
+        that waits is aborted into the branch that it was made on.
+        """
+        target, key = validation.target(conversation), validation.key(advancement_key)
+        return await self.backend.write(branches.switch, target, key)
 
     async def fork(
         self,

@@ -182,3 +182,16 @@ async def test_damage_to_what_stays_behind_does_not_trouble_an_export(source, tm
     await run_sql(source, "UPDATE transcript_consumers SET position = 999")
     assert (await source.verify("chat")).problems
     await saved(source, tmp_path / "a.jsonl")
+
+
+async def test_branches_move_with_a_conversation(store, tmp_path):
+    async with Store.open(tmp_path / "source.db") as source:
+        await source.commit_turn("chat", exchange(0), advancement_key="a")
+        await source.commit_turn("chat", exchange(1), advancement_key="b", replaces="a")
+        await source.switch_branch("chat", "a")
+        await run(store, await saved(source, tmp_path / "all.jsonl"))
+        assert await store.branches("chat", "b") == await source.branches("chat", "b")
+
+    assert (await store.window("chat")).messages == exchange(0)
+    await store.switch_branch("chat", "b")
+    assert (await store.window("chat")).messages == exchange(1)

@@ -264,3 +264,20 @@ async def test_a_doubtful_guess_at_what_was_erased_changes_no_new_record(
     await session(*saying(saying(records, "u1", in_file or stored), "u2", "a second one"))
 
     assert (await window(store))[-1] == "a second one"
+
+
+async def test_an_abandoned_branch_can_be_switched_to_and_the_file_does_not_go_on_from_it(
+    store, session
+):
+    records = chain("u1", "a1", "u2", "a2") + chain("u3", "a3", after="a1")
+    await session(*records)
+    await store.switch_branch("chat", "import:u2")
+
+    assert (await session(*records)).problems == []
+    records += chain("u4", after="a3")
+    assert (await session(*records)).status == "conflict"
+    assert await window(store) == ["u1", "a1", "u2", "a2"]
+
+    await store.switch_branch("chat", "import:u3")
+    await session(*records)
+    assert await window(store) == ["u1", "a1", "u3", "a3", "u4"]

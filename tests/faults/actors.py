@@ -6,7 +6,7 @@ import os
 import random
 import time
 import traceback
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,16 @@ from engines import Host, Worker
 from tests.faults import history, script
 from tests.faults.history import digest, record, sights
 from tests.faults.script import CHATS, Ledger
-from transcript import LeaseLost, Replacement, StaleRewrite, StaleTarget, Store, TranscriptError
+from transcript import (
+    DraftBusy,
+    InvalidInput,
+    LeaseLost,
+    Replacement,
+    StaleRewrite,
+    StaleTarget,
+    Store,
+    TranscriptError,
+)
 from transcript.messages.eraser import MARKER
 
 CONTEXT_WINDOW = 4_000  # small, so that turns compact
@@ -182,7 +191,8 @@ class Reading(Actor):
 
 class Operating(Actor):
     races = (StaleTarget, StaleRewrite)
-    CHORES = ("compact", "summarise", "rewrite", "rewrite") * 2 + ("reset", "fork", "verify")
+    CHORES = ("compact", "summarise", "rewrite", "rewrite", "switch", "switch") * 2
+    CHORES += ("edit", "edit", "reset", "fork", "verify")
 
     async def work(self):
         async with self.host(background=False) as self.own_host:
@@ -221,6 +231,31 @@ class Operating(Actor):
         )
         record("rewrite", chat, (entry.id, entry.revision + 1, digest(new)))
 
+    async def edit(self, window):
+        """Each is in a lane of its own."""
+        chat, key = window.target.session_key, script.key_of(self.rng.getrandbits(48), 1)
+        author = f"{script.DIRECT}/{self.signature()}"
+        messages = [script.message(key, n, author) for n in range(script.length_of(key))]
+        replaces = self.rng.choice(window.entries[-8:]).advancement_key
+        result = await self.store.commit_turn(
+            chat, messages, advancement_key=key, replaces=replaces
+        )
+        record("turn", chat, key, result.status, sights(result.entries))
+
+    async def switch(self, window):
+        chat = window.target.session_key
+        page = await self.store.read(chat, kinds="message", newest_first=True, limit=200)
+        if not (hidden := [entry.advancement_key for entry in page.entries if entry.retracted]):
+            await self.edit(window)
+            return
+        key = self.rng.choice(hidden)
+        for _ in range(20):  # for a moment between two turns
+            with suppress(DraftBusy):
+                if await self.store.switch_branch(chat, key):
+                    record("switch", chat, key)
+                return
+            await asyncio.sleep(0.005)
+
     async def reset(self, window):
         chat = window.target.session_key
         session = await self.store.reset(chat, advancement_key=self.signature())
@@ -230,7 +265,11 @@ class Operating(Actor):
         """Through an early turn, so that forks stay small. Most are deleted again."""
         chat, child = window.target.session_key, f"fork/{self.signature()}"
         through = self.rng.choice((await self.store.read(chat, limit=100)).entries).advancement_key
-        await self.store.fork(chat, child, through_key=through)
+        try:
+            await self.store.fork(chat, child, through_key=through)
+        except InvalidInput as error:
+            assert "retracted" in str(error)  # by another operator
+            return
         if self.rng.random() < 0.3:
             record("fork", chat, child, through)
         else:

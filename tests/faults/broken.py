@@ -15,8 +15,9 @@ from transcript.db.postgres import steps as postgres_steps
 from transcript.db.steps import lookup
 from transcript.drafts import steps
 from transcript.ids import seq_of
-from transcript.log import commit, heads, sources
+from transcript.log import commit, entries, heads, sources
 from transcript.log.append import append_event
+from transcript.log.tree import Tree
 from transcript.models import StoredMessage
 from transcript.windows.window import Windows
 
@@ -164,6 +165,20 @@ def rewrites_that_are_dropped(_):
 def state_that_outlives_its_source(_):
     patch(sources, "invalidate", lambda *_: None)
     patch(actors.Operating, "CHORES", ("rewrite",))
+
+
+def switches_that_consumers_miss(_):
+    patch(positions, "rewind", lambda *_: None)
+    patch(actors.Operating, "CHORES", ("switch",))
+
+
+def switches_that_forget_the_sequel(_):
+    def its_own_turn(tree, seq):
+        key = entries.at(tree._connection, tree._head.id, seq)[entries.KEY]
+        return seq + script.length_of(key) - 1
+
+    patch(Tree, "last_under", its_own_turn)
+    patch(actors.Operating, "CHORES", ("switch", "edit"))
 
 
 def untyped_errors(_):

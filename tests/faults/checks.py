@@ -3,15 +3,14 @@
 import asyncio
 from collections import Counter, defaultdict
 from contextlib import suppress
-from functools import reduce
-from itertools import groupby, islice, pairwise
+from itertools import groupby, islice
 
 from engines import Worker
 from tests.faults import script
 from tests.faults.history import digest, sights
 from tests.faults.script import ENGINE, JOB
 from tests.support.children import PATIENCE
-from transcript import StaleCursor, Store
+from transcript import StaleCursor, Store, seq_of
 
 _MOST = 3  # violations shown for one check of one conversation
 
@@ -60,6 +59,10 @@ async def _entries(store, chat, cursor=None):
     return entries
 
 
+def _within(ranges):
+    return {seq for first, last in ranges for seq in range(first, last + 1)}
+
+
 class Log:
     """One conversation as it ended, and what was told of it."""
 
@@ -76,7 +79,33 @@ class Log:
         for entry in log.messages:
             for old in await store.revisions(chat, entry.id) if entry.revision > 1 else ():
                 log.digests[entry.id, old.revision] = digest(old.message)
+        log.sessions = await store.sessions(chat)
         return log
+
+    def moments(self):
+        """Each entry, with the visible messages and the live session as it left them."""
+        visible, in_force = [], self.sessions[:1]
+        begun = {seq_of(session.session_id): session for session in self.sessions}
+        for entry in self.entries:
+            what = entry.message
+            if entry.kind == "message":
+                visible.append(entry)
+            elif entry.seq in begun:
+                in_force.append(begun[entry.seq])
+            elif entry.kind == "retraction":
+                visible = [each for each in visible if each.seq < what["from_seq"]]
+                in_force = [
+                    each
+                    for each in in_force
+                    if each.reason != "compaction" or each.first_kept_seq <= what["from_seq"]
+                ]
+            elif entry.kind == "switch":
+                seqs = {each.seq for each in visible} - _within(what["hidden"])
+                seqs |= _within(what["revived"])
+                visible = [each for each in self.messages if each.seq in seqs]
+                seqs = {seq_of(each.session_id) for each in in_force} - {*what["hidden_summaries"]}
+                in_force = [begun[seq] for seq in sorted({*seqs, *what["revived_summaries"]})]
+            yield entry, visible, in_force[-1]
 
     def told(self, kind):
         return [
@@ -168,13 +197,9 @@ async def windows(log):
     looks = defaultdict(list)
     for name, head, *facts in log.told("window"):
         looks[head].append((name, *facts))
-    sessions = await log.store.sessions(log.chat)
-    by_id = {session.session_id: session for session in sessions}
     ends = {entries[-1].id for _, entries in log.turns}
-    live, messages, revisions = next(iter(sessions), None), [], Counter()
-    for entry in log.entries:
-        live = by_id.get(entry.id, live)
-        messages += [entry] if entry.kind == "message" else []
+    revisions = Counter()
+    for entry, messages, live in log.moments():
         revisions.update(entry.message["seqs"] if entry.kind == "rewrite" else ())
         for name, session_id, last, seen in looks.pop(entry.id, ()):
             kept = [each for each in messages[-last:] if each.seq >= live.first_kept_seq]
@@ -189,13 +214,31 @@ async def windows(log):
 
 
 async def sessions(log):
-    """One session is live, and each succeeded the one before it."""
-    found = await log.store.sessions(log.chat)
-    if found and [each for each in found if each.live] != found[-1:]:
-        yield f"the live sessions are {[each.session_id for each in found if each.live]}"
-    for before, after in pairwise(found):
-        if after.predecessor_id != before.session_id:
-            yield f"{after.session_id} succeeds {after.predecessor_id}, not {before.session_id}"
+    """One session is live, and each succeeded the one that was."""
+    before = next(iter(log.sessions), None)
+    for entry, _, live in log.moments():
+        if live.session_id == entry.id and live.predecessor_id != before.session_id:
+            yield f"{entry.id} succeeds {live.predecessor_id}, not {before.session_id}"
+        before = live
+    if before and (found := [each for each in log.sessions if each.live]) != [before]:
+        yield f"the live sessions are {[each.session_id for each in found]}"
+
+
+async def branches(log):
+    """A switch goes back to how a branch last stood, and readers see the one that is live."""
+    left, before, revived = {}, [], Counter()  # by key, the branch that each was last hidden from
+    for entry, visible, _ in log.moments():
+        if entry.kind in ("retraction", "switch"):
+            keys, earlier = ({each.advancement_key for each in some} for some in (visible, before))
+            if entry.kind == "switch" and all(left[key] != visible for key in keys - earlier):
+                yield f"the switch at {entry.id} shows a branch that never stood so"
+            revived.update(keys - earlier)
+            left |= dict.fromkeys(earlier - keys, before)
+        before = visible
+    if before != [entry for entry in log.messages if not entry.retracted]:
+        yield "the visible messages are not those that its retractions and switches leave"
+    for key in Counter(key for _, key in log.told("switch")) - revived:
+        yield f"a switch to turn {key} is lost"
 
 
 async def maintenance(log):
@@ -224,17 +267,27 @@ async def erased(log):
 
 
 async def consumers(log):
-    """Each consumer applied each turn once, in order, and kept nothing that a rewrite outdated."""
+    """Each consumer applied each live turn once, in order, and kept nothing that is outdated.
+
+    A turn that was ever hidden may have been passed over, and then comes late or not at all.
+    """
     target = (await log.store.window(log.chat, last=0)).target
-    due = reduce(script.tallied, (key for key, _ in log.turns), None)
+    live = {key: entries for key, entries in log.turns if not entries[0].retracted}
+    switches = [entry.message["revived"] for entry in log.entries if entry.kind == "switch"]
+    revived = set().union(*map(_within, switches))
     for name in (JOB, ENGINE):
-        if (tally := await log.store.consumers.state(target, name).get("tally")) != due:
+        state = log.store.consumers.state(target, name)
+        numbers = {each.name[7:]: each.value for each in await state.items("number/")}
+        steady = [numbers.get(key, 0) for key in live if live[key][0].seq not in revived]
+        once = sorted(numbers.values()) == list(range(1, await state.get("tally", 0) + 1))
+        if live.keys() - numbers.keys() or not once or steady != sorted(steady):
             standing = await log.store.consumers.get(log.chat, name)
-            yield f"{name} has the tally {tally}, and not {due}: {standing}"
+            yield f"{name} numbered {numbers}, of the turns {[*live]}: {standing}"
     values = await log.store.consumers.state(target, ENGINE).items("turn/")
-    kept = {each.name: each.value for each in values}
-    for key, entries in log.turns:
-        if kept.get(f"turn/{key}") != digest([entry.message for entry in entries]):
+    kept = {each.name[5:]: each.value for each in values}
+    due = {key: digest([entry.message for entry in entries]) for key, entries in live.items()}
+    for key in kept.keys() | due.keys():
+        if kept.get(key) != due.get(key):
             yield f"what {ENGINE} made of turn {key} is missing or out of date"
 
 
@@ -248,6 +301,7 @@ _CHECKS = (
     cursors,
     windows,
     sessions,
+    branches,
     maintenance,
     erased,
     consumers,

@@ -47,6 +47,7 @@ class Entry:
     cut: int = 1  # the first position that a session keeps
     predecessor: int = 0
     touches: tuple = ()  # the positions that an event changed
+    path: tuple = ()  # the positions of the messages that were visible before it
     id: str | None = None  # the store's choice, kept from the first sight of it
 
     @property
@@ -76,7 +77,7 @@ class Log:
     origin: tuple | None = None  # the key and position that it was forked from
 
     def append(self, kind, **facts):
-        self.entries.append(Entry(len(self.entries) + 1, kind, **facts))
+        self.entries.append(Entry(len(self.entries) + 1, kind, **{"path": self.path} | facts))
         return self.entries[-1]
 
     def of(self, kind):
@@ -87,6 +88,10 @@ class Log:
 
     def visible(self, start=1):
         return [entry for entry in self.entries[start - 1 :] if entry.visible]
+
+    @property
+    def path(self):
+        return tuple(entry.seq for entry in self.visible())
 
     @property
     def listed(self):
@@ -115,6 +120,11 @@ class Log:
         seen = self.turn(after_key)
         return bool(self.visible(seen[-1].seq + 1) if seen else after_key or self.visible())
 
+    def branches(self, key):
+        path = self.turn(key)[0].path
+        firsts = (self.turn(each)[0] for each in dict.fromkeys(e.key for e in self.of("message")))
+        return [(each.key, each.visible, each.seq) for each in firsts if each.path == path]
+
     def retry(self, key, messages):
         """Whether the retry differs, or None if an erasure leaves nothing to compare with."""
         turn = self.turn(key)
@@ -138,12 +148,29 @@ class Log:
             self.draft = None
 
     def hide(self, start):
+        """All that did not lead to that message goes, even from another branch."""
+        start = min({start, *self.path} - set(self.entries[start - 1].path))
         hidden = self.visible(start)
         if hidden:
+            self.append("retraction", touches=(start,))
             for entry in hidden + [each for each in self.of("compaction") if each.cut > start]:
                 entry.retracted = True
-            self.append("retraction", touches=(start,))
         return len(hidden)
+
+    def show(self, first):
+        """Go back to the last moment at which that message was visible."""
+        path = next(each.path for each in reversed(self.entries) if first.seq in each.path)
+        start = min(set(path) ^ set(self.path))
+        self.append("switch", touches=(start,))
+        for entry in self.of("message"):
+            entry.retracted = entry.seq not in path
+        erased_at, floor = max((each.seq for each in self.of("erasure")), default=0), 1
+        for each in self.of("compaction"):
+            if each.seq > start:
+                fits = not any(seq < each.cut for seq in set(path) ^ set(each.path))
+                outdated = each.retracted and each.seq < erased_at
+                each.retracted = not fits or outdated or each.cut < floor
+            floor = floor if each.retracted else each.cut
 
     def erase(self, text):
         def scrub(message):
@@ -365,6 +392,20 @@ class Reference:
             return entry
         return None
 
+    def branches(self, name, key):
+        refuse((NotFound, not self.log(name).turn(key)))
+        return self.log(name).branches(key)
+
+    def switch(self, target, key):
+        log = self.log(target.name)
+        refuse(self.stale(target), (NotFound, not log.turn(key)))
+        if log.turn(key)[0].visible:
+            return False
+        refuse((DraftBusy, log.draft and log.draft.holder))
+        log.abort()
+        log.show(log.turn(key)[0])
+        return True
+
     def _find(self, target, entry, error, *others):
         log = self.log(target.name)
         refuse(self.stale(target), self.absent(target), (error, entry not in log.entries), *others)
@@ -426,6 +467,8 @@ class Reference:
             child.entries = deepcopy(log.entries[:through])
             for entry in child.entries:
                 entry.id = None
+            if tail := [entry.seq for entry in turn if entry.retracted]:
+                child.append("retraction", touches=(tail[0],), path=(*child.path, *tail))
             child.parent, child.origin = log, (log.name, through)
             self.keep(child)
 

@@ -58,10 +58,11 @@ def label_of(message):
     return key, int(position), author
 
 
-def tallied(tally, key):
-    """Any turn skipped, repeated or out of order gives another value."""
-    count, chain = tally or (0, "")
-    return [count + 1, digest([chain, key])]
+async def give_number(state, key):
+    """Number the turns as they first come. One that comes twice leaves a gap in the numbers."""
+    number = await state.get("tally", 0) + 1
+    state.put("tally", number)
+    state.put(f"number/{key}", number)
 
 
 async def think(chat, consumer, seq):
@@ -71,7 +72,7 @@ async def think(chat, consumer, seq):
 
 async def tally(turn, lease):
     await think(lease.target.session_key, JOB, turn.entries[-1].seq)
-    lease.state.put("tally", tallied(await lease.state.get("tally"), turn.advancement_key))
+    await give_number(lease.state, turn.advancement_key)
     record("applied")
 
 
@@ -83,7 +84,7 @@ class Ledger(ContextEngine):
     async def commit_turn(self, params):
         state, key = params.state, params.advancement_key
         await think(params.session_key, ENGINE, params.terminal.raw_seq)
-        state.put("tally", tallied(await state.get("tally"), key))
+        await give_number(state, key)
         source = (params.admission.raw_seq, params.terminal.raw_seq)
         state.put(f"turn/{key}", digest(params.messages), source=source)
         return {"status": "committed"}

@@ -79,7 +79,8 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def life_goes_on(self):
         """Whichever rules an example leaves out, turns arrive, caches fill and sessions end."""
-        for step, odds in ((self.commit, 0.25), (self.window, 0.2), (self.succeed, 0.06)):
+        steps = (self.commit, 0.25), (self.window, 0.2), (self.succeed, 0.06), (self.switch, 0.1)
+        for step, odds in steps:
             if self.chance(odds):
                 step()
 
@@ -206,8 +207,8 @@ class Machine(RuleBasedStateMachine):
 
     # Turns
 
-    def send(self, name, key, messages):
-        place, options = self.place(name), self.conditions(name)
+    def send(self, name, key, messages, **given):
+        place, options = self.place(name), self.conditions(name) | given
         options["pinned"] = [0] if self.chance(0.1) else []
         self.sent.append((name, key, messages))
         answers = self.agree(
@@ -387,6 +388,50 @@ class Machine(RuleBasedStateMachine):
             same_entries([popped] if popped else [], [expected] if expected else [])
 
     @rule()
+    def switch(self):
+        place = self.place()
+        name = place.ours.name
+        hidden = [entry.key for entry in self.reference.log(name).of("message") if entry.retracted]
+        key = self.pick(hidden) if hidden and self.chance(0.85) else self.turn_key(name, 1)
+        expected, switched = self.agree(
+            f"switch {place.theirs} to {key}",
+            lambda: self.reference.switch(place.ours, key),
+            self.store.switch_branch(place.theirs, key),
+            name,
+        )
+        assert switched == expected
+        self.done["switches"] += bool(switched)
+        self.branches(name, key)
+
+    @rule()
+    def branch_out(self):
+        """Branches within branches take more edits and switches in a row than chance brings."""
+        steps = (self.edit, self.switch, self.commit, self.succeed, self.search, self.window)
+        for step in self.random.choices(steps, (3, 3, 2, 2, 1, 1), k=12):
+            step()
+
+    def edit(self):
+        name, key = self.name(), f"turn{next(self.numbers)}"
+        self.send(name, key, [*self.opening(), reply(self.text())], replaces=self.turn_key(name, 1))
+
+    def branches(self, name, key):
+        def facts(branches):
+            return [(each.advancement_key, each.live, each.seq) for each in branches]
+
+        expected, found = self.agree(
+            f"branches of {key} in {name}",
+            lambda: self.reference.branches(name, key),
+            self.store.branches(name, key),
+        )
+        assert (found and facts(found)) == expected
+        log = self.reference.log(name)
+        every = {key: log.branches(key) for key in {entry.key for entry in log.of("message")}}
+        found = self.run(self.store.alternatives(name, every))
+        assert {key: facts(each) for key, each in found.items()} == {
+            key: each for key, each in every.items() if len(each) > 1
+        }
+
+    @rule()
     def succeed(self):
         if self.successors and self.chance(0.2):
             place, kept = self.recent(self.successors)
@@ -399,7 +444,7 @@ class Machine(RuleBasedStateMachine):
             log = place.ours.log or self.reference.log(place.ours.name)
             read = [e for e in log.of("message") if not place.ours.log or e.seq <= place.ours.head]
             kept = self.pick([None, *read[-6:]])
-            for meanwhile in (self.commit, self.rewrite, self.retract, self.erase):
+            for meanwhile in (self.commit, self.rewrite, self.retract, self.switch, self.erase):
                 if read and self.chance(0.15):
                     meanwhile()
             self.successors.append((place, kept))

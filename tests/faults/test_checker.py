@@ -18,6 +18,8 @@ BUILDS = [
     (broken.successors_of_dead_sessions, {"sessions"}, {"operators": 1}),
     (broken.rewrites_that_are_dropped, {"maintenance"}, {"operators": 1}),
     (broken.state_that_outlives_its_source, {"consumers"}, {"operators": 1}),
+    (broken.switches_that_consumers_miss, {"consumers"}, {"operators": 1}),
+    (broken.switches_that_forget_the_sequel, {"branches"}, {"operators": 1}),
     (broken.erasures_that_end_no_attempt, {"erased"}, CROWD | {"operators": 1}),
     (broken.untyped_errors, {"errors"}, {}),
 ]

@@ -109,6 +109,19 @@ async def test_it_learns_which_turn_was_erased_from(store):
     assert marked == ["leak"]
 
 
+async def test_a_turn_that_it_replaced_can_be_switched_back_to(store):
+    branches = await store.branches(VARIED, "edited")
+    assert [each.advancement_key for each in branches] == ["first-try", "edited"]
+    before = (await store.read(VARIED)).entries
+
+    await store.switch_branch(VARIED, "first-try")
+    assert (await store.window(VARIED)).last_key == "first-try"
+    await store.switch_branch(VARIED, "edited")
+
+    assert (await store.read(VARIED)).entries == before
+    assert (await store.verify()).problems == []
+
+
 async def test_every_saved_cursor_reads_on_from_where_it_was(store, recorded):
     assert len(recorded["cursors"]) == 2 * len(recorded["entries"])
     for key, newest_first, seq, cursor in recorded["cursors"]:

@@ -34,7 +34,7 @@ from transcript.log.entries import KEY, KIND, RETRACTED, SEQ
 from transcript.log.heads import Head
 from transcript.log.rewrites import Change
 from transcript.messages.codec import decode
-from transcript.models import Consumer, RewriteResult, SessionTarget, Turn
+from transcript.models import Consumer, Json, RewriteResult, SessionTarget, Turn
 
 ATTEMPTS = 5  # failures in a row that park a consumer
 BACKOFF = 1_000_000  # microseconds after the first failure; each further one quadruples it
@@ -60,8 +60,14 @@ class Batch(NamedTuple):
     target: SessionTarget
     position: int
     through: int
-    reached: int
-    turns: list[Turn]
+    turns: Sequence[Turn] = ()
+    reached: int = 0
+    delivered: int = 0
+    skipped: frozenset[int] = frozenset()
+
+    def had(self, turn: Turn, furthest: int) -> bool:
+        """Whether a consumer that has been so far was given this turn on the way."""
+        return turn.entries[-1].seq <= furthest and turn.entries[0].seq not in self.skipped
 
 
 class Claiming(NamedTuple):
@@ -86,6 +92,8 @@ class Finishing(NamedTuple):
 class _Row(NamedTuple):
     position: int = 0
     reached: int = 0
+    delivered: int = 0
+    skipped: str | None = None
     token: int = 0
     failures: int = 0
     parked: bool = False
@@ -135,8 +143,11 @@ _HOLD = _setting(**_leased(bindparam("holder"), _lease))
 _FREE = _setting(**_freed(_lease))
 _new = {"conversation_id": bindparam("conversation"), "name": bindparam("consumer"), **_FRESH}
 _CREATE = Query(Upsert(consumers).values(**_new, token=0, lease_until=0))
-_MOVE = _setting("position", "reached", failures=0, error=None)
+_MOVE = _setting("position", "reached", "delivered", "skipped", failures=0, error=None)
 _FAIL = _setting("failures", "parked", "error")
+_all = update(consumers).where(_c.conversation_id == bindparam("conversation"))
+_REWIND = Query(_all.values(position=bindparam("back")).where(_c.position > bindparam("back")))
+_END_LEASES = Query(_all.values(_freed(literal(0))).where(_c.token != 0))
 
 
 def _key(head: Any, asked: Any) -> Values:
@@ -156,8 +167,7 @@ class Claim(Step[Claiming, tuple[Consumer, Batch | None]]):
         return [head.head_seq > 0, lookup(_c.token, _key(head, asked), unavailable).is_(None)]
 
     def reads(self, head: Any, asked: Any) -> Values:
-        key = _key(head, asked)
-        return {name: func.coalesce(lookup(_c[name], key), 0) for name in ("position", "reached")}
+        return {"position": func.coalesce(lookup(_c.position, _key(head, asked)), 0)}
 
     def effects(self, head: Any, asked: Any, item: Any) -> Sequence[Effect]:
         leased = _leased(asked.token, asked.lease)
@@ -181,8 +191,8 @@ class Claim(Step[Claiming, tuple[Consumer, Batch | None]]):
         return before, _batch(connection, head, row, request.with_turns)
 
     def outcome(self, request: Claiming, found: Row) -> tuple[Consumer, Batch | None]:
-        _, head_seq, *_, position, reached = found
-        batch = Batch(heads.target_of(request.session_key, found), position, head_seq, reached, [])
+        _, head_seq, *_, position = found
+        batch = Batch(heads.target_of(request.session_key, found), position, head_seq)
         return Consumer(request.session_key, request.name, position, head_seq), batch
 
 
@@ -284,6 +294,12 @@ def rewrite(connection: Connection, hold: Hold, planned: list[Change]) -> Rewrit
     return rewrites.rewrite_locked(connection, _held(connection, hold)[0], planned)
 
 
+def rewind(connection: Connection, head: Head, seq: int) -> None:
+    """Have consumers take all that follows `seq` again. What a holder read may no longer land."""
+    _REWIND.run(connection, conversation=head.id, back=seq)
+    _END_LEASES.run(connection, conversation=head.id)
+
+
 def retry(connection: Connection, session_key: str, name: str) -> bool:
     """Make a parked or failing consumer due now, with its attempts restored."""
     head = heads.get(connection, session_key, locked=True)
@@ -353,15 +369,20 @@ def _move(
     if row.position != done.position:
         raise StaleTarget(head.session_key, f"consumer {hold.name!r} was rewound")
     state.apply(connection, head, done.target, hold.owner, changes, replay=hold.name == hold.owner)
-    row = row._replace(position=done.through, reached=max(row.reached, done.through), failures=0)
-    ours = {"conversation": head.id, "consumer": hold.name}
-    _MOVE.run(connection, position=row.position, reached=row.reached, **ours)
-    return head, row
+    given = {seq for turn in done.turns if (seq := turn.entries[0].seq) <= done.through}
+    moved: Json = {
+        "position": done.through,
+        "reached": max(row.reached, done.through),
+        "delivered": max(row.delivered, done.through),
+        "skipped": " ".join(map(str, sorted(done.skipped - given))) or None,
+    }
+    _MOVE.run(connection, conversation=head.id, consumer=hold.name, **moved)
+    return head, row._replace(failures=0, **moved)
 
 
 def _batch(connection: Connection, head: Head, row: _Row, with_turns: bool) -> Batch:
     if not with_turns:
-        return Batch(head.target, row.position, head.head_seq, row.reached, [])
+        return Batch(head.target, row.position, head.head_seq)
     rows = entries.scan(
         connection,
         head.id,
@@ -370,7 +391,7 @@ def _batch(connection: Connection, head: Head, row: _Row, with_turns: bool) -> B
         limit=_BATCH_ENTRIES,
         max_bytes=_BATCH_BYTES,
     )
-    through, found = rows[-1][SEQ], []
+    through, found, skipped = rows[-1][SEQ], [], set(map(int, (row.skipped or "").split()))
     messages = [each for each in rows if each[KIND] == "message"]
     spans = turns.spans(connection, head, list({each[KEY] for each in messages}))
     for key, group in groupby(messages, lambda each: each[KEY]):
@@ -380,4 +401,7 @@ def _batch(connection: Connection, head: Head, row: _Row, with_turns: bool) -> B
             through = max(through, span.last_seq)
         if visible := [member for member in members if not member[RETRACTED]]:
             found.append(Turn(key, entries.to_entries(visible), decode(span.metadata or "{}")))
-    return Batch(head.target, row.position, through, row.reached, found)
+        elif span.first_seq > row.reached:  # if a switch revives it, that is its first delivery
+            skipped.add(span.first_seq)
+    had = row.reached, row.delivered, frozenset(skipped)
+    return Batch(head.target, row.position, through, found, *had)

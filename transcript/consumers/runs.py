@@ -21,7 +21,11 @@ if TYPE_CHECKING:
 
 
 class Lease:
-    """What a consumer's code works through. Once the lease is lost, its writes are refused."""
+    """What a consumer's code works through. Once the lease is lost, its writes are refused.
+
+    `again` says that the consumer has finished this turn before. A rewrite, a switch of branches,
+    an erasure or a rebuild has it delivered again.
+    """
 
     def __init__(self, store: "Store", hold: Hold, batch: Batch, *, may_save: bool) -> None:
         self.store, self._backend, self._hold = store, store.backend, hold
@@ -30,6 +34,7 @@ class Lease:
         self.state: State = State(
             store.backend, batch.target, hold.owner, self._save if may_save else None
         )
+        self.again: bool = False
         self.rewrites = 0  # entries that it has appended itself
         self.state.position = batch.position
 
@@ -93,7 +98,8 @@ class Consumers:
                 work, last = Lease(self._store, hold, batch, may_save=False), None
                 for turn in batch.turns:
                     try:
-                        with work.state.step(replay=turn.entries[-1].seq <= batch.reached):
+                        work.again = batch.had(turn, batch.delivered)
+                        with work.state.step(replay=batch.had(turn, batch.reached)):
                             await apply(turn, work)
                     except Exception as error:
                         done = batch._replace(through=turn.entries[0].seq - 1)

@@ -85,7 +85,7 @@ def _check_sources(
 ) -> None:
     heads.check_read(connection, head, read)
     spans = [value[:2] for value in changes.values() if value and value.from_seq is not None]
-    for kind in ("rewrite", "retraction", "erasure") if spans else ("erasure",):
+    for kind in events.CHANGES if spans else ("erasure",):
         for row in entries.walk(connection, head.id, after=seq_of(read.head) or 0, kinds=kind):
             event = events.of_row(row)
             if row[KIND] == "erasure" or any(sources.touches(event, *span) for span in spans):
@@ -132,7 +132,7 @@ class State:
     def put(self, name: str, value: Any, *, source: tuple[int, int] | None = None) -> None:
         """Set a value. `source` is the first and last `seq` of the entries it was made from.
 
-        Rewriting or retracting one of those drops the value, and their turns are delivered again.
+        Rewriting, hiding or reviving one of those drops the value, and their turns come again.
         """
         first = last = None
         if source is not None:

@@ -158,6 +158,9 @@ consumers = Table(
     Column("due_at", BigInteger),  # when a worker should next look, or never
     Column("error", Text),
     Column("duration", BigInteger, nullable=False, server_default="0"),  # of the lease or backoff
+    Column("delivered", BigInteger, nullable=False, server_default="0"),  # `reached`, never reset
+    Column("skipped", Text),  # the turns that were hidden when it passed, by their first `seq`
+    Column("deleted_key", Key),  # of a conversation whose deletion this feed has yet to hear
     sqlite_with_rowid=False,
 )
 
@@ -294,6 +297,11 @@ _partial(
     "transcript_consumers_due",
     *consumers.c["name", "due_at"],
     where=consumers.c.due_at.is_not(None),
+)
+_partial(
+    "transcript_consumers_deleted",
+    *consumers.c["deleted_key", "name"],
+    where=consumers.c.deleted_key.is_not(None),
 )
 _partial("transcript_consumers_failing", consumers.c.conversation_id, where=IS_FAILING)
 _partial(

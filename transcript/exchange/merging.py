@@ -21,7 +21,7 @@ from transcript.exchange.batches import PREFIX, Ready
 from transcript.exchange.erased import Content, Erased
 from transcript.exchange.steps import Problem
 from transcript.ids import new_nonce, seq_of
-from transcript.log import entries, events, heads, lineage, retractions, sessions, turns
+from transcript.log import entries, events, heads, lineage, retractions, sessions, tree, turns
 from transcript.log.entries import KEY, KIND, RETRACTED, SEQ
 from transcript.messages.codec import decode, encode
 from transcript.models import Json, Kind, Role, SessionTarget
@@ -74,6 +74,7 @@ class Merge:
         self._turn_rows: list[tuple[int, str, int, int, str]] = []
         stored = entries.walk(connection, head.id, kinds="message", newest_first=True)
         self._newest = next((row[SEQ] for row in stored if row[KEY].startswith(PREFIX)), 0)
+        self._switched = entries.exist(connection, head.id, 0, entries.END, "switch")
 
     def apply(self, batch: list[Ready]) -> None:
         self._look_up(batch)
@@ -130,6 +131,8 @@ class Merge:
         if not (self._ids or ready.opens) and turns.span(self.connection, self.head, ready.key):
             self.problems.append(Problem(ready.step.line, "repeats an earlier id; skipped"))
             return 0
+        if self._switched and self.last == self._newest:
+            self._check_branch(ready.step.line)
         head, ready = self.head, self._without_erased(ready)
         if not self._ids:
             head.last_key, head.head_nonce = ready.key, new_nonce()
@@ -137,6 +140,14 @@ class Merge:
         self.last = seq = self._append("message", ready.role, head.last_key, ready.size, ready.body)
         self._messages[ready.key] = seq, ready.body
         return seq
+
+    def _check_branch(self, line: int) -> None:
+        """What the file adds must not go on from a branch that it had left."""
+        if tree.parting(self.connection, self.head, self._newest) < self._newest:
+            raise Conflict(
+                f"Line {line} goes on from a branch that {self.head.session_key!r} was switched "
+                "away from. Switch back to it, or import the file under another key."
+            )
 
     def _compare_event(self, ready: Ready, seq: int, kind: str, what: Json) -> None:
         step = ready.step
@@ -240,7 +251,8 @@ class Merge:
             return
         if self.last < self._newest:
             reason = f"leaves a branch that stored messages build on; not applied. {ELSEWHERE}"
-            self.problems.append(Problem(line, reason))
+            if not self._switched:  # which may have revived what this step once hid
+                self.problems.append(Problem(line, reason))
             return
         following = entries.walk(self.connection, self.head.id, after=row[SEQ])
         if not all(each[KEY].startswith(PREFIX) for each in following):

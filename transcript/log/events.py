@@ -8,18 +8,27 @@ from transcript.db.query import Row
 from transcript.errors import Damaged
 from transcript.log.entries import BODY, END, KIND, SEQ
 from transcript.messages.codec import decode
-from transcript.models import Entry, Json
+from transcript.models import Entry, Json, Kind
 
 _Seq = Annotated[int, msgspec.Meta(ge=0, le=END)]
 _BEGINNING = {"predecessor_seq": _Seq, "metadata": dict}
 _CHANGE = {"from_seq": _Seq, "seqs": list[_Seq]}
+_Ranges = list[tuple[_Seq, _Seq]]
 _FIELDS: dict[str, dict[str, Any]] = {
     "compaction": {**_BEGINNING, "summary": str, "first_kept_seq": _Seq},
     "reset": _BEGINNING,
     "rewrite": {**_CHANGE, "bytes_freed": int},
     "retraction": {"from_seq": _Seq, "messages": int},
+    "switch": {
+        "from_seq": _Seq,
+        "hidden": _Ranges,
+        "revived": Annotated[_Ranges, msgspec.Meta(min_length=1)],
+        "hidden_summaries": list[_Seq],
+        "revived_summaries": list[_Seq],
+    },
     "erasure": _CHANGE,
 }
+CHANGES: tuple[Kind, ...] = ("rewrite", "retraction", "switch", "erasure")  # to earlier entries
 _PIN = {"seq": _Seq, "pinned": bool}  # a rewrite that changes no message
 
 

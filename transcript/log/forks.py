@@ -8,7 +8,8 @@ from transcript.db import schema
 from transcript.errors import Conflict, InvalidInput
 from transcript.ids import new_nonce, now
 from transcript.log import conversations, entries, heads, retractions, turns
-from transcript.log.entries import SEQ
+from transcript.log.append import append_event
+from transcript.log.entries import RETRACTED, SEQ
 from transcript.log.heads import Head
 from transcript.models import Conversation, SessionTarget
 
@@ -66,6 +67,8 @@ def fork(
     child.reset_seq = resets[0][SEQ] if resets else 0
     retractions.restate(connection, child)
     heads.save(connection, child)
+    if through_key is not None:
+        _account_for_tail(connection, child, through_key)
     connection.execute(
         update(schema.conversations)
         .where(_c.id == child.id)
@@ -81,6 +84,14 @@ def fork(
     forked = conversations.find(connection, child_key)
     assert forked is not None
     return forked
+
+
+def _account_for_tail(connection: Connection, child: Head, key: str) -> None:
+    """If the end of its last turn is hidden, the retraction that says so was not copied."""
+    rows = turns.rows_of(connection, child, turns.require(connection, child, key))
+    if hidden := [row[SEQ] for row in rows if row[RETRACTED]]:
+        what = {"from_seq": hidden[0], "messages": len(hidden)}
+        append_event(connection, child, "retraction", what)
 
 
 def descendants(connection: Connection, head: Head, *, locked: bool) -> list[Head]:

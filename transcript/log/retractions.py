@@ -7,7 +7,7 @@ from sqlalchemy import Connection, bindparam, func, select, true, update
 from transcript.db import schema
 from transcript.db.query import Query
 from transcript.errors import InvalidInput
-from transcript.log import entries, heads, lineage, sources
+from transcript.log import entries, heads, lineage, sources, tree
 from transcript.log.append import append_event
 from transcript.log.entries import KEY, KIND, RETRACTED, SEQ
 from transcript.log.heads import Head
@@ -43,7 +43,11 @@ def pop(connection: Connection, target: SessionTarget) -> Entry | None:
 
 
 def retract_from(connection: Connection, head: Head, start: int, at: int | None = None) -> int:
-    """Hide the messages from `start` on, and every summary of any of them. Returns how many."""
+    """Hide the messages from `start` on, and every summary of any of them. Returns how many.
+
+    If that message is on a hidden branch, what stands in its place goes too.
+    """
+    start = tree.parting(connection, head, start)
     hidden: int = _COUNT.rows(connection, conversation=head.id, start=start)[0][0]
     if not hidden:
         return 0

@@ -107,7 +107,7 @@ def _links(rows: Iterable[Row]) -> Iterator[Links]:
 
 
 def _check_unchanged(connection: Connection, head: Head, read_at: int, cut: int) -> None:
-    for kind in ("rewrite", "retraction", "erasure"):
+    for kind in events.CHANGES:
         for row in entries.walk(connection, head.id, after=read_at, kinds=kind):
             # An erasure counts wherever it fell: the summary that this one extends may be its.
             if kind == "erasure" or events.of_row(row).get("from_seq", cut) < cut:

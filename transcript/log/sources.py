@@ -32,7 +32,7 @@ _REWIND = Query(
 
 
 def invalidate(connection: Connection, head: Head, event: Json) -> None:
-    """Drop what a rewrite or a retraction outdates, and rewind the consumers that made it."""
+    """Drop what an event outdates, and rewind the consumers that made it."""
     reaching = _REACHING.rows(connection, conversation=head.id, start=event["from_seq"])
     dropped: list[Row] = [row for row in reaching if touches(event, row[2], row[3])]
     if not dropped:
@@ -47,7 +47,7 @@ def invalidate(connection: Connection, head: Head, event: Json) -> None:
 
 
 def touches(event: Json, first: int | None, last: int | None) -> bool:
-    """A rewrite lists the entries that it changed; a retraction changes all from its first."""
+    """A rewrite lists the entries that it changed; any other event changes all from its first."""
     if first is None or last is None or event.get("from_seq", last + 1) > last:
         return False
     changed = event.get("seqs")

@@ -24,9 +24,10 @@ from transcript.db.query import Query
 from transcript.db.schema import IS_PENDING
 from transcript.errors import Damaged, StoreError
 from transcript.log import entries, events, heads, lineage, turns
-from transcript.log.entries import BODY, KEY, KIND, ROLE, SEQ, SIZE
+from transcript.log.entries import BODY, KEY, KIND, RETRACTED, ROLE, SEQ, SIZE
 from transcript.log.heads import Head
 from transcript.log.scopes import EVERYWHERE, Member, Scope, pages
+from transcript.log.tree import Tree
 from transcript.maintenance import deletion, derived
 from transcript.messages import role_of
 from transcript.messages.codec import decode
@@ -39,7 +40,7 @@ _PAGE = 1_000
 UNREADABLE = (ValueError, LookupError, TypeError)
 CANNOT_BE_READ = "A record that it needs cannot be read."
 
-_e, _t, _r = schema.entries.c, schema.turns.c, schema.revisions.c
+_e, _t, _r, _v = schema.entries.c, schema.turns.c, schema.revisions.c, schema.conversations.c
 _c, _d, _m = schema.calls.c, schema.drafts.c, schema.draft_messages.c
 
 
@@ -64,6 +65,8 @@ _span = [select(end).where(_its_turn).scalar_subquery() for end in (_t.first_seq
 _KEYED = Paged(
     _ours(_e.seq, _e.advancement_key).add_columns(*_span).where(_e.kind == "message"), _PAGE
 )
+_HIDDEN = Paged(_ours(_e.seq, _e.retracted).where(_e.kind == "message"), _PAGE)
+_FORKED_AT = Query(select(_v.forked_at_seq).where(_v.id == bindparam("conversation")))
 _REVISED = Paged(_ours(_e.seq, _e.revision).where(_e.revision != 1), _PAGE)
 _OLD = Paged(_ours(_r.revision, _r.body).where(_r.seq == bindparam("seq")), 8)
 _DRAFT = Query(_ours(_d.advancement_key, _d.length))
@@ -186,6 +189,25 @@ def _sessions(connection: Connection, head: Head) -> Iterator[str]:
         yield f"The head gives {head.session_id} as the live session, and the log {live}."
 
 
+def _branches(connection: Connection, head: Head) -> Iterator[str]:
+    tree = Tree(connection, head)
+    path = [(entries.END, entries.END), *tree.path(tree.tip)]
+    # A fork by 0.1.0 may hold hidden messages without the retraction that hid them.
+    copied = _FORKED_AT.rows(connection, conversation=head.id)[0][0] or 0
+    for seq, hidden in _HIDDEN.rows(connection, conversation=head.id):
+        while path[-1][1] < seq:
+            path.pop()
+        live = path[-1][0] <= seq
+        if live and hidden and seq > copied:
+            yield f"Entry {seq} is hidden, and no retraction or switch says so."
+        elif not live and not hidden:
+            yield f"Entry {seq} is visible, and is not on the live branch."
+    rows = entries.walk(connection, head.id, kinds="compaction") if tree.moves else ()
+    cuts = {row[SEQ]: lineage.first_kept(row) for row in rows if not row[RETRACTED]}
+    for seq in sorted(cuts.keys() - tree.summaries_of(tree.tip, cuts)):
+        yield f"The summary at entry {seq} is in force, and is of another branch."
+
+
 def _draft(connection: Connection, head: Head) -> Iterator[str]:
     _, length = _DRAFT.first(connection, conversation=head.id) or ("", 0)
     steps = _STEPS.rows(connection, conversation=head.id)
@@ -235,6 +257,7 @@ _CHECKS: dict[str, Callable[[Connection, Head], Iterator[str]]] = {
     "turns": _turns,
     "revisions": _revisions,
     "sessions": _sessions,
+    "branches": _branches,
     "draft": _draft,
     "calls": _calls,
     "state": _state,

@@ -6,6 +6,7 @@ two processes that made the same batch one wasted its time, and a killed one hol
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, delete, false, func, select, text, update
@@ -13,6 +14,7 @@ from sqlalchemy import Connection, bindparam, delete, false, func, select, text,
 from transcript import limits
 from transcript.consumers import positions as consuming
 from transcript.consumers.due import INDEX
+from transcript.db import schema
 from transcript.db.expressions import Now
 from transcript.db.query import Query, Row
 from transcript.db.schema import consumers, conversations, totals
@@ -82,6 +84,12 @@ _COUNT = Query(
         " SET messages = transcript_totals.messages + excluded.messages,"
         " length = transcript_totals.length + excluded.length"
     )
+)
+_seq = schema.entries.c.seq
+_VISIBLE = Query(
+    select(_seq)
+    .where(entries.OURS, entries.VISIBLE, _seq.between(bindparam("low"), bindparam("high")))
+    .order_by(_seq)
 )
 _NOW = Query(select(Now()))
 _REST = Query(
@@ -188,10 +196,11 @@ def rewind(connection: Connection, head: Head, seq: int) -> None:
 
 
 def still_stands(connection: Connection, conversation: int, read_at: str) -> bool:
-    """Whether what was read at that entry is of this history, with no erasure since."""
+    """Whether what was read at that entry is of this history, with no erasure or switch since."""
     seq = seq_of(read_at) or 0
-    return (not seq or entries.id_at(connection, conversation, seq) == read_at) and not (
-        entries.exist(connection, conversation, seq, entries.END, "erasure")
+    return (not seq or entries.id_at(connection, conversation, seq) == read_at) and not any(
+        entries.exist(connection, conversation, seq, entries.END, kind)
+        for kind in ("erasure", "switch")
     )
 
 
@@ -208,9 +217,12 @@ def weight(lengths: Collection[int]) -> int:
 
 
 def _step(connection: Connection, start: IndexPosition) -> Batch:
-    """Messages are read as they are now, so an event matters only to those before the batch."""
+    """Messages are read as they are now, so an event matters only to those before the batch.
+
+    A switch does not matter at all, since it rewinds the index to where the branches part.
+    """
     conversation, position = start.conversation, start.position
-    batch = Batch(start, position)
+    batch, retracted_from = Batch(start, position), entries.END
     for row in entries.scan(
         connection,
         conversation,
@@ -221,8 +233,8 @@ def _step(connection: Connection, start: IndexPosition) -> Batch:
         max_bytes=_BATCH_BYTES,
     ):
         wanted: list[Row | None] = [row] if row[KIND] == "message" else []
-        if row[KIND] == "retraction" and (first := events.of_row(row)["from_seq"]) <= position:
-            batch.outdated.append((first, position))
+        if row[KIND] == "retraction":
+            retracted_from = min(retracted_from, events.of_row(row)["from_seq"])
         elif row[KIND] == "rewrite":
             seqs = [seq for seq in events.of_row(row).get("seqs", ()) if seq <= position]
             batch.outdated += [(seq, seq) for seq in seqs]
@@ -234,4 +246,10 @@ def _step(connection: Connection, start: IndexPosition) -> Batch:
         batch.through = row[SEQ]
         if batch.size >= _BATCH_BYTES:
             break
+    if retracted_from <= position:  # a switch may have revived some of what it hid
+        seen = _VISIBLE.rows(
+            connection, conversation=conversation, low=retracted_from, high=position
+        )
+        edges = pairwise([retracted_from - 1, *(seq for (seq,) in seen), position + 1])
+        batch.outdated += [(low + 1, high - 1) for low, high in edges if high - low > 1]
     return batch

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, bindparam, case, false, literal_column, selec
 from transcript.db import schema
 from transcript.db.query import Query, Row
 from transcript.ids import entry_id, seq_of
-from transcript.log import entries, heads, lineage, turns
+from transcript.log import entries, heads, lineage, tree, turns
 from transcript.log.entries import BODY, END, KIND, SEQ
 from transcript.log.heads import Head
 from transcript.log.packs import Pack
@@ -131,9 +131,7 @@ def load(
     head = heads.find(connection, session_key)
     if head is None:
         return Tail(SessionTarget(session_key))
-    before = END if before_key is None else turns.require(connection, head, before_key).first_seq
-    if before != END and not entries.exist(connection, head.id, before - 1, END, "messages"):
-        before = END  # nothing is left to retract, so no later summary would go either
+    before = END if before_key is None else _retracted_from(connection, head, before_key)
     tail = catch_up(connection, known) if known and before_key is None else None
     if tail is None:
         tail = _start(connection, head, before)
@@ -163,6 +161,12 @@ def load(
     return replace(
         tail, parts=parts, length=length, complete=not more, weight=weight, wanted=length
     )
+
+
+def _retracted_from(connection: Connection, head: Head, key: str) -> int:
+    """If nothing is left to retract, no later summary would go either."""
+    start = tree.parting(connection, head, turns.require(connection, head, key).first_seq)
+    return start if entries.exist(connection, head.id, start - 1, END, "messages") else END
 
 
 def _start(connection: Connection, head: Head, before: int) -> Tail:

@@ -83,6 +83,10 @@ def fragments(entry: Entry) -> Iterator[Fragment]:
         )
     elif entry.kind == "retraction":
         yield Fragment("hides", f"{message['messages']:,} from #{message['from_seq']} on")
+    elif entry.kind == "switch":
+        for verb, name in (("hides", "hidden"), ("revives", "revived")):
+            if ranges := message[name]:
+                yield Fragment(verb, f"a branch from #{ranges[0][0]} to #{ranges[-1][1]}")
     elif entry.kind == "erasure":
         yield Fragment("text was erased", _numbered(message["seqs"]) or "outside the log's entries")
     elif entry.kind == "rewrite" and "seqs" in message:

@@ -109,15 +109,22 @@ async def _reasons(
             floor = resets.entries[0].seq + 1 if resets.entries else 1
             kept = event_of(began)["first_kept_seq"]
     stretches: list[tuple[int, Reason]] = [(1, "reset"), (floor, "summarised"), (kept, "dropped")]
-    page = Page([], await cursor_before(store, key, kept) or "", True)
-    while page.has_more:
-        page = await store.read(key, page.cursor or None, kinds="retraction")
-        for event in page.entries:
-            if event.seq <= head:
-                start = max(kept, event_of(event)["from_seq"])
-                while stretches[-1][0] > start:
-                    stretches.pop()
-                stretches += [(start, "retracted"), (event.seq, "dropped")]
+    since, events = await cursor_before(store, key, kept), list[Entry]()
+    for kind in ("retraction", "switch"):
+        page = Page([], since or "", True)
+        while page.has_more:
+            page = await store.read(key, page.cursor or None, kinds=kind)
+            events += [event for event in page.entries if event.seq <= head]
+    for event in sorted(events, key=lambda event: event.seq):
+        what = event_of(event)
+        start = max(kept, what["from_seq"])
+        while stretches[-1][0] > start:
+            stretches.pop()
+        stretches.append((start, "retracted"))
+        for first, last in what.get("revived", ()):
+            if last >= kept:
+                stretches += [(max(kept, first), "dropped"), (last + 1, "retracted")]
+        stretches.append((event.seq, "dropped"))
     return [start for start, _ in stretches], [reason for _, reason in stretches]
 
 

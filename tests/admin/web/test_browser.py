@@ -107,6 +107,25 @@ async def test_steps_turns_and_retractions_arrive_while_the_page_is_open(site):
     await expect(page.locator("#e2 .tag")).to_have_text("retracted")
 
 
+async def test_the_other_branches_are_a_click_away_and_a_switch_arrives_live(site):
+    store, page = site.store, site.page
+    await store.commit_turn("chat", [user("Transfer 1000")], advancement_key="a")
+    await fill(store, 80)  # so that the two are on different pages
+    await store.commit_turn("chat", [user("Transfer 25")], advancement_key="b", replaces="a")
+    await page.goto("/chat?key=chat")
+    await expect(page.locator(".branches")).to_have_text(re.compile(r"branch 2/2\s+live"))
+
+    await page.get_by_role("link", name="Previous branch").click()
+    await expect(page.locator("article:target")).to_contain_text("Transfer 1000")
+    await expect(page.locator("article:target .tag")).to_have_text("retracted")
+    await page.get_by_role("link", name="go to the live one").click()
+    await expect(page.locator("article:target")).to_contain_text("Transfer 25")
+
+    await store.switch_branch("chat", "a")
+    await expect(page.locator(".event.switch")).to_contain_text("#1\u2013161, in place of #163")
+    await expect(page.locator("#e163 .tag")).to_have_text("retracted")
+
+
 async def test_the_keyboard_goes_from_a_search_to_what_the_model_saw(site):
     page, press = site.page, site.page.keyboard.press
     await fill(site.store, 50)

@@ -138,6 +138,19 @@ class LastTwo(ContextEngine):
         return AssembleResult(messages=params.messages[-2:])
 
 
+async def test_a_call_after_a_switch_tells_the_other_branch_from_what_was_left_out(web, store):
+    await fill(store, 3, make=pair)
+    await store.commit_turn("chat", pair(9), advancement_key="edit", replaces="turn-0")  # 8 and 9
+    await store.switch_branch("chat", "turn-0")
+    async with Host(store, LastTwo) as host:
+        await converse(host, "t", "Read it", tool_call("read"), "Done.")
+
+    assert words(await web.get("/call?key=chat&call=2"), "omissions") == (
+        "Messages #1\u20134 were in the session, but the engine or the host left them out. "
+        "Messages #8\u20139 had been retracted."
+    )
+
+
 async def test_a_call_shows_what_was_sent_what_was_not_and_what_came_back(web, store):
     await fill(store, 110, make=pair)
     await store.reset("chat")  # 221

@@ -117,6 +117,27 @@ async def test_a_rewritten_message_has_the_summaries_above_it_rebuilt_and_no_oth
     assert 2 <= summariser.calls - before <= 3
 
 
+async def test_a_branch_comes_back_with_its_summaries_and_none_of_the_other(local):
+    summariser = facts()
+    async with lossless(local, summariser=summariser) as host:
+        await converse(host, 40)
+        await host.idle()
+        before = shown(await host.assemble("chat"))
+        await local.commit_turn("chat", [user("Rather")], advancement_key="edit", replaces="turn-9")
+        await converse(host, 30, start=100)
+        await host.idle()
+        paid = summariser.calls
+
+        await local.switch_branch("chat", "turn-9")
+
+        assert (shown(await host.assemble("chat")), summariser.calls) == (before, paid)
+        await converse(host, 20, start=200)
+        context = await host.assemble("chat")
+        assert not re.search(r"fact1\d\dx", shown(context))
+        for entry in (await local.read("chat")).entries:
+            assert entry.seq in covered(context) or is_shown(entry, context)
+
+
 async def test_a_retraction_and_a_fork_leave_every_message_covered_or_shown(local):
     async with lossless(local, summariser=facts()) as host:
         await converse(host, 40)

@@ -20,7 +20,7 @@ from transcript_admin.web.rendering import pretty, render
 
 _LEAD = 12  # entries before one that was linked to
 _CALLS, _RELATIVES, _REVISIONS = 40, 30, 10
-_CHANGES = ("rewrite", "retraction", "erasure")  # to entries that a page may be showing
+_CHANGES = ("rewrite", "retraction", "switch", "erasure")  # to entries that a page may be showing
 _ALONE = 100_000  # characters of a message that has a page to itself
 
 
@@ -64,7 +64,7 @@ async def chat(store: Store, query: Query) -> Response:
         subagents=await store.subagents.children(key),
         spawned=await store.subagents.get(key),
         most=_RELATIVES,
-        **_log(key, shown, draft if at_end else None, None),
+        **await _log(store, key, shown, draft if at_end else None, None),
     )
 
 
@@ -78,7 +78,7 @@ async def live(store: Store, query: Query) -> Response:
         return Response(status_code=204)
     previous = await store.entry(key, after) if after else None
     shown = Stretch(page.entries, await producers(store, key, page.entries))
-    return render("live", key=key, **_log(key, shown, draft, previous))
+    return render("live", key=key, **await _log(store, key, shown, draft, previous))
 
 
 async def entry(store: Store, query: Query) -> Response:
@@ -104,8 +104,8 @@ async def entry(store: Store, query: Query) -> Response:
     )
 
 
-def _log(
-    key: str, shown: Stretch, draft: Draft | None, previous: Entry | None
+async def _log(
+    store: Store, key: str, shown: Stretch, draft: Draft | None, previous: Entry | None
 ) -> dict[str, object]:
     """What `live.html` takes. The day and turn of a `previous` entry are not repeated."""
     blocks: list[Block] = []
@@ -118,6 +118,7 @@ def _log(
         new_turn = first.kind == "message" and first.advancement_key != turn
         blocks.append(Block(members, new_day, new_turn))
         previous, turn = members[-1].entry, first.advancement_key if new_turn else turn
+    keys = [block.cards[0].entry.advancement_key or "" for block in blocks if block.new_turn]
     steps: list[Card] = []
     if draft:
         steps += cards.cards(
@@ -127,6 +128,7 @@ def _log(
     return {
         "shown": shown,
         "blocks": blocks,
+        "alternatives": await store.alternatives(key, keys) if keys else {},
         "after": previous.id if previous else "",
         "outdates": any(entry.kind in _CHANGES for entry in shown.entries),
         "draft": draft,
