@@ -55,6 +55,7 @@ from engines.host.turn import Turn
 from engines.plugins.registry import register_context_engine, register_memory_plugin
 from engines.plugins.slots import EngineStatus
 from engines.worker import Worker
+from transcript import TurnAborted
 
 __all__ = [
     "CACHE_BOUNDARY",
@@ -108,6 +109,7 @@ __all__ = [
     "ToolParams",
     "TranscriptSemantics",
     "Turn",
+    "TurnAborted",
     "TurnStalled",
     "UnmetRequirements",
     "Worker",

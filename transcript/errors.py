@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import ClassVar
+from typing import Any, ClassVar
 
 
 class TranscriptError(Exception):
@@ -154,6 +154,34 @@ class LeaseLost(Conflict):
             f"The lease on {self.work} in {self.session_key!r} is lost: it was taken over, ended "
             "or deleted, or text was erased. Stop here, or start it again."
         )
+
+
+class TurnAborted(TranscriptError):
+    """The turn was stopped or overtaken, and has no answer. `messages` is what it holds."""
+
+    def __init__(
+        self, session_key: str, advancement_key: str, messages: list[dict[str, Any]]
+    ) -> None:
+        Exception.__init__(self, session_key, advancement_key, messages)
+        self.session_key, self.advancement_key = session_key, advancement_key
+        self.messages = messages
+
+    def __str__(self) -> str:
+        return (
+            f"Turn {self.advancement_key!r} of {self.session_key!r} was stopped or overtaken, and "
+            "is stored as aborted. To ask again, start a turn under a new key."
+        )
+
+    def __repr__(self) -> str:  # without the messages, which a log must not get
+        return f"TurnAborted({self.session_key!r}, {self.advancement_key!r})"
+
+
+class Overtaken(TurnAborted, LeaseLost):
+    """A holder's lease is lost because another has aborted its turn."""
+
+    @property
+    def work(self) -> str:  # type: ignore[override]
+        return f"turn {self.advancement_key!r}"
 
 
 # The store itself.

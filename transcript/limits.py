@@ -10,6 +10,8 @@ METADATA_BYTES = 1 * MIB
 NESTING = 128
 INTEGER_DIGITS = 4_000  # Python itself refuses to parse more than 4,300
 TOOLS = 10_000  # that a host offers its model
+QUEUED = 1_000  # turns and steering messages, in one conversation
+EMITTED = 8 * MIB  # characters, by one model call
 END = 1 << 62  # past any `seq`
 
 PAGE_ENTRIES = 100_000

@@ -167,7 +167,12 @@ class Branch(Model):
 
 @dataclass(slots=True)
 class Draft(Model):
-    """A turn that was admitted and has not ended. It is `running` while an attempt holds it."""
+    """A turn that was admitted and has not ended. It is `running` while an attempt holds it.
+
+    `partial` is the text that its model call has emitted so far, and `steering` has the messages
+    that wait to join it. It is `aborted` once someone has stopped it. Only the last that a watcher
+    gets is `ended`, with the messages as the log holds them, or none if it was discarded.
+    """
 
     session_key: str
     advancement_key: str
@@ -177,6 +182,10 @@ class Draft(Model):
     running: bool
     created_at: datetime
     updated_at: datetime
+    partial: str = ""
+    steering: list[Message] = field(default_factory=list)
+    aborted: bool = False
+    ended: bool = False
 
 
 @dataclass(slots=True)

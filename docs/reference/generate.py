@@ -80,6 +80,8 @@ TABLES = {
     "revisions": "What rewritten entries held before.",
     "drafts": "The turn under way, at most one for each conversation, and its lease.",
     "draft_messages": "A draft's input and steps.",
+    "partials": "The text that a draft's model call has emitted so far, in pieces.",
+    "queue": "Turns that wait to begin, and steering messages. A stored one keeps only its key.",
     "consumers": "Each consumer's position and lease in a conversation.",
     "subscriptions": "Which consumers are to follow the conversations under which prefix.",
     "state": "What engines, jobs and hosts have derived.",

@@ -1,7 +1,7 @@
 """What goes into one request: the engine's choice, and all that the host adds to it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -50,6 +50,7 @@ class AssemblyInput:
     turn_limit: int | None
     budget: int
     origins: Origins
+    unrun: Mapping[int, list[CachedMessage]]  # results for calls that never ran, by place
 
     @once
     def summary(self) -> CachedMessage | None:
@@ -134,7 +135,13 @@ class AssemblyInput:
                 RequestMessage(progress, len(rows), protection=Protection.SHORTENABLE),
                 *kept,
             ]
+        if self.unrun:
+            history = [each for piece in history for each in self._with_results(piece)]
         return self._with_standing(history) + draft
+
+    def _with_results(self, piece: RequestMessage) -> list[RequestMessage]:
+        results = self.unrun.get(piece.place, ()) if piece.stored else ()
+        return [piece, *(RequestMessage(each, piece.place, False, piece.turn) for each in results)]
 
     def _with_request(self, history: list[RequestMessage]) -> list[RequestMessage]:
         rows = self.window.stored

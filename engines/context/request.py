@@ -1,6 +1,6 @@
 """A context: what is sent on one model call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +38,15 @@ class Context(Model):
     repairs: list[str] = field(default_factory=list)
     system_blocks: list[Json] = field(default_factory=list)
     stable_blocks: int = 0
+    _emitter: Callable[[str], None] | None = field(default=None, repr=False, compare=False)
+
+    def emit(self, text: str) -> None:
+        """Show more of the reply to those who watch the turn. It never waits, in any thread.
+
+        It raises `TurnAborted` once the turn is stopped. Outside a turn it does nothing.
+        """
+        if self._emitter:
+            self._emitter(text)
 
     def request(self, *, cache: bool = True) -> dict[str, Any]:
         """The keyword arguments for the provider's SDK, to which the caller adds the model.
@@ -70,7 +79,9 @@ class Context(Model):
     def to_json(self) -> Json:
         """The context as values that `json.dumps` takes."""
         projection = self.context_projection
-        return Model.to_json(self) | {"context_projection": projection and projection.model_dump()}
+        plain = Model.to_json(self) | {"context_projection": projection and projection.model_dump()}
+        del plain["_emitter"]
+        return plain
 
 
 def system_blocks(

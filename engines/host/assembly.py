@@ -17,7 +17,7 @@ from engines.context.reasoning import Origins, digest_of, first_reasoning
 from engines.context.request import Context, system_blocks, text_of_blocks
 from engines.contract import AssembleParams, AssembleResult
 from engines.errors import ContextOverflow, EngineError
-from engines.host import compaction, pruning_state
+from engines.host import compaction, pruning_state, unrun
 from engines.host.memory import Memory
 from engines.host.scope import Scope, Trial
 from engines.plugins.guard import NOT_ITS_FAULT
@@ -219,6 +219,7 @@ class Assembly:
             settings.turn_limit,
             budget,
             await self._origins(window, records, draft),
+            await unrun.results(scope, window),
         )
         scope.memo.dialect = scene.dialect
         prompt = None if scene.asked is None else text_of(draft[scene.asked].value)

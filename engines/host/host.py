@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import replace
@@ -29,7 +28,6 @@ from engines.plugins.slots import EngineStatus, Slots
 from transcript import (
     LEASE,
     Attempt,
-    DraftBusy,
     InvalidInput,
     Json,
     Place,
@@ -202,7 +200,8 @@ class Host:
         """Begin a turn with its input (text, a message or a list), or go on with it after a crash.
 
         Leaving the block commits the turn if it is done, and otherwise leaves its draft waiting.
-        With `pin`, the input is in every later context, word for word.
+        The key of a turn that was aborted raises `TurnAborted`. With `pin`, the input is in every
+        later context, word for word.
         """
         settings = self._settings.overridden(overrides)
         messages = _input(message, settings)
@@ -231,6 +230,25 @@ class Host:
         """Go on with the conversation's waiting draft, in any process."""
         resume = partial(self.store.drafts.resume, conversation, advancement_key=advancement_key)
         return self._attempt(conversation, self._settings.overridden(overrides), resume, if_busy)
+
+    async def steer(self, conversation: Place, message: Any, *, advancement_key: str) -> bool:
+        """Have the running turn, in any process, take a user's message before its next model call.
+
+        On False, start a turn with the message. A key that was taken answers True for ever.
+        """
+        self._use()
+        said = _input(message, self._settings)
+        if len(said) != 1:
+            raise InvalidInput("A turn is steered by one message at a time. Give each its own key.")
+        return await self.store.drafts.steer(conversation, said[0], advancement_key=advancement_key)
+
+    async def stop(self, conversation: Place, *, advancement_key: str | None = None) -> bool:
+        """Stop the conversation's turn, in any process. False means that there was none to stop.
+
+        A model call is cancelled, and a tool may finish. With a key, only that turn is stopped.
+        """
+        self._use()
+        return await self.store.drafts.stop(conversation, advancement_key=advancement_key)
 
     async def assemble(
         self,
@@ -330,22 +348,21 @@ class Host:
     async def _attempt(
         self, conversation: Place, settings: Settings, claim: Claim, if_busy: IfBusy
     ) -> AsyncIterator[Turn]:
-        scope = await self._scope("agent-run", conversation, settings)
-        claim = partial(claim, with_state=_STATE, meanwhile=scope.prepare_ahead)
-        async with running(scope, await self._claim(claim, if_busy)) as turn:
-            yield turn
-
-    async def _claim(self, claim: Claim, if_busy: IfBusy) -> Attempt:
         validation.choice(if_busy, "if_busy", _IF_BUSY)
-        deadline, pause = time.monotonic() + self._busy_timeout, 0.005
-        while True:
-            try:
-                return await claim(lease=self._runtime.lease, interrupt=if_busy == "interrupt")
-            except DraftBusy:
-                if if_busy != "wait" or time.monotonic() > deadline:
-                    raise
-            await asyncio.sleep(pause)
-            pause = min(pause * 1.5, 0.2)
+        self._use()
+        # Nothing waits before the claim, so turns take their places in the order asked.
+        scope = await self._runtime.begin(
+            "agent-run", validation.session_key(conversation), settings
+        )
+        attempt = await claim(
+            lease=self._runtime.lease,
+            interrupt=if_busy == "interrupt",
+            wait=self._busy_timeout if if_busy == "wait" else 0,
+            with_state=_STATE,
+            meanwhile=scope.prepare_ahead,
+        )
+        async with running(scope, attempt) as turn:
+            yield turn
 
     async def _scope(
         self,

@@ -1,7 +1,23 @@
-"""Replies that cannot be taken as they are."""
+"""What a reply means for its turn, and replies that cannot be taken as they are."""
+
+from itertools import dropwhile, takewhile
 
 from transcript import InvalidMessage, Message
-from transcript.messages import Extra, Reply, dialect_of, role_of
+from transcript.messages import Extra, Reply, dialect_of, links_of, role_of
+
+
+def ends_turn(reply: list[Message]) -> bool:
+    *before, last = reply
+    return dialect_of(last).is_final(last) and not any(links_of(each).calls for each in before)
+
+
+def answer_of(messages: list[Message]) -> str | None:
+    """The text of the last reply, if it is final. A reply may span several messages."""
+    newest_first = dropwhile(lambda each: role_of(each) != "assistant", reversed(messages))
+    reply = [*takewhile(lambda each: role_of(each) == "assistant", newest_first)][::-1]
+    if not reply or not ends_turn(reply):
+        return None
+    return "\n".join(dialect_of(m).spoken(m) for m in reply if dialect_of(m).is_final(m))
 
 
 def checked(reply: Reply) -> list[Message]:

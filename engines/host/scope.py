@@ -85,6 +85,7 @@ class Memo:
     limits: tuple[str | None, ModelLimits] | None = None  # of a model, as seen here
     counted: Counted = field(default_factory=Counted)
     trial: Trial | None = None
+    unrun: dict[tuple[int, str], bool] = field(default_factory=dict)  # by a turn's nonce and key
     overflowed: bool = False  # the provider took a request larger than its window
 
 
@@ -111,8 +112,12 @@ class Runtime:
         self.limits, self.origins = Limits(self.store), OriginCache(self.store)
 
     async def scope(self, operation: contract.Operation, key: str, settings: Settings) -> "Scope":
-        engine, reason = await self.slots.select(operation)
         await self.limits.refresh()
+        return await self.begin(operation, key, settings)
+
+    async def begin(self, operation: contract.Operation, key: str, settings: Settings) -> "Scope":
+        """Once the plugins have started, it waits for nothing. The limits may be out of date."""
+        engine, reason = await self.slots.select(operation)
         memo = self.memos[key] = self.memos.pop(key, Memo())
         if len(self.memos) > _REMEMBERED:
             self.memos.popitem(last=False)

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
@@ -16,7 +16,7 @@ from engines.errors import ContextOverflow, TurnStalled
 from engines.host import delivery, tools
 from engines.host.assembly import Assembled, Assembly
 from engines.host.recovery import Recovery
-from engines.host.replies import checked, failure_of
+from engines.host.replies import answer_of, checked, ends_turn, failure_of
 from engines.host.scope import Scope
 from engines.host.settings import Overrides
 from transcript import (
@@ -27,6 +27,7 @@ from transcript import (
     LeaseLost,
     Message,
     TranscriptError,
+    TurnAborted,
 )
 from transcript.messages import (
     CachedMessage,
@@ -63,13 +64,15 @@ class Turn:
         )
         scope.as_of = attempt.target
         self._items: list[CachedMessage] = []
-        self._open: list[tuple[CachedMessage, int]] = []  # the last reply's calls without a result
+        self._open: list[tuple[int, int]] = []  # the last reply's calls that lack a result
         self._ended = False  # whether the draft ends in a final reply
         self._sent: Assembled | None = None  # the request that awaits its reply
         self._recovery = Recovery(scope, self._assembly, may_compact=attempt.replaces is None)
         self._answering = asyncio.Lock()
         self._idle_replies = 0
         self._finished = self._discarded = False
+        self._told = False  # whether the caller has learnt that the turn is aborted
+        self._doubted = len(attempt.stored) if attempt.in_doubt else 0  # of the first messages
         self.session_key: str = attempt.session_key
         self.advancement_key: str = attempt.advancement_key
 
@@ -77,6 +80,13 @@ class Turn:
     def messages(self) -> list[Message]:
         """The turn so far or, once it is in the log, as the log holds it."""
         return self._attempt.messages
+
+    @property
+    def reply(self) -> str | None:
+        """The text of the final answer, or None if the turn has none."""
+        if self._discarded or self._attempt.stopped or self._told or not self.done:
+            return None
+        return answer_of(self.messages)
 
     @property
     def result(self) -> CommitResult | None:
@@ -95,27 +105,50 @@ class Turn:
 
     @property
     def done(self) -> bool:
-        """Whether the last reply is final, or the turn was finished or ended."""
+        """Whether the last reply is final and no steering waits, or the turn was ended."""
         if self._finished or self._discarded or self.result is not None:
             return True
         self._catch_up()
-        return self._ended
+        return self._ended and not self._attempt.steered
 
     @property
     def pending_calls(self) -> list[Call]:
         """The calls of the last reply that have no result. The host answers the engine's own."""
-        if self._discarded or self.result is not None:
+        if self._discarded or self._attempt.stopped or self.result is not None:
             return []
         own = self._engine_tools()
         return [call for call in self._unanswered() if call.name not in own]
 
     async def call_model(self, model: ModelFunction) -> list[Message]:
-        """Assemble, await `model(context)` and add its reply. A refusal is recovered from."""
+        """Assemble, await `model(context)` and add its reply. A refusal is recovered from.
+
+        If the turn is stopped meanwhile, the model is cancelled and this raises `TurnAborted`.
+        """
         if self._idle_replies >= _IDLE_REPLIES:
             raise TurnStalled(
                 f"The model's last {_IDLE_REPLIES} replies had neither a whole call nor a final "
                 "answer. Check them for errors, raise the output limit, or call turn.finish()."
             )
+        await self._heed_stop()
+        try:
+            async with self._attempt.interruptible():
+                reply, messages = await self._ask(model)
+        except TurnAborted as error:
+            await self._attempt.end_call(CallOutcome(error=error))
+            await self._heed_stop()
+            raise
+        before = len(self._attempt.stored)
+        await self._add_reply(reply, messages, unrun=True)  # nobody else has seen its calls
+        whole = [item for item in self._draft()[before:] if not item.traits.broken]
+        called = not reply.broken and any(item.links.calls for item in whole)
+        self._idle_replies = 0 if called or self._ended else self._idle_replies + 1
+        return reply.messages
+
+    def interruptible(self) -> AbstractAsyncContextManager[None]:
+        """For a model call of your own: a block that a stop cancels, with `TurnAborted`."""
+        return self._attempt.interruptible()
+
+    async def _ask(self, model: ModelFunction) -> tuple[Reply, list[Message]]:
         while True:
             context = await self.assemble()
             try:
@@ -128,8 +161,8 @@ class Turn:
                     )
                 if (failure := failure_of(reply)) and (overflow_of(failure) or refusal_of(failure)):
                     raise failure
-                messages = checked(reply)
-            except asyncio.CancelledError as error:
+                return reply, checked(reply)
+            except (asyncio.CancelledError, TurnAborted, LeaseLost) as error:
                 await self._attempt.end_call(CallOutcome(error=error))
                 raise
             except Exception as error:
@@ -140,12 +173,6 @@ class Turn:
                 if (first := self._recovery.cause) and first is not error:
                     raise first from first.__cause__
                 raise
-            before = len(self._attempt.stored)
-            await self._add_reply(reply, messages)
-            whole = [item for item in self._draft()[before:] if not item.traits.broken]
-            called = not reply.broken and any(item.links.calls for item in whole)
-            self._idle_replies = 0 if called or self.done else self._idle_replies + 1
-            return reply.messages
 
     async def assemble(self, **overrides: Unpack[Overrides]) -> Context:
         """The context for the next model call, which is recorded as sent.
@@ -157,7 +184,11 @@ class Turn:
         await self._answer_engine_calls()
         await self._attempt.end_call(_UNHEARD)
         # A window taken on a step's word is checked as the call starts, and read again if need be.
-        for on_trust in (self._scope.as_of is not None, False):
+        on_trust, missed = self._scope.as_of is not None, False
+        while True:
+            if missed or self._attempt.steered:
+                await self._attempt.take_steering()
+            await self._heed_stop()
             sent = await self._assembly.assemble(self._attempt.stored, self._draft())
             context, (messages, pieces, *_) = sent.context, sent.prepared
             if await self._attempt.start_call(
@@ -171,10 +202,11 @@ class Turn:
                 system_prompt=context.system_prompt,
                 tools=context.tools,
                 repairs=context.repairs,
-                if_current=on_trust,
+                if_current=on_trust and not missed,
             ):
                 break
-        self._sent = sent
+            missed = True
+        self._sent, context._emitter = sent, self._attempt.emitter()
         return context
 
     async def add(self, messages: Any) -> None:
@@ -186,24 +218,35 @@ class Turn:
                 reply, checked(reply) if self._sent or reply.broken else reply.messages
             )
         self._check_open()
-        return await self._step(reply.messages)
+        await self._step(reply.messages)
+        return await self._heed_stop()
 
     async def add_result(self, call: Call, content: Any, *, is_error: bool = False) -> None:
-        """Answer a pending call with text, a value to send as JSON, or a whole result message."""
+        """Answer a pending call with text, a value to send as JSON, or a whole result message.
+
+        If the turn was stopped meanwhile, the result is stored and then `TurnAborted` is raised.
+        """
         if not isinstance(content, str):
             content = plain({"result": content}, "the tool's")["result"]
         async with self._answering:
             self._check_open()
             self._catch_up()
-            ours = (item for item, at in self._open if item.links.calls[at] == call.id)
+            ours = (
+                self._items[n] for n, at in self._open if self._items[n].links.calls[at] == call.id
+            )
             asked = next(ours, None)
             if asked is None:
                 raise InvalidInput(f"Call {call.id!r} is not pending. Answer each call once.")
             await self._step([_answer(asked, call, content, is_error)])
+            self._catch_up()
+            if self._open and self._attempt.stopped:  # other tools may have results to store yet
+                raise self._aborted()
+            await self._heed_stop()
 
     async def recover(self, error: BaseException) -> bool:
         """Record a failed call. True means that it was refused, and a new assembly may help."""
         await self._attempt.end_call(CallOutcome(error=error))
+        await self._heed_stop()
         sent, self._sent = self._sent, None
         return await self._recovery.failed(error, sent)
 
@@ -213,7 +256,8 @@ class Turn:
         return _Done()
 
     async def abort(self) -> CommitResult:
-        """Commit the turn as it stands, marked aborted."""
+        """Commit the turn as it stands, marked aborted. Emitted text becomes its last reply."""
+        self._told = True
         return await self._attempt.abort()
 
     async def discard(self) -> None:
@@ -224,33 +268,50 @@ class Turn:
             self._scope.memo.trial = None
 
     async def _leave(self, error: BaseException | None) -> None:
-        """Commit if done, and otherwise leave the draft waiting."""
+        """Commit if done, and otherwise leave the draft waiting or, if it was stopped, abort it."""
+        attempt = self._attempt
 
         async def end() -> None:
             try:
-                await self._attempt.end_call(CallOutcome(error=error))
+                await attempt.end_call(CallOutcome(error=error))
                 if self.done and not self._discarded:
-                    await self._attempt.commit()
+                    await attempt.commit()
             finally:
-                await self._attempt.release()
+                await attempt.release(unrun=error is None and not self._told and self._is_sure())
 
-        if error is None and self.done and not self._discarded and self._attempt.is_settled:
+        if error is None and self.done and not self._discarded and attempt.is_settled:
             try:  # the commit is under way before anything can cancel it
-                await self._attempt.commit()
-                return
+                await attempt.commit()
             except BaseException:
-                await self._attempt.release()
+                await attempt.release()
                 raise
-        with suppress(*() if error is None else (TranscriptError,)):
-            await self._scope.store.shielded(end())
+        else:
+            with suppress(*() if error is None else (TranscriptError,)):
+                await self._scope.store.shielded(end())
+        if isinstance(error, TurnAborted) and error.advancement_key == self.advancement_key:
+            error.messages[:] = self.messages if self.result else error.messages
 
-    async def _add_reply(self, reply: Reply, messages: list[Message]) -> None:
+    async def _heed_stop(self, *, unrun: bool = False) -> None:
+        if self._attempt.stopped:
+            await self._attempt.abort(unrun=unrun)
+            raise self._aborted()
+
+    def _aborted(self) -> TurnAborted:
+        self._told = True
+        return TurnAborted(self.session_key, self.advancement_key, self.messages)
+
+    def _is_sure(self) -> bool:
+        """Whether there are calls pending, of which no earlier attempt may have run any."""
+        self._catch_up()
+        return bool(self._open) and self._open[0][0] >= self._doubted
+
+    async def _add_reply(self, reply: Reply, messages: list[Message], unrun: bool = False) -> None:
         self._check_open()
         sent, self._sent = self._sent, None
         origin = sent and _origin(self._scope, sent, messages)
         outcome = CallOutcome(reply.model, reply.usage, failure_of(reply), origin and str(origin))
         try:
-            await self._step(messages, outcome)
+            await self._step(messages, outcome, ends_turn(messages))
         except BaseException:  # a call that did not end with its reply ends alone
             await self._attempt.end_call(replace(outcome, origin=None))
             raise
@@ -258,10 +319,13 @@ class Turn:
             self._scope.runtime.origins.add(self.session_key, origin)
         if sent:
             await self._recovery.answered(reply, sent)
+        await self._heed_stop(unrun=unrun)
         await self._answer_engine_calls()
 
-    async def _step(self, messages: list[Message], ends_call: CallOutcome | None = None) -> None:
-        await self._attempt.add(messages, ends_call=ends_call)
+    async def _step(
+        self, messages: list[Message], ends_call: CallOutcome | None = None, final: bool = False
+    ) -> None:
+        await self._attempt.add(messages, ends_call=ends_call, final=final)
         self._scope.as_of = self._attempt.target
 
     def _draft(self) -> list[CachedMessage]:
@@ -281,7 +345,7 @@ class Turn:
         tail, last = draft[start:], draft[-1].value
         answers = pair([item.links for item in tail]).answers
         self._open = [
-            (item, position)
+            (start + index, position)
             for index, item in enumerate(tail)
             for position in range(len(item.links.calls))
             if (index, position) not in answers and not item.traits.broken
@@ -290,8 +354,8 @@ class Turn:
 
     def _unanswered(self) -> list[Call]:
         self._catch_up()
-        calls = {item: _calls(item) for item in dict(self._open)}
-        return [calls[item][position] for item, position in self._open]
+        calls = {n: _calls(self._items[n], n < self._doubted) for n in dict(self._open)}
+        return [calls[n][position] for n, position in self._open]
 
     def _engine_tools(self) -> set[str]:
         selected = self._scope.runtime.slots.selected
@@ -312,6 +376,8 @@ class Turn:
                 await self.add_result(call, answer)
 
     def _check_open(self) -> None:
+        if self.result is not None and self._attempt.stopped:
+            raise self._aborted()
         if self._discarded or self.result is not None:
             raise LeaseLost(self.session_key, f"turn {self.advancement_key!r}")
 
@@ -320,8 +386,11 @@ class Turn:
 async def running(scope: Scope, attempt: Attempt) -> AsyncIterator[Turn]:
     """The block of a turn: the engine catches up before it, and is given the turn after it."""
     turn, known = Turn(scope, attempt), attempt.result is not None
+    if attempt.result is not None and attempt.result.entries[0].aborted:
+        raise turn._aborted()
     try:
         with attempt.renewing():
+            await scope.runtime.limits.refresh()
             await delivery.ready(scope)
             yield turn
     except BaseException as error:
@@ -331,6 +400,8 @@ async def running(scope: Scope, attempt: Attempt) -> AsyncIterator[Turn]:
     if attempt.result is not None and not known:
         async with delivery.tolerated(scope):  # the turn is stored, and the rest stays due
             await delivery.after_commit(scope, attempt.result)
+    if attempt.stopped and not turn._told:
+        raise turn._aborted()
 
 
 @dataclass(slots=True)
@@ -385,9 +456,9 @@ def _answer(asked: CachedMessage, call: Call, content: Any, is_error: bool) -> M
     return dialect_of(asked.message()).result_message(call, text, is_error=is_error)
 
 
-def _calls(item: CachedMessage) -> list[Call]:
-    message = item.message()
-    return dialect_of(message).calls(message)
+def _calls(item: CachedMessage, in_doubt: bool) -> list[Call]:
+    calls = dialect_of(message := item.message()).calls(message)
+    return [replace(call, may_have_run=True) for call in calls] if in_doubt else calls
 
 
 def _still_too_large(overflow: Overflow) -> str:

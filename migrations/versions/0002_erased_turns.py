@@ -1,4 +1,4 @@
-"""Record which turns and drafts were erased from, and each call's repairs and origin."""
+"""From the schema of 0.1.0 to that of 0.2.0."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -10,10 +10,44 @@ revision = "0002"
 down_revision = "0001"
 
 
+KEY = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+
+
+def flag(name: str) -> sa.Column[bool]:
+    return sa.Column(name, sa.Boolean, nullable=False, server_default=sa.false())
+
+
 def upgrade() -> None:
-    for table in ("transcript_turns", "transcript_drafts"):
-        erased = sa.Column("erased", sa.Boolean, nullable=False, server_default=sa.false())
-        op.add_column(table, erased)
+    for name in ("erased", "unrun"):
+        op.add_column("transcript_turns", flag(name))
+    for name in ("erased", "unrun", "closed", "stopped"):
+        op.add_column("transcript_drafts", flag(name))
+    op.create_table(
+        "transcript_partials",
+        sa.Column("conversation_id", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("position", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("nonce", sa.BigInteger, nullable=False),
+        sa.Column("body", sa.Text, nullable=False),
+    )
+    op.create_table(
+        "transcript_queue",
+        sa.Column("conversation_id", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("advancement_key", KEY, primary_key=True),
+        sa.Column("number", sa.BigInteger, nullable=False),
+        *(sa.Column(name, sa.BigInteger) for name in ("token", "lease_until", "duration")),
+        sa.Column("position", sa.Integer),
+        sa.Column("seq", sa.BigInteger),
+        flag("erased"),
+        sa.Column("body", sa.Text),
+    )
+    queued = sa.text("(seq IS NULL)")
+    op.create_index(
+        "transcript_queued",
+        "transcript_queue",
+        ["conversation_id", "number"],
+        sqlite_where=queued,
+        postgresql_where=queued,
+    )
     for name in ("repairs", "origin"):
         op.add_column("transcript_calls", sa.Column(name, sa.Text))
     forked = sa.text("forked_from IS NOT NULL")

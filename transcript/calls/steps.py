@@ -12,7 +12,7 @@ from transcript.db import schema
 from transcript.db.query import Row
 from transcript.db.steps import Conditions, Effect, Insert, Step, Update, Values, lookup
 from transcript.ids import seq_of
-from transcript.log import commit, entries, heads, turns
+from transcript.log import commit, entries, heads, queue
 from transcript.log.entries import KIND
 from transcript.messages.eraser import MARKER
 from transcript.models import SessionTarget
@@ -51,7 +51,8 @@ class Started(NamedTuple):
 class StartCall(Step[Start, Started | None]):
     """It is written before the request is sent, so it outlives a killed process. It is not synced.
 
-    With `if_current` it gives None, and writes nothing, if readers would now see another history.
+    It gives None, and writes nothing, if the turn was steered or stopped or, with `if_current`, if
+    readers would now see another history.
     """
 
     request, item, synced = Start, Text, False
@@ -63,6 +64,7 @@ class StartCall(Step[Start, Started | None]):
         base = lookup(_c.nonce, {"conversation_id": head.id, "number": asked.base})
         return [
             commit.is_held(head, asked),
+            queue.is_empty(head, queue.WAITS),
             head.head_seq == func.coalesce(asked.read_seq, head.head_seq),
             head.head_nonce == func.coalesce(asked.read_nonce, head.head_nonce),
             or_(asked.base.is_(None), base == asked.base_nonce),
@@ -84,10 +86,9 @@ class StartCall(Step[Start, Started | None]):
 
     def missed(self, connection: Connection, request: Start) -> Started | None:
         call, read = request, request.read
-        head = heads.find(connection, call.session_key, locked=True)
-        draft = turns.draft(connection, head)
-        if head is None or draft is None or draft.token != call.token:
-            raise commit.lease_lost(call)
+        head, draft = commit.held(connection, call)
+        if draft.stopped or queue.waiting(connection, head):
+            return None
         if read.head not in (None, head.target.head):
             heads.check_read(connection, head, read)
             heads.check_not_erased(connection, head, read)

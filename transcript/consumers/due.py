@@ -29,6 +29,7 @@ from transcript.db.backend import Backend
 from transcript.db.expressions import Among, Now, array_of, under
 from transcript.db.query import Query
 from transcript.db.schema import IS_CHANGED, consumers, conversations, state, subscriptions
+from transcript.db.signals import COMMITS
 from transcript.errors import InvalidInput
 from transcript.models import Consumer
 
@@ -149,6 +150,7 @@ class Work:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
+        self._wakes: set[Callable[[], object]] = set()
 
     async def subscribe(self, name: str, *, prefix: str = "") -> None:
         """Make a consumer due in every conversation under a prefix that it trails, from now on."""
@@ -189,7 +191,12 @@ class Work:
 
         It is only a hint. Calling this again renews a subscription that was lost.
         """
-        await self._backend.listen(wake)
+        self._wakes.add(wake)
+        await self._backend.listen(COMMITS, self._hear)
+
+    def _hear(self, _: str) -> None:
+        for wake in self._wakes:
+            wake()
 
     async def list(self, *, prefix: str = "", limit: int = 1000) -> list[Consumer]:
         """The consumers that are failing or parked, then those that are running or due."""

@@ -153,11 +153,12 @@ class Backend(ABC):
     async def _disconnect(self) -> None:
         """Let the operations under way finish, then free everything."""
 
-    async def listen(self, wake: Callable[[], object]) -> None:  # noqa: B027
-        """Call `wake` soon after any process commits, where the database can tell. It is a hint.
+    async def listen(self, channel: str, hear: Callable[[str], object]) -> bool:
+        """Have `hear` called with each signal on a channel, where the database can tell.
 
-        Calling this again renews a subscription that was lost.
+        True means that none was lost since the last call, which also renews what was lost.
         """
+        return False
 
     def drop_idle(self) -> None:  # noqa: B027
         """Give up the connections that are not in use, where a server counts them."""
@@ -196,9 +197,13 @@ class Backend(ABC):
         if self._closing and (
             self._drained or not (tidying or asyncio.current_task() in self._tasks)
         ):
-            raise StoreClosed("The store is closed. Open it again with Store.open().")
+            self.check_open()
         if writing and self.read_only:
             raise ReadOnly("The store was opened with read_only=True. Open it without to write.")
+
+    def check_open(self) -> None:
+        if self._closing:
+            raise StoreClosed("The store is closed. Open it again with Store.open().")
 
     def _check_owner(self) -> None:
         if os.getpid() != self._process or asyncio.get_running_loop() is not self._loop:

@@ -39,11 +39,16 @@ IS_EVENT: ColumnClause[bool] = literal_column("(kind <> 'message')")
 IS_CHANGED: ColumnClause[bool] = literal_column("(changed)")
 IS_FAILING: ColumnClause[bool] = literal_column("(failures > 0)")
 IS_PENDING: ColumnClause[bool] = literal_column("(pending)")
+IS_QUEUED: ColumnClause[bool] = literal_column("(seq IS NULL)")
 IS_STANDING: ColumnClause[bool] = literal_column("(pinned OR role = 'system')")
 
 
 def _required(name: str, kind: Any) -> Column[Any]:
     return Column(name, kind, nullable=False)
+
+
+def _flag(name: str) -> Column[Any]:
+    return Column(name, Boolean, nullable=False, server_default=false())
 
 
 def _part_of_key(name: str, kind: Any = BigInteger) -> Column[Any]:
@@ -102,7 +107,8 @@ turns = Table(
     _required("first_seq", BigInteger),
     _required("last_seq", BigInteger),
     Column("metadata", Text),
-    Column("erased", Boolean, nullable=False, server_default=false()),  # so a retry cannot match
+    _flag("erased"),  # so a retry cannot match
+    _flag("unrun"),  # it was aborted, and its last calls are known not to have run
     sqlite_with_rowid=False,
 )
 
@@ -128,7 +134,10 @@ drafts = Table(
     Column("after_key", Key),
     Column("replaces", Key),
     Column("metadata", Text),
-    Column("erased", Boolean, nullable=False, server_default=false()),  # so a retry cannot match
+    _flag("erased"),  # so a retry cannot match
+    _flag("unrun"),  # its pending calls are known not to have run
+    _flag("closed"),  # to steering, by a final reply
+    _flag("stopped"),
     sqlite_with_rowid=False,
 )
 
@@ -142,6 +151,30 @@ draft_messages = Table(
     _required("pinned", Boolean),
     _required("size", Integer),
     _required("body", Text),
+)
+
+partials = Table(
+    "transcript_partials",
+    metadata,
+    _part_of_key("conversation_id"),
+    _part_of_key("position", Integer),
+    _required("nonce", BigInteger),  # the same for all the pieces of one call
+    _required("body", Text),
+)
+
+queue = Table(  # see `log.queue`
+    "transcript_queue",
+    metadata,
+    _part_of_key("conversation_id"),
+    _part_of_key("advancement_key", Key),
+    _required("number", BigInteger),  # in order of arrival
+    Column("token", BigInteger),
+    Column("lease_until", BigInteger),
+    Column("duration", BigInteger),
+    Column("position", Integer),
+    Column("seq", BigInteger),
+    _flag("erased"),
+    Column("body", Text),
 )
 
 consumers = Table(
@@ -303,6 +336,7 @@ _partial(
     *consumers.c["deleted_key", "name"],
     where=consumers.c.deleted_key.is_not(None),
 )
+_partial("transcript_queued", *queue.c["conversation_id", "number"], where=IS_QUEUED)
 _partial("transcript_consumers_failing", consumers.c.conversation_id, where=IS_FAILING)
 _partial(
     "transcript_state_by_source",

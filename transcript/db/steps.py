@@ -95,6 +95,10 @@ class Step(Generic[R, T]):
     tidies: ClassVar[bool] = False  # and so is taken even while the store is closing
     together: ClassVar[int] = 32  # in a statement: the server works on one as we prepare the next
 
+    def __init__(self, *, guarded: bool = True) -> None:
+        self._guarded = guarded
+        self._unguarded = type(self)(guarded=False) if guarded else self
+
     def items(self, request: R) -> Sequence[tuple[Any, ...]]:
         return ()
 
@@ -132,11 +136,18 @@ class Step(Generic[R, T]):
         found: Row | None = connection.get_execution_options()["step"](connection, self, request)
         return found
 
+    def force(self, connection: Connection, request: R) -> Row:
+        """Apply it without its guard, where `missed` has locked the conversation and checked."""
+        found = self._unguarded.apply(connection, request)
+        assert found is not None
+        return found
+
     def guarding(self, asked: Any) -> Select[*tuple[Any, ...]]:
         head = conversations.c
         reads = [value.label(name) for name, value in self.reads(head, asked).items()]
         ours = head.session_key == asked.session_key
-        return select(*head[HEAD], *reads).where(ours, *self.guard(head, asked))
+        conditions = self.guard(head, asked) if self._guarded else ()
+        return select(*head[HEAD], *reads).where(ours, *conditions)
 
 
 def lookup(value: Column[Any], key: Values, *where: ColumnElement[bool], last: bool = False) -> Any:

@@ -34,6 +34,7 @@ TABLES = {
     "revision": schema.revisions,
     "draft": schema.drafts,
     "draft_message": schema.draft_messages,
+    "queued": schema.queue,
     "call": schema.calls,
     "text": schema.texts,
     "subagent": schema.subagents,

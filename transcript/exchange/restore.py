@@ -12,7 +12,7 @@ from transcript import limits, validation
 from transcript.db import schema
 from transcript.db.formats import upgrade_from_1
 from transcript.db.query import Query, Row
-from transcript.drafts import drafts
+from transcript.drafts import watching
 from transcript.errors import Conflict, InvalidInput
 from transcript.exchange import report
 from transcript.exchange.dump import FORMAT, JSON_COLUMNS, LOCAL_COLUMNS, TABLES, VERSION
@@ -102,7 +102,7 @@ def _restore(
     theirs = entry_id(values["head_seq"], values["head_nonce"])
     if heads.holds(connection, head, theirs):
         return Counter()
-    old, draft = head, drafts.find(connection, key)
+    old, draft = head, watching.find(connection, key)
     forks = connection.scalars(select(_c.id).where(_c.parent_id == old.id)).all()
     if old.head_seq or draft:  # it may be an earlier state of the same log, which rows will show
         deletion.remove(connection, SessionTarget(key), False, False)
@@ -120,7 +120,7 @@ def _restore(
     kept = draft is None or any(
         each and each.advancement_key == draft.advancement_key
         for each in (
-            drafts.find(connection, key),
+            watching.find(connection, key),
             turns.find(connection, key, draft.advancement_key),
         )
     )
@@ -161,7 +161,7 @@ def _insert(
                 raise _damaged(number)
             seen.add(hash(unique))
         rows.append(tuple(values.values()))
-        size += len(values.get("body", "")) + 1000
+        size += len(values.get("body") or "") + 1000
         if kind == "draft":
             added["drafts"] += 1
         elif kind == "entry":
@@ -188,7 +188,7 @@ def _values(table: Table, record: Json, file: File, number: int) -> Json:
     values: Json = {}
     size = 0
     for name, kind, nullable in _columns(table):
-        value = record.get(name, False if name == "erased" else None)
+        value = record.get(name, kind() if table.c[name].server_default else None)
         if name in LOCAL_COLUMNS or (value is None and nullable):
             value = None if nullable else kind()
         elif name in JSON_COLUMNS and type(value) is dict:

@@ -10,14 +10,17 @@ from sqlalchemy import Connection, func
 from transcript import validation
 from transcript.db import schema
 from transcript.db.query import Row
-from transcript.db.steps import Conditions, Delete, Effect, Insert, Values, lookup
-from transcript.errors import LeaseLost
+from transcript.db.signals import signal
+from transcript.db.steps import Conditions, Delete, Effect, Insert, Values, lookup, matching
+from transcript.errors import KeyConflict, LeaseLost, Overtaken
 from transcript.ids import entry_id, new_nonce
-from transcript.log import entries, heads, retractions, turns
+from transcript.log import entries, heads, partials, queue, retractions, turns
 from transcript.log.append import Append, stored_as
 from transcript.log.heads import Head
 from transcript.log.turns import DraftRow
-from transcript.models import CommitResult, SessionTarget, StoredEntry, StoredMessage
+from transcript.messages import dialect_for
+from transcript.messages.codec import decode
+from transcript.models import CommitResult, Entry, SessionTarget, StoredEntry, StoredMessage
 from transcript.validation import Place
 
 
@@ -58,7 +61,8 @@ class Commit(Append[NewTurn, Row | CommitResult]):
         return request.replaces is None
 
     def guard(self, head: Any, asked: Any) -> Conditions:
-        return [*is_new(head, asked), draft_token(head, asked).is_(None)]
+        unqueued = queue.lacks(head, asked.advancement_key)
+        return [*is_new(head, asked), draft_token(head, asked).is_(None), unqueued]
 
     def moves(self, head: Any, asked: Any) -> Values:
         counts = {"messages": head.messages + asked.length, "turns": head.turns + 1}
@@ -78,7 +82,7 @@ class Commit(Append[NewTurn, Row | CommitResult]):
     def creates(self, asked: Any) -> tuple[Conditions, Values] | None:
         return first_turn(asked)
 
-    def missed(self, connection: Connection, request: NewTurn) -> Row | CommitResult:
+    def missed(self, connection: Connection, request: NewTurn) -> CommitResult:
         turn, key = request, request.advancement_key
         if turn.token is None:
             at = turn.records[0].created_at
@@ -87,28 +91,28 @@ class Commit(Append[NewTurn, Row | CommitResult]):
             head = found
         else:
             raise lease_lost(turn)
-        if known := turns.span(connection, head, key):
-            return turns.duplicate(connection, head, key, turn.records, known)
-        heads.check_session(connection, head, turn.session_id)
-        turns.check_after(connection, head, turn.after_key)
+        if result := turns.known(connection, head, key, turn.records):
+            return result
+        if queue.steering(connection, head, key):
+            raise KeyConflict(head.session_key, key)
         draft = turns.draft(connection, head)
+        stopped = bool(draft and draft.stopped and draft.token == turn.token)
+        heads.check_session(connection, head, turn.session_id)
+        turns.check_after(connection, head, None if stopped else turn.after_key)
         token = draft.token if draft and draft.advancement_key == key else None
         if turn.token not in (None, token):
             raise lease_lost(turn)
         if draft and token != turn.token:
             drafted = [record.body for record in turns.draft_records(connection, head)]
             turns.check_opening(head, key, turn.records, drafted, draft.erased)
-        if turn.replaces is not None:
-            first = turns.require(connection, head, turn.replaces).first_seq
-            retractions.retract_from(connection, head, first)
-        return store(connection, replace(turn, token=token))
+        return store(connection, head, replace(turn, token=token, aborted=stopped))
 
 
 class CommitDraft(Commit):
     """A turn whose draft has this token. The draft goes with it."""
 
     def guard(self, head: Any, asked: Any) -> Conditions:
-        return [*is_new(head, asked), is_held(head, asked)]
+        return [*is_new(head, asked), is_held(head, asked), queue.is_empty(head)]
 
     def effects(self, head: Any, asked: Any, item: Any) -> Sequence[Effect]:
         turn = self.turn(head, asked, item, aborted=asked.aborted, erased=asked.erased)
@@ -132,13 +136,14 @@ def is_new(head: Any, asked: Any) -> Conditions:
     ]
 
 
-def draft_token(head: Any, asked: Any) -> Any:
+def draft_token(head: Any, asked: Any, *where: Any) -> Any:
     key = {"conversation_id": head.id, "advancement_key": asked.advancement_key}
-    return lookup(schema.drafts.c.token, key)
+    return lookup(schema.drafts.c.token, key, *where)
 
 
 def is_held(head: Any, asked: Any) -> Any:
-    return draft_token(head, asked) == asked.token
+    """The draft has this attempt's token, and nobody has stopped it."""
+    return draft_token(head, asked, ~schema.drafts.c.stopped) == asked.token
 
 
 def first_turn(asked: Any) -> tuple[Conditions, Values]:
@@ -147,18 +152,33 @@ def first_turn(asked: Any) -> tuple[Conditions, Values]:
     return assumes_nothing, heads.blank(asked.session_key, asked.nonce, first_session, asked.at)
 
 
-def store(connection: Connection, turn: NewTurn) -> Row:
+def store(connection: Connection, head: Head, turn: NewTurn) -> CommitResult:
     """Append to a locked conversation a turn whose conditions have been checked."""
-    step = COMMIT if turn.token is None else COMMIT_DRAFT
-    before = step.apply(connection, replace(turn, session_id=None, after_key=None))
-    assert before is not None
-    return before
+    if turn.replaces is not None:
+        first = turns.require(connection, head, turn.replaces).first_seq
+        retractions.retract_from(connection, head, first)
+    if turn.token is None:
+        return receipt(turn, COMMIT.force(connection, turn))
+    steering, erased = queue.settle(connection, head, turn.records)
+    turn = replace(turn, records=turn.records + steering, erased=turn.erased or erased)
+    partials.clear(connection, head)
+    signal(connection, head.session_key)
+    return receipt(turn, COMMIT_DRAFT.force(connection, turn))
 
 
 def abort(connection: Connection, head: Head, draft: DraftRow) -> CommitResult:
-    """Commit a draft as it stands. It meets no condition and replaces nothing."""
+    """Commit a draft as it stands, whatever it assumed. Text that was cut short by this is kept."""
     turn = replace(as_turn(connection, head, draft), aborted=True)
-    return receipt(turn, store(connection, turn))
+    text = partials.text_of(partials.pieces(connection, head))
+    if text.strip() and (draft.running or draft.stopped):
+        dialect = dialect_for([decode(record.body) for record in turn.records[-32:]])
+        turn.records += validation.records([dialect.assistant_message(text)])
+    result = store(connection, head, turn)
+    if draft.unrun:
+        key = {"conversation_id": head.id, "advancement_key": turn.advancement_key}
+        ours = matching(schema.turns, key)
+        connection.execute(schema.turns.update().where(*ours).values(unrun=True))
+    return result
 
 
 def abort_any(connection: Connection, head: Head) -> Head:
@@ -219,8 +239,20 @@ def rows_of(turn: NewTurn, before: Row) -> list[StoredEntry]:
     return stored_as(before[0], before[1], turn.nonce, "message", key, turn.records, turn.aborted)
 
 
-def lease_lost(turn: Any) -> LeaseLost:
+def lease_lost(turn: Any, stored: Sequence[Entry] = ()) -> LeaseLost:
+    """`stored` is what the log has under the turn's key."""
+    if stored and stored[0].aborted:
+        return Overtaken(turn.session_key, turn.advancement_key, [e.message for e in stored])
     return LeaseLost(turn.session_key, f"turn {turn.advancement_key!r}")
+
+
+def held(connection: Connection, hold: Any, locked: bool = True) -> tuple[Head, DraftRow]:
+    head = heads.find(connection, hold.session_key, locked=locked)
+    draft = turns.draft(connection, head)
+    if head is None or draft is None or draft.token != hold.token:
+        stored = turns.find(connection, hold.session_key, hold.advancement_key)
+        raise lease_lost(hold, stored.entries if stored else ())
+    return head, draft
 
 
 def size_of(records: Sequence[StoredMessage]) -> int:

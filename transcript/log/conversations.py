@@ -7,9 +7,10 @@ from sqlalchemy import Connection, select, update
 
 from transcript import limits, validation
 from transcript.db.query import Row
-from transcript.db.schema import conversations
+from transcript.db.schema import conversations, drafts
+from transcript.db.steps import lookup
 from transcript.errors import InvalidCursor
-from transcript.log import heads, scopes
+from transcript.log import heads, queue, scopes
 from transcript.log.cursors import tag
 from transcript.log.heads import Head
 from transcript.messages.codec import decode
@@ -20,8 +21,13 @@ RECENT = 1_000  # conversations; a listing's pages are by time until it has give
 
 _c = conversations.c
 _DETAILS = _c["created_at", "metadata", "forked_from", "forked_at_seq"]
-# A draft alone, which readers do not see, makes no conversation.
-_described = select(*heads.COLUMNS, *_DETAILS).where((_c.head_seq > 0) | _c.metadata.is_not(None))
+# A row that a discarded draft has left empty makes no conversation.
+_described = select(*heads.COLUMNS, *_DETAILS).where(
+    (_c.head_seq > 0)
+    | _c.metadata.is_not(None)
+    | lookup(drafts.c.token, {"conversation_id": _c.id}).is_not(None)
+    | ~queue.is_empty(_c, queue.WAITS)
+)
 _NUMBER = "[0-9a-f]{1,15}"
 _STEPS = f"{_NUMBER}(?:-{_NUMBER}){{0,{RECENT + limits.PAGE_ENTRIES}}}"
 _CURSOR = re.compile(rf"l1\.([0-9a-f]{{12}})\.({_NUMBER})\.({_STEPS})")

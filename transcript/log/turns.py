@@ -11,7 +11,7 @@ from transcript.db import schema
 from transcript.db.expressions import Among, array_of, is_ahead
 from transcript.db.query import Query, Row
 from transcript.errors import KeyConflict, NotFound, TurnConflict
-from transcript.log import entries, heads
+from transcript.log import entries, heads, queue
 from transcript.log.heads import Head
 from transcript.messages import role_of, text_of
 from transcript.messages.codec import decode
@@ -33,6 +33,9 @@ class DraftRow(NamedTuple):
     replaces: str | None
     metadata: str | None
     erased: bool
+    unrun: bool
+    closed: bool
+    stopped: bool
     running: bool
 
 
@@ -45,12 +48,17 @@ _SPAN = Query(_spans.where(_t.advancement_key == bindparam("key")))
 _SPANS = Query(
     _spans.add_columns(_t.advancement_key).where(Among(_t.advancement_key, bindparam("keys")))
 )
+_UNRUN = Query(
+    select(_t.advancement_key).where(
+        _t.conversation_id == _CONVERSATION, Among(_t.advancement_key, bindparam("keys")), _t.unrun
+    )
+)
 _DRAFT = Query(
     select(*_d[DraftRow._fields[:-1]], RUNNING).where(_d.conversation_id == _CONVERSATION)
 )
 _DRAFT_RECORDS = Query(
     select(*_m[StoredMessage._fields])
-    .where(_m.conversation_id == _CONVERSATION)
+    .where(_m.conversation_id == _CONVERSATION, _m.position >= bindparam("start"))
     .order_by(_m.position)
 )
 
@@ -77,8 +85,8 @@ def draft(connection: Connection, head: Head | None) -> DraftRow | None:
     return DraftRow(*row) if row else None
 
 
-def draft_records(connection: Connection, head: Head) -> list[StoredMessage]:
-    rows = _DRAFT_RECORDS.rows(connection, conversation=head.id)
+def draft_records(connection: Connection, head: Head, start: int = 0) -> list[StoredMessage]:
+    rows = _DRAFT_RECORDS.rows(connection, conversation=head.id, start=start)
     return [StoredMessage(role, at, bool(pinned), *rest) for role, at, pinned, *rest in rows]
 
 
@@ -94,6 +102,37 @@ def find(connection: Connection, session_key: str, key: str) -> Turn | None:
         return None
     stored = entries.to_entries(rows_of(connection, head, known))
     return Turn(key, stored, decode(known.metadata or "{}"))
+
+
+def known(
+    connection: Connection, head: Head, key: str, retried: Sequence[StoredMessage]
+) -> CommitResult | None:
+    """The turn in the log that has this key, or that took a steering message under it.
+
+    A key that came with another message is refused, wherever that message is by now.
+    """
+    if found := span(connection, head, key):
+        return duplicate(connection, head, key, retried, found)
+    if (steering := queue.steering(connection, head, key)) is None:
+        return None
+    if steering.seq is None:
+        check_opening(head, key, retried, [steering.body or ""], steering.erased)
+        return None
+    [entry] = entries.scan(
+        connection, head.id, after=steering.seq - 1, before=steering.seq + 1, kinds="all"
+    )
+    found = require(connection, head, entry[entries.KEY])
+    said = entries.bodies(connection, head.id, steering.seq, steering.seq, revision=1)
+    check_opening(head, key, retried, said, found.erased)
+    stored = entries.to_entries(rows_of(connection, head, found))
+    return CommitResult("duplicate", False, stored, head.target)
+
+
+def unrun(connection: Connection, session_key: str, keys: list[str]) -> set[str]:
+    if (head := heads.find(connection, session_key)) is None:
+        return set()
+    rows = _UNRUN.rows(connection, conversation=head.id, keys=array_of(connection, keys))
+    return {key for (key,) in rows}
 
 
 def duplicate(

@@ -12,7 +12,7 @@ from transcript.messages.dialects import (
     text_of,
     traits_of,
 )
-from transcript.messages.dialects.base import CUT_OFF, SUMMARY
+from transcript.messages.dialects.base import CUT_OFF, NOT_RUN, SUMMARY
 from transcript.messages.mending import UNNAMED, portable_id, tool_name, valid_text
 from transcript.messages.pairing import Links, Pairing, groups, links_of, pair
 from transcript.messages.parts import Call, Extra, Image, Media, RawCall, Result, as_text
@@ -24,6 +24,7 @@ from transcript.messages.traits import PLAIN, Traits
 __all__ = [
     "CUT_OFF",
     "DIALECTS",
+    "NOT_RUN",
     "PLAIN",
     "SUMMARY",
     "UNNAMED",

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from transcript.messages.codec import decode, plain
@@ -16,12 +16,14 @@ class Call(Model):
     """A request to run a tool. `arguments` is text when the model did not write a JSON object.
 
     `kind` tells a family's sorts of call apart, where each is answered in its own shape.
+    `may_have_run` says that an earlier attempt died or failed while the call was pending.
     """
 
     id: str
     name: str
     arguments: Json | str
     kind: str = "function"
+    may_have_run: bool = field(default=False, compare=False)
 
 
 @dataclass(slots=True)

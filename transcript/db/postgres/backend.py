@@ -7,7 +7,6 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
-import asyncpg
 from sqlalchemy import Connection, NullPool
 from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 from sqlalchemy.util import await_
@@ -17,15 +16,16 @@ from transcript.db.postgres import upkeep
 from transcript.db.postgres.batch import Batcher
 from transcript.db.postgres.driver import Dialler, Driver
 from transcript.db.postgres.errors import is_outage, translate
+from transcript.db.postgres.listener import Listener
 from transcript.db.postgres.pool import Pool, Pooled
 from transcript.db.postgres.steps import statement
 from transcript.db.postgres.url import Url, without_secrets
 from transcript.db.postgres.watchdog import END_FROZEN_WRITERS, Watch, writer_mark
 from transcript.db.query import Row
+from transcript.db.signals import COMMITS
 from transcript.db.steps import Step
 from transcript.errors import Busy, StoreError, TranscriptError
 
-_CHANNEL = "transcript"
 # Seconds:
 _LEAST_PATIENCE = 10  # for an answer, however briefly the caller would wait for a lock
 _MOST_PATIENCE = 2_000_000  # about the most that the server's limits can be set to
@@ -71,7 +71,7 @@ class Postgres(Backend):
         )
         self._pool = Pool(pool_size, self._open, self.spawn)
         self._was_writable = self._announcing = False
-        self._listener: Driver | None = None
+        self._listener = Listener(self._dial_to_listen if pool_size > 2 else None, self._patience)
         self._next_thaw = 0.0
         wait = min(timeout, _MOST_PATIENCE)
         self._terms = {synced: _terms_of_a_write(wait, synced) for synced in (True, False)}
@@ -139,29 +139,16 @@ class Postgres(Backend):
         """Apart from the commit, since transactions that notify all queue behind one lock."""
         await asyncio.sleep(_ANNOUNCE_AFTER)
         self._announcing = False
-        await self._try(f"NOTIFY {_CHANNEL}")
+        await self._try(f"NOTIFY {COMMITS}")
 
-    async def listen(self, wake: Callable[[], object]) -> None:
-        if not self.direct or (self._listener is not None and not self._listener.is_closed()):
-            return
+    async def listen(self, channel: str, hear: Callable[[str], object]) -> bool:
+        return self.direct and await self._listener.listen(channel, hear)
 
-        def hear(*_: object) -> None:
-            wake()
-
+    async def _dial_to_listen(self) -> Driver:
         # The pool goes first, or the listener could keep the only connection that is allowed.
         await self._borrow(lambda _, driver: driver.execute("SELECT"))
-        try:
-            self._listener = listener = await self._dial()
-            try:
-                with Watch(listener, self._dial, self._patience):
-                    await listener.add_listener(_CHANNEL, hear)
-            except BaseException:
-                listener.terminate()
-                raise
-        except asyncpg.PostgresError:
-            return  # the server has no connection to spare, and polling does without
-        except Exception as error:
-            raise self._translate(error)  # noqa: B904
+        await self._pool.spare_one()
+        return await self._dial()
 
     def drop_idle(self) -> None:
         self._pool.drop_idle()
@@ -243,8 +230,7 @@ class Postgres(Backend):
     async def _disconnect(self) -> None:
         await self._pool.close()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        if self._listener is not None:
-            self._listener.terminate()
+        self._listener.close()
 
     def _translate(self, error: Exception) -> BaseException:
         return translate(error, self.location, was_writable=self._was_writable)

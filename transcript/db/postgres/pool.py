@@ -32,7 +32,7 @@ class Pool:
         spawn: Callable[[Coroutine[Any, Any, None]], object],
     ) -> None:
         self._connect, self._spawn = connect, spawn
-        self._slots = asyncio.Semaphore(size)
+        self._size, self._slots, self._spared = size, asyncio.Semaphore(size), False
         self._idle: list[Pooled] = []
         self._taken = 0  # slots whose connection is in use, or being opened
         self._waiting = 0  # for a slot
@@ -64,6 +64,14 @@ class Pool:
         (self._idle.append if trusted else self._drop)(pooled)
         self._taken -= 1
         self._slots.release()
+
+    async def spare_one(self) -> None:
+        """Leave room for one connection outside the pool, from now on."""
+        if not self._spared:
+            await self._slots.acquire()
+            self._spared = True
+            if len(self._idle) + self._taken >= self._size:
+                self._drop(self._idle.pop(0))
 
     def drop_idle(self) -> None:
         while self._idle:

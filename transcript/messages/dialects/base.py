@@ -52,6 +52,7 @@ SUMMARY = (
     "not a new request: act on the messages that follow it.\n\n<summary>\n{}\n</summary>"
 )
 MISSING_RESULT = "No result was recorded for this call. The tool may or may not have run."
+NOT_RUN = "This call was not run: the turn ended while it was waiting."
 CUT_OFF = "Your reply was cut off before it ended, so this call was not run. Try a shorter one."
 FILE_LEFT_OUT = "[A file was left out here.]"
 CALL_ID_FIELDS = ("toolCallId", "toolUseId", "tool_call_id", "tool_use_id", "callId", "call_id")

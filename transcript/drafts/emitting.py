@@ -1,0 +1,129 @@
+"""Text on its way from a model call to watchers. A store's calls write theirs together."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec import Struct
+from sqlalchemy import Connection
+
+from transcript import limits
+from transcript.db import schema
+from transcript.db.backend import Backend
+from transcript.db.query import Row
+from transcript.db.steps import Conditions, Delete, Effect, Insert, Step
+from transcript.drafts.steps import Hold, has_token
+from transcript.errors import InvalidInput, LimitExceeded, TranscriptError
+from transcript.ids import new_nonce
+from transcript.log import heads, partials
+
+_PACE = 0.125  # seconds between writes
+
+
+class _Emitted(Struct):
+    session_key: str
+    token: int
+    nonce: int
+    position: int
+    body: str
+
+
+class _Clear(Step[Any, Row | None]):
+    request: type = Hold
+    synced, tidies = False, True
+
+    def guard(self, head: Any, asked: Any) -> Conditions:
+        return [has_token(head, asked)]
+
+    def effects(self, head: Any, asked: Any, item: Any) -> Sequence[Effect]:
+        return [Delete(schema.partials, {"conversation_id": head.id})]
+
+    def missed(self, connection: Connection, request: Any) -> Row | None:
+        return heads.under_lock(connection, self, request)
+
+
+class _Emit(_Clear):
+    request, together = _Emitted, 256
+
+    def effects(self, head: Any, asked: Any, item: Any) -> Sequence[Effect]:
+        piece = {name: getattr(asked, name) for name in partials.Piece._fields}
+        row = {"conversation_id": head.id} | piece
+        return [Insert(schema.partials, row, on_conflict=("nonce", "body"))]
+
+
+CLEAR, EMIT = _Clear(), _Emit()
+
+
+class Emitters:
+    """Those whose calls have emitted, and are not over."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.loop = backend, asyncio.get_running_loop()
+        self._open: set[Emitter] = set()
+
+    def add(self, emitter: "Emitter") -> None:
+        if not self._open:
+            self.loop.call_soon(self._tick)
+        self._open.add(emitter)
+
+    def _tick(self) -> None:
+        self._open = {each for each in self._open if not each.closed}
+        for each in self._open:
+            if not each.writing and (piece := each.unwritten()):
+                self.backend.step_unawaited(EMIT, piece, each.landed)
+        if self._open:
+            self.loop.call_later(_PACE, self._tick)
+
+
+class Emitter:
+    """One call's text. A piece that fails is sent again with what has come since."""
+
+    def __init__(self, emitters: Emitters, hold: Hold) -> None:
+        self._emitters, self._hold = emitters, hold
+        self._texts: list[str] = []
+        self._nonce = self._position = self._length = 0
+        self.writing = 0  # how many of the texts are on their way
+        self.closed = False
+        self.refusal: Callable[[], TranscriptError] | None = None
+
+    def __call__(self, text: str) -> None:
+        if not isinstance(text, str):
+            raise InvalidInput(f"The text to emit is {type(text).__name__}. Pass a string.")
+        if self.refusal:
+            raise self.refusal()
+        if self.closed or not text:
+            return
+        if self._length + len(text) > limits.EMITTED:
+            raise LimitExceeded(f"A call emits at most {limits.EMITTED:,} characters. Emit less.")
+        self._texts.append(text)
+        self._length += len(text)
+        if not self._nonce:
+            self._nonce = new_nonce()
+            self._emitters.loop.call_soon_threadsafe(self._emitters.add, self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, as in another process, has nobody to tell."""
+        return type(None), ()
+
+    def close(self) -> bool:
+        """Take no more text. Returns whether there was any."""
+        self.closed = True
+        return bool(self._length)
+
+    def unwritten(self) -> _Emitted | None:
+        self.writing = len(texts := self._texts.copy())
+        if not texts:
+            return None
+        key, token, body = self._hold.session_key, self._hold.token, "".join(texts)
+        return _Emitted(key, token, self._nonce, self._position, partials.body_of(body))
+
+    def landed(self, _: object, error: BaseException | None) -> None:
+        if error is None and not self.closed:
+            del self._texts[: self.writing]
+            self._position += 1
+        self.writing = 0
+
+    async def flush(self) -> None:
+        """Once closed, write the rest. That follows any piece on its way, and replaces it."""
+        if piece := self.unwritten():
+            await self._emitters.backend.step(EMIT, piece)
