@@ -118,7 +118,9 @@ class Log:
         if after_key is None:
             return False
         seen = self.turn(after_key)
-        return bool(self.visible(seen[-1].seq + 1) if seen else after_key or self.visible())
+        if not seen:
+            return bool(after_key or self.visible())
+        return not set(self.path) <= {*seen[-1].path, seen[-1].seq}
 
     def branches(self, key):
         path = self.turn(key)[0].path

@@ -11,6 +11,7 @@ from transcript import (
     Replacement,
     StaleTarget,
     Store,
+    TurnConflict,
     event_of,
 )
 from transcript.search import indexing
@@ -142,6 +143,14 @@ async def test_editing_a_hidden_alternative_replaces_the_live_one(store, edited)
 
     assert await shown(store) == ["start", "c"]
     assert marked(await store.branches("chat", "c")) == ["a", "b", "c*"]
+
+
+async def test_a_writer_that_saw_the_other_branch_is_refused(store, edited):
+    await store.switch_branch("chat", "a")
+
+    with pytest.raises(TurnConflict):
+        await store.commit_turn("chat", said("c"), advancement_key="c", after_key="b2")
+    await store.commit_turn("chat", said("c"), advancement_key="c", after_key="a2")
 
 
 async def test_a_retry_under_a_hidden_or_a_revived_key_changes_no_branch(store, edited):

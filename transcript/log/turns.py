@@ -11,7 +11,7 @@ from transcript.db import schema
 from transcript.db.expressions import Among, array_of, is_ahead
 from transcript.db.query import Query, Row
 from transcript.errors import KeyConflict, NotFound, TurnConflict
-from transcript.log import entries, heads, queue
+from transcript.log import entries, heads, queue, tree
 from transcript.log.heads import Head
 from transcript.messages import role_of, text_of
 from transcript.messages.codec import decode
@@ -182,7 +182,7 @@ def check_after(connection: Connection, head: Head, after_key: str | None) -> No
     if after_key is None or after_key == head.last_key:
         return
     seen = span(connection, head, after_key)
-    if seen is None or entries.exist(connection, head.id, seen.last_seq, entries.END, "messages"):
+    if seen is None or tree.goes_past(connection, head, seen.first_seq, seen.last_seq):
         raise TurnConflict(head.session_key, after_key, head.last_key)
 
 
