@@ -181,6 +181,7 @@ class Overtaken(TurnAborted, LeaseLost):
 
     @property
     def work(self) -> str:  # type: ignore[override]
+        """What the lease was on."""
         return f"turn {self.advancement_key!r}"
 
 

@@ -26,6 +26,7 @@ from transcript.db.query import Query
 from transcript.db.sqlite import file as sqlite_file
 from transcript.db.sqlite import steps as sqlite_steps
 from transcript.db.steps import Step
+from transcript.drafts import admission, emitting
 from transcript.search import lookups
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("soon_wide")]
@@ -236,6 +237,13 @@ async def every_step(store, key, name):
     await attempt.end_call(CallOutcome())
     await start_call(store, attempt)
     await attempt.add([reply("so")], ends_call=CallOutcome())
+    await start_call(store, attempt)
+    for step in (emitting.EMIT, emitting.CLEAR):
+        piece = emitting._Emitted(key, attempt._hold.token, 1, 0, "{}")
+        await store.backend.step(step, piece if step is emitting.EMIT else attempt._hold)
+    attempt.emitter()("so")
+    await attempt.add([reply("so")], ends_call=CallOutcome())
+    await store.backend.step(admission.KEEP_PLACE, attempt._hold)
     await attempt.add([user("more")])
     await attempt.renew()
     await attempt.release()
@@ -248,7 +256,11 @@ async def grow_with_turns_under_way(store):
     """Each table that a step touches gets many rows of others, and the long conversation's own."""
 
     async def begin(key):
-        await start_call(store, await store.drafts.admit(key, [user("go")], advancement_key="k"))
+        attempt = await store.drafts.admit(key, [user("go")], advancement_key="k")
+        await start_call(store, attempt)
+        attempt.emitter()("so")
+        await store.drafts.steer(key, user("also"), advancement_key="also")
+        await attempt.release()
         state = store.consumers.state((await store.window(key, last=0)).target, "owner")
         state.put("name", 1)
         await state.save()
@@ -259,6 +271,8 @@ async def grow_with_turns_under_way(store):
     attempt = await store.drafts.admit("long", [user("go")], advancement_key="calls")
     for _ in range(200):
         await start_call(store, attempt)
+    for n in range(200):
+        await store.drafts.steer("long", user("also"), advancement_key=f"also-{n}")
     await attempt.commit()
 
 

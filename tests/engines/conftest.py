@@ -21,3 +21,10 @@ async def local(sqlite_path):  # noqa: F811
     """A store on SQLite alone, for long tests of what no backend can affect."""
     async with Store.open(sqlite_path) as opened:
         yield opened
+
+
+@pytest.fixture
+async def replica(other):
+    """A second host on the same database, which shares nothing else with the first."""
+    async with Host(other) as opened:
+        yield opened

@@ -17,6 +17,8 @@ from tests.faults.effort import effort
 from tests.support import postgres
 from transcript.calls.steps import START_CALL
 from transcript.db.steps import Step
+from transcript.drafts.admission import KEEP_PLACE
+from transcript.drafts.emitting import CLEAR, EMIT
 
 ROUNDS = effort(short=2, long=25)
 KINDS = {"committed", "duplicate", "admitted", "added", "failed", "replied", "ended"}
@@ -173,10 +175,11 @@ def test_a_turn_with_two_model_calls_and_a_tool_syncs_five_times(trace, sqlite_p
 
 
 def steps_that_must_sync():
-    """Every step in the product but one, so that a new one needs a place in `every_step`."""
+    """Every other step in the product, so that a new one needs a place in `every_step`."""
+    fleeting = START_CALL, EMIT, CLEAR, KEEP_PLACE  # each matters only while its process lives
     modules = [module for name, module in sys.modules.items() if name.startswith("transcript.")]
     steps = [each for module in modules for each in vars(module).values() if isinstance(each, Step)]
-    return {traced.name_of(step) for step in steps if step is not START_CALL}
+    return {traced.name_of(step) for step in steps if step not in fleeting}
 
 
 def test_sqlite_syncs_every_step_but_the_start_of_a_call(trace, sqlite_path):

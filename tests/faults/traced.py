@@ -18,6 +18,7 @@ from transcript.consumers import positions
 from transcript.db.postgres import backend as postgres
 from transcript.db.sqlite import file as sqlite_file
 from transcript.db.sqlite import wal as sqlite_wal
+from transcript.drafts import admission, steering
 
 
 def mark(number):
@@ -102,6 +103,10 @@ async def every_step(store, _):
     async def job(_):
         await between()
 
+    async def streamed_reply():
+        calling.emitter()("tw")
+        await calling.add([reply("two")], ends_call=CallOutcome())
+
     calling = await store.drafts.admit("calling", [user("go")], advancement_key="k")
     window, hold = await store.window("calling"), positions.Hold("chat", "job:b", 1, 10**9)
     lap("ready")
@@ -122,11 +127,20 @@ async def every_step(store, _):
         lambda: store.backend.step(positions.RELEASE, hold),
         lambda: calling.add([reply("one")], ends_call=CallOutcome()),
         lambda: calling.end_call(CallOutcome()),
+        streamed_reply,
     ):
         await write()
         await between()
+    await store.drafts.steer("calling", user("also"), advancement_key="also")
+    lap(name_of(steering.STEER))
+    await calling.take_steering()
+    lap(name_of(steering.TAKE))
     await calling.release()
     lap(name_of(ran[-1]))
+    waiting = await store.drafts.resume("calling")
+    lap(name_of(admission.ADMIT))
+    await store.backend.step(admission.WITHDRAW, waiting._hold)
+    lap(name_of(admission.WITHDRAW))
 
 
 async def whole_turns(store, _):

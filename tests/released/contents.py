@@ -27,9 +27,14 @@ def ids(entries):
     return [entry.id for entry in entries]
 
 
+def with_entries(listing):
+    """Not every release lists a conversation that has only a draft."""
+    return [each for each in listing.items if each.entries]
+
+
 async def of(store):
     found = defaultdict(list)
-    for conversation in (await store.conversations()).items:
+    for conversation in with_entries(await store.conversations()):
         key = conversation.session_key
         found["conversations"].append(conversation.to_json())
         for reader in (_log, _beside_the_log):

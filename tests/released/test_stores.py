@@ -132,7 +132,7 @@ async def test_every_saved_cursor_reads_on_from_where_it_was(store, recorded):
     keys = [each["session_key"] for each in recorded["conversations"]]
     for seen, cursor in enumerate(recorded["listing cursors"], 1):
         listing = await store.conversations(cursor=cursor)
-        assert [each.session_key for each in listing.items] == keys[seen:]
+        assert [each.session_key for each in contents.with_entries(listing)] == keys[seen:]
 
 
 async def test_each_conversation_goes_on_and_so_do_its_readers(store, recorded):

@@ -18,6 +18,7 @@ from engines.testing import ScriptedModel
 from examples import inspector_demo
 from tests.released import contents
 from tests.support import postgres
+from tests.support.messages import user
 from transcript import Store
 
 HERE = Path(__file__).parent
@@ -55,6 +56,8 @@ async def fill(store):
             await cut.call_model(ScriptedModel(unreachable))
     await (await store.drafts.resume(key)).abort()
 
+    await left_in_mid_reply(store, "ops/streaming")
+
     await store.commit_turn("scratch/1", turn("Testing.", "Heard."), advancement_key="only")
     await store.prune(older_than=timedelta(microseconds=1), prefix="scratch/")
     await store.notices.post(contents.NOTICE, "pricing", {"pool_size": 4}, live_for=0)
@@ -63,6 +66,13 @@ async def fill(store):
         await store.consumers.catch_up(each, contents.JOB, contents.count_turns)
     await store.index()
     await commit("last", turn("Who holds the pool now?", "Nobody."))  # which consumers trail
+
+
+async def left_in_mid_reply(store, key):
+    attempt = await store.drafts.admit(key, [user("Deploy it.")], advancement_key="deploy")
+    await store.drafts.steer(key, user("To staging."), advancement_key="where")
+    attempt.emitter()("Deploying")
+    await attempt.release()
 
 
 async def write(location, record):

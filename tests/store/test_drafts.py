@@ -38,7 +38,8 @@ async def test_a_draft_is_durable_and_unseen_until_it_commits_whole(store, other
     assert draft.messages == attempt.messages == [*INPUT, calls("a"), result("a")]
     assert (draft.advancement_key, draft.metadata, draft.running) == ("k", {"by": 7}, True)
     assert await stored(other) == (await other.window("chat")).messages == []
-    assert (await other.conversations()).items == []
+    [listed] = (await other.conversations()).items
+    assert (listed.session_key, listed.entries) == ("chat", 0)
 
     done = await attempt.commit([reply("done")])
 
@@ -153,7 +154,7 @@ async def test_a_new_turn_aborts_the_draft_before_it_into_the_log(store, interru
     assert (late.status, late.differs, late.entries) == ("duplicate", True, entries[:2])
 
 
-async def test_an_abort_commits_the_draft_as_it_stands_marked_and_replaces_nothing(store):
+async def test_an_abort_commits_the_draft_as_it_stands_marked_and_still_replaces(store):
     await fill(store, 1)
     attempt = await admit(store, replaces="turn-0")
     await attempt.add([calls("a", "b"), result("a")])
@@ -161,7 +162,7 @@ async def test_an_abort_commits_the_draft_as_it_stands_marked_and_replaces_nothi
     done = await attempt.abort()
 
     assert [entry.aborted for entry in done.entries] == [True] * 3
-    assert (await store.read("chat")).entries[2:] == done.entries
+    assert (await store.read("chat")).entries == done.entries
     assert await store.drafts.get("chat") is None
     with pytest.raises(LeaseLost):
         await attempt.add([result("b")])

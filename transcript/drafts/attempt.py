@@ -33,7 +33,7 @@ from transcript.errors import TranscriptError, TurnAborted
 from transcript.log import commit, heads
 from transcript.log.commit import COMMIT_DRAFT, NewTurn
 from transcript.messages.codec import decode
-from transcript.models import CommitResult, Json, Message, SessionTarget, StoredMessage
+from transcript.models import CommitResult, Json, Message, Quote, SessionTarget, StoredMessage
 from transcript.windows.window import Window
 
 if TYPE_CHECKING:
@@ -173,6 +173,7 @@ class Attempt:
         system_prompt: str | None = None,
         tools: Sequence[Json] = (),
         repairs: Sequence[str] = (),
+        quotes: Sequence[Quote] = (),
         if_current: bool = False,
     ) -> bool:
         """Record a model call before it is sent. It outlives the process, but is not synced.
@@ -180,12 +181,12 @@ class Attempt:
         `messages` are JSON texts. Each has as its source the index, in `window.stored` followed by
         `stored`, of the message that it was made from, or None. Nothing is recorded, and the
         answer is False, if the turn was steered or stopped or, with `if_current`, if the log has
-        changed since the window.
+        changed since the window. Of `quotes`, the record keeps only references.
         """
         async with self._order:
             await self._landed.wait()
             self._open()
-            sent = self._calls.sent(window.stored, messages, sources, system_prompt, tools)
+            sent = self._calls.sent(window.stored, messages, sources, system_prompt, tools, quotes)
             start, keep = await self._calls.start(
                 sent, window.target, if_current, engine, model, tokens, budget, repairs
             )

@@ -141,7 +141,7 @@ class Drafts:
     async def list(self, *, prefix: str = "", after: str = "", limit: int = 100) -> list[Draft]:
         """Drafts in the order of their session keys, from the one that follows `after`."""
         after = validation.key(after, "session key", may_be_empty=True)
-        prefix, limit = validation.prefix(prefix), validation.limit(limit)
+        prefix, limit = validation.closed_prefix(prefix), validation.limit(limit)
         return await self._backend.read(watching.listing, prefix, after, limit)
 
     async def _claim(

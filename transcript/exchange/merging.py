@@ -43,7 +43,7 @@ _KNOWN_EVENTS = Query(
         Among(_e.advancement_key, bindparam("keys")),
     )
 )
-_INSERT_TURNS = bulk.Insert(schema.turns, {"erased": False})
+_INSERT_TURNS = bulk.Insert(schema.turns, {"erased": False, "unrun": False})
 _INSERT_ENTRIES = bulk.Insert(
     schema.entries, {"revision": 1, "aborted": False, "retracted": False, "pinned": False}
 )

@@ -25,7 +25,12 @@ class Fragment(NamedTuple):
 
 async def require(store: Store, key: str) -> Conversation:
     conversation = await store.conversation(key)
-    if conversation is None and await store.drafts.get(key):
+    if (
+        conversation
+        and not conversation.entries
+        and not conversation.metadata
+        and await store.drafts.get(key)
+    ):
         raise NotFound(f"{key!r} has only an unfinished turn. See `transcript drafts`.")
     if conversation is None:
         raise NotFound(f"There is no conversation {key!r}. See `transcript list`.")

@@ -38,7 +38,7 @@ async def test_nothing_is_left_on_a_connection_for_the_next_client(postgres_url,
     )
     with PgBouncer(postgres_url, default_pool_size=1) as pooler:
         async with Store.open(pooler.url) as store:
-            await store.backend.listen(print)
+            await store.work.listen(print)
             await fill(store, 2)
             await store.index()
             await store.search("question", everywhere=True)

@@ -150,7 +150,7 @@ async def test_a_running_worker_takes_up_new_turns_tries_again_and_says_that_it_
 async def test_a_commit_on_postgres_notifies_whoever_listens(postgres_url):
     woken = asyncio.Event()
     async with Store.open(postgres_url) as listener, Store.open(postgres_url) as writer:
-        await listener.backend.listen(woken.set)
+        await listener.work.listen(woken.set)
         await fill(writer, 1)
         await asyncio.wait_for(woken.wait(), 30)
 

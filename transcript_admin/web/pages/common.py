@@ -8,6 +8,7 @@ PAGE = 80  # entries or messages
 
 async def described(store: Store, key: str) -> Conversation | None:
     """None for a conversation whose first turn is still a draft."""
-    if conversation := await store.conversation(key):
+    conversation = await store.conversation(key)
+    if conversation and (conversation.entries or conversation.metadata):
         return conversation
-    return None if await store.drafts.get(key) else await require(store, key)
+    return None if conversation else await require(store, key)
