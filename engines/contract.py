@@ -177,7 +177,7 @@ class Llm(Protocol):
 
 
 class Extractive(str):
-    """A summary that was made without a model, since there is none or it failed."""
+    """A summary of which any part was made without a model, since there is none or it failed."""
 
 
 class Summarise(Protocol):
@@ -217,6 +217,7 @@ class RuntimeContext(WireModel):
     may_compact: bool = True  # whether the host can compact if this assembly is too long
     replies: int = 0  # the model's messages so far in the turn under way
     has_recalled: bool = False  # the turn keeps the passages of an earlier assembly
+    has_summariser: bool = False  # otherwise every summary is extractive
     trigger: str | None = None
     attempt: int | None = None
     max_attempts: int | None = None

@@ -42,6 +42,7 @@ from transcript.ids import seq_of
 from transcript.leases import LEASE
 from transcript.log.events import event_of
 from transcript.maintenance.stats import CallTotals, Large, Stats
+from transcript.maintenance.summaries import SUMMARISER
 from transcript.models import (
     Branch,
     CommitResult,
@@ -80,6 +81,7 @@ from transcript.models import (
     Verification,
 )
 from transcript.search.queries import search_terms
+from transcript.search.unstored import search_messages
 from transcript.store import Store
 from transcript.validation import Place
 from transcript.waits import Waits
@@ -89,6 +91,7 @@ __all__ = [
     "INDEX",
     "LEASE",
     "SCHEMA_REVISION",
+    "SUMMARISER",
     "Attempt",
     "Branch",
     "Busy",
@@ -168,6 +171,7 @@ __all__ = [
     "alembic_include_name",
     "event_of",
     "needs_extra",
+    "search_messages",
     "search_terms",
     "seq_of",
 ]

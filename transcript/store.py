@@ -40,7 +40,7 @@ from transcript.log.commit import COMMIT, new_turn, receipt, size_of
 from transcript.log.entries import Kinds, to_entries, unpack
 from transcript.log.packs import Ahead
 from transcript.log.scopes import Scope, scope_of
-from transcript.maintenance import backup, deletion, retention, verify
+from transcript.maintenance import backup, deletion, retention, summaries, verify
 from transcript.maintenance.erasure import Erasure
 from transcript.maintenance.relatives import Follow, gather
 from transcript.maintenance.retention import prune
@@ -388,18 +388,20 @@ class Store:
         summary: str,
         first_kept_entry_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        provisional: bool = False,
     ) -> Session:
         """Start a session of `summary`, then the entries from the first kept one onward.
 
         Pass the target of the window that was summarised: it raises `StaleTarget` if any of that
         has changed. Without a first kept entry, the summary covers all that the target had read.
+        A `provisional` one makes the consumer `SUMMARISER` due, until another takes its place.
         """
         if not isinstance(summary, str) or not summary.strip():
             raise InvalidInput("The summary is not text, or is blank. For none, use reset().")
         target, (own, size) = validation.target(conversation), _own(metadata)
         new = sessions.Compaction(summary, first_kept_entry_id, own)
         return await self.backend.write(
-            sessions.create_successor, target, new, size=size + len(summary)
+            summaries.succeed, target, new, bool(provisional), size=size + len(summary)
         )
 
     async def reset(

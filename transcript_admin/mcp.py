@@ -7,9 +7,8 @@ from typing import Annotated, Any, ParamSpec
 from pydantic import Field
 
 from engines.context import recall
-from engines.context.text import clip
 from transcript import Entry, InvalidInput, Json, NotFound, Store, TranscriptError, needs_extra
-from transcript.messages import valid_text
+from transcript.messages import clip, valid_text
 
 with needs_extra("mcp"):
     from mcp.server import MCPServer

@@ -45,7 +45,7 @@ HELPERS = {
     "transcript.limits": [name for name in vars(limits) if name.isupper()],
     "engines.context.recall": [
         *("Spot", "closed", "cursor_before", "expand", "floor", "heading", "part", "range_of"),
-        "said",
+        *("page_of", "said"),
     ],
 }
 BUILT_IN = {

@@ -3,20 +3,34 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from functools import partial
 
-from engines.compaction.summarise import Summariser, Summary, summarise
+from engines.compaction import provisional
+from engines.compaction.summarise import NoSummaryError, Part, Summariser, SummaryRequest, Writer
+from engines.compaction.summary import PAGE, Placed, Summary, reading, summarise
 from engines.context import recall
 from engines.context.fit import newest_that_fit, tokens
 from engines.context.pieces import RequestMessage, is_request
 from engines.context.prune import PrunedTo, Pruner, Pruning
 from engines.contract import Compacted, CompactParams, CompactResult, SessionTarget
-from transcript import InvalidInput, Message, StaleTarget, Store, Window, validation
-from transcript.messages import DIALECTS, CachedMessage
+from transcript import (
+    InvalidInput,
+    Json,
+    Lease,
+    Message,
+    NotFound,
+    Session,
+    StaleCursor,
+    StaleTarget,
+    Store,
+    Window,
+    seq_of,
+    validation,
+)
+from transcript.messages import DIALECTS, CachedMessage, Dialect, dialect_for
 
-_AT_ONCE = 10_000  # messages held in memory; an older backlog is condensed a page at a time
-_REDONE = 3  # extractive summaries in a row; a message that the model refuses falls out of reach
+_AT_ONCE = 10_000  # messages held in memory; an older backlog is read a page at a time
 _SMALLEST_SUMMARY = 24  # tokens
 _WRAPPER = 50  # tokens that mark a summary as history
 
@@ -26,16 +40,19 @@ class Compaction:
     """How much stays word for word, and how long a summary may be. A small window lowers both.
 
     With `share`, only that fraction of the session's tokens is summarised, oldest first.
+    `max_calls` is the most that the summariser is called for one summary.
     """
 
     keep_recent_tokens: int = 20_000
     summary_tokens: int = 4_000
     share: float | None = None
     timeout: float = 180  # seconds
+    max_calls: int = 32
 
     def __post_init__(self) -> None:
         validation.number(self.keep_recent_tokens, "keep_recent_tokens", 0)
         validation.number(self.summary_tokens, "summary_tokens", 1)
+        validation.number(self.max_calls, "max_calls", 1)
         validation.seconds(self.timeout, "timeout")
         if self.share is not None and not 0 < self.share <= 1:
             raise InvalidInput(f"share is {self.share}. Pass a fraction above 0 and up to 1.")
@@ -44,6 +61,8 @@ class Compaction:
 @dataclass(frozen=True, slots=True)
 class Compactor:
     store: Store
+    key: str
+    dialect: Dialect | None  # of the conversation's requests, if the host knows it
     summariser: Summariser | None
     policy: Compaction
     context_window: int
@@ -61,61 +80,88 @@ class Compactor:
         earlier: list[str],
         instructions: str | None = None,
     ) -> Summary:
-        # Both limits leave time to fall back and store.
-        timeout = min(self.policy.timeout * 2 / 3, self.deadline - time.monotonic())
-        return await summarise(
-            messages,
-            summariser=self.summariser if timeout > 0 else None,
-            max_tokens=max_tokens,
-            earlier=earlier,
-            instructions=instructions,
-            context_window=self.context_window,
-            timeout=timeout,
+        gap, read = reading(messages)
+        parts = [*(Part("summary", 0, 0, text) for text in earlier), gap]
+        writer = await self._writer(max_tokens, instructions)
+        return await summarise(parts, read, writer, max_tokens, instructions)
+
+    async def asking(self) -> "partial[SummaryRequest]":
+        """Makes requests in the conversation's dialect, which its model function expects."""
+        window = await self.store.window(self.key, last=0 if self.dialect else 32)
+        dialect = self.dialect or dialect_for(window.messages)
+        return partial(SummaryRequest, dialect=dialect.name, target=window.target)
+
+    async def compact(self, params: CompactParams) -> CompactResult:
+        try:
+            return await self._compact(params)
+        except StaleTarget as error:
+            return CompactResult(ok=False, compacted=False, reason=error.reason)
+        except (NotFound, StaleCursor):
+            return CompactResult(ok=False, compacted=False, reason="the conversation was deleted")
+
+    async def remake(self, lease: Lease) -> None:
+        """Have the summariser write what a provisional summary lacks. It raises if it cannot."""
+        session = await self.store.session(lease.target, lease.target.session_id)
+        if session is None or not provisional.is_due(session, lease.target):
+            return
+        instructions = provisional.instructions(session)
+        before = await provisional.parts_of(self.store, session)
+        summary, metadata = await self._write(session, before, self.summary_tokens, instructions)
+        if summary.reason and provisional.missing(summary.parts) >= provisional.missing(before):
+            raise NoSummaryError(f"The summary is still extractive: {summary.reason}.")
+        cursor = await recall.cursor_before(self.store, self.key, session.first_kept_seq)
+        kept = (await self.store.read(self.key, cursor, limit=1)).entries
+        await self.store.create_successor(
+            lease.target,
+            summary=summary.text,
+            first_kept_entry_id=kept[0].id if kept else None,
+            metadata=metadata,
+            provisional=bool(summary.reason),
         )
 
-    async def compact(self, session_key: str, params: CompactParams) -> CompactResult:
-        window = await self.store.window(session_key, last=_AT_ONCE)
+    async def _compact(self, params: CompactParams) -> CompactResult:
+        window = await self.store.window(self.key, last=_AT_ONCE)
         room = self.budget if params.token_budget is None else params.token_budget
         items, old, cut = await asyncio.to_thread(self._plan, window, room, params.force)
         covered, kept = old + tokens(items[:cut]), tokens(items[cut:])
         limit = min(self.summary_tokens, (covered - _WRAPPER) * 3 // 4)
-        if window.complete:
-            if not params.force and covered + kept <= room:
-                return _nothing("the session fits its budget")
-            worthwhile = 0 if params.force or self.policy.share else self.budget // 20
-            if not cut or limit < _SMALLEST_SUMMARY or covered - old < worthwhile:
-                return _nothing("too little lies before the recent messages")
-        earlier = [window.summary] if window.summary else []
-        messages = window.messages[:cut]
-        if not window.complete:
-            earlier, limit = await self._backlog(window, earlier), self.summary_tokens
-        elif self.summariser and (sources := await self._behind_extractive(window)):
-            earlier, messages = sources[0], sources[1] + messages
-        summary = await self.summarise(messages, limit, earlier, params.custom_instructions)
+        if window.complete and not params.force and covered + kept <= room:
+            return _nothing("the session fits its budget")
+        session = await self.store.session(self.key, window.target.session_id)
+        # A backlog, or a summary to make again, is worth it whatever it saves.
+        anyway = not window.complete or bool(
+            params.force and self.summariser and session and provisional.is_unfinished(session)
+        )
+        worthwhile = 0 if params.force or self.policy.share else self.budget // 20
+        little = not cut or limit < _SMALLEST_SUMMARY or covered - old < worthwhile
+        if session is None or (little and not anyway):
+            return _nothing("too little lies before the recent messages")
+        limit = self.summary_tokens if anyway else limit
+        parts = provisional.whole(session)
+        if self.summariser:
+            parts = await provisional.parts_of(self.store, session)
+        end = window.stored[cut].seq if cut < len(items) else (seq_of(window.target.head) or 0) + 1
+        parts.append(Part("gap", session.first_kept_seq, end - 1))
+        summary, details = await self._write(session, parts, limit, params.custom_instructions)
         after = kept + await asyncio.to_thread(self._summary_size, summary.text)
-        if window.complete and after >= covered + kept:
+        if not anyway and after >= covered + kept:
             return _nothing("a summary would be no smaller than what it covers")
         if params.abort_signal is not None and params.abort_signal.is_set():
             return CompactResult(ok=False, compacted=False, reason="it was aborted")
         first_kept = window.entries[cut].id if cut < len(items) else None
-        details = {
-            "method": summary.method,
-            "fallback_reason": summary.reason,
-            "summariser_calls": summary.calls,
+        details |= {
             "messages_covered": cut,
             "through_seq": window.entries[cut - 1].seq if cut else None,
             "tokens_before": covered + kept,
             "tokens_after": after,
         }
-        try:
-            successor = await self.store.create_successor(
-                window.target,
-                summary=summary.text,
-                first_kept_entry_id=first_kept,
-                metadata=details,
-            )
-        except StaleTarget as error:
-            return CompactResult(ok=False, compacted=False, reason=error.reason)
+        successor = await self.store.create_successor(
+            window.target,
+            summary=summary.text,
+            first_kept_entry_id=first_kept,
+            metadata=details,
+            provisional=bool(summary.reason),
+        )
         result = Compacted(
             tokens_before=covered + kept,
             tokens_after=after,
@@ -125,6 +171,37 @@ class Compactor:
             session_target=SessionTarget.model_validate(successor),
         )
         return CompactResult(ok=True, compacted=True, reason=summary.reason, result=result)
+
+    async def _write(
+        self, session: Session, parts: list[Part], max_tokens: int, instructions: str | None
+    ) -> tuple[Summary, Json]:
+        """A summary of parts of the log, and its successor's metadata."""
+        writer = await self._writer(max_tokens, instructions)
+        summary = await summarise(parts, self._page, writer, max_tokens, instructions)
+        return summary, provisional.metadata(session, summary, writer, instructions)
+
+    async def _writer(self, max_tokens: int, instructions: str | None) -> Writer | None:
+        if self.summariser is None:
+            return None
+        return await asyncio.to_thread(
+            Writer,
+            self.summariser,
+            await self.asking(),
+            max_tokens=max_tokens,
+            instructions=instructions,
+            context_window=self.context_window,
+            max_calls=self.policy.max_calls,
+            # Both limits leave time to fall back and store.
+            timeout=min(self.policy.timeout * 2 / 3, self.deadline - time.monotonic()),
+        )
+
+    async def _page(self, first: int, last: int, newest: bool) -> Placed:
+        store, key, limit = self.store, self.key, min(PAGE, last - first + 1)
+        edge = await store.entry(key, last if newest else first)
+        cursor = store.cursor_at(key, edge.id, newest_first=newest)
+        page = await store.read(key, cursor, limit=limit, newest_first=newest)
+        shown = [edge] * (edge.kind == "message" and not edge.retracted) + page.entries
+        return sorted((entry.seq, entry.message) for entry in shown if first <= entry.seq <= last)
 
     def _plan(self, window: Window, room: int, force: bool) -> tuple[list[CachedMessage], int, int]:
         """The messages as they would be sent, the old summary's tokens, and where to cut."""
@@ -153,51 +230,6 @@ class Compactor:
             if summary
             else 0
         )
-
-    async def _behind_extractive(self, window: Window) -> tuple[list[str], list[Message]] | None:
-        """If the live summary was made without a model, the summary and messages it came from."""
-        if window.summary is None:
-            return None
-        key = window.target.session_key
-        start = live = await self.store.session(key, window.target.session_id)
-        if start is None or live is None:
-            return None
-        for _ in range(_REDONE):
-            if start.predecessor_id is None or start.metadata.get("method") != "extractive":
-                break
-            before = await self.store.session(key, start.predecessor_id)
-            if before is None or live.first_kept_seq - before.first_kept_seq > _AT_ONCE:
-                break
-            start = before
-        if start is live:
-            return None
-        pages = self._pages(key, start.first_kept_seq, live.first_kept_seq)
-        messages = [message async for page in pages for message in page]
-        return [start.summary] if start.summary else [], messages
-
-    async def _backlog(self, window: Window, earlier: list[str]) -> list[str]:
-        """Fold in the session's messages that lie before the window, with no model."""
-        key = window.target.session_key
-        session = await self.store.session(key, window.target.session_id)
-        if session is None:  # it was deleted, so the successor will be refused
-            return earlier
-        end = window.entries[0].seq if window.entries else math.inf
-        async for messages in self._pages(key, session.first_kept_seq, end):
-            size = 2 * self.summary_tokens
-            folded = await summarise(messages, summariser=None, max_tokens=size, earlier=earlier)
-            earlier = [folded.text]
-        return earlier
-
-    async def _pages(self, key: str, first: int, end: float) -> AsyncIterator[list[Message]]:
-        """The messages from one `seq` up to another."""
-        cursor = await recall.cursor_before(self.store, key, first)
-        while True:
-            page = await self.store.read(key, cursor, limit=_AT_ONCE)
-            messages = [entry.message for entry in page.entries if entry.seq < end]
-            if not messages:
-                return
-            yield messages
-            cursor = page.cursor
 
 
 def _nothing(reason: str) -> CompactResult:

@@ -4,6 +4,6 @@ from engines.context.fit import newest_that_fit, tokens
 from engines.context.pieces import is_request
 from engines.context.plan import fenced
 from engines.context.preparation import prepare
-from engines.context.text import clip, shorten
+from transcript.messages import clip, shorten
 
 __all__ = ["clip", "fenced", "is_request", "newest_that_fit", "prepare", "shorten", "tokens"]

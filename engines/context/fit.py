@@ -5,9 +5,8 @@ from functools import partial
 
 from engines.context.pieces import Protection, RequestMessage
 from engines.context.prune import Pruner
-from engines.context.text import clip
 from transcript import Message
-from transcript.messages import CachedMessage, dialect_of, groups
+from transcript.messages import CachedMessage, clip, dialect_of, groups
 
 _SHORTEST = 200  # characters
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from engines.context.repairs import Kind
-from engines.context.text import clip
+from transcript.messages import clip
 
 _LONGEST_TEXT = 4_000  # an error that quotes the request still explains itself at one end
 _MOST_CAUSES = 16

@@ -10,9 +10,8 @@ from functools import partial
 from typing import NamedTuple
 
 from engines.context.pieces import Protection, RequestMessage
-from engines.context.text import clip
 from transcript import InvalidInput, Message
-from transcript.messages import CachedMessage, Result, dialect_of
+from transcript.messages import CachedMessage, Result, clip, dialect_of
 
 _RECENT_REPLIES = 3  # results that follow the third-last reply are never pruned
 _TRIM_ABOVE, _TRIM_TO = 4_000, 3_000  # characters

@@ -2,10 +2,12 @@
 
 import asyncio
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from engines.errors import ConfigError
-from transcript import Entry, Store
+from transcript import Entry, InvalidInput, Message, Store, validation
 from transcript.messages import count_text
 from transcript.messages import said as said
 
@@ -33,12 +35,13 @@ def range_of(name: object) -> tuple[int, int] | None:
 
 def closed(prefix: str) -> str:
     """A prefix that names a group of conversations, and no neighbour of that group."""
-    if not prefix or prefix[-1].isalnum() or prefix[-1] == "*":
-        raise ConfigError(
-            f"The prefix is {prefix!r}. End it with a separator, as in 'user-7/', "
-            "or it would take in 'user-70' too."
-        )
-    return prefix
+    with suppress(InvalidInput):
+        if prefix and not prefix.endswith("*"):
+            return validation.closed_prefix(prefix)
+    raise ConfigError(
+        f"The prefix is {prefix!r}. End it with a separator, as in 'user-7/', "
+        "or it would take in 'user-70' too."
+    )
 
 
 async def floor(store: Store, key: str) -> int:
@@ -67,23 +70,28 @@ async def expand(
     limit = max(1, min(200, last - start.seq + 1))
     page = await store.read(key, await cursor_before(store, key, start.seq), limit=limit)
     entries = [entry for entry in page.entries if entry.seq <= last]
+    headed = [(entry.seq, heading(entry), entry.message) for entry in entries]
+    text, following = await asyncio.to_thread(page_of, headed, start, budget)
+    more = page.has_more and len(entries) == len(page.entries) and entries[-1].seq < last
+    return text, following or (Spot(entries[-1].seq + 1) if more else None)
 
-    def fill() -> tuple[str, Spot | None]:
-        lines: list[str] = []
-        tokens, characters = budget, _LONGEST_PAGE
-        for entry in entries:
-            offset = start.offset if entry.seq == start.seq else 0
-            text = said(entry.message)
-            shown = part(text, offset, max(1, tokens - 20))[:characters]
-            whole = offset + len(shown) >= len(text)
-            if lines and not whole:  # a message is split only if it is longer than a page
-                return "\n".join(lines), Spot(entry.seq)
-            lines.append(f"{heading(entry)}{' (continued)' if offset else ''} {shown}")
-            if not whole:
-                return lines[0], Spot(entry.seq, offset + len(shown))
-            tokens -= count_text(lines[-1])
-            characters = max(0, characters - len(lines[-1]))
-        more = page.has_more and len(entries) == len(page.entries) and entries[-1].seq < last
-        return "\n".join(lines), Spot(entries[-1].seq + 1) if more else None
 
-    return await asyncio.to_thread(fill)
+def page_of(
+    headed: Iterable[tuple[int, str, Message]], start: Spot, budget: int
+) -> tuple[str, Spot | None]:
+    """As many as fit of these messages, each with its number and heading, and where to go on."""
+    lines: list[str] = []
+    tokens, characters = budget, _LONGEST_PAGE
+    for number, label, message in headed:
+        offset = start.offset if number == start.seq else 0
+        text = said(message)
+        shown = part(text, offset, max(1, tokens - 20))[:characters]
+        whole = offset + len(shown) >= len(text)
+        if lines and not whole:  # a message is split only if it is longer than a page
+            return "\n".join(lines), Spot(number)
+        lines.append(f"{label}{' (continued)' if offset else ''} {shown}")
+        if not whole:
+            return lines[0], Spot(number, offset + len(shown))
+        tokens -= count_text(lines[-1])
+        characters = max(0, characters - len(lines[-1]))
+    return "\n".join(lines), None

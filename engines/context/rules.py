@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from engines.context.pieces import Protection, RequestMessage, is_request
-from engines.context.text import clip
 from transcript import StoredEntry
-from transcript.messages import CachedMessage, Dialect, Traits, dialect_of
+from transcript.messages import CachedMessage, Dialect, Traits, clip, dialect_of
 
 Pieces = list[RequestMessage]
 

@@ -21,7 +21,7 @@ from engines.host import compaction, pruning_state, unrun
 from engines.host.memory import Memory
 from engines.host.scope import Scope, Trial
 from engines.plugins.guard import NOT_ITS_FAULT
-from transcript import Entry, InvalidInput, Json, StoredMessage, Window, telemetry
+from transcript import Entry, InvalidInput, Json, Quote, StoredMessage, Window, telemetry
 from transcript.messages import (
     CachedMessage,
     Dialect,
@@ -82,6 +82,7 @@ class Assembly:
         self._memory = Memory(scope, before_key)
         self._state = state  # how far pruning has got, once that has been read
         self._fence = fence  # awaited after each reading of the window
+        self.quotes: Sequence[Quote] = ()  # the sources of what is recalled
         self.ceiling: int | None = None  # a lower budget, after the provider refused a request
         self._recalled: tuple[str | None, str | None] | None = None  # with its session
 
@@ -125,6 +126,9 @@ class Assembly:
                 self._state or {}, plan.scene, plan.marks, plan.fold
             )
             await pruning_state.save(scope.store, plan.scene.window.target, self._state)
+        if not self._recalled or self._recalled[0] != plan.scene.window.target.session_id:
+            result = proposal.result
+            self.quotes = result.quotes if result.recalled else self._memory.quotes
         self._recalled = plan.scene.window.target.session_id, plan.recalled
         if plan.tokens <= budget:
             return self._finish(proposal, budget)

@@ -8,7 +8,16 @@ from engines.contract import Compacted, CompactParams, CompactResult
 from engines.errors import EngineError
 from engines.host import delivery
 from engines.host.scope import Scope
-from transcript import Conflict, InvalidInput, Model, NotFound, SessionTarget, telemetry
+from transcript import (
+    SUMMARISER,
+    Conflict,
+    InvalidInput,
+    Model,
+    NotFound,
+    Progress,
+    SessionTarget,
+    telemetry,
+)
 
 
 @dataclass(slots=True)
@@ -47,6 +56,10 @@ async def compact_on_request(
         await scope.refresh()
         return CompactOutcome(True, False, "queued as background maintenance", scope.target)
     await maintained(scope)  # which may be compacting too
+    live = await scope.store.session(scope.key)
+    if live and live.session_id != session and live.metadata.get("limited"):  # of its calls
+        await scope.refresh()
+        return CompactOutcome(True, True, "maintenance came first", scope.target)
     outcome = await compact(
         scope,
         by="engine" if share is None else "runtime",
@@ -92,7 +105,7 @@ async def _compact(
             )
             result = scope.checked("compact", CompactResult, answer)
         else:
-            result = await scope.compactor.compact(scope.key, CompactParams(**fields))
+            result = await scope.compactor.compact(CompactParams(**fields))
         if result.ok and result.compacted and result.result:
             result = await _adopt(scope, before, result, result.result)
     except EngineError as error:
@@ -111,6 +124,12 @@ async def _compact(
         outcome.tokens_before, outcome.tokens_after = made.tokens_before, made.tokens_after
         outcome.summary, outcome.details = made.summary, made.details
     return outcome
+
+
+async def remake(scope: Scope) -> Progress:
+    """Make a provisional summary again, unless another process is, or it has only just failed."""
+    run, lease = scope.store.consumers.run, scope.runtime.lease
+    return await run(scope.key, SUMMARISER, scope.compactor.remake, lease=lease)
 
 
 async def _compacted_since(scope: Scope, session_id: str | None) -> bool:

@@ -1,10 +1,11 @@
 """The host's summariser, in the two forms that engines are lent it."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from engines.compaction.compactor import Compactor
-from engines.compaction.summarise import SummaryRequest
+from engines.compaction.summarise import answer
 from engines.contract import Completion, Extractive
 from transcript import Message
 from transcript.messages import role_of, text_of
@@ -37,5 +38,6 @@ class Models:
             return Completion(text=await self.summarise(messages, max_tokens=max_tokens))
         lines = [f"{role_of(message)}: {text_of(message)}" for message in messages]
         prompt = text_of(messages[0]) if len(messages) == 1 else "\n\n".join(lines)
-        request = SummaryRequest(system_prompt=system_prompt, prompt=prompt, max_tokens=max_tokens)
-        return Completion(text=await summariser(request))
+        ask = await self.compactor.asking()
+        request = await asyncio.to_thread(ask, system_prompt, prompt, max_tokens)
+        return Completion(text=await answer(summariser, request))

@@ -188,6 +188,8 @@ class Scope:
         runtime, window = self.runtime, self.context_window
         return Compactor(
             self.store,
+            self.key,
+            self.settings.dialect or self.memo.dialect,
             runtime.summariser,
             self.compaction,
             window,
@@ -271,7 +273,7 @@ class Scope:
         params = kind.model_construct(**{n: v for n, v in values.items() if n in kind.model_fields})
 
         def invoke() -> Any:  # in the call's own task, so the services are its alone
-            services.set(Services(partial(scope.compactor.compact, self.key), self.memory))
+            services.set(Services(scope.compactor.compact, self.memory))
             return getattr(engine.instance, method)(params)
 
         result = await guarded(engine.id, method, invoke, patience, abort)
@@ -314,6 +316,7 @@ class Scope:
             read=partial(self.store.read, self.key),
             llm=models if lends_model else None,
             summarise=models.summarise,
+            has_summariser=models.compactor.summariser is not None,
             **context,
         )
         return {

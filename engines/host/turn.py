@@ -202,6 +202,7 @@ class Turn:
                 system_prompt=context.system_prompt,
                 tools=context.tools,
                 repairs=context.repairs,
+                quotes=self._assembly.quotes,
                 if_current=on_trust and not missed,
             ):
                 break

@@ -10,12 +10,15 @@ SECRET = "sk-live-Zq81xT4mWv"
 # In another process, since closing a descriptor of the file would drop this one's locks.
 _LOOK = """
 import glob, sys
-print(*[name for name in glob.glob(sys.argv[1] + "*") if sys.argv[2].encode() in open(name, "rb").read()])
-"""  # noqa: E501
+for name in glob.glob(sys.argv[1] + "*"):
+    data = open(name, "rb").read()
+    if any(text.encode() in data for text in sys.argv[2:]):
+        print(name)
+"""
 
 
-def files_holding(path, text=SECRET):
-    command = [sys.executable, "-S", "-c", _LOOK, str(path), text]
+def files_holding(path, *texts):
+    command = [sys.executable, "-S", "-c", _LOOK, str(path), *(texts or [SECRET])]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
 
 

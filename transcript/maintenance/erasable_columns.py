@@ -56,6 +56,8 @@ class Column:
 # Text moves only down this list (a draft commits, an entry becomes a revision), so a pass in this
 # order cannot be sidestepped.
 COLUMNS = (
+    Column("partial text", schema.partials, "body"),
+    Column("queued input", schema.queue, "body", "advancement_key"),
     Column("draft messages", schema.draft_messages, "body"),
     Column("metadata", schema.drafts, "metadata", "advancement_key"),
     Column("entries", schema.entries, "body", "advancement_key"),
@@ -69,6 +71,8 @@ COLUMNS = (
     Column("derived values", schema.state, "body"),
     Column("consumer errors", schema.consumers, "error", "name"),
 )
+ENTRIES = next(number for number, each in enumerate(COLUMNS) if each.table is schema.entries)
+LOGGED = (schema.entries, schema.revisions)  # their keys begin with a `seq`
 
 
 class Cell(NamedTuple):

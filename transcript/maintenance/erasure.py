@@ -1,14 +1,15 @@
 """Erasing a text from one conversation: read to find it, then replace it a batch at a time.
 
-Each batch is a whole erasure. It appends its entry, drops the derived data and ends every lease,
-so a kill between two leaves nothing inconsistent, and nothing read before one can be stored.
+Each batch appends its entry, drops the derived data and ends every lease, so a kill between two
+leaves nothing inconsistent, and nothing read before one can be stored. The last batch also replaces
+the summaries, and its entry is `complete`. Any later erasure finishes one that lacks that.
 """
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from sqlalchemy import Connection, Table, bindparam, delete, func, insert, select, tuple_, update
 
@@ -18,25 +19,29 @@ from transcript.db import schema
 from transcript.db.backend import Backend
 from transcript.db.expressions import Among, array_of
 from transcript.db.paging import Paged
-from transcript.db.query import Query
+from transcript.db.query import Query, Row
 from transcript.drafts import steps
 from transcript.errors import NotFound, StoreError
-from transcript.ids import now
-from transcript.log import entries, heads, scopes
+from transcript.ids import now, seq_of
+from transcript.log import entries, heads, partials, scopes
 from transcript.log.append import append_event
-from transcript.log.entries import KIND, REVISION
+from transcript.log.entries import BODY, KIND, REVISION, SEQ
 from transcript.log.heads import Head
+from transcript.log.partials import Piece
 from transcript.log.scopes import Member, Scope, pages
-from transcript.maintenance import deletion, derived, relatives
+from transcript.maintenance import deletion, derived, relatives, summaries
+from transcript.maintenance.editor import Editor
 from transcript.maintenance.erasable_columns import (
     COLUMNS,
+    ENTRIES,
+    LOGGED,
     SCREENED,
     START,
     Cell,
-    Column,
     Key,
     walk,
 )
+from transcript.maintenance.summaries import Lineage
 from transcript.messages.codec import decode, encode
 from transcript.messages.eraser import Eraser
 from transcript.models import EraseResult, Json, Unreached
@@ -53,16 +58,17 @@ _SPAWNERS = Query(
 
 @dataclass(slots=True)
 class Found:
-    cells: list[Cell] = field(default_factory=list)
-    size: int = 0
+    cells: dict[Cell, int] = field(default_factory=dict)  # with their sizes
     in_keys: bool = False
     in_numbers: bool = False  # or across the punctuation of JSON
     next: Cell | None = None
 
 
-class Erased(NamedTuple):
-    counts: Counter[str]
-    interrupted: bool
+class Summaries(NamedTuple):
+    """New texts by `seq`, and the head of the log that they were made from."""
+
+    texts: dict[int, str]
+    read_at: int
 
 
 def clear(connection: Connection, eraser: Eraser, conversations: list[int]) -> set[int]:
@@ -76,8 +82,10 @@ def clear(connection: Connection, eraser: Eraser, conversations: list[int]) -> s
         waiting = sorted(cleared)
         while waiting:
             rows = column.of_several.rows(connection, ids=array_of(connection, waiting))
-            for _, label, size, value, *_, owner in rows:
+            for kind, label, size, value, *_, owner in rows:
                 doubtful = size and (value is None or eraser.may_be_in(value))
+                doubtful = doubtful or (kind == "erasure" and '"complete"' not in value)
+                doubtful = doubtful or column.table is schema.partials  # it may span pieces
                 if doubtful or (label and eraser.survives_in(label)):
                     cleared.discard(owner)
             if len(rows) < SCREENED:
@@ -88,9 +96,9 @@ def clear(connection: Connection, eraser: Eraser, conversations: list[int]) -> s
     return cleared
 
 
-def find(connection: Connection, conversation: int, eraser: Eraser, after: Cell) -> Found:
+def find(connection: Connection, conversation: int, editor: Editor, after: Cell) -> Found:
     """The next cells that hold the text. It reads a bounded amount, and says where to go on."""
-    found, read = Found(), 0
+    found, read, eraser = Found(), 0, editor.eraser
     if after == START and (spawner := _SPAWNER.first(connection, conversation=conversation)):
         found.in_keys = eraser.survives_in(spawner[0])  # it stays when that conversation is deleted
     for cell, kind, label, size, value in walk(connection, conversation, after):
@@ -98,27 +106,40 @@ def find(connection: Connection, conversation: int, eraser: Eraser, after: Cell)
         found.in_keys |= bool(label) and eraser.survives_in(label)
         if size and value is None:
             value = column.get(connection, conversation, cell.key)
-        if value and eraser.may_be_in(value):
-            erased = _erased(eraser, column, kind, value)
-            if erased != value:
-                found.cells.append(cell)
-                found.size += size
+        if column.table is schema.partials:
+            if cell.key == (0,) and _is_emitted(connection, conversation, eraser):
+                found.cells[cell] = 0
+        elif value:
+            if (erased := editor.erased(cell, kind, value)) != value:
+                found.cells[cell] = size
             if column.name in ("body", "metadata") and kind in (None, "message", "note"):
                 found.in_numbers |= eraser.survives_erasure(erased)
         read += 500 + (size or 0)
-        if read >= BATCH_BYTES or len(found.cells) >= BATCH_ROWS:
+        if read >= BATCH_BYTES:
             found.next = cell
             break
     return found
 
 
+def _is_emitted(connection: Connection, conversation: int, eraser: Eraser) -> bool:
+    """Whether the call under way has said it. Ending that call removes all that it has said."""
+    p = schema.partials.c
+    pieces = select(*p[Piece._fields]).where(p.conversation_id == conversation).order_by(p.position)
+    text = partials.text_of(Piece(*row) for row in connection.execute(pieces))
+    return eraser.text(text) != text
+
+
 def erase(
-    connection: Connection, session_key: str, conversation: int, eraser: Eraser, cells: list[Cell]
-) -> Erased:
-    counts: Counter[str] = Counter()
-    head = heads.find(connection, session_key, locked=True)
-    if head is None or head.id != conversation:
-        return Erased(counts, False)
+    connection: Connection,
+    member: Member,
+    editor: Editor,
+    cells: list[Cell],
+    last: Summaries | None,
+) -> bool:
+    """One batch. Returns whether it ended a running turn."""
+    head = heads.find(connection, member.session_key, locked=True)
+    if head is None or head.id != member.id:
+        return False
     seqs: set[int] = set()
     digests: dict[str, str] = {}
     for number, key in cells:
@@ -126,10 +147,9 @@ def erase(
         table, where = column.table, column.at(head.id, key)
         row = entries.at(connection, head.id, *key) if table is schema.entries else None
         value = column.get(connection, head.id, key)
-        erased = value and _erased(eraser, column, row[KIND] if row else None, value)
+        erased = value and editor.erased(Cell(number, key), row[KIND] if row else None, value)
         if erased is None or erased == value:
             continue
-        counts[column.what] += 1
         if table is schema.texts:  # its digest would confirm a guess
             connection.execute(delete(table).where(*where))
             digests[key[0]] = requests.keep_text(connection, head, erased)
@@ -141,23 +161,42 @@ def erase(
             kept = (head.id, key[0], row[REVISION], now(), erased)
             connection.execute(insert(schema.revisions).values(kept))
             changes["revision"] = row[REVISION] + 1
-        if table in (schema.entries, schema.revisions):
+        if table in LOGGED:
             seqs.add(key[0])
         _mark_erased(connection, head, table, key)
         connection.execute(update(table).where(*where).values(changes))
     _mend_calls(connection, head, digests)
     derived.drop(connection, head)
     interrupted = steps.revoke(connection, head)
-    what = {"from_seq": min(seqs, default=head.head_seq + 1), "seqs": sorted(seqs)}
-    append_event(connection, head, "erasure", what)
-    return Erased(counts, interrupted)
+    complete = last is not None and _replace_summaries(connection, head, editor.eraser, seqs, last)
+    what: Json = {"from_seq": min(seqs, default=head.head_seq + 1), "seqs": sorted(seqs)}
+    append_event(connection, head, "erasure", what | ({"complete": True} if complete else {}))
+    return interrupted
+
+
+def _replace_summaries(
+    connection: Connection, head: Head, eraser: Eraser, seqs: set[int], new: Summaries
+) -> bool:
+    """Adds them to `seqs`. One that came too late to get a text is blanked, for the next pass."""
+    overtaken = entries.exist(connection, head.id, new.read_at, entries.END, "erasure")
+    texts, complete = {} if overtaken else new.texts, True
+    for each in summaries.trace(connection, head.id, seqs).outdated:
+        summaries.replace(connection, head.id, each, texts.get(each.seq), eraser)
+        seqs.add(each.seq)
+        complete &= each.seq in texts or each.retracted
+        if each.seq == seq_of(head.session_id):
+            summaries.make_due(connection, head.id)
+    return complete
 
 
 def _mark_erased(connection: Connection, head: Head, table: Table, key: Key) -> None:
     """Record it with the turn or the draft, whose retry will carry the text as it was."""
     if table is schema.draft_messages:
         marking = update(schema.drafts).where(schema.drafts.c.conversation_id == head.id)
-    elif table in (schema.entries, schema.revisions):
+    elif table is schema.queue:
+        q = schema.queue.c
+        marking = update(table).where(q.conversation_id == head.id, q.advancement_key == key[0])
+    elif table in LOGGED:
         e, t = schema.entries.c, schema.turns.c
         ours = e.conversation_id == head.id, e.seq == key[0], e.kind == "message"
         its = t.advancement_key == select(e.advancement_key).where(*ours).scalar_subquery()
@@ -181,31 +220,6 @@ def erase_shared(connection: Connection, eraser: Eraser, dry_run: bool) -> int:
     return changed
 
 
-def _erased(eraser: Eraser, column: Column, kind: str | None, stored: str) -> str:
-    if column.name in ("error", "model"):
-        return eraser.text(stored)
-    try:
-        value = decode(stored)
-    except ValueError:  # damaged, which is no reason to keep a secret
-        return eraser.text(stored)
-    if column.name == "request":  # ours, but for fields that were not sent and quoted keys
-        parts = [part | _within(eraser, part, "without") for part in value["parts"]]
-        for source in [each for part in parts for each in part.get("quotes", {}).values()]:
-            source[0] = eraser.value(source[0])
-        return encode(value | {"parts": parts})[0] if parts != decode(stored)["parts"] else stored
-    if kind not in (None, "message", "note"):
-        erased = value | _within(eraser, value, "summary", "metadata")
-    elif column.name == "metadata" or kind == "note" or column.table is schema.state:
-        erased = eraser.value(value)
-    else:
-        erased = eraser.message(value)
-    return stored if erased == value else encode(erased)[0]
-
-
-def _within(eraser: Eraser, holder: Json, *names: str) -> Json:
-    return {name: eraser.value(holder[name]) for name in names if name in holder}
-
-
 def _mend_calls(connection: Connection, head: Head, digests: dict[str, str]) -> None:
     c = schema.calls.c
     ours = update(schema.calls).where(c.conversation_id == head.id)
@@ -220,7 +234,7 @@ def _mend_calls(connection: Connection, head: Head, digests: dict[str, str]) -> 
             connection.execute(ours.where(c.number == number).values(request=mended))
 
 
-_PASSES = 5  # over one conversation; if each finds more, someone is still writing the text
+_PASSES = 6  # over one conversation; if each finds more, someone is still writing the text
 
 _ADVICE = {
     "keys": "A key of {} holds the text, and keys cannot change. Delete the conversation, "
@@ -228,14 +242,16 @@ _ADVICE = {
     "numbers": "{} holds it as a number, or across fields. Rewrite or delete that conversation.",
     "writer": "The text is still being written to {}. Stop that, and erase again.",
     "relative": "{} is a relative outside the scope, and holds the text. Erase there.",
+    "summary": "A summary in {} held the text, and its messages are not in the store to make it "
+    "again from. Read it for the text in other words.",
     "reader": "A reader holds an old snapshot, so the file and its WAL keep the old bytes. "
     "Close it, then run `transcript vacuum`.",
     "file": "The file keeps the old bytes until `transcript vacuum` succeeds. {}",
     "postgresql": "PostgreSQL keeps old row versions and sampled statistics until `transcript "
     "vacuum --full`, and its WAL, archives and replicas until they are recycled.",
     "copies": "Backups, exports, disk snapshots, the memory of running processes and model "
-    "providers keep their copies, and a fragment, a paraphrase, base64 or encrypted reasoning "
-    "cannot be found. If the text is a credential, revoke it.",
+    "providers keep their copies, and a reply's own wording, media, base64 or encrypted reasoning "
+    "cannot be searched. If the text is a credential, revoke it.",
 }
 
 
@@ -293,44 +309,75 @@ class Erasure:
             waiting += reversed(await self._backend.read(scopes.forks, member))
 
     async def _erase(self, member: Member) -> None:
-        """Pass over it until a pass finds nothing: a summary may land while one is under way."""
-        if self._eraser.survives_in(member.session_key):
+        """Pass over it until a pass finds nothing: a copy may land while one is under way."""
+        read, eraser = self._backend.read, self._eraser
+        if eraser.survives_in(member.session_key):
             self._note("keys", member)
-        if not await self._pass(member):
+        cells = await self._find(member, Editor(eraser))
+        if not cells and await read(summaries.unfinished, member.id) is None:
             return
-        self._result.conversations.append(self._eraser.text(member.session_key))
-        for _ in range(_PASSES):
-            if self._result.dry_run or not await self._pass(member):
+        changed = _seqs(cells)
+        lineage = await read(summaries.trace, member.id, changed)
+        for number in range(_PASSES):
+            editor = Editor(eraser, lineage)
+            cells = await self._find(member, editor)
+            due = await read(summaries.trace, member.id, _seqs(cells))
+            if not cells and not due.outdated:
                 return
+            if not number:
+                self._result.conversations.append(eraser.text(member.session_key))
+            await self._count(member, cells, due)
+            if self._result.dry_run:
+                return
+            await self._replace(member, editor, cells)
+            changed |= due.origins
+            lineage = (await read(summaries.trace, member.id, changed))._replace(outdated=[])
         self._note("writer", member)
 
-    async def _pass(self, member: Member) -> bool:
-        batch: list[Cell] = []
-        after: Cell | None = START
-        size, touched = 0, False
+    async def _find(self, member: Member, editor: Editor) -> dict[Cell, int]:
+        cells, after = dict[Cell, int](), cast(Cell | None, START)
         while after is not None:
-            found = await self._backend.read(find, member.id, self._eraser, after)
+            found = await self._backend.read(find, member.id, editor, after)
             for reason, applies in (("keys", found.in_keys), ("numbers", found.in_numbers)):
                 if applies:
                     self._note(reason, member)
-            batch, size, after = batch + found.cells, size + found.size, found.next
-            full = len(batch) >= BATCH_ROWS or size >= BATCH_BYTES
-            if batch and (full or after is None):
-                await self._replace(member, batch)
-                batch, size, touched = [], 0, True
-        return touched
+            cells |= found.cells
+            after = found.next
+        return cells
 
-    async def _replace(self, member: Member, cells: list[Cell]) -> None:
-        if self._result.dry_run:
-            self._counts.update(COLUMNS[cell.column].what for cell in cells)
-            return
-        key = member.session_key
-        await derived.shed(self._backend, member, with_state=True)
-        erased = await self._backend.write(erase, key, member.id, self._eraser, cells)
-        self._forget(key)
-        self._counts += erased.counts
-        if erased.interrupted and self._eraser.text(key) not in self._result.interrupted[-1:]:
-            self._result.interrupted.append(self._eraser.text(key))
+    async def _count(self, member: Member, cells: dict[Cell, int], due: Lineage) -> None:
+        outdated = {each.seq for each in due.outdated}
+        matched = _seqs(cells) & due.summaries.keys()
+        others = (cell for cell in cells if not _seqs([cell]) & matched)
+        self._counts.update(COLUMNS[cell.column].what for cell in others)
+        self._counts += Counter(summaries=len(outdated | matched))
+        for seq in matched - outdated:
+            if await self._backend.read(summaries.lacks_originals, member.id, due.summaries[seq]):
+                self._note("summary", member)
+
+    async def _replace(self, member: Member, editor: Editor, cells: dict[Cell, int]) -> None:
+        backend, key, batch, size = self._backend, member.session_key, list[Cell](), 0
+
+        async def write(last: Summaries | None) -> None:
+            await derived.shed(backend, member, with_state=True)
+            interrupted = await backend.write(erase, member, editor, batch, last)
+            self._forget(key)
+            if interrupted and self._eraser.text(key) not in self._result.interrupted[-1:]:
+                self._result.interrupted.append(self._eraser.text(key))
+
+        def erased(row: Row) -> str:
+            return editor.erased(Cell(ENTRIES, (row[SEQ],)), row[KIND], row[BODY])
+
+        for cell, weight in cells.items():
+            if len(batch) >= BATCH_ROWS or size >= BATCH_BYTES:
+                await write(None)
+                batch, size = [], 0
+            batch.append(cell)
+            size += weight
+        if head := await backend.read(heads.find, key):
+            lineage = await backend.read(summaries.trace, member.id, _seqs(batch))
+            texts = await summaries.extracted(backend, member.id, lineage, self._eraser, erased)
+            await write(Summaries(texts, head.head_seq))
 
     async def _name_relatives(self, inside: list[Member]) -> None:
         read, visited = self._backend.read, self._forks | {each.id for each in inside}
@@ -343,7 +390,7 @@ class Erasure:
     async def _holds(self, member: Member) -> bool:
         found = Found(next=START)
         while found.next is not None and not found.cells:
-            found = await self._backend.read(find, member.id, self._eraser, found.next)
+            found = await self._backend.read(find, member.id, Editor(self._eraser), found.next)
         return bool(found.cells)
 
     async def _scrub(self) -> None:
@@ -356,6 +403,10 @@ class Erasure:
 
     def _note(self, reason: str, member: Member) -> None:
         self._unreached[reason, repr(self._eraser.text(member.session_key))] = None
+
+
+def _seqs(cells: Iterable[Cell]) -> set[int]:
+    return {key[0] for number, key in cells if COLUMNS[number].table in LOGGED}
 
 
 def _suspects(connection: Connection, eraser: Eraser, page: list[Member]) -> list[Member]:

@@ -35,14 +35,13 @@ class Activity(NamedTuple):
 
 
 # Housekeeping appends entries too, and must not make a conversation young. A new fork is young.
-_last_said = (
-    select(case((_e.created_at > _c.created_at, _e.created_at), else_=_c.created_at))
-    .where(_e.conversation_id == _c.id, _e.kind == "message")
-    .order_by(_e.seq.desc())
-    .limit(1)
-    .scalar_subquery()
+_times = select(case((_e.created_at > _c.created_at, _e.created_at), else_=_c.created_at)).where(
+    _e.conversation_id == _c.id, _e.kind == "message"
 )
-_SAID_AT = func.coalesce(_last_said, _c.updated_at)
+_newest = _times.with_only_columns(func.max(*_times.selected_columns))
+_SAID_AT = func.coalesce(_newest.scalar_subquery(), _c.updated_at)
+# One row's time rules most out. It is not the age, since an import can add old messages.
+_AT_LEAST = func.coalesce(_times.order_by(_e.seq.desc()).limit(1).scalar_subquery(), _c.updated_at)
 _activity = select(
     _SAID_AT,
     *_c[Activity._fields[1:-2]],
@@ -63,7 +62,7 @@ def _idle(connection: Connection, prefix: str, before: int) -> list[int]:
     unwritten = select(_c.id).where(_c.updated_at < before)
     kept_up = select(_e.conversation_id).where(IS_EVENT)  # both come from an index
     begun = select(_c.id, _SAID_AT.label("said_at")).where(
-        _c.id.in_(union(unwritten, kept_up)), _c.created_at < before, under(_c.session_key, prefix)
+        _c.id.in_(union(unwritten, kept_up)), before > _AT_LEAST, under(_c.session_key, prefix)
     )
     each = begun.subquery().c
     idle = select(each.id).where(each.said_at < before).order_by(each.said_at, each.id)

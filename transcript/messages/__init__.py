@@ -2,6 +2,7 @@
 
 from transcript.messages.cache import CachedMessage, MessageCache
 from transcript.messages.codec import decode, encode, plain
+from transcript.messages.copies import HISTORY
 from transcript.messages.dialects import (
     DIALECTS,
     Dialect,
@@ -13,10 +14,12 @@ from transcript.messages.dialects import (
     traits_of,
 )
 from transcript.messages.dialects.base import CUT_OFF, NOT_RUN, SUMMARY
+from transcript.messages.extractive import extract, key_identifiers
 from transcript.messages.mending import UNNAMED, portable_id, tool_name, valid_text
 from transcript.messages.pairing import Links, Pairing, groups, links_of, pair
 from transcript.messages.parts import Call, Extra, Image, Media, RawCall, Result, as_text
 from transcript.messages.replies import Reply, Usage, read_reply
+from transcript.messages.text import abridge, clip, shorten
 from transcript.messages.tokens import TokenCounter, count_text, count_tokens
 from transcript.messages.tools import tool_for
 from transcript.messages.traits import PLAIN, Traits
@@ -24,6 +27,7 @@ from transcript.messages.traits import PLAIN, Traits
 __all__ = [
     "CUT_OFF",
     "DIALECTS",
+    "HISTORY",
     "NOT_RUN",
     "PLAIN",
     "SUMMARY",
@@ -43,14 +47,18 @@ __all__ = [
     "TokenCounter",
     "Traits",
     "Usage",
+    "abridge",
     "as_text",
+    "clip",
     "count_text",
     "count_tokens",
     "decode",
     "dialect_for",
     "dialect_of",
     "encode",
+    "extract",
     "groups",
+    "key_identifiers",
     "links_of",
     "pair",
     "plain",
@@ -58,6 +66,7 @@ __all__ = [
     "read_reply",
     "role_of",
     "said",
+    "shorten",
     "text_of",
     "tool_for",
     "tool_name",

@@ -6,14 +6,15 @@ import re
 from bisect import bisect_right
 from collections.abc import Container
 from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, product
 from operator import itemgetter
 from typing import Any
 from urllib.parse import quote
 
 from transcript.errors import InvalidInput
-from transcript.messages import dialect_of, links_of
 from transcript.messages.codec import decode
+from transcript.messages.dialects import dialect_of
+from transcript.messages.pairing import links_of
 from transcript.messages.parts import ARGUMENT_FIELDS, Media
 from transcript.models import Json, Message
 
@@ -27,6 +28,8 @@ _SHORT_ESCAPES = dict(zip("\"'/\b\f\n\r\t", "\"'/bfnrt", strict=True))
 _DATA_URL = r"data:[\w.+-]+/[\w.+;=-]+;base64,[\w+/=-]*"
 _RUN = r"(?<![\w+/-])[\w+/-]{200,}"
 _BASE64 = re.compile(r"[\w+/=\r\n-]+", re.ASCII)
+_CUT = re.compile(r"(\n\[….*\]\n|\\n\[….*?\]\\n| ?… ?)")  # `clip`, in JSON too, and `shorten`
+_FRAGMENT = 6  # characters
 _BY_CHANCE = 12  # characters; a longer text does not turn up in encoded bytes unless it is meant
 # Replacing any part of these would leave messages and summaries that nothing can read.
 _FORMAT = """role system developer user assistant content type input_text output_text thinking
@@ -90,6 +93,21 @@ class Eraser:
                 return self._replaced(mended)
         return erased
 
+    def fragments(self, text: str) -> str:
+        """Less what is left of the text beside a cut, where a copy was shortened through it."""
+        pieces = _CUT.split(text) if "…" in text else [text]
+        forms = {self._text, *(json.dumps(self._text, ensure_ascii=a)[1:-1] for a in (True, False))}
+        for index, whole in product(range(0, len(pieces), 2), forms):
+            piece, follows, precedes = pieces[index], index > 0, index < len(pieces) - 1
+            if follows and precedes and len(piece) >= _FRAGMENT and piece in whole:
+                piece = MARKER
+            if precedes and (length := _overlap(piece, whole)):
+                piece = piece[:-length] + MARKER
+            if follows and (length := _overlap(piece[: len(whole)][::-1], whole[::-1])):
+                piece = MARKER + piece[length:]
+            pieces[index] = piece
+        return "".join(pieces)
+
     def value(self, value: Any, *, numbers: bool = False, spared: Container[str] = ()) -> Any:
         if isinstance(value, str):
             return value if value in spared else self.text(value)
@@ -133,6 +151,15 @@ class Eraser:
             return found[0] if before and found.end() <= runs[before - 1][1] else MARKER
 
         return self._spellings.sub(instead, text)
+
+
+def _overlap(before: str, after: str) -> int:
+    """The length of the longest end of one text that is a beginning of another."""
+    at = max(0, len(before) - len(after)) - 1
+    while len(after) > _FRAGMENT and (at := before.find(after[:_FRAGMENT], at + 1)) >= 0:
+        if after.startswith(before[at:]):
+            return len(before) - at
+    return 0
 
 
 def _files(message: Message) -> set[str]:

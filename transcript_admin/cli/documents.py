@@ -94,7 +94,7 @@ async def _entries(store: Store, key: str) -> AsyncIterator[Entry]:
         for entry in page.entries:
             yield entry
     if draft := await store.drafts.get(key):
-        for message in draft.messages:
+        for message in draft.messages + draft.steering:
             role, at = role_of(message), draft.updated_at
             yield Entry("", 0, "message", role, message, 1, at, None, False, False, False)
 

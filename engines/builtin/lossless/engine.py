@@ -83,10 +83,12 @@ class Lossless(ContextEngine):
 
     async def maintain(self, params: MaintainParams) -> None:
         try:
+            if await _is_provisional(params):  # the summariser's successor makes this due again
+                return
             work = await self._begin(params)
             if work is None:
                 await delegate_compaction_to_runtime(CompactParams(force=True))
-                work = await self._begin(params)
+                work = None if await _is_provisional(params) else await self._begin(params)
             if work is None:
                 return
             full = await asyncio.to_thread(work.size) >= _FULL * work.budget
@@ -102,7 +104,7 @@ class Lossless(ContextEngine):
             return
 
     async def compact(self, params: CompactParams) -> CompactResult:
-        work = await self._begin(params)
+        work = None if await _is_provisional(params) else await self._begin(params)
         if work is None or params.custom_instructions:
             return await delegate_compaction_to_runtime(params)
         room = params.token_budget or work.budget
@@ -153,6 +155,16 @@ def _graph(params: HostedParams) -> Graph:
     assert params.state and params.runtime_context and params.runtime_context.summarise
     size = max(48, min(1_500, round(_SUMMARY * budget / MOST_ROOTS) - 20))
     return Graph(params.state, store, key, params.runtime_context.summarise, size)
+
+
+async def _is_provisional(params: HostedParams) -> bool:
+    """Whether the runtime has yet to finish the live summary. As a root, it would stay as it is."""
+    store, key, _ = hosted(params)
+    if not (params.runtime_context and params.runtime_context.has_summariser):
+        return False
+    live = await store.session(key)
+    made = live.metadata if live else {}
+    return bool(made.get("fallback_reason")) and made.get("method") != "model"
 
 
 async def _published(graph: Graph, window: Window) -> tuple[list[Node], int]:

@@ -303,3 +303,37 @@ async def test_a_callers_own_metadata_named_lossless_is_not_taken_for_summaries(
     await fill(store, 8, make=talk, start=2)
     async with lossless(store) as host:
         assert (await host.compact("chat", force=True)).compacted
+
+
+async def test_the_tools_reach_every_step_of_a_long_turn_that_has_left_the_context(local):
+    def write(n):
+        return tool_call(
+            "write", {"text": f"{words(150, n)} note{n}x {words(150)}"}, call_id=f"c{n}"
+        )
+
+    async def look(tool, **arguments):
+        await turn.call_model(ScriptedModel(tool_call(tool, arguments, call_id="look")))
+        return turn.messages[-1]["content"]
+
+    async def summariser(_):
+        return "Wrote many files."
+
+    async with (
+        lossless(local, summariser=summariser) as host,
+        host.turn("chat", "Fix the build", advancement_key="k") as turn,
+    ):
+        for n in range(40):
+            await turn.call_model(ScriptedModel(write(n)))
+            await turn.add_result(turn.pending_calls[0], "the port is zebra47" if n == 1 else "ok")
+        assert "note2x" not in shown(await turn.assemble())
+
+        for _ in range(2):  # the second does not find the first
+            found = await look("history_search", query="which port?")
+            assert re.findall(r"\[(t\d+) .*\] (.*)", found) == [("t5", "the port is zebra47")]
+        assert "[t6 assistant" in await look("history_search", query="note2x")
+        assert "note2x" in await look("history_result", turn="k", call_id="c2")
+        text = page = await look("history_expand", id="t1-81")
+        while more := re.search(r'cursor "([\d:]+)"', page):
+            text += (page := await look("history_expand", id="t1-81", cursor=more[1]))
+        assert all(f"note{n}x" in text for n in range(40))
+        assert "(no messages)" in await look("history_expand", id="t9999")

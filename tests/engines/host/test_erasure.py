@@ -1,15 +1,18 @@
 import asyncio
+import io
 
 import pytest
 
-from engines import Host
+from engines import ContextEngine, Host
+from engines.builtin.lossless import Lossless
 from engines.plugins import notices
-from engines.testing import ScriptedModel
+from engines.testing import ScriptedModel, tool_call
 from tests.support.agents import engine, run, shown, words
 from tests.support.messages import calls, reply, user
 from tests.support.secrets import SECRET, holders
-from tests.support.stores import fill
+from tests.support.stores import dump, fill
 from transcript import LeaseLost
+from transcript.exchange import export
 
 
 async def test_text_erased_while_lossless_summarises_it_does_not_come_back(store, other):
@@ -77,3 +80,66 @@ async def test_renewing_a_quarantine_does_not_post_its_reason_again(store, monke
         assert "transcript_notices" in await holders(store)
         await store.erase(text=SECRET, conversation="chat")
     assert await holders(store) == []
+
+
+async def test_steering_that_waits_is_erased_exported_and_deleted_with_its_conversation(store):
+    async with Host(store) as host:
+        async with host.turn("u/chat", "Deploy.", advancement_key="k"):
+            assert await host.steer("u/chat", f"Use {SECRET}.", advancement_key="m")
+
+        outcome = await store.erase(text=SECRET, prefix="u/")
+
+        assert outcome.records == {"queued input": 1} and await holders(store) == []
+        assert await host.steer("u/chat", f"Use {SECRET}.", advancement_key="m")  # a retry
+        await export(store, (await store.selection(prefix="u/")).keys, out := io.BytesIO())
+        assert b"Use [erased]." in out.getvalue()
+        await store.delete(prefix="u/")
+    assert (await dump(store))["transcript_queue"] == []
+
+
+async def test_a_secret_that_spans_the_pieces_of_partial_text_ends_the_call(store, other):
+    async def model(context):
+        drafts = aiter(other.drafts.watch("chat"))
+        for piece in (SECRET[:8], SECRET[8:]):
+            context.emit(piece)
+            while not (await anext(drafts)).partial.endswith(piece):
+                pass
+        erasures.append(asyncio.create_task(other.erase(text=SECRET, everywhere=True)))
+        await asyncio.Event().wait()
+
+    erasures = []
+    async with Host(store) as host:
+        with pytest.raises(LeaseLost):
+            await run(host, "k", "What is the key?", model)
+
+    outcome = await erasures[0]
+    assert (outcome.records, outcome.interrupted) == ({"partial text": 1}, ["chat"])
+    assert (await store.drafts.get("chat")).partial == "" and await holders(store, SECRET[8:]) == []
+
+
+@pytest.mark.parametrize("during", ["assemble", "compact", "call_tool", "summariser"])
+async def test_an_erasure_at_any_moment_of_an_assembly_raises_lease_lost(local, during):
+    async def erase(moment):
+        if moment == during:
+            await local.erase(text=SECRET, conversation="chat")
+
+    async def summariser(_):
+        await erase("summariser")
+        return "The gist."
+
+    def erasing(method):
+        async def call(self, params):
+            await erase(method)
+            params.state.put("seen", method)
+            return await getattr(Lossless, method)(self, params)
+
+        return call
+
+    methods = {name: erasing(name) for name in ("assemble", "compact", "call_tool")}
+    choice = type("Erasing", (Lossless,), methods | {"maintain": ContextEngine.maintain})
+    await fill(local, 20, make=lambda n: [user(f"{SECRET} {words(200, n)}"), reply("Yes.")])
+    model = ScriptedModel(tool_call("history_search", {"query": "word1"}), "done")
+    async with Host(local, choice, context_window=8000, summariser=summariser, strict=True) as host:
+        with pytest.raises(LeaseLost):
+            await run(host, "k", "go on", model)
+    assert await holders(local) == []

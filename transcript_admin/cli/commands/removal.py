@@ -72,7 +72,7 @@ def erase(
     if result.records and not (yes or dry_run):
         raise unconfirmed()
     if really and any(each.reason not in _ALWAYS_UNREACHED for each in result.unreached):
-        raise Failure("The text remains in the store, as reported.", Exit.PROBLEMS)
+        raise Failure("The text may remain in the store, as reported.", Exit.PROBLEMS)
 
 
 def _secret() -> str:

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from transcript.messages import count_text
+from transcript.messages.tokens import count_text
 
 _JOINER = "\u200d"
 _LONGEST_CLUSTER = 32  # code points; a longer run of marks is no character, and is cut anywhere

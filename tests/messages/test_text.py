@@ -1,7 +1,6 @@
 import pytest
 
-from engines.context.text import abridge, clip
-from transcript.messages import count_text, valid_text
+from transcript.messages import abridge, clip, count_text, valid_text
 
 
 def test_clipping_keeps_both_ends_and_counts_what_it_leaves_out():

@@ -24,9 +24,9 @@ _OTHER = re.compile(
     | \d{1,3}(?:\.\d{1,3}){3}
     | (?=.*\d{6})[\w#+-]+
     | (?=.*\d)(?=.*[\da-fA-F]{8})[\w-]+                                # a hash or a UUID
-    | [A-Za-z]+(?:[_-][A-Za-z]+)*[_-]\d{3,}                            # ERR_4021, sam_lee_3668
+    | [A-Za-z]+(?:[_-][A-Za-z]+)*[_-]\d{3,}                            # ERR_4021, job_nightly_317
     | [A-Z]{2,}-\d+ | \#\w*\d{3,}                                      # a ticket
-    | (?=.*\d)(?=.*[A-Z].*[A-Z])[A-Z\d]{6,}                            # a booking code
+    | (?=.*\d)(?=.*[A-Z].*[A-Z])[A-Z\d]{6,}                            # a code in capitals
     """,
     re.ASCII | re.VERBOSE,
 )

@@ -1,6 +1,6 @@
 import pytest
 
-from engines.compaction.identifiers import identifiers
+from transcript.messages.identifiers import identifiers
 
 
 @pytest.mark.parametrize(
