@@ -2,19 +2,22 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from engines.host.host import Host, Plugin
-from engines.host.scheduler import Job, Scheduler
+from engines.host.scheduler import Feed, Job, Scheduler
 from engines.plugins.notices import report_worker
 from transcript import InvalidInput, Json, Store, validation
 
+F = TypeVar("F", Job, Feed)
+
 
 class Worker:
-    """Indexes, delivers turns to the engine, maintains, sweeps subagents, and runs `jobs`.
+    """Indexes, delivers turns to the engine, maintains, sweeps subagents, and runs jobs and feeds.
 
-    A job is an async function of a turn and a lease, named by its `__name__` or by its key in a
-    mapping. Every conversation under `prefix` is served. Other options are those of `Host`.
+    A job is an async function of a turn and a lease, and a feed one of a `Change`. Each is named by
+    its `__name__` or by its key in a mapping. Every conversation under `prefix` is served. Other
+    options are those of `Host`.
     """
 
     def __init__(
@@ -23,6 +26,7 @@ class Worker:
         engine: Plugin = None,
         *,
         jobs: Iterable[Job] | Mapping[str, Job] = (),
+        feeds: Iterable[Feed] | Mapping[str, Feed] = (),
         concurrency: int = 4,
         prefix: str = "",
         grace: float = 30,
@@ -38,8 +42,8 @@ class Worker:
         self._scheduler = Scheduler(
             runtime,
             self._host._settings,
-            jobs=_named(jobs),
-            prefix=validation.prefix(prefix),
+            jobs={**_named(jobs, "job"), **_named(feeds, "feed")},
+            prefix=validation.closed_prefix(prefix),
             concurrency=validation.number(concurrency, "concurrency", 1, 1000),
         )
         runtime.defer = lambda *_: self._scheduler.wake()  # it is due, and keeps its turn
@@ -47,7 +51,7 @@ class Worker:
 
     @property
     def done(self) -> int:
-        """How many runs of an engine or a job on a conversation have succeeded."""
+        """How many runs of an engine, a job or a feed on a conversation have succeeded."""
         return self._scheduler.done
 
     @property
@@ -109,20 +113,24 @@ class Worker:
             await asyncio.gather(work, *others, return_exceptions=True)
 
 
-def _named(jobs: Iterable[Job] | Mapping[str, Job]) -> dict[str, Job]:
-    if callable(jobs):
-        raise InvalidInput("jobs is one function. Pass a list, even of one.")
-    pairs = (
-        jobs.items()
-        if isinstance(jobs, Mapping)
-        else [(getattr(j, "__name__", ""), j) for j in jobs]
+def _named(functions: Iterable[F] | Mapping[str, F], kind: str) -> dict[str, F]:
+    """By the names of their consumers."""
+    if not isinstance(functions, Iterable):
+        raise InvalidInput(f"{kind}s is not a list of functions. Pass a list, even of one.")
+    pairs: Iterable[tuple[str, F]] = (
+        functions.items()
+        if isinstance(functions, Mapping)
+        else [(getattr(each, "__name__", ""), each) for each in functions]
     )
-    named: dict[str, Job] = {}
-    for name, job in pairs:
-        if not callable(job) or name in ("", "<lambda>") or "/" in name or f"job:{name}" in named:
+    named: dict[str, F] = {}
+    for name, function in pairs:
+        consumer = f"{kind}:{name}"
+        lasting = name not in ("", "<lambda>") and "/" not in consumer
+        if not callable(function) or not lasting or consumer in named:
             raise InvalidInput(
-                f"Job {name!r} needs to be a function with a lasting name of its own, without a "
-                "slash, since its position is kept under it. Pass jobs={'name': function}."
+                f"The {kind} {name!r} needs to be a function with a lasting name of its own, "
+                "without a slash, since its position is kept under it. "
+                f"Pass {kind}s={{'name': function}}."
             )
-        named[validation.key(f"job:{name}", "job's name")] = job
+        named[validation.key(consumer, f"{kind}'s name")] = function
     return named

@@ -45,6 +45,7 @@ from transcript.maintenance.stats import CallTotals, Large, Stats
 from transcript.maintenance.summaries import SUMMARISER
 from transcript.models import (
     Branch,
+    Change,
     CommitResult,
     Consumer,
     Conversation,
@@ -97,6 +98,7 @@ __all__ = [
     "Busy",
     "CallOutcome",
     "CallTotals",
+    "Change",
     "CommitResult",
     "Conflict",
     "Consumer",

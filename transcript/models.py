@@ -395,6 +395,22 @@ class Consumer(Model):
 
 
 @dataclass(slots=True)
+class Change(Model):
+    """What a feed hears. `id` is the same each time that it is delivered.
+
+    `kind` is "turn", "deletion", or the kind of any other entry. `entries` are the turn's, or those
+    that an event changed and then its own, as they were when this was read. A deletion has none.
+    `version` never falls for a session key, unless the change comes late from a worker that froze.
+    """
+
+    id: str
+    session_key: str
+    kind: str
+    entries: list[Entry]
+    version: int
+
+
+@dataclass(slots=True)
 class Derived(Model):
     """One value of a consumer's state, and the first and last `seq` that it was made from."""
 

@@ -7,17 +7,19 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from engines.errors import EngineError, JobError, UnmetRequirements
 from engines.host import delivery, pruning_state, subagents
 from engines.host.scope import Runtime, Scope
 from engines.host.settings import Settings
 from engines.plugins.guard import guarded
-from transcript import INDEX, Lease, Progress, StoreClosed, TranscriptError, Turn
+from transcript import INDEX, Change, Lease, Progress, StoreClosed, TranscriptError, Turn
 
 log = logging.getLogger("engines")
 
 Job = Callable[[Turn, Lease], Awaitable[object]]
+Feed = Callable[[Change], Awaitable[object]]
 Name = tuple[str, str]  # a session key and a consumer
 Work = Callable[[], Awaitable[object]]
 
@@ -33,7 +35,7 @@ class Scheduler:
         runtime: Runtime,
         settings: Settings,
         *,
-        jobs: Mapping[str, Job],
+        jobs: Mapping[str, Job | Feed],
         prefix: str | None,
         concurrency: int,
     ) -> None:
@@ -83,7 +85,10 @@ class Scheduler:
 
     async def drain(self) -> None:
         """Work until nothing is due. What is backing off or held elsewhere is not waited for."""
-        while not self.stopping and (await self._start(0) or self._running):
+        while not self.stopping:
+            busy = bool(self._running)  # a run that ends during the round may leave more due
+            if not (await self._start(0) or busy or self._running):
+                return
             if self._running:
                 await asyncio.wait(self._running.values(), return_when=asyncio.FIRST_COMPLETED)
             self._raise_outage()
@@ -204,18 +209,21 @@ class Scheduler:
             log.warning("%s failed in %r; `transcript jobs` has the error", name, key)
 
     async def _job(self, key: str, name: str) -> Progress:
-        runtime = self._runtime
+        """Or a feed."""
+        runtime, consumers = self._runtime, self._runtime.store.consumers
+        kind = name.partition(":")[0]
 
-        async def apply(turn: Turn, lease: Lease) -> None:
-            run = partial(self._jobs[name], turn, lease)
+        async def call(*arguments: Any) -> None:
+            run = partial(self._jobs[name], *arguments)
             try:
                 await guarded(name, "its run", run, runtime.maintenance_timeout)
             except EngineError as error:
-                advice = "Repair the job, then run `transcript jobs --retry`."
+                advice = f"Repair the {kind}, then run `transcript jobs --retry`."
                 raise JobError(f"{error.reason.rstrip('.')}. {advice}") from error
 
-        consumers = runtime.store.consumers
-        return await consumers.catch_up(key, name, apply, lease=runtime.lease, batches=_BATCHES)
+        if kind == "feed":
+            return await consumers.feed(key, name, call, lease=runtime.lease)
+        return await consumers.catch_up(key, name, call, lease=runtime.lease, batches=_BATCHES)
 
     async def _scope(self, key: str) -> Scope:
         """With the budget that the conversation's own host used last, if it has had one."""

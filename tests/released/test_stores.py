@@ -7,6 +7,7 @@ A migration must keep these tests passing, with those folders as they are.
 import asyncio
 import json
 import shutil
+import time
 from pathlib import Path
 
 import asyncpg
@@ -17,7 +18,7 @@ from engines.testing import ScriptedModel
 from tests.released import contents, write
 from tests.support import postgres
 from tests.support.messages import exchange
-from tests.support.stores import definitions, dump
+from tests.support.stores import definitions, dump, run_sql
 from transcript import KeyConflict, Store
 from transcript.messages import text_of
 
@@ -65,6 +66,8 @@ def entries_of(recorded, key):
 
 
 async def test_it_holds_every_record_that_it_held(store, recorded):
+    # A notice is listed for a day after its process ends, however long ago this was written.
+    await run_sql(store, f"UPDATE transcript_notices SET live_until = {time.time() - 60:.0f}000000")
     found = await contents.of(store)
 
     assert found.keys() >= recorded.keys() - {"cursors", "listing cursors"}

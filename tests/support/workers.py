@@ -34,16 +34,17 @@ async def tallied(store, key, name="tally"):
     return await store.consumers.state(target, f"job:{name}").get("keys", [])
 
 
-async def work(pipe, location):
-    async with Store.open(location) as store, Worker(store, jobs=[tally], lease=0.5) as worker:
+async def work(pipe, location, options):
+    async with Store.open(location) as store, Worker(store, lease=0.5, **options) as worker:
         await worker.run()
 
 
-async def torment(location, finished, *, seed=0, pause=0.4):
+async def torment(location, finished, *, seed=0, pause=0.4, **options):
     """Keep four workers going until `await finished()`. Returns how many were killed and frozen."""
     rng, harm = random.Random(seed), {"killed": 0, "frozen": 0}
+    options = options or {"jobs": [tally]}
     async with AsyncExitStack() as stack:
-        crew = [await stack.enter_async_context(child(work, location)) for _ in range(4)]
+        crew = [await stack.enter_async_context(child(work, location, options)) for _ in range(4)]
         while not await finished():
             await asyncio.sleep(rng.uniform(0.2, 1) * pause)
             index = rng.randrange(4)
@@ -51,7 +52,7 @@ async def torment(location, finished, *, seed=0, pause=0.4):
             assert victim.is_alive(), "a worker ended by itself"
             if harm["killed"] <= harm["frozen"]:
                 victim.kill()
-                crew[index] = await stack.enter_async_context(child(work, location))
+                crew[index] = await stack.enter_async_context(child(work, location, options))
                 harm["killed"] += 1
             else:
                 os.kill(victim.pid, signal.SIGSTOP)

@@ -24,23 +24,35 @@ from sqlalchemy import (
 from sqlalchemy.dialects import postgresql, sqlite
 
 from transcript import validation
-from transcript.consumers.positions import failing, is_due, status
+from transcript.consumers.positions import FEED, HEAD_OF, KEY_OF, failing, is_due, outlive, status
 from transcript.db.backend import Backend
 from transcript.db.expressions import Among, Now, array_of, under
 from transcript.db.query import Query
 from transcript.db.schema import IS_CHANGED, consumers, conversations, state, subscriptions
 from transcript.db.signals import COMMITS
 from transcript.errors import InvalidInput
+from transcript.log.heads import Head
 from transcript.models import Consumer
 
 INDEX = "index"  # the search index's consumer, to which every store subscribes
-_SWEEPING = 0x5452_5357  # an advisory lock
+# Advisory locks. Or a sweep could clear a flag for the old subscribers while a new one is being
+# enrolled, and a deletion could leave behind the row of one that comes or goes meanwhile.
+_SWEEPING, _SUBSCRIBING = 0x5452_5357, 0x5452_5342
 
 _c, _v, _s = consumers.c, conversations.c, subscriptions.c
 _ANY_CHANGED = Query(select(exists().select_from(conversations).where(IS_CHANGED)))
 _ANY_DUE = Query(select(exists().where(_c.name == bindparam("consumer"), is_due())))
-KEY_OF = select(_v.session_key).where(_v.id == _c.conversation_id).scalar_subquery()
-_head_of = select(_v.head_seq).where(_v.id == _c.conversation_id).scalar_subquery()
+_FEEDS = Query(select(_s.name, _s.prefix).where(under(_s.name, FEED)))
+_earlier = consumers.alias().c
+_BEHIND_A_DELETION = (
+    select(_earlier.conversation_id)
+    .where(
+        _earlier.deleted_key == KEY_OF,
+        _earlier.name == _c.name,
+        func.abs(_earlier.conversation_id) < func.abs(_c.conversation_id),
+    )
+    .exists()
+)
 
 
 def any_changed(connection: Connection) -> bool:
@@ -49,7 +61,7 @@ def any_changed(connection: Connection) -> bool:
 
 def _sweep(connection: Connection, limit: int) -> int:
     """Returns how many conversations were swept. One that a writer holds waits for the next."""
-    _take_turns(connection)
+    _take_turns(connection, _SWEEPING)
     changed = select(_v.id).where(IS_CHANGED).order_by(_v.id).limit(limit)
     ids = connection.scalars(changed.with_for_update(key_share=True, skip_locked=True)).all()
     if ids:
@@ -62,8 +74,11 @@ def _sweep(connection: Connection, limit: int) -> int:
 
 def subscribe(connection: Connection, name: str, prefix: str) -> None:
     """Give a consumer every conversation under a prefix, from its start, now and from now on."""
-    _take_turns(connection)
-    if connection.scalar(select(_s.name).where(_s.name == name, _s.prefix == prefix)) is None:
+    known = select(_s.name).where(_s.name == name, _s.prefix == prefix)
+    if connection.scalar(known) is not None:
+        return
+    _take_turns(connection, _SUBSCRIBING, _SWEEPING)
+    if connection.scalar(known) is None:
         connection.execute(insert(subscriptions).values(name=name, prefix=prefix))
         _enrol(connection, name, under(_v.session_key, prefix) & (_v.head_seq > 0))
 
@@ -72,12 +87,20 @@ def forget(connection: Connection, name: str) -> int:
     """Remove a consumer that is no longer run, with its positions and state. Returns how many."""
     if name == INDEX:
         raise InvalidInput("The search index is part of the store, and cannot be removed.")
-    _take_turns(connection)
+    _take_turns(connection, _SUBSCRIBING, _SWEEPING)
     connection.execute(delete(subscriptions).where(_s.name == name))
     # First, since it waits for a holder who is storing state, and fences off any that comes later.
     removed = connection.execute(delete(consumers).where(_c.name == name)).rowcount
     connection.execute(delete(state).where(state.c.owner == name))
     return removed
+
+
+def record_deletion(connection: Connection, head: Head) -> None:
+    """Make due the feeds of a locked conversation that is about to go."""
+    if connection.dialect.name == "postgresql":
+        connection.execute(select(func.pg_advisory_xact_lock_shared(_SUBSCRIBING)))
+    feeds = [name for name, start in _FEEDS.rows(connection) if head.session_key.startswith(start)]
+    outlive(connection, head, feeds)
 
 
 def any_due(connection: Connection, names: Collection[str]) -> bool:
@@ -97,6 +120,8 @@ def due(
     values = {"keys": array_of(connection, among or [])}
     for name in names:
         query = select(KEY_OF).where(_c.name == name, is_due(waited))
+        if name.startswith(FEED):
+            query = query.where(not_(_BEHIND_A_DELETION))
         if prefix and name != INDEX:
             query = query.where(under(KEY_OF, prefix))
         if among is not None and name != INDEX:
@@ -123,10 +148,9 @@ def listing(connection: Connection, prefix: str, limit: int) -> list[Consumer]:
     return list(found.values())
 
 
-def _take_turns(connection: Connection) -> None:
-    """Or a sweep could clear a flag for the old subscribers while a new one is being enrolled."""
-    if connection.dialect.name == "postgresql":
-        connection.execute(select(func.pg_advisory_xact_lock(_SWEEPING)))
+def _take_turns(connection: Connection, *locks: int) -> None:
+    for lock in locks if connection.dialect.name == "postgresql" else ():
+        connection.execute(select(func.pg_advisory_xact_lock(lock)))
 
 
 def _enrol(connection: Connection, name: str, which: ColumnElement[bool]) -> None:
@@ -138,7 +162,7 @@ def _enrol(connection: Connection, name: str, which: ColumnElement[bool]) -> Non
 
 
 def _wake(connection: Connection, which: ColumnElement[bool]) -> None:
-    asleep = _c.due_at.is_(None) & not_(_c.parked) & (_c.position < func.coalesce(_head_of, 0))
+    asleep = _c.due_at.is_(None) & not_(_c.parked) & (_c.position < HEAD_OF)
     connection.execute(update(consumers).values(due_at=Now()).where(which, asleep))
 
 

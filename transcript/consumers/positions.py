@@ -2,9 +2,14 @@
 
 A holder's output and its new position are one transaction that checks its token, so the effect
 of each turn lands once, however holders die or freeze.
+
+A feed's row outlives its conversation until the deletion is heard: under the negated id, which no
+purge reaches, and with its lease. It stands in for its session key meanwhile, so a holder that
+was delivering comes before the deletion, and a new conversation of that key after it.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -14,9 +19,12 @@ from sqlalchemy import (
     Connection,
     bindparam,
     case,
+    delete,
     false,
     func,
     literal,
+    literal_column,
+    not_,
     null,
     select,
     update,
@@ -32,10 +40,12 @@ from transcript.errors import LeaseLost, StaleTarget
 from transcript.log import entries, heads, rewrites, turns
 from transcript.log.entries import KEY, KIND, RETRACTED, SEQ
 from transcript.log.heads import Head
-from transcript.log.rewrites import Change
+from transcript.log.rewrites import Planned
 from transcript.messages.codec import decode
 from transcript.models import Consumer, Json, RewriteResult, SessionTarget, Turn
 
+FEED = "feed:"  # begins the name of each feed
+DELETED = -1  # the position of a feed that has a deletion to hear
 ATTEMPTS = 5  # failures in a row that park a consumer
 BACKOFF = 1_000_000  # microseconds after the first failure; each further one quadruples it
 _BATCH_ENTRIES = 512
@@ -102,14 +112,25 @@ class _Row(NamedTuple):
     waiting: bool = False
 
 
-_c = consumers.c
+_c, _v = consumers.c, conversations.c
 WAITING = func.coalesce(is_ahead(_c.due_at, _c.duration), false())
 RUNNING = is_ahead(_c.lease_until, _c.duration)
+IS_FEED = under(_c.name, FEED)
+KEY_OF = func.coalesce(lookup(_v.session_key, {"id": _c.conversation_id}), _c.deleted_key)
+HEAD_OF = func.coalesce(lookup(_v.head_seq, {"id": _c.conversation_id}), 0)
 _COLUMNS = (*_c[_Row._fields[:-2]], RUNNING, WAITING)
 _ours = (_c.conversation_id == bindparam("conversation")) & (_c.name == bindparam("consumer"))
 _GET = Query(select(*_COLUMNS).where(_ours))
 # Subscribing and forgetting add and remove these rows without their conversations' locks.
 _LOCK = Query(select(*_COLUMNS).where(_ours).with_for_update())
+_deleted = (
+    select(_c.conversation_id)
+    .where(_c.deleted_key == bindparam("key"), _c.name == bindparam("consumer"))
+    .order_by(_c.conversation_id.desc())
+    .limit(literal_column("1"))
+)
+_OLDEST_DELETED, _LOCK_DELETED = Query(_deleted), Query(_deleted.with_for_update())
+_REMOVE = Query(delete(consumers).where(_ours))
 _FRESH = {"position": 0, "reached": 0, "failures": 0, "parked": False}
 
 
@@ -146,8 +167,18 @@ _CREATE = Query(Upsert(consumers).values(**_new, token=0, lease_until=0))
 _MOVE = _setting("position", "reached", "delivered", "skipped", failures=0, error=None)
 _FAIL = _setting("failures", "parked", "error")
 _all = update(consumers).where(_c.conversation_id == bindparam("conversation"))
-_REWIND = Query(_all.values(position=bindparam("back")).where(_c.position > bindparam("back")))
-_END_LEASES = Query(_all.values(_freed(literal(0))).where(_c.token != 0))
+_deriving = _all.where(not_(IS_FEED))
+_REWIND = Query(_deriving.values(position=bindparam("back")).where(_c.position > bindparam("back")))
+_END_LEASES = Query(_deriving.values(_freed(literal(0))).where(_c.token != 0))
+_OUTLIVE = Query(
+    _all.where(IS_FEED).values(
+        **_FRESH | {"position": DELETED},
+        conversation_id=-_c.conversation_id,
+        deleted_key=bindparam("key"),
+        error=null(),
+        due_at=case((RUNNING, _c.due_at), else_=Now()),
+    )
+)
 
 
 def _key(head: Any, asked: Any) -> Values:
@@ -160,7 +191,7 @@ class Claim(Step[Claiming, tuple[Consumer, Batch | None]]):
     request = Claiming
 
     def is_usual(self, request: Claiming) -> bool:
-        return not request.with_turns
+        return not request.with_turns and not request.name.startswith(FEED)
 
     def guard(self, head: Any, asked: Any) -> Conditions:
         unavailable = _c.parked | (_c.failures > 0) | RUNNING | (_c.position >= head.head_seq)
@@ -175,7 +206,7 @@ class Claim(Step[Claiming, tuple[Consumer, Batch | None]]):
 
     def missed(self, connection: Connection, request: Claiming) -> tuple[Consumer, Batch | None]:
         hold = Hold(*request[:4])
-        head = heads.find(connection, hold.session_key, locked=True)
+        head = _find(connection, hold.session_key, hold.name, locked=True)
         if head is None:
             return Consumer(hold.session_key, hold.name, 0, 0), None
         if (row := _get(connection, head, hold.name)) is None:
@@ -216,7 +247,8 @@ class Release(Renew):
         return [Update(consumers, _key(head, asked), _freed(literal(0)))]
 
     def missed(self, connection: Connection, request: Hold) -> None:
-        heads.under_lock(connection, self, request)
+        with suppress(LeaseLost):
+            _free(connection, _held(connection, request)[0], request, 0)
 
 
 class Finish(Step[Finishing, None]):
@@ -252,7 +284,7 @@ def is_due(waited: int = 0) -> ColumnElement[bool]:
 
 
 def status(connection: Connection, session_key: str, name: str) -> Consumer:
-    head = heads.find(connection, session_key)
+    head = _find(connection, session_key, name)
     row = _get(connection, head, name) if head else None
     return _describe(session_key, name, head.head_seq if head else 0, row or _Row())
 
@@ -265,7 +297,10 @@ def advance(
     if go_on and row.position < head.head_seq:
         _renew(connection, head, hold)
         return _batch(connection, head, row, with_turns=True)
-    _free(connection, head, hold, 0 if row.position < head.head_seq else None)
+    if done.position == DELETED:
+        _REMOVE.run(connection, conversation=head.id, consumer=hold.name)
+    else:
+        _free(connection, head, hold, 0 if row.position < head.head_seq else None)
     return None
 
 
@@ -274,6 +309,8 @@ def fail(
 ) -> Consumer:
     """Keep what was done before the failing turn, then back off or park. Nothing is skipped."""
     head, row = _held(connection, hold)
+    if row.position == DELETED != done.position:  # and the error may quote what is gone
+        raise _moved(hold)
     if done.through > done.position:
         head, row = _move(connection, hold, done, changes)
     failures = row.failures + 1
@@ -290,7 +327,7 @@ def save(connection: Connection, hold: Hold, read: SessionTarget, changes: state
     state.apply(connection, head, read, hold.owner, changes, replay=hold.name == hold.owner)
 
 
-def rewrite(connection: Connection, hold: Hold, planned: list[Change]) -> RewriteResult:
+def rewrite(connection: Connection, hold: Hold, planned: list[Planned]) -> RewriteResult:
     return rewrites.rewrite_locked(connection, _held(connection, hold)[0], planned)
 
 
@@ -300,9 +337,24 @@ def rewind(connection: Connection, head: Head, seq: int) -> None:
     _END_LEASES.run(connection, conversation=head.id)
 
 
+def outlive(connection: Connection, head: Head, feeds: list[str]) -> None:
+    """Keep a deletion on record for these feeds, and for any that has a position there."""
+    for name in feeds:
+        _CREATE.run(connection, conversation=head.id, consumer=name)
+    _OUTLIVE.run(connection, conversation=head.id, key=head.session_key)
+
+
+def check(connection: Connection, hold: Hold, position: int) -> Head:
+    """For a holder that reads: it still holds, and is where it was."""
+    head, row = _holding(connection, hold, locked=False)
+    if row.position != position:
+        raise _moved(hold)
+    return head
+
+
 def retry(connection: Connection, session_key: str, name: str) -> bool:
     """Make a parked or failing consumer due now, with its attempts restored."""
-    head = heads.get(connection, session_key, locked=True)
+    head = _find(connection, session_key, name, locked=True) or heads.get(connection, session_key)
     row = _get(connection, head, name)
     if row is None or not row.failures or row.running:
         return False
@@ -312,15 +364,24 @@ def retry(connection: Connection, session_key: str, name: str) -> bool:
 
 
 def failing(connection: Connection, prefix: str, limit: int) -> list[Consumer]:
-    key = conversations.c.session_key
     rows = connection.execute(
-        select(key, _c.name, conversations.c.head_seq, *_COLUMNS)
-        .join_from(consumers, conversations, conversations.c.id == _c.conversation_id)
-        .where(IS_FAILING, under(key, prefix))
+        select(KEY_OF, _c.name, HEAD_OF, *_COLUMNS)
+        .where(IS_FAILING, under(KEY_OF, prefix))
         .order_by(_c.conversation_id, _c.name)
         .limit(limit)
     )
     return [_describe(key, name, head_seq, _Row(*row)) for key, name, head_seq, *row in rows]
+
+
+def _find(
+    connection: Connection, session_key: str, name: str, *, locked: bool = False
+) -> Head | None:
+    """The conversation or, for a feed with deletions to hear, an empty head for the oldest."""
+    head = heads.find(connection, session_key, locked=locked)
+    query = _LOCK_DELETED if locked else _OLDEST_DELETED
+    if name.startswith(FEED) and (row := query.first(connection, key=session_key, consumer=name)):
+        return Head(row[0], session_key, 0, 0, 0, "", 0, "", 0, 0, 0)
+    return head
 
 
 def _get(connection: Connection, head: Head, name: str, *, locked: bool = False) -> _Row | None:
@@ -345,11 +406,19 @@ def _describe(session_key: str, name: str, head_seq: int, row: _Row) -> Consumer
 
 
 def _held(connection: Connection, hold: Hold) -> tuple[Head, _Row]:
-    head = heads.find(connection, hold.session_key, locked=True)
-    row = _get(connection, head, hold.name, locked=True) if head else None
+    return _holding(connection, hold, locked=True)
+
+
+def _holding(connection: Connection, hold: Hold, *, locked: bool) -> tuple[Head, _Row]:
+    head = _find(connection, hold.session_key, hold.name, locked=locked)
+    row = _get(connection, head, hold.name, locked=locked) if head else None
     if head is None or row is None or row.token != hold.token:
         raise LeaseLost(hold.session_key, f"consumer {hold.name!r}")
     return head, row
+
+
+def _moved(hold: Hold) -> StaleTarget:
+    return StaleTarget(hold.session_key, f"consumer {hold.name!r} was rewound")
 
 
 def _renew(connection: Connection, head: Head, hold: Hold) -> None:
@@ -367,7 +436,7 @@ def _move(
 ) -> tuple[Head, _Row]:
     head, row = _held(connection, hold)
     if row.position != done.position:
-        raise StaleTarget(head.session_key, f"consumer {hold.name!r} was rewound")
+        raise _moved(hold)
     state.apply(connection, head, done.target, hold.owner, changes, replay=hold.name == hold.owner)
     given = {seq for turn in done.turns if (seq := turn.entries[0].seq) <= done.through}
     moved: Json = {
@@ -380,25 +449,33 @@ def _move(
     return head, row._replace(failures=0, **moved)
 
 
-def _batch(connection: Connection, head: Head, row: _Row, with_turns: bool) -> Batch:
-    if not with_turns:
-        return Batch(head.target, row.position, head.head_seq)
+def rows_after(connection: Connection, head: Head, position: int) -> list[Row]:
+    """A batch of the entries that follow a position, to the end of a turn."""
     rows = entries.scan(
         connection,
         head.id,
-        after=row.position,
+        after=position,
         kinds="all",
         limit=_BATCH_ENTRIES,
         max_bytes=_BATCH_BYTES,
     )
+    if (last := rows[-1])[KIND] == "message" and last[SEQ] < head.head_seq:
+        end = turns.require(connection, head, last[KEY]).last_seq + 1
+        rows += entries.scan(connection, head.id, after=last[SEQ], before=end, kinds="all")
+    return rows
+
+
+def _batch(connection: Connection, head: Head, row: _Row, with_turns: bool) -> Batch:
+    if not with_turns:
+        return Batch(head.target, row.position, head.head_seq)
+    rows = rows_after(connection, head, row.position)
     through, found, skipped = rows[-1][SEQ], [], set(map(int, (row.skipped or "").split()))
     messages = [each for each in rows if each[KIND] == "message"]
     spans = turns.spans(connection, head, list({each[KEY] for each in messages}))
     for key, group in groupby(messages, lambda each: each[KEY]):
         members, span = list(group), spans.get(key) or turns.require(connection, head, key)
-        if len(members) <= span.last_seq - span.first_seq:  # a page or a rewind cut into it
+        if len(members) <= span.last_seq - span.first_seq:  # a rewind cut into it
             members = turns.rows_of(connection, head, span)
-            through = max(through, span.last_seq)
         if visible := [member for member in members if not member[RETRACTED]]:
             found.append(Turn(key, entries.to_entries(visible), decode(span.metadata or "{}")))
         elif span.first_seq > row.reached:  # if a switch revives it, that is its first delivery

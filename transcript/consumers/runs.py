@@ -1,23 +1,26 @@
-"""Catching a consumer up: the one path for engines, maintenance and users' jobs."""
+"""Catching a consumer up: the one path for engines, maintenance, and users' jobs and feeds."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from transcript import leases, telemetry, validation
-from transcript.consumers import positions, state
-from transcript.consumers.positions import Batch, Hold
+from transcript.consumers import feeds, positions, state
+from transcript.consumers.positions import FEED, Batch, Hold
 from transcript.consumers.state import Changes, State
-from transcript.errors import LeaseLost, StaleTarget, TranscriptError
+from transcript.errors import InvalidInput, LeaseLost, StaleTarget, TranscriptError
 from transcript.ids import new_nonce
 from transcript.log import rewrites
-from transcript.models import Consumer, Replacement, RewriteResult, SessionTarget, Turn
+from transcript.models import Change, Consumer, Replacement, RewriteResult, SessionTarget, Turn
 from transcript.validation import Place
 
 if TYPE_CHECKING:
     from transcript.store import Store
+
+_FEEDING = 1_000_000  # microseconds; then a feed's position is saved, and its lease checked
 
 
 class Lease:
@@ -113,7 +116,7 @@ class Consumers:
                 )
                 progress.last = last or progress.last
 
-        return await self._hold(conversation, name, deliver, lease, eager, with_turns=True)
+        return await self._hold(conversation, _named(name), deliver, lease, eager, with_turns=True)
 
     async def run(
         self,
@@ -137,7 +140,38 @@ class Consumers:
             finishing = positions.Finishing(*hold, batch, changes, work.rewrites)
             await self._backend.step(positions.FINISH, finishing, _size(changes))
 
-        return await self._hold(conversation, name, once, lease, eager, with_turns=False)
+        return await self._hold(conversation, _named(name), once, lease, eager, with_turns=False)
+
+    async def feed(
+        self,
+        conversation: Place,
+        name: str,
+        hear: Callable[[Change], Awaitable[object]],
+        *,
+        lease: float = leases.LEASE,
+    ) -> Progress:
+        """Give `hear` the next changes of a session key, in order, if nobody else is.
+
+        The name begins with "feed:". A run is about a second's worth, and leaves the rest due.
+        """
+
+        async def deliver(hold: Hold, progress: Progress, batch: Batch) -> None:
+            deadline = time.monotonic() + min(_FEEDING, hold.lease / 3) / 1e6
+            done = batch._replace(through=batch.position)
+            for through, change in await self._backend.read(feeds.page, hold, batch.position):
+                async for part in feeds.parts(self._backend, hold, batch.position, change):
+                    try:
+                        await hear(part)
+                    except Exception as error:
+                        await self._fail(hold, progress, done, {}, error)
+                        return
+                done = done._replace(through=through)
+                if time.monotonic() > deadline:
+                    break
+            await self._backend.write(positions.advance, hold, done, {}, False)
+
+        name = _named(name, is_feed=True)
+        return await self._hold(conversation, name, deliver, lease, False, with_turns=False)
 
     def state(self, read: SessionTarget, owner: str) -> State:
         """An owner's state outside any lease, for changes derived from the log as of `read`."""
@@ -173,7 +207,7 @@ class Consumers:
         with_turns: bool,
         again: bool = False,
     ) -> Progress:
-        key, name = validation.session_key(conversation), validation.consumer(name)
+        key = validation.session_key(conversation)
         hold = Hold(key, name, new_nonce(), validation.micros(lease, "lease"))
         try:
             claiming = positions.Claiming(*hold, bool(eager), with_turns)
@@ -220,6 +254,12 @@ class Consumers:
             positions.fail, hold, done, changes, reason, size=_size(changes)
         )
         progress.error = error
+
+
+def _named(name: str, *, is_feed: bool = False) -> str:
+    if validation.consumer(name).startswith(FEED) != is_feed:
+        raise InvalidInput(f"The name of a feed, and of no other consumer, begins with {FEED!r}.")
+    return name
 
 
 def _size(changes: Changes) -> int:

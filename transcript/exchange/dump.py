@@ -72,7 +72,7 @@ _RECORDS = {name: _Records(table) for name, table in TABLES.items()}
 
 async def session_keys(store: Store, prefix: str = "") -> list[str]:
     """Every key under a prefix, oldest first, with those that have only a draft."""
-    ours = under(_c.session_key, validation.prefix(prefix))
+    ours = under(_c.session_key, validation.closed_prefix(prefix))
     query = select(_c.session_key).where(ours).order_by(_c.id)
     return await store.backend.read(lambda connection: list(connection.scalars(query)))
 

@@ -94,16 +94,6 @@ def _account_for_tail(connection: Connection, child: Head, key: str) -> None:
         append_event(connection, child, "retraction", what)
 
 
-def descendants(connection: Connection, head: Head, *, locked: bool) -> list[Head]:
-    """The forks of a conversation, and theirs. Locked, so that no more appear meanwhile."""
-    found = [head]
-    for ancestor in found:
-        children = select(*heads.COLUMNS).where(_c.parent_id == ancestor.id).order_by(_c.id)
-        children = children.with_for_update(key_share=True) if locked else children
-        found += [Head(*row) for row in connection.execute(children)]
-    return found[1:]
-
-
 def _boundary(connection: Connection, parent: Head, through_key: str | None) -> int:
     if through_key is None:
         return parent.head_seq

@@ -38,17 +38,17 @@ _OLD = Query(_old.order_by(_revisions.c.revision))
 _ONE_OLD = Query(_old.where(_revisions.c.revision == bindparam("wanted", type_=BigInteger)))
 
 
-class Change(NamedTuple):
+class Planned(NamedTuple):
     entry_id: str
     expected_revision: int | None
     body: str
     size: int
 
 
-def changes(replacements: Iterable[Replacement]) -> list[Change]:
+def changes(replacements: Iterable[Replacement]) -> list[Planned]:
     if not isinstance(replacements, Iterable):
         raise InvalidInput("Pass a list of Replacement, even for one.")
-    planned: dict[str, Change] = {}
+    planned: dict[str, Planned] = {}
     total = 0
     for index, each in enumerate(replacements):
         name = f"replacements[{index}]"
@@ -59,19 +59,19 @@ def changes(replacements: Iterable[Replacement]) -> list[Change]:
         if each.expected_revision is not None:
             validation.number(each.expected_revision, f"{name}.expected_revision", 0)
         body, size = validation.body(plain(each.message, f"{name}.message"), f"{name}.message")
-        planned[each.entry_id] = Change(each.entry_id, each.expected_revision, body, size)
+        planned[each.entry_id] = Planned(each.entry_id, each.expected_revision, body, size)
         total += size
         validation.check_turn_size(len(planned), total)
     return list(planned.values())
 
 
-def rewrite(connection: Connection, target: SessionTarget, planned: list[Change]) -> RewriteResult:
+def rewrite(connection: Connection, target: SessionTarget, planned: list[Planned]) -> RewriteResult:
     head = heads.enter(connection, target)
     heads.check_not_erased(connection, head, target)
     return rewrite_locked(connection, head, planned)
 
 
-def rewrite_locked(connection: Connection, head: Head, planned: list[Change]) -> RewriteResult:
+def rewrite_locked(connection: Connection, head: Head, planned: list[Planned]) -> RewriteResult:
     pairs = [(_message(connection, head, change.entry_id), change) for change in planned]
     for row, change in pairs:
         if change.body != row[BODY]:
@@ -91,7 +91,7 @@ def restore(
     if old is None and wanted != row[REVISION]:
         raise NotFound(f"Entry {entry_id} has revisions 1 to {row[REVISION]}, and no {wanted}.")
     body: str = old[1] if old else row[BODY]
-    change = Change(entry_id, expected, body, len(body.encode()))
+    change = Planned(entry_id, expected, body, len(body.encode()))
     if change.body != row[BODY]:
         _check_revision(row, change)
     return _apply(connection, head, [(row, change)])
@@ -139,12 +139,12 @@ def _message(connection: Connection, head: Head, entry_id: str) -> Row:
     return row
 
 
-def _check_revision(row: Row, change: Change) -> None:
+def _check_revision(row: Row, change: Planned) -> None:
     if change.expected_revision is not None and change.expected_revision != row[REVISION]:
         raise StaleRewrite(change.entry_id, change.expected_revision, row[REVISION])
 
 
-def _apply(connection: Connection, head: Head, pairs: list[tuple[Row, Change]]) -> RewriteResult:
+def _apply(connection: Connection, head: Head, pairs: list[tuple[Row, Planned]]) -> RewriteResult:
     # An entry that holds its replacement already is left alone, so a retry does no harm.
     pairs = [(row, change) for row, change in pairs if change.body != row[BODY]]
     if not pairs:

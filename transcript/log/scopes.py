@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Connection, func, select
 from transcript import validation
 from transcript.db.backend import Backend
 from transcript.db.expressions import under
-from transcript.db.schema import conversations, subagents
+from transcript.db.schema import conversations
 from transcript.errors import InvalidInput
 from transcript.validation import Place
 
@@ -82,13 +82,6 @@ def forked(connection: Connection, ids: list[int]) -> set[int]:
     return set(connection.scalars(select(_c.parent_id).where(_c.parent_id.in_(ids)).distinct()))
 
 
-def relatives(connection: Connection, member: Member) -> list[Member]:
-    """The conversation that it was forked from, and the subagents that it spawned empty."""
-    s = subagents.c
-    spawned = select(s.conversation_id).where(s.parent_key == member.session_key, s.mode != "fork")
-    return _where(connection, _c.id == member.parent_id) + _where(connection, _c.id.in_(spawned))
-
-
 def _where(connection: Connection, which: ColumnElement[bool]) -> list[Member]:
     return [Member(*row) for row in connection.execute(_members.where(which).order_by(_c.id))]
 
@@ -99,7 +92,8 @@ def scope_of(conversation: Place | None, prefix: str | None, everywhere: bool) -
         raise InvalidInput("Name exactly one scope: conversation=, prefix= or everywhere=True.")
     if conversation is not None:
         return Scope(validation.session_key(conversation), "")
-    return Scope(None, "" if prefix is None else validation.key(prefix, "prefix"))
+    start = "" if prefix is None else validation.key(prefix, "prefix")
+    return Scope(None, validation.closed_prefix(start))
 
 
 async def pages(backend: Backend, scope: Scope) -> AsyncIterator[list[Member]]:

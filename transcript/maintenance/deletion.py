@@ -7,6 +7,7 @@ again. It leaves a pending removal, whose rows any process may then purge a step
 from sqlalchemy import Connection, Table, delete, false, insert, literal, select, tuple_, update
 
 from transcript import limits
+from transcript.consumers.due import record_deletion
 from transcript.db import schema
 from transcript.db.backend import Backend
 from transcript.db.schema import IS_PENDING, removals
@@ -73,6 +74,7 @@ def unlink(connection: Connection, head: Head, rule: str | None = None, size: in
     heir = connection.scalar(select(_c.parent_id).where(_c.id == head.id))
     orphans = update(schema.conversations).where(_c.parent_id == head.id)
     connection.execute(orphans.values(parent_id=heir))
+    record_deletion(connection, head)
     for table in _AT_ONCE:
         connection.execute(delete(table).where(table.c.conversation_id == head.id))
     connection.execute(delete(schema.conversations).where(_c.id == head.id))

@@ -1,7 +1,8 @@
 """Dropping what consumers made of a conversation, so that they make it again."""
 
-from sqlalchemy import Connection, delete, false, func, select, update
+from sqlalchemy import Connection, delete, false, func, not_, select, update
 
+from transcript.consumers.positions import IS_FEED
 from transcript.db.backend import Backend
 from transcript.db.expressions import Now
 from transcript.db.schema import consumers
@@ -33,7 +34,7 @@ def drop(connection: Connection, head: Head) -> None:
     connection.execute(delete(values).where(values.c.conversation_id == head.id))
     zeros = dict.fromkeys(("position", "reached", "token", "lease_until", "failures"), 0)
     afresh = update(consumers).values(**zeros, parked=false(), error=None, due_at=Now())
-    connection.execute(afresh.where(consumers.c.conversation_id == head.id))
+    connection.execute(afresh.where(consumers.c.conversation_id == head.id, not_(IS_FEED)))
     indexing.drop(connection, head)
 
 

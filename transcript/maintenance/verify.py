@@ -14,6 +14,7 @@ from sqlalchemy import (
     exists,
     func,
     select,
+    true,
 )
 
 from transcript import validation
@@ -96,11 +97,12 @@ def is_damage(error: StoreError) -> bool:
 
 
 def orphans(connection: Connection) -> list[str]:
-    """Rows of no conversation, other than those of a removal that is under way."""
+    """Rows of no conversation, other than those of a removal that is under way, or unheard."""
     found = []
     owning = {table: table.c.conversation_id for table in deletion.OWNED}
     for table, owner in [*owning.items(), (schema.documents, search_index.OWNER)]:
-        owners = select(owner.label("id")).distinct().subquery()
+        kept = schema.consumers.c.deleted_key.is_(None) if table is schema.consumers else true()
+        owners = select(owner.label("id")).where(kept).distinct().subquery()
         owned = exists().where(schema.conversations.c.id == owners.c.id)
         leaving = exists().where(schema.removals.c.id == owners.c.id, IS_PENDING)
         if count := connection.scalar(select(func.count(owners.c.id)).where(~owned, ~leaving)):

@@ -12,8 +12,8 @@ from sqlalchemy import Connection, select, update
 
 from transcript import validation
 from transcript.consumers import due
-from transcript.consumers.due import INDEX, KEY_OF, sweep
-from transcript.consumers.positions import is_due
+from transcript.consumers.due import INDEX, sweep
+from transcript.consumers.positions import KEY_OF, is_due
 from transcript.db.backend import Backend
 from transcript.db.expressions import Now
 from transcript.db.schema import consumers

@@ -1,8 +1,10 @@
 import asyncio
 import json
 import signal
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -35,13 +37,23 @@ async def test_failed_work_is_listed_with_its_lag_and_error_and_can_be_retried(s
     code, out, _ = await transcript(
         location, "worker", "--once", "--job", "tests.support.workers:fussy"
     )
-    assert (code, out) == (6, "1 run of an engine or a job done, 1 failed.\n")
+    assert (code, out) == (6, "1 run of an engine, a job or a feed done, 1 failed.\n")
     _, table, _ = await transcript(location, "jobs")
     assert "job:fussy" in table and "ValueError: cannot \\x1b[31m digest it" in table
     assert (await transcript(location, "jobs", "bad", "--retry"))[1] == "1 retried.\n"
 
     [job] = json.loads((await transcript(location, "jobs", "--json"))[1])
     assert (job["session_key"], job["state"], job["lag"], job["error"]) == ("bad", "due", 1, None)
+
+
+async def test_a_feed_is_named_as_a_job_is(store, location, tmp_path, monkeypatch):
+    monkeypatch.setenv("MIRROR_DB", str(tmp_path / "mirror.db"))
+    await fill(store, 2)
+
+    await transcript(location, "worker", "--once", "--feed", "examples.mirror_feed:mirror")
+
+    with closing(sqlite3.connect(tmp_path / "mirror.db")) as db:
+        assert db.execute("SELECT count(*) FROM entries").fetchall() == [(4,)]
 
 
 async def test_sigterm_lets_the_running_work_finish(store, location):

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 )
 @click.option("--engine", help="The engine to serve. Default: the configured one.")
 @click.option("--job", "jobs", multiple=True, metavar="MODULE:FUNCTION", help="A job to run.")
+@click.option("--feed", "feeds", multiple=True, metavar="MODULE:FUNCTION", help="A feed to run.")
 @click.option("--summariser", metavar="MODULE:FUNCTION", help="Default: extractive summaries.")
 @click.option("--summary-model", metavar="PROVIDER:MODEL", help="Instead of --summariser.")
 @click.option(
@@ -50,15 +51,17 @@ if TYPE_CHECKING:
 def worker(
     once: bool,
     jobs: tuple[str, ...],
+    feeds: tuple[str, ...],
     summariser: str | None,
     summary_model: str | None,
     **options: Any,
 ) -> None:
-    """Index, deliver turns, maintain and run jobs, until SIGTERM or Ctrl-C."""
+    """Index, deliver turns, maintain and run jobs and feeds, until SIGTERM or Ctrl-C."""
     if summariser and summary_model:
         raise click.UsageError("Give --summariser or --summary-model, not both.")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     options["jobs"] = [_function(name) for name in jobs]
+    options["feeds"] = [_function(name) for name in feeds]
     options["summariser"] = _function(summariser) if summariser else summary_model
 
     async def work(store: "Store") -> tuple[int, int]:
@@ -73,7 +76,7 @@ def worker(
             return running.done, running.failed
 
     done, failed = with_store(work, writes=True)
-    line = f"{counted(done, 'run')} of an engine or a job done, {failed:,} failed."
+    line = f"{counted(done, 'run')} of an engine, a job or a feed done, {failed:,} failed."
     answer({"done": done, "failed": failed}, line)
     if once and failed:
         raise Failure("Some work failed. `transcript jobs` has the errors.", Exit.PROBLEMS)
