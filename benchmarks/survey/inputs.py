@@ -17,7 +17,7 @@ from engines.testing import tool_call
 from transcript import Store
 from transcript.exchange import import_paths
 
-KEY = "chat"  # the conversation that operations are aimed at
+KEY = "chat/"  # the conversation that operations are aimed at, and a prefix of it alone
 NEEDLE = "zanzibar"  # in the last turn of that conversation, and nowhere else
 PREFIX = "user-7/"  # a hundredth of the many conversations
 ENGINES = ("legacy", "lossless", "retrieval")

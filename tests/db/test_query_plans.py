@@ -66,6 +66,9 @@ async def hot_operations(store, key):
         await store.read(key, page.cursor, limit=10, newest_first=newest_first)
     await store.read(key, kinds="note")
     await (await store.drafts.admit(key, [user("go")], advancement_key="draft")).commit()
+    await store.commit_turn(key, exchange(2), advancement_key="edit", replaces="draft")
+    await store.alternatives(key, ["new", "edit"])
+    await store.switch_branch(key, "draft")
     await store.conversations(limit=2)
     await store.prune(older_than=timedelta(days=1), dry_run=True)
 
@@ -84,17 +87,17 @@ async def site_at(location, folder, *, entries, conversations):
 
     async def past(store, _):
         turns = entries // 50
-        await fill(store, turns, make=lambda n: exchange(n) * 25, start=1000)
-        await store.create_successor("chat", summary="so far")
+        await fill(store, turns, key=inputs.KEY, make=lambda n: exchange(n) * 25, start=1000)
+        await store.create_successor(inputs.KEY, summary="so far")
         await asyncio.gather(*(fill(store, 1, key=f"user-{n}/") for n in range(conversations)))
-        await store.create_successor("chat", summary="and then")
+        await store.create_successor(inputs.KEY, summary="and then")
         await inputs.show_to_engines(store)
 
     made = replace(inputs.synthetic(quick=True)[0], turns=lambda _: make_turns(15), past=past)
     site = Site(Bench(folder), made, 0, str(location), folder)
     async with Store.open(location) as store:
         await inputs.fill(store, made, 0)
-        site.entry = (await store.turn("chat", site.turn_key)).entries[2]
+        site.entry = (await store.turn(inputs.KEY, site.turn_key)).entries[2]
         yield site, store
 
 

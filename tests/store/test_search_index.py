@@ -184,12 +184,12 @@ async def test_a_conversation_with_a_damaged_event_keeps_no_other_from_being_ind
 
 @pytest.mark.parametrize("number", [1 << search_index.CONVERSATION_BITS, 1 << 40])
 async def test_a_conversation_past_the_index_s_limit_is_given_no_one_else_s_hits(store, number):
-    await store.drafts.admit("late", [user("under way")], advancement_key="first")
+    await store.drafts.admit("late/a", [user("under way")], advancement_key="first")
     await store.commit_turn("chat", [user("beans")], advancement_key="first")
     await store.index()
     await run_sql(
-        store, f"UPDATE transcript_conversations SET id = {number} WHERE session_key = 'late'"
+        store, f"UPDATE transcript_conversations SET id = {number} WHERE session_key = 'late/a'"
     )
 
-    assert await store.search("beans", conversation="late") == []
-    assert await store.search("beans", prefix="la") == []
+    assert await store.search("beans", conversation="late/a") == []
+    assert await store.search("beans", prefix="late/") == []

@@ -137,7 +137,7 @@ async def _exported(s: Site, key: str = KEY) -> Any:
 
 
 async def forked(s: Site) -> str:
-    return (await s.store.fork(KEY, fresh())).session_key
+    return (await s.store.fork(KEY, f"{fresh()}/")).session_key
 
 
 async def secret(s: Site) -> str:

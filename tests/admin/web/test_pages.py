@@ -103,7 +103,9 @@ async def test_dates_and_filters_narrow_the_list_the_search_and_the_chat(web, st
     assert await found("prefix=team/") == ["team/new", "team/old"]
     assert await found("since=2023-11-16&until=2023-11-16") == ["solo", "team/new"]
     assert await found("q=answer&since=2023-11-16&until=2023-11-16") == ["solo"]
-    assert await found("q=answer&prefix=so") == await found("q=answer&key=solo") == ["solo"]
+    assert await found("prefix=so") == await found("q=answer&key=solo") == ["solo"]
+    assert await found("q=answer&prefix=team/") == ["team/new", "team/old"]
+    assert "does not end in a separator" in (await web.get("/?q=answer&prefix=so")).text
     assert await found("q=answer&role=user") == []
     for date, seq in [("2001-01-01", 1), ("2023-11-16", 3), ("2090-01-01T10:00", 4)]:
         assert (await web.get(f"/chat?key=team/new&date={date}")).url.fragment == f"e{seq}"
