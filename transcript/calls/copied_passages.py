@@ -23,6 +23,7 @@ from transcript.models import Json, to_datetime
 _HEADING = re.compile(r"^(\[(\d{4}-\d\d-\d\d)(?: in (.+))?\])(?=\n)", re.MULTILINE)
 _SPEAKER = re.compile(r"(…?\n(?:…\n)?(?:user|assistant|tool|other): …?|…?\n\Z)")
 _COPIES = "SELECT conversation_id, digest FROM transcript_texts WHERE body LIKE '%<recalled>%'"
+_OF_KEY = " AND conversation_id=(SELECT id FROM transcript_conversations WHERE session_key=:key)"
 _ONE_TEXT = "FROM transcript_texts WHERE conversation_id = :id AND digest = :digest"
 _KEEP = (
     "INSERT INTO transcript_texts (conversation_id, digest, body) VALUES (:id, :digest, :body)"
@@ -43,12 +44,12 @@ WHERE c.session_key = :key AND e.kind = 'message'
 Days = dict[str, dict[str, tuple[str, int]]]  # by day and by what it says, an entry and a revision
 
 
-def refer(connection: Connection, conversation: int | None = None) -> None:
+def refer(connection: Connection, session_key: str | None = None) -> None:
     """A passage whose source is gone, or no longer says it, is erased."""
     days_of = lru_cache(maxsize=64)(partial(_days, connection))
-    only = "" if conversation is None else f" AND conversation_id = {conversation:d}"
+    copies = text(_COPIES) if session_key is None else text(_COPIES + _OF_KEY)
     changed: dict[int, dict[str, Json]] = defaultdict(dict)
-    for owner, digest in connection.execute(text(_COPIES + only)).all():
+    for owner, digest in connection.execute(copies, {"key": session_key}).all():
         place = {"id": owner, "digest": digest}
         body = connection.execute(text(f"SELECT body {_ONE_TEXT}"), place).scalar_one()
         with suppress(ValueError, AttributeError):  # `verify` reports damage

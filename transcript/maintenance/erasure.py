@@ -368,8 +368,11 @@ class Erasure:
         def erased(row: Row) -> str:
             return editor.erased(Cell(ENTRIES, (row[SEQ],)), row[KIND], row[BODY])
 
+        steered = any(COLUMNS[cell.column].table is schema.queue for cell in cells)
         for cell, weight in cells.items():
-            if len(batch) >= BATCH_ROWS or size >= BATCH_BYTES:
+            # Steering that a draft has taken in must stay the same in both.
+            paired = steered and cell.column < ENTRIES
+            if (len(batch) >= BATCH_ROWS or size >= BATCH_BYTES) and not paired:
                 await write(None)
                 batch, size = [], 0
             batch.append(cell)

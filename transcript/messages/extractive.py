@@ -24,7 +24,7 @@ LABEL = "[Extractive summary: excerpts, oldest first]"
 _SMALL = 200  # tokens; a summary may reach this size even if its sources are smaller
 _MISSES = 8  # excerpts that did not fit, after which a section is closed
 _READ_CHARS = 8_000  # of each text
-_LINE_CHARS, _ARGUMENT_CHARS, _OUTCOME_CHARS = 1_200, 140, 80
+_LINE_CHARS, _ARGUMENT_CHARS, _OUTCOME_CHARS = 1_200, 120, 80
 _CALLS = _SEEN = 40  # the newest calls, and the identifiers most often seen
 
 
@@ -151,10 +151,9 @@ class _Excerpts:
     def _add_call(self, call: Call, outcome: str) -> None:
         given = call.arguments
         if isinstance(given, dict):
-            each = _ARGUMENT_CHARS // (len(given) or 1)
-            given = ", ".join(f"{k}={_line(as_text(v), max(each, 60))}" for k, v in given.items())
+            given = ", ".join(f"{k}={_line(as_text(v), _ARGUMENT_CHARS)}" for k, v in given.items())
         self._mention(SEEN, given, 3)
-        self._add(CALLS, f"{call.name}({_line(given, 2 * _ARGUMENT_CHARS)}) → {outcome}")
+        self._add(CALLS, f"{call.name}({_line(given, 3 * _ARGUMENT_CHARS)}) → {outcome}")
 
 
 def _written(excerpts: _Excerpts, focus: set[str], max_tokens: int) -> str:
