@@ -10,11 +10,12 @@ from transcript.db.expressions import Among, array_of
 from transcript.db.query import Query, Row
 from transcript.db.steps import lookup
 from transcript.errors import Damaged, DraftBusy
-from transcript.log import commit, entries, heads, lineage, retractions, sources, turns
+from transcript.log import commit, entries, events, heads, lineage, retractions, sources, turns
 from transcript.log.append import append_event
 from transcript.log.entries import RETRACTED, SEQ
 from transcript.log.heads import Head
 from transcript.log.tree import Tree
+from transcript.messages.eraser import MARKER
 from transcript.models import Branch, SessionTarget, to_datetime
 from transcript.search import indexing
 
@@ -134,18 +135,21 @@ def _summaries(
     The newest in force is the live session, so none may stay that covers less than an older one.
     Nor does one return after an erasure, which can make a summary again only from the live branch.
     """
-    cuts, hidden = {}, set()
-    for row in entries.walk(connection, head.id, after=start, kinds="compaction"):
-        cuts[row[SEQ]] = lineage.first_kept(row)
-        if row[RETRACTED]:
-            hidden.add(row[SEQ])
-    older = entries.walk(connection, head.id, before=start, kinds="compaction", newest_first=True)
-    floor = lineage.first_kept(next((row for row in older if not row[RETRACTED]), None))
     erasures = entries.scan(connection, head.id, kinds="erasure", newest_first=True, limit=1)
     erased_at = erasures[0][SEQ] if erasures else 0
+    cuts, hidden, spoilt = {}, set(), set()
+    for row in entries.walk(connection, head.id, after=start, kinds="compaction"):
+        seq, what = row[SEQ], events.of_row(row)
+        cuts[seq] = what["first_kept_seq"]
+        if row[RETRACTED]:
+            hidden.add(seq)
+            if seq < erased_at or what["summary"] == MARKER:  # a fork may end before the erasure
+                spoilt.add(seq)
+    older = entries.walk(connection, head.id, before=start, kinds="compaction", newest_first=True)
+    floor = lineage.first_kept(next((row for row in older if not row[RETRACTED]), None))
     in_force = set()
-    for seq in sorted(tree.summaries_of(tip, cuts)):
-        if cuts[seq] >= floor and (seq not in hidden or seq > erased_at):
+    for seq in sorted(tree.summaries_of(tip, cuts) - spoilt):
+        if cuts[seq] >= floor:
             floor = cuts[seq]
             in_force.add(seq)
     return sorted(cuts.keys() - hidden - in_force), sorted(in_force & hidden)

@@ -137,6 +137,16 @@ class EngineConformance:
         assert "Answer 0 of chat." not in _text(await host.assemble("chat", prompt="Answer 0?"))
 
     @_hosted
+    async def test_it_follows_a_switch_of_branches(self, host: Host) -> None:
+        await _talk(host, "chat", 2)
+        store, last = host.store, (await host.store.window("chat")).last_key
+        edit = [{"role": "user", "content": "Rather?"}, {"role": "assistant", "content": "Edited."}]
+        await store.commit_turn("chat", edit, advancement_key="edit", replaces=last)
+        await host.catch_up("chat")
+        await store.switch_branch("chat", last)
+        assert "Edited." not in _text(await host.assemble("chat", prompt="Rather?"))
+
+    @_hosted
     async def test_it_takes_unusual_turns(self, host: Host) -> None:
         image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
         odd = [

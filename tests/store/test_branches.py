@@ -224,6 +224,19 @@ async def test_a_branch_returns_as_rewritten_and_erased_and_without_an_older_sum
     assert (window.summary, window.messages[3:5]) == (None, [reply("shorter"), user("[erased]")])
 
 
+async def test_a_fork_that_ends_before_an_erasure_does_not_revive_the_summary_it_blanked(store):
+    await say(store, "secret", "a2")
+    await summarise(store, "paraphrased", keeping="a2")
+    await say(store, "b", replaces="secret")
+    await store.erase(text="ask secret", conversation="chat")
+    await store.fork("chat", "fork", through_key="b")
+
+    await store.switch_branch("fork", "secret")
+
+    window = await store.window("fork")
+    assert (window.summary, keys_of(window.entries)) == (None, ["secret", "a2"])
+
+
 async def test_a_running_turn_refuses_a_switch_and_a_waiting_one_stays_on_its_branch(store, edited):
     attempt = await store.drafts.admit("chat", [user("more")], advancement_key="draft")
     with pytest.raises(DraftBusy):

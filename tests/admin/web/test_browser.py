@@ -107,6 +107,18 @@ async def test_steps_turns_and_retractions_arrive_while_the_page_is_open(site):
     await expect(page.locator("#e2 .tag")).to_have_text("retracted")
 
 
+async def test_a_reply_so_far_and_waiting_steering_arrive_as_text(site):
+    store, page = site.store, site.page
+    attempt = await store.drafts.admit("chat", [user("Begin")], advancement_key="first", lease=60)
+    await page.goto("/chat?key=chat")
+
+    attempt.emitter()("Half <b>a")
+    await expect(page.locator("#draft .assistant")).to_contain_text("Half <b>a")
+    await store.drafts.steer("chat", user("Use <i>staging"), advancement_key="where")
+    await expect(page.locator("#draft .user").last).to_contain_text("Use <i>staging")
+    await attempt.release()
+
+
 async def test_the_other_branches_are_a_click_away_and_a_switch_arrives_live(site):
     store, page = site.store, site.page
     await store.commit_turn("chat", [user("Transfer 1000")], advancement_key="a")

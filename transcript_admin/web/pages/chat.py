@@ -8,6 +8,7 @@ from itertools import groupby, pairwise
 from starlette.responses import RedirectResponse, Response
 
 from transcript import Draft, Entry, Message, Store
+from transcript.messages import text_of
 from transcript_admin.reports.changes import Change, changes
 from transcript_admin.reports.entries import require
 from transcript_admin.reports.timeline import Stretch, producers, stretch
@@ -133,12 +134,17 @@ async def _log(
         "outdates": any(entry.kind in _CHANGES for entry in shown.entries),
         "draft": draft,
         "steps": steps,
+        "partial": draft.partial[-cards.ROOM :] if draft else "",
+        "steering": [*map(text_of, draft.steering[:PAGE])] if draft else [],
         "stamp": _stamp(draft),
     }
 
 
 def _stamp(draft: Draft | None) -> str:
-    return f"{draft.updated_at.timestamp()}-{len(draft.messages)}-{draft.running}" if draft else ""
+    if draft is None:
+        return ""
+    sizes = map(len, (draft.messages, draft.partial, draft.steering))
+    return "-".join(map(str, (draft.updated_at.timestamp(), draft.running, draft.aborted, *sizes)))
 
 
 def _diff(entry: Entry, old: Message, new: Message) -> list[Change]:
