@@ -133,7 +133,7 @@ async def show_the_host(store: Store, location: str) -> None:
             return "You first asked about /var/cache." if found else "I no longer know."
 
         turn = await run_agent(host, "turn-8", "Where did we start?", ScriptedModel(recall))
-        say("it goes on", text_of(turn.messages[-1]))
+        say("it goes on", str(turn.reply))
         say("still in the log", f"{len((await store.read('agent')).entries)} messages")
 
 

@@ -8,7 +8,6 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from engines import Context, Host
 from engines.adapters.blocking import Blocking
 from transcript import Message
-from transcript.messages import text_of
 
 transcripts = Blocking(sys.argv[1] if len(sys.argv) > 1 else "sync.db")
 
@@ -17,12 +16,12 @@ def blocking_model(context: Context) -> Message:
     return {"role": "assistant", "content": f"Messages that I see: {len(context.messages)}."}
 
 
-def task(number: int) -> str:
-    async def turn(host: Host) -> str:
+def task(number: int) -> str | None:
+    async def turn(host: Host) -> str | None:
         async with host.turn("chat", f"Task {number}", advancement_key=f"task-{number}") as turn:
             while not turn.done:
                 await turn.call_model(lambda context: asyncio.to_thread(blocking_model, context))
-        return text_of(turn.messages[-1])
+        return turn.reply
 
     return transcripts.run(turn)
 

@@ -9,7 +9,7 @@ from agents.testing import ScriptedModel, assistant_message, function_call
 from engines import Host, Turn
 from engines.adapters.openai_agents import TranscriptSession
 from transcript import Store
-from transcript.messages import role_of, text_of
+from transcript.messages import role_of
 
 
 @function_tool
@@ -23,7 +23,7 @@ async def ask(host: Host, agent: Agent, question: str, key: str) -> Turn:
     agent = agent.clone(tools=[*agent.tools, *await session.tools()])
     config = session.run_config(RunConfig(tracing_disabled=True))
     async with session.turn(question, advancement_key=key) as turn:
-        if not turn.done:
+        while not turn.done:  # again, if a message has steered it meanwhile
             await Runner.run(agent, question, session=session, run_config=config)
     return turn
 
@@ -39,7 +39,7 @@ async def main(location: str = "agents.db") -> None:
             except ConnectionError as error:
                 print(f"Failed: {error}.")
             else:
-                print(turn.result and turn.result.status, text_of(turn.messages[-1]))
+                print(turn.result and turn.result.status, turn.reply)
         print("Stored:", *map(role_of, (await store.window("chat")).messages))
 
 

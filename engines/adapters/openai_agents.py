@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from inspect import isawaitable
 from typing import Any, cast
 
-from engines import Host, Turn
+from engines import Context, Host, Turn
 from transcript import InvalidInput, Store, needs_extra
 from transcript.messages import DIALECTS, links_of, role_of, text_of
 
@@ -33,6 +33,7 @@ class _Run:
     # the run's config, and its calls are no part of this conversation.
     in_step: bool
     starting: bool = False  # a runner has read the history, and has added nothing since
+    context: Context | None = None  # of its last model call
 
     async def add(self, items: list[Any]) -> None:
         """Store what is new. A runner that is started again repeats its input or a result."""
@@ -181,7 +182,7 @@ class TranscriptSession:
                 for tool in data.agent.tools
                 if isinstance(tool, FunctionTool)
             ]
-            context = await self._run.turn.assemble(
+            context = self._run.context = await self._run.turn.assemble(
                 system_prompt=data.model_data.instructions, tools=tools
             )
             prompt, messages = context.instructed()
@@ -195,6 +196,11 @@ class TranscriptSession:
             return await filtered if isawaitable(filtered) else filtered
 
         return replace(config, call_model_input_filter=both)
+
+    def emit(self, text: str) -> None:
+        """Show more of a streamed reply to those who watch the turn."""
+        if self._run and self._run.context:
+            self._run.context.emit(text)
 
     async def tools(self) -> list[FunctionTool]:
         """The engine's own tools, to give to each agent that uses this session."""
@@ -224,6 +230,8 @@ class TranscriptSession:
             self._run = _Run(turn, input, len(input), in_step=not input)
             try:
                 yield turn
+                if not turn.done and _DIALECT.is_final(turn.messages[-1]):
+                    turn.finish()  # the runner was not started again for a steering message
             finally:
                 self._run = None
 

@@ -7,9 +7,17 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from engines import Host, Turn
+from engines import Context, Host, Turn
 from transcript import InvalidInput, Message, needs_extra
-from transcript.messages import CUT_OFF, DIALECTS, read_reply, valid_text
+from transcript.messages import (
+    CUT_OFF,
+    DIALECTS,
+    dialect_of,
+    read_reply,
+    role_of,
+    text_of,
+    valid_text,
+)
 
 with needs_extra("pydantic-ai"):
     from pydantic_ai import FunctionToolset, ModelRetry, RetryModelRequest, RunContext, Tool
@@ -26,6 +34,7 @@ with needs_extra("pydantic-ai"):
         SystemPromptPart,
         ToolCallPart,
         ToolReturnPart,
+        UserPromptPart,
     )
     from pydantic_ai.models import ModelRequestContext
 
@@ -36,6 +45,8 @@ _DIALECT = DIALECTS["pydantic-ai"]
 class _Run:
     stack: AsyncExitStack
     turn: Turn | None = None
+    context: Context | None = None  # of its last model call
+    steering: Sequence[UserPromptPart] = ()  # given to the agent too, so that it asks again
     cut_short: bool = False  # its last reply, which is therefore not stored
     broken: bool = False  # that reply stopped short, so its calls must not run
 
@@ -45,11 +56,23 @@ class Transcripts(AbstractCapability[Any]):
     """Each run is one turn of the conversation `conversation_id`, under the key `run_id`.
 
     Pass no `message_history`: the engine assembles each request. A run that is repeated goes on
-    from its last stored step, and one that had finished gives its stored answer.
+    from its last stored step, and one that had finished gives its stored answer. One that is
+    stopped, or repeats a turn that was aborted, raises `TurnAborted`.
     """
 
     host: Host
     _runs: dict[tuple[str, str], _Run] = field(default_factory=dict, repr=False)
+
+    def may_have_run(self, ctx: RunContext[Any]) -> bool:
+        """In a tool: whether an earlier attempt died or failed while this call was pending."""
+        turn = self._runs[_names(ctx)].turn
+        pending = turn.pending_calls if turn else []
+        return any(call.may_have_run for call in pending if call.id == ctx.tool_call_id)
+
+    def emit(self, ctx: RunContext[Any], text: str) -> None:
+        """In an `event_stream_handler`: show more of the reply to those who watch the turn."""
+        if context := self._runs[_names(ctx)].context:
+            context.emit(text)
 
     def get_toolset(self) -> Any:
         async def tools(ctx: RunContext[Any]) -> FunctionToolset[Any]:
@@ -92,7 +115,7 @@ class Transcripts(AbstractCapability[Any]):
         if run.turn is None:
             conversation, key = _names(ctx)
             earlier = any(isinstance(each, ModelResponse) for each in request_context.messages)
-            if earlier and await self.host.store.conversation(conversation) is None:
+            if earlier and not await self._has_history(conversation):
                 raise InvalidInput(
                     f"The model would not see this message_history, since {conversation!r} is "
                     "empty. First store json.loads(result.all_messages_json()) with commit_turn."
@@ -100,22 +123,30 @@ class Transcripts(AbstractCapability[Any]):
             opening = read_reply(request).messages
             begin = self.host.turn(conversation, opening, advancement_key=key, dialect=_DIALECT)
             run.turn = await run.stack.enter_async_context(begin)
-            stored = _load(run.turn.messages)
-            answered = run.turn.result is not None or isinstance(stored[-1], ModelResponse)
+            ours = [each for each in run.turn.messages if dialect_of(each) is _DIALECT]
+            stored, replied = _load(ours), role_of(run.turn.messages[-1]) == "assistant"
+            answered = run.turn.done or (replied and not _DIALECT.is_final(ours[-1]))
             if answered and (
                 replies := [each for each in stored if isinstance(each, ModelResponse)]
             ):
                 run.broken = read_reply(replies[-1]).broken is not None
                 return replies[-1]
         else:
-            await run.turn.add(request)
-        response: ModelResponse = await handler(request_context)
+            parts: Any = [part for part in request.parts if part not in run.steering]
+            if parts:
+                await run.turn.add(replace(request, parts=parts))
+        async with run.turn.interruptible():
+            response: ModelResponse = await handler(request_context)
         # The agent runs the calls of a stream that merely lacked its last event.
         acted_on = response.state == "incomplete" and response.tool_calls
         run.cut_short = response.state != "complete" and not acted_on
         run.broken = read_reply(response).broken is not None
         if not run.cut_short:
             await run.turn.add(response)
+            if not run.turn.done and not response.tool_calls:
+                draft = await self.host.store.drafts.get(run.turn.session_key)
+                run.steering = [UserPromptPart(text_of(m)) for m in draft.steering] if draft else []
+                ctx.enqueue(*run.steering)
         return response
 
     async def wrap_tool_execute(
@@ -146,6 +177,7 @@ class Transcripts(AbstractCapability[Any]):
             tools=tools,
             model=request_context.model.model_name,
         )
+        self._runs[_names(ctx)].context = context
         prompt, messages = context.instructed()
         instructions = [InstructionPart(prompt)] if prompt else []
         return replace(
@@ -160,6 +192,10 @@ class Transcripts(AbstractCapability[Any]):
         if await self._turn(ctx).recover(error):
             raise RetryModelRequest from error
         raise error
+
+    async def _has_history(self, conversation: str) -> bool:
+        found = await self.host.store.conversation(conversation)
+        return found is not None and found.entries > 0
 
     async def _opening(self, conversation: str, key: str) -> Sequence[object]:
         """The parts of the request that an earlier attempt at this run stored first."""

@@ -21,10 +21,11 @@ from agents.testing import ModelStep, ScriptedModel, assistant_message, function
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from engines import AssembleResult, Host
+from engines import AssembleResult, Host, TurnAborted
 from engines.adapters.openai_agents import TranscriptSession
 from tests.support.agents import engine, words
 from tests.support.messages import tool_turn
+from tests.support.people import shows
 from tests.support.stores import stored
 from transcript import InvalidInput
 from transcript.messages import role_of, text_of
@@ -362,3 +363,66 @@ async def test_a_refusal_is_repaired_by_running_again(local):
                 except RuntimeError as error:
                     assert await turn.recover(error)
     assert [*map(text_of, turn.result.messages)] == ["And?", "fine"]
+
+
+class Interrupted(ScriptedModel):
+    """Something happens during its first call."""
+
+    def __init__(self, steps, meanwhile):
+        super().__init__(steps)
+        self.meanwhile, self.inputs = meanwhile, []
+
+    async def get_response(self, system_instructions, input, *arguments, **options):
+        self.inputs.append(str(input))
+        if len(self.inputs) == 1:
+            assert await self.meanwhile()
+        return await super().get_response(system_instructions, input, *arguments, **options)
+
+
+@pytest.mark.parametrize("runs", [1, 2])
+async def test_steering_in_the_last_call_is_answered_by_another_run_or_else_kept(host, runs):
+    model = Interrupted(
+        [says("first"), says("second")], lambda: host.steer("chat", "also", advancement_key="s")
+    )
+    agent, session = Agent(name="a", model=model), TranscriptSession("chat", host)
+
+    async with session.turn("go", advancement_key="k") as turn:
+        for _ in range(runs):
+            assert not turn.done
+            await run(agent, "go", session, session.run_config(QUIET))
+
+    assert [*map(text_of, await stored(host.store))] == ["go", "first", "also", "second"][
+        : 2 + runs
+    ]
+    assert turn.reply == ("first", "second")[runs - 1]
+    assert ["also" in each for each in model.inputs] == [False, True][:runs]
+
+
+async def test_a_stopped_run_keeps_the_step_under_way_and_it_and_its_retry_raise(host):
+    @function_tool
+    def look():
+        return "seen"
+
+    model = Interrupted([call("look"), says("never")], lambda: host.stop("chat"))
+    agent = Agent(name="a", model=model, tools=[look])
+
+    for _ in range(2):
+        with pytest.raises(TurnAborted):
+            await keyed(host, agent, "go")
+
+    assert [*map(role_of, await stored(host.store))] == ["user", "assistant", "tool"]
+
+
+async def test_a_streamed_run_can_show_its_text_to_watchers(host):
+    session = TranscriptSession("chat", host)
+
+    async def emit():
+        session.emit("So far")
+        await shows(host.store, "So far")
+        return True
+
+    async with session.turn("go", advancement_key="k") as turn:
+        agent = Agent(name="a", model=Interrupted([says("whole")], emit))
+        await run(agent, "go", session, session.run_config(QUIET))
+
+    assert turn.reply == "whole"

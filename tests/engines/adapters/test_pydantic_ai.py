@@ -11,6 +11,9 @@ from pydantic_ai import (
     DeferredToolResults,
     ModelResponse,
     ModelRetry,
+    PartDeltaEvent,
+    PartStartEvent,
+    RunContext,
     TextPart,
     ToolCallPart,
 )
@@ -18,7 +21,7 @@ from pydantic_ai.exceptions import ModelHTTPError, OutputRetriesExceeded
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel
 
-from engines import AssembleResult, Host
+from engines import AssembleResult, Host, TurnAborted
 from engines.adapters.pydantic_ai import Transcripts
 from tests.support.agents import engine, words
 from tests.support.messages import tool_turn
@@ -252,3 +255,72 @@ async def test_a_call_that_was_cut_off_does_not_run(local):
 
         await run(agent, "Go")
     assert ran == [] and "cut off" in text_of((await stored(local))[2])
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_stop_cancels_the_model_and_the_run_and_its_repeat_raise(host, streamed):
+    transcripts, called = Transcripts(host), asyncio.Event()
+
+    async def hang(*_):
+        called.set()
+        await asyncio.Event().wait()
+
+    async def stream(*_):
+        yield "So "
+        yield "far"
+        await hang()
+
+    async def show(ctx, events):
+        async for event in events:
+            if isinstance(event, PartStartEvent):
+                transcripts.emit(ctx, event.part.content)
+            elif isinstance(event, PartDeltaEvent):
+                transcripts.emit(ctx, event.delta.content_delta)
+
+    agent = Agent(FunctionModel(hang, stream_function=stream), capabilities=[transcripts])
+    running = asyncio.create_task(run(agent, "go", event_stream_handler=show if streamed else None))
+    await called.wait()
+
+    assert await host.stop("chat")
+
+    for attempt in (running, run(agent, "go")):
+        with pytest.raises(TurnAborted):
+            await attempt
+    assert [*map(text_of, await stored(host.store))] == ["go", *["So far"] * streamed]
+
+
+async def test_steering_reaches_the_model_after_a_tool_and_after_a_final_reply(host):
+    seen, replies = [], [ToolCallPart("look", {}, "c1"), TextPart("first"), TextPart("second")]
+
+    async def answer(messages, _):
+        seen.append(str(messages))
+        if len(seen) < 3:
+            assert await host.steer("chat", f"also {len(seen)}", advancement_key=str(len(seen)))
+        return ModelResponse([replies[len(seen) - 1]])
+
+    def look():
+        return "seen"
+
+    agent = Agent(FunctionModel(answer), tools=[look], capabilities=[Transcripts(host)])
+
+    assert [(await run(agent, "go")).output for _ in range(2)] == ["second"] * 2
+    assert [each.count("also") for each in seen] == [0, 1, 2]
+    said = ["go", "", "seen", "also 1", "first", "also 2", "second"]
+    assert [*map(text_of, await stored(host.store))] == said
+
+
+async def test_a_tool_can_tell_that_it_may_have_run(host):
+    transcripts, doubts = Transcripts(host), []
+    agent = Agent(Script(ToolCallPart("pay", {}, "c1"), "paid"), capabilities=[transcripts])
+
+    @agent.tool
+    async def pay(ctx: RunContext):
+        doubts.append(transcripts.may_have_run(ctx))
+        if len(doubts) == 1:
+            raise ConnectionError
+        return "done"
+
+    with pytest.raises(ConnectionError):
+        await run(agent, "go")
+
+    assert (await run(agent, "go")).output == "paid" and doubts == [False, True]
