@@ -85,6 +85,7 @@ async def _watch(store: Store, key: str, seconds: float) -> list[float]:
 
 async def _hold(host: Host, pipe: Connection) -> None:
     """Stream a reply until told to finish, or stopped. It then sends the time of that."""
+    ended = 0.0
 
     async def model(context: Context) -> Message:
         nonlocal ended
@@ -98,7 +99,6 @@ async def _hold(host: Host, pipe: Connection) -> None:
         return {"role": "assistant", "content": pipe.recv()}
 
     while key := await _hear(pipe):
-        ended = 0.0
         with suppress(TurnAborted):
             async with host.turn(key, "go", advancement_key="first") as turn:
                 await turn.call_model(model)
