@@ -81,7 +81,7 @@ from transcript.models import (
     Unreached,
     Verification,
 )
-from transcript.search.queries import search_terms
+from transcript.search.scores import Scores
 from transcript.search.unstored import search_messages
 from transcript.store import Store
 from transcript.validation import Place
@@ -146,6 +146,7 @@ __all__ = [
     "RewriteResult",
     "Role",
     "SchemaMismatch",
+    "Scores",
     "Selection",
     "Session",
     "SessionTarget",
@@ -174,6 +175,5 @@ __all__ = [
     "event_of",
     "needs_extra",
     "search_messages",
-    "search_terms",
     "seq_of",
 ]

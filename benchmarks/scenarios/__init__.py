@@ -10,6 +10,7 @@ from benchmarks.scenarios import (
     commits,
     disk,
     distance,
+    evidence,
     growth,
     hosts,
     imports,
@@ -59,4 +60,5 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[list[Line]]]] = {
     "search": search.searching,
     "growth": growth.tenfold,
     "recall": recall.recalling,
+    "evidence": evidence.finding,
 }

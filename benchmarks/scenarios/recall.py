@@ -1,17 +1,11 @@
-"""The `retrieval` engine: what it finds, what that takes, and what it leaves of a prompt cache.
+"""The `retrieval` engine: what an assembly takes, and what it leaves of a prompt cache."""
 
-LoCoMo (Maharana et al., ACL 2024) is CC BY-NC 4.0. It is read from the samples, and never shipped.
-"""
-
-import json
 import math
 import os
 import random
-import re
 import sqlite3
 import tempfile
 from contextlib import closing
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from statistics import mean
@@ -22,12 +16,10 @@ from benchmarks.lines import Line, growth
 from benchmarks.measure import interleave, timed
 from benchmarks.workload import Message, corpus
 from engines import Context, Host
-from engines.builtin.retrieval import Retrieval
 from transcript import Store
 from transcript.messages import count_tokens, text_of
 
 SAMPLES = Path(os.environ.get("TRANSCRIPT_SAMPLES") or Path(__file__).parents[3] / "shared/samples")
-MODEL = "Xenova/all-MiniLM-L6-v2"
 
 _BUDGET = 2_000
 _PROMPTS = [  # without filler words, which would slow the bare query alone
@@ -43,12 +35,10 @@ replays = import_module("tests.support.replay")  # by name, since it has no anno
 
 async def recalling(bench: Bench) -> list[Line]:
     warm = await _warm_assembly(bench)
-    if not (SAMPLES / "locomo").is_dir():
+    if not (SAMPLES / "pi").is_dir():
         absent = "not measured: there are no samples. Set TRANSCRIPT_SAMPLES to their folder."
-        return [warm, Line("evidence recall and prefix reuse", "", math.nan, notes=(absent,))]
+        return [warm, Line("prefix reuse", "", math.nan, notes=(absent,))]
     return [
-        await _evidence(bench, "by words", None, 0.83),
-        await _evidence(bench, "with vectors", MODEL, 0.88),
         *[await _reuse(bench, engine) for engine in ("legacy", "lossless", "retrieval")],
         warm,
     ]
@@ -58,44 +48,6 @@ def _share(name: str, share: float, target: float, note: str) -> Line:
     """The line gives what falls short of the whole, since only an upper bound gets a verdict."""
     notes = (f"the rest is {share:.3f}, for a target of {target}. {note}",)
     return Line(name, "%", 100 * (1 - share), round(100 * (1 - target)), notes=notes)
-
-
-async def _evidence(bench: Bench, title: str, embed: str | None, target: float) -> Line:
-    samples = json.loads((SAMPLES / "locomo/locomo-first3.json").read_bytes())
-    engine, scores = partial(Retrieval, embed=embed), {}
-    async with (
-        bench.location() as location,
-        Store.open(location) as store,
-        Host(store, engine, strict=True, config={}) as host,
-    ):
-        for sample in samples[: bench.size(3, quick=1)]:
-            key, lines = sample["sample_id"], _lines(sample["conversation"])
-            for number, text in enumerate(lines.values()):
-                message = {"role": ("user", "assistant")[number % 2], "content": text}
-                await store.commit_turn(key, [message], advancement_key=str(number))
-            await host.idle()
-            scores[key] = [
-                await _found(host, key, each["question"], [lines[id] for id in each["evidence"]])
-                for each in sample["qa"]
-                if each["category"] < 5 and each["evidence"] and lines.keys() >= {*each["evidence"]}
-            ]
-    everything = [score for some in scores.values() for score in some]
-    apart = ", ".join(f"{key} {mean(some):.3f}" for key, some in scores.items())
-    note = f"{len(everything)} questions; {apart}. The constants were chosen on the first."
-    return _share(f"evidence not recalled, {title}", mean(everything), target, note)
-
-
-def _lines(conversation: dict[str, Any]) -> dict[str, str]:
-    numbers = sorted(int(name[8:]) for name in conversation if re.fullmatch(r"session_\d+", name))
-    said = (line for number in numbers for line in conversation[f"session_{number}"])
-    return {line["dia_id"]: f"{line['speaker']}: {line['text']}" for line in said}
-
-
-async def _found(host: Host, key: str, question: str, evidence: list[str]) -> float:
-    context = await host.assemble(key, prompt=question, token_budget=_BUDGET)
-    assert sum(map(count_tokens, context.messages)) <= _BUDGET and not context.system_prompt
-    shown = "\n".join(map(text_of, context.messages))
-    return mean(line in shown for line in evidence)
 
 
 async def _reuse(bench: Bench, engine: str) -> Line:

@@ -112,6 +112,22 @@ async def test_a_prompt_ranks_rare_words_first_and_ignores_fillers(store):
     assert await seqs(store, 'time "group met"', match="any") == [1, 3]
 
 
+async def test_other_texts_are_scored_by_how_rare_each_word_was_in_the_search(store):
+    await say(store, "a café", *["more beans"] * 20)
+    scores = await store.search.scores("the cafes and beans", conversation="chat")
+    both, rare, common, neither = scores.of(
+        ["Cafés, beans", "CAFE and rice", "bean and rice", "the"]
+    )
+    assert both > rare > 10 * common > neither == 0
+
+
+@pytest.mark.parametrize("prefix", ["user-7", ""])
+async def test_a_prefix_that_would_take_in_others_is_refused(store, prefix):
+    for search in (store.search, store.search.scores):
+        with pytest.raises(InvalidInput, match="prefix"):
+            await search("beans", prefix=prefix)
+
+
 async def test_terms_that_share_a_hash_are_told_apart(store):
     seen, rng = {}, random.Random(0)
     while (word := str(rng.getrandbits(60))) == seen.setdefault(ranking._code(word), word):

@@ -27,6 +27,11 @@ async def fill(store, exchanges=60, key="chat"):
         await say(store, *texts[start : start + 40], key=key)
 
 
+def essay(seed):
+    """About 180 tokens, in sentences that no other seed has."""
+    return "".join(f"Point {n} of section {seed} is plain enough to skip. " for n in range(13))
+
+
 OPENING = "Passages recalled from earlier history"
 
 

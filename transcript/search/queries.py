@@ -183,8 +183,3 @@ def _densest(found: list[tuple[int, int, int]]) -> Span:
         if len(inside) > most:
             best, most = (found[low][0], end), len(inside)
     return best
-
-
-def search_terms(text: str) -> list[str]:
-    """The stems by which a search with `match="any"` looks a text up."""
-    return Question(text, "any").terms

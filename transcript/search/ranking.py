@@ -9,7 +9,7 @@ import zlib
 from array import array
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from heapq import nlargest
 from itertools import chain
@@ -27,7 +27,7 @@ LENGTHS = [round(2 ** (rank / 3)) for rank in range(LENGTH_MASK + 1)]  # in term
 _COUNTS = (1, 2, 3.5, 8)  # the occurrences that each level stands for
 _LEVEL_OF = (0, 0, 1, 2, 2)
 _LEVELS = len(_COUNTS)
-_K1, _B = 1.2, 0.75
+_K1, _B, _B_OF_TEXTS = 1.2, 0.75, 0.3
 _REMEMBERED = 1 << 16  # runs
 _FIRST = 4_000  # documents scored in a ranking's first round
 _WIDER = 3  # times as many in the next, at most
@@ -79,10 +79,12 @@ class _Codes(dict[str, Sequence[int]]):
 _codes = _Codes()
 
 
+def _codes_of(text: str) -> Iterator[int]:
+    return chain.from_iterable(map(_codes.__getitem__, chain.from_iterable(terms.runs(text))))
+
+
 def document(conversation: int, seq: int, text: str) -> Document:
-    counts: Counter[int] = Counter()
-    for runs in terms.runs(text):
-        counts.update(chain.from_iterable(map(_codes.__getitem__, runs)))
+    counts = Counter(_codes_of(text))
     length = min(LENGTH_MASK, round(3 * math.log2(counts.total() or 1)))
     found = [code + (_LEVEL_OF[count] if count < 5 else 3) for code, count in counts.items()]
     found.sort()
@@ -166,6 +168,22 @@ def _bound(lists: list[_List]) -> float:
     """Added up as a score is, term by term, so that rounding cannot put a score above it."""
     best = {each.term: each.worth[0] for each in sorted(lists, key=lambda each: each.worth[0])}
     return reduce(add, (best[term] for term in sorted(best)), 0.0)
+
+
+def of_texts(rarities: Mapping[str, float], texts: Sequence[str]) -> list[float]:
+    """BM25 by those terms. Length counts for less than among messages, which vary far more."""
+    weights = {_code(term): weight for term, weight in rarities.items()}
+    average = sum(map(len, texts)) / max(len(texts), 1) or 1
+    scores = []
+    for text in texts:
+        norm = _K1 * (1 - _B_OF_TEXTS + _B_OF_TEXTS * len(text) / average)
+        counts: dict[int, int] = {}
+        for code in filter(weights.__contains__, _codes_of(text)):
+            counts[code] = counts.get(code, 0) + 1
+        scores.append(
+            sum([weights[c] * n * (_K1 + 1) / (n + norm) for c, n in counts.items()], 0.0)
+        )
+    return scores
 
 
 def is_whole(question: Question, unread: list[int]) -> bool:

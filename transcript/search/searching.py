@@ -20,6 +20,7 @@ from transcript.search.indexer import Index
 from transcript.search.lookups import Indexed
 from transcript.search.queries import Match, Question
 from transcript.search.ranking import Found
+from transcript.search.scores import Scores
 from transcript.search.search_index import CONVERSATION_SHIFT, place
 from transcript.search.terms import searchable
 from transcript.validation import Place
@@ -97,7 +98,7 @@ class Search:
         prefix: str | None = None,
         limit: int = 20,
         before: Mapping[str, int] | None = None,
-    ) -> dict[tuple[str, int], float]:
+    ) -> Scores:
         """The best matches of any word since the last reset, by session key and `seq`.
 
         It reads the index alone, so a quoted phrase may be matched by its words in any order.
@@ -108,13 +109,16 @@ class Search:
         validation.number(limit, "limit", 1, HITS)
         question = await asyncio.to_thread(Question, query, "any")
         if not question.terms:
-            return {}
-        ranked, whole = await self._ranked(question, scope, limit, skim=True)
-        best = await self._best(ends, limit, ranked)
-        if len(best) < limit and not whole:
-            ranked, _ = await self._ranked(question, scope, limit, skim=False)
+            return Scores()
+        for skim in (True, False):
+            ranked, indexed = await self._ranked(question, scope, limit, skim)
             best = await self._best(ends, limit, ranked)
-        return best
+            if len(best) == limit or ranking.is_whole(question, indexed.found.unread):
+                break
+        rarities = (ranking.rarity(count, indexed.messages) for count in indexed.found.counts)
+        scores = Scores(dict(zip(question.terms, rarities, strict=True)))
+        scores.update(best)
+        return scores
 
     async def entries(self, places: Iterable[tuple[str, int]]) -> list[tuple[str, Entry]]:
         """The messages at these session keys and `seq`s, in that order, up to one page's bytes.
@@ -131,8 +135,7 @@ class Search:
 
     async def _ranked(
         self, question: Question, scope: Scope, limit: int, skim: bool
-    ) -> tuple[Ranking, bool]:
-        """The candidates, and whether every match is among them."""
+    ) -> tuple[Ranking, Indexed]:
         read, codes = self._backend.read, ranking.codes(question)
         indexed = await read(lookups.look_up, scope, codes, skim)
         due = [each for each in indexed.lagging if not each.resting]
@@ -143,9 +146,10 @@ class Search:
                 keys = None if scope == EVERYWHERE else [each.session_key for each in due]
                 await self._index(keys)
             indexed = await read(lookups.look_up, scope, codes, skim)
-        backlogs = await backlog.read(self._backend, indexed.lagging)
-        whole = ranking.is_whole(question, indexed.found.unread)
-        return _rank(question, codes, indexed, backlogs, limit), whole
+        if backlogs := await backlog.read(self._backend, indexed.lagging):
+            indexed = await asyncio.to_thread(_caught_up, codes, indexed, backlogs)
+        found, messages, length, _ = indexed
+        return ranking.best_first(question, found, messages, length, limit), indexed
 
     async def _best(
         self, ends: Mapping[str, int], limit: int, ranked: Ranking
@@ -188,9 +192,7 @@ async def _rounds(ranked: Ranking) -> AsyncIterator[dict[int, float]]:
         yield scores
 
 
-def _rank(
-    question: Question, codes: list[int], indexed: Indexed, backlogs: dict[int, Backlog], limit: int
-) -> Ranking:
+def _caught_up(codes: list[int], indexed: Indexed, backlogs: dict[int, Backlog]) -> Indexed:
     """As if the backlogs had been indexed."""
     (postings, unread), messages, length, _ = indexed
     if outdated := {(key, seq) for key, each in backlogs.items() for seq in each.outdated}:
@@ -201,7 +203,7 @@ def _rank(
         messages += len(documents) - len(each.outdated)
         length += indexing.weight([document.length for document in documents])
         length -= indexing.weight(each.outdated.values())
-    yield from ranking.best_first(question, Found(postings, unread), messages, length, limit)
+    return Indexed(Found(postings, unread), messages, length, [])
 
 
 def _confirm(question: Question, scored: list[tuple[str, Row, float]], wanted: int) -> list[Hit]:

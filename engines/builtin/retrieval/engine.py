@@ -1,6 +1,7 @@
 """The engine: recent messages that keep their prefix, then passages in the room that is left."""
 
 import asyncio
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from engines.base import ContextEngine, build_memory_system_prompt_addition
@@ -60,39 +61,45 @@ class Retrieval(ContextEngine):
         assert window is not None and dialect is not None and context is not None
         cache = store.cache
         addition, room = build_memory_system_prompt_addition(), params.token_budget or budget
-        recent = Recent(window, cache, budget, room, context.may_compact)
-        start = await _start(recent, params)
+        most = self._options.most(budget)
+        recent = Recent(window, cache, budget, room, context.may_compact, most)
+        end = await _end(recent, params)
         summary = params.messages[: window.summary is not None]
 
         def measure() -> tuple[list[CachedMessage], int]:
             first = [cache.of(message) for message in summary]
-            if start is not None and tokens(first) > recent.share // 2:
+            if end is not None and tokens(first) > recent.share // 2:
                 first = []
-            items = first + (recent.items(0) if start is None else recent.clipped(start))
+            items = first + (recent.items(0) if end is None else recent.clipped(end))
             added = [cache.of({"role": "system", "content": addition})] if addition else []
             sent = prepare(items, cache=cache, dialect=dialect, model=params.model)
             return items, room - tokens(sent + added) - _MARGIN
 
         items, left = await asyncio.to_thread(measure)
         # Passages keep a quarter of the room, so a session that takes more is pruned or compacted.
-        allowed = left if start is not None and not context.may_compact else max(left, room // 4)
-        most = self._options.most(budget)
-        messages = window.messages[start or 0 :]
+        allowed = left if end is not None and not context.may_compact else max(left, room // 4)
+        messages, rows = summary + window.messages, window.stored
+        if end is not None:
+            messages, rows = [item.message() for item in items], rows[end.start :]
+            # What was cut from a message may be recalled, so the search reaches past it.
+            pairs = zip(reversed(rows), reversed(items), strict=False)
+            whole = len([*takewhile(lambda pair: pair[0].body == pair[1].body, pairs)])
+            rows = rows[len(rows) - whole :]
         pinned = [entry.message for entry in window.pinned]
         pinned += [m for m, row in zip(window.messages, window.stored, strict=True) if row.pinned]
         recalled = await self._passages.choose(
             store,
             key,
             None if context.has_recalled else params.prompt,
-            before=await boundary(params, window.stored[start or 0 :]),
+            before=await boundary(params, rows),
             shown=pinned + messages,
             budget=min(allowed, most),
         )
-        whole = start is None
         return AssembleResult.model_construct(
-            messages=summary + messages if whole else [item.message() for item in items],
+            messages=messages,
             system_prompt_addition=addition,
-            recalled=recalled,
+            recalled=recalled.text,
+            quotes=recalled.quotes,
         )
 
     async def maintain(self, params: MaintainParams) -> None:
@@ -101,23 +108,24 @@ class Retrieval(ContextEngine):
             await self._vectors.catch_up(store, key)
 
 
-async def _start(recent: Recent, params: AssembleParams) -> int | None:
-    """The index of the first message shown, or None for the whole session.
+async def _end(recent: Recent, params: AssembleParams) -> range | None:
+    """The indexes of the messages that were the session's end, or None to show all of it.
 
-    It is stored, so that later requests begin there too, in any process, until a compaction.
+    It is stored, so that later requests begin the same way, in any process, until a compaction.
     """
     if not await asyncio.to_thread(recent.overflows):
         return None
     assert params.state is not None
-    name, rows = f"start/{recent.budget.bit_length()}", recent.window.stored
+    name, rows = f"end/{recent.budget.bit_length()}", recent.window.stored
     known = await params.state.get(name)
-    kept = None if known is None else recent.index_of(known)
+    kept = None if known is None else recent.between(*known)
     if kept is not None and not await asyncio.to_thread(recent.overflows, kept):
         return kept
-    start = await asyncio.to_thread(recent.end)
-    if recent.may_compact and rows:
-        params.state.put(name, rows[start].seq, source=(rows[start].seq, rows[start].seq))
-    return start
+    end = await asyncio.to_thread(recent.end)
+    if recent.may_compact and end:
+        first = rows[end.start].seq
+        params.state.put(name, [first, rows[-1].seq], source=(first, first))
+    return end
 
 
 def _vectors(embed: Embed) -> "Vectors | None":

@@ -29,7 +29,7 @@ class Recall(MemoryPlugin):
     async def prepare(self, params: MemoryParams) -> Recalled:
         store, key, budget = hosted(params)
         window = await store.window(key, last=_LONGEST, before_key=replaced(params))
-        text = await self._passages.choose(
+        return await self._passages.choose(
             store,
             key,
             params.prompt,
@@ -37,4 +37,3 @@ class Recall(MemoryPlugin):
             shown=[entry.message for entry in window.pinned + window.entries],
             budget=min(budget // 4, self._options.most(budget)),
         )
-        return Recalled(text)

@@ -1,4 +1,4 @@
-"""A vector for each message, kept as derived state in chunks, and the nearest ones to a prompt.
+"""A vector for each passage, kept as derived state in chunks, and the nearest ones to a prompt.
 
 Three kinds of value make it up. The *model* says what made the vectors. A *chunk* has those of one
 block of the log, which is its source. The *mark* says how far the chunks reach without a gap. Its
@@ -13,13 +13,16 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, NamedTuple
 from uuid import uuid4
 
 import numpy as np
 from numpy.typing import NDArray
 
+from engines.builtin.retrieval.cutting import cut
 from engines.builtin.retrieval.embedding import Embedder
+from engines.builtin.retrieval.worth import Nearness, Place
 from engines.context import recall, shorten
 from transcript import (
     Conflict,
@@ -33,7 +36,7 @@ from transcript import (
     Store,
     seq_of,
 )
-from transcript.messages import valid_text
+from transcript.messages import said, valid_text
 
 log = logging.getLogger("engines")
 
@@ -41,8 +44,11 @@ OWNER = "engine:retrieval"
 CONSUMER = f"{OWNER}/vectors"
 
 _MODEL, _MARK, _CHUNKS = "vectors/model", "vectors/mark", "vectors/chunk/"
-_BLOCK = 128  # entries
-_LONGEST = 2_000  # characters of a message
+_FORMAT = 2  # of the chunks; those of another are made again
+_BLOCK = 64  # entries
+_BATCH = 128  # texts for one call of the model
+_MOST, _MOST_OF_RESULT = 32, 8  # passages of one message, from its two ends
+_LONGEST = 2_000  # characters of a prompt
 _PROBE = "Whichever model embeds this sentence, no other model embeds it alike."
 _ALIKE = 0.99  # the cosine of two runs of one model
 _RUN = 480  # seconds of one run, which is within the host's deadline; the next commit starts more
@@ -52,7 +58,7 @@ _KEPT_PROMPTS = 256
 
 
 class _Chunk(NamedTuple):
-    seqs: NDArray[np.int64]
+    places: NDArray[np.int64]  # for each row, the `seq` and the number of the passage
     rows: NDArray[np.int8]
     lengths: NDArray[np.float32]
 
@@ -86,8 +92,8 @@ class Vectors:
 
     async def nearest(
         self, store: Store, prompt: str, spans: Mapping[str, range], limit: int
-    ) -> dict[tuple[str, int], float]:
-        """By how much the nearest messages beat the average cosine. Nothing if the model fails."""
+    ) -> Nearness:
+        """By how much the nearest passages beat the average cosine. Nothing if the model fails."""
         states = {key: store.consumers.state(SessionTarget(key), OWNER) for key in spans}
         models = await asyncio.gather(*(state.get(_MODEL) for state in states.values()))
         if not any(models) or time.monotonic() < self._resting_until:
@@ -133,7 +139,9 @@ class Vectors:
     def _made(self, model: Json) -> bool:
         """A function's name says little of the model behind it, so a fixed text is compared too."""
         ours, theirs = self._probe, _unpacked(model["probe"])
-        if ours is None or model["name"] != self._embed.name or len(ours) != len(theirs):
+        if (model["name"], model.get("format")) != (self._embed.name, _FORMAT):
+            return False
+        if ours is None or len(ours) != len(theirs):
             return False
         first, second = pair = np.array([ours, theirs], np.float32)
         return np.array_equal(ours, theirs) or bool(first @ second > _ALIKE * _lengths(pair).prod())
@@ -152,14 +160,14 @@ class Vectors:
         probe, model, mark = await self._identify(), await state.get(_MODEL), await state.get(_MARK)
         if not model or not self._made(model):
             model = {"id": uuid4().hex, "name": self._embed.name, "probe": _packed(probe)}
-            state.put(_MODEL, model)
+            state.put(_MODEL, model | {"format": _FORMAT})
         if not mark or mark["model"] != model["id"]:
             mark = {"model": model["id"], "epoch": uuid4().hex, "through": 0}
         while mark["through"] < head:
             start = mark["through"] // _BLOCK * _BLOCK
             chunk, end = await state.get(_name(start)), min(head, start + _BLOCK)
             if not chunk or chunk["model"] != model["id"]:
-                chunk = {"model": model["id"], "through": start, "seqs": [], "rows": ""}
+                chunk = {"model": model["id"], "through": start, "places": [], "rows": ""}
             if grown := chunk["through"] < end:
                 await self._grow(store, state.read.session_key, chunk, end)
                 state.put(_name(start), chunk, source=(start + 1, chunk["through"]))
@@ -176,10 +184,12 @@ class Vectors:
         page = await store.read(key, cursor, kinds="all", limit=end - chunk["through"])
         if not page.entries:
             raise StaleTarget(key, "it was deleted")
-        if texts := await asyncio.to_thread(_texts, page.entries):
-            rows = await self._rows(list(texts.values()))
-            chunk["seqs"] += texts
-            chunk["rows"] = _packed(np.append(_unpacked(chunk["rows"]), rows))
+        texts = await asyncio.to_thread(_texts, page.entries)
+        rows, asked = [_unpacked(chunk["rows"])], list(texts.values())
+        for start in range(0, len(asked), _BATCH):
+            rows.append((await self._rows(asked[start : start + _BATCH])).ravel())
+        chunk["places"] += map(list, texts)
+        chunk["rows"] = _packed(np.concatenate(rows))
         chunk["through"] = page.entries[-1].seq
 
     async def _chunks(self, state: State, model: str) -> list[_Chunk]:
@@ -224,18 +234,23 @@ def _lengths(rows: NDArray[Any]) -> NDArray[np.float32]:
     return np.maximum(lengths, 1)
 
 
-def _texts(entries: list[Entry]) -> dict[int, str]:
-    spoken = (e for e in entries if e.role not in (None, "system") and not e.retracted)
-    texts = {entry.seq: shorten(recall.said(entry.message), _LONGEST) for entry in spoken}
-    return {seq: text for seq, text in texts.items() if text.strip()}
+def _texts(entries: list[Entry]) -> dict[tuple[int, int], str]:
+    texts: dict[tuple[int, int], str] = {}
+    for entry in entries:
+        if entry.role not in (None, "system") and not entry.retracted:
+            passages = list(enumerate(cut(said(entry.message))))
+            half = (_MOST_OF_RESULT if entry.role == "tool" else _MOST) // 2
+            del passages[half:-half]
+            texts |= {(entry.seq, number): text.strip() for number, text in passages}
+    return {place: text for place, text in texts.items() if text}
 
 
 def _decoded(stored: Mapping[str, Any], model: str) -> dict[str, _Chunk]:
     chunks = {}
     for name, value in stored.items():
-        if value and value["model"] == model and value["seqs"]:
-            rows = _unpacked(value["rows"]).reshape(len(value["seqs"]), -1)
-            chunks[name] = _Chunk(np.array(value["seqs"]), rows, _lengths(rows))
+        if value and value["model"] == model and value["places"]:
+            rows = _unpacked(value["rows"]).reshape(len(value["places"]), -1)
+            chunks[name] = _Chunk(np.array(value["places"]), rows, _lengths(rows))
     return chunks
 
 
@@ -244,17 +259,22 @@ def _nearest(
     chunks: Mapping[str, list[_Chunk]],
     spans: Mapping[str, range],
     limit: int,
-) -> dict[tuple[str, int], float]:
+) -> Nearness:
     direction = asked.astype(np.float32) / _lengths(asked)
-    best: dict[tuple[str, int], float] = {}
+    best: list[tuple[float, str, list[int]]] = []
     total, count = 0.0, 0
     for key, some in chunks.items():
         if some:
-            seqs = np.concatenate([chunk.seqs for chunk in some])
+            places = np.concatenate([chunk.places for chunk in some])
             cosines = np.concatenate([chunk.rows @ direction / chunk.lengths for chunk in some])
             total, count = total + float(cosines.sum()), count + len(cosines)
+            seqs = places[:, 0]
             inside = np.flatnonzero((seqs >= spans[key].start) & (seqs < spans[key].stop))
-            for at in inside[np.argsort(cosines[inside], kind="stable")[-limit:]]:
-                best[key, int(seqs[at])] = float(cosines[at])
+            near = inside[np.argsort(cosines[inside], kind="stable")[-limit:]]
+            best += zip(cosines[near].tolist(), repeat(key), places[near].tolist())
     average = total / max(count, 1) + 1e-4  # so that rounding alone does not put one above it
-    return {place: cosine - average for place, cosine in best.items() if cosine > average}
+    found: dict[Place, dict[int, float]] = {}
+    for cosine, key, (seq, number) in best:
+        if cosine > average:
+            found.setdefault((key, seq), {})[number] = cosine - average
+    return found

@@ -7,11 +7,11 @@ from functools import partial
 import pytest
 
 from engines import ConfigError, Host
-from engines.builtin.retrieval import Retrieval
+from engines.builtin.retrieval import Retrieval, vectors
 from engines.builtin.retrieval.vectors import CONSUMER, OWNER
 from engines.testing import ScriptedModel
 from tests.support.agents import run, shown
-from tests.support.passages import fill, recalled, say
+from tests.support.passages import essay, fill, recalled, say
 from transcript import MissingExtra, Replacement, SessionTarget
 
 PUPPY, ASKED = "We adopted a puppy last spring.", "Any dog?"
@@ -62,7 +62,41 @@ async def test_meaning_finds_what_words_do_not_and_each_text_is_embedded_once(st
     async with hosting(store, embed if is_async else model) as host:
         assert await finds(host)
     assert model.texts.count(PUPPY) == 1
-    assert await sources(store) == [(1, 128), (129, 256), (257, 282)]
+    assert await sources(store) == [(1, 64), (65, 128), (129, 192), (193, 256), (257, 282)]
+
+
+async def test_meaning_finds_the_passage_in_the_middle_of_a_long_message(local):
+    await say(
+        local, "Go on.", "".join([*map(essay, range(4)), PUPPY, " ", *map(essay, range(4, 8))])
+    )
+    await fill(local)
+    async with hosting(local, Model(), recall_tokens=200) as host:
+        assert await finds(host)
+
+
+async def test_a_huge_message_is_embedded_by_its_ends_and_a_call_has_at_most_128_texts(local):
+    calls = []
+
+    def embed(texts):
+        calls.append(texts)
+        return Model()(texts)
+
+    await say(local, *[f"First. {essay(n) * 100}Last." for n in range(5)])
+    async with hosting(local, embed) as host:
+        await host.catch_up("chat")
+    assert [len(texts) for texts in calls] == [1, 128, 32]
+    assert calls[2][0].startswith("First.") and calls[2][-1].endswith("Last.")
+
+
+async def test_vectors_of_an_earlier_format_are_made_again(local, monkeypatch):
+    await say(local, PUPPY)
+    await fill(local)
+    model = Model()
+    for number in (1, 2):
+        monkeypatch.setattr(vectors, "_FORMAT", number)
+        async with hosting(local, model) as host:
+            assert await finds(host)
+    assert model.texts.count(PUPPY) == 2
 
 
 async def test_a_rewrite_drops_one_chunk_and_it_is_made_again(store):
@@ -73,7 +107,7 @@ async def test_a_rewrite_drops_one_chunk_and_it_is_made_again(store):
         assert not await finds(host)
         change = Replacement(entry.id, {"role": "user", "content": PUPPY})
         await store.rewrite_transcript_entries("chat", [change])
-        assert await sources(store) == [(129, 201)]
+        assert await sources(store) == [(65, 128), (129, 192), (193, 201)]
         assert await finds(host)
     assert sum("about topic 90" in text for text in model.texts) == 1
 
