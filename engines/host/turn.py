@@ -16,7 +16,7 @@ from engines.errors import ContextOverflow, TurnStalled
 from engines.host import delivery, tools
 from engines.host.assembly import Assembled, Assembly
 from engines.host.recovery import Recovery
-from engines.host.replies import answer_of, checked, ends_turn, failure_of
+from engines.host.replies import answer_of, checked, failure_of
 from engines.host.scope import Scope
 from engines.host.settings import Overrides
 from transcript import (
@@ -138,7 +138,9 @@ class Turn:
             await self._heed_stop()
             raise
         before = len(self._attempt.stored)
-        await self._add_reply(reply, messages, unrun=True)  # nobody else has seen its calls
+        self._catch_up()
+        # Nobody has seen its calls yet. Any that were pending before it have been handed out.
+        await self._add_reply(reply, messages, unrun=not self._open)
         whole = [item for item in self._draft()[before:] if not item.traits.broken]
         called = not reply.broken and any(item.links.calls for item in whole)
         self._idle_replies = 0 if called or self._ended else self._idle_replies + 1
@@ -312,7 +314,7 @@ class Turn:
         origin = sent and _origin(self._scope, sent, messages)
         outcome = CallOutcome(reply.model, reply.usage, failure_of(reply), origin and str(origin))
         try:
-            await self._step(messages, outcome, ends_turn(messages))
+            await self._step(messages, outcome, _is_final(messages))
         except BaseException:  # a call that did not end with its reply ends alone
             await self._attempt.end_call(replace(outcome, origin=None))
             raise
@@ -438,6 +440,11 @@ def _asked(model: ModelFunction, context: Context) -> Awaitable[Any]:
             "it `async def`, and put a client that blocks in asyncio.to_thread."
         )
     return answer
+
+
+def _is_final(step: list[Message]) -> bool:
+    """A step may bring calls together with their results, and still end the turn."""
+    return dialect_of(step[-1]).is_final(step[-1]) and not pair([*map(links_of, step)]).unanswered
 
 
 def _origin(scope: Scope, sent: Assembled, reply: list[Message]) -> Origin | None:

@@ -283,6 +283,29 @@ async def test_a_retry_just_after_a_cancellation_does_not_meet_its_own_lease(sto
         assert (await attempt.commit()).messages == INPUT
 
 
+async def test_a_release_behind_a_cancelled_commit_keeps_the_receipt(store):
+    attempt = await admit(store)
+    committing = asyncio.create_task(attempt.commit([reply("done")]))
+    await asyncio.sleep(0)
+    committing.cancel()
+
+    await attempt.release()
+
+    assert attempt.result.status == "committed" and not attempt.stopped
+
+
+async def test_a_discard_ends_the_writing_of_emitted_text(store):
+    attempt = await admit(store)
+    attempt.emitter()("So far")
+
+    async def emitting(wanted):
+        return bool(store.drafts._emitters._open) == wanted
+
+    await until(lambda: emitting(True))
+    await attempt.discard()
+    await until(lambda: emitting(False))
+
+
 async def test_a_cancelled_step_is_stored_once_by_its_retry(store):
     attempt = await admit(store)
     steps = [reply(str(n)) for n in range(6)]

@@ -45,7 +45,7 @@ class Admitted(NamedTuple):
 
 class Queued(NamedTuple):
     conversation: int
-    placed: bool = True
+    joins: str | None = None  # it has no place, and waits for this turn, which has its message
 
 
 class Admit(Adding):
@@ -104,9 +104,11 @@ class Admit(Adding):
             which = f"no draft or turn {key!r}" if key else "no draft"
             raise NotFound(f"{head.session_key!r} has {which} to resume. Start a turn instead.")
         if queue.steering(connection, head, key):  # the turn that takes it is the answer
-            if draft and draft.running and claim.waits:
-                return Queued(head.id, placed=False)
-            raise KeyConflict(head.session_key, key)
+            if draft is None:
+                raise KeyConflict(head.session_key, key)
+            if draft.running and claim.waits:
+                return Queued(head.id, joins=draft.advancement_key)
+            raise DraftBusy(head.session_key, draft.advancement_key)
         places = queue.places(connection, head)
         ahead = draft.advancement_key if draft and draft.running else next(iter(places), key)
         if ahead != key and not claim.interrupt:

@@ -75,7 +75,7 @@ class Attempt:
         self._landed = asyncio.Event()  # a cancelled caller lets go of the lock before that
         self._landed.set()
         self._emitter: Emitter | None = None
-        self._interruptible: asyncio.Timeout | None = None
+        self._interruptible: set[asyncio.Timeout] = set()
         self._lost = False
         self.steered: bool = start.steered
         self.stopped: bool = False
@@ -256,8 +256,8 @@ class Attempt:
         if self.result is None:
             with suppress(TranscriptError):
                 await self._keep_emitted()
-                self.result = await self._backend.step(RELEASE, Leaving(*self._hold, unrun))
-                self.stopped |= self.result is not None
+                if aborted := await self._backend.step(RELEASE, Leaving(*self._hold, unrun)):
+                    self.result, self.stopped = aborted, True
                 self._drafts._waiters.wake(self.session_key)
 
     async def commit(self, last_step: Iterable[Any] | None = None) -> CommitResult:
@@ -303,6 +303,8 @@ class Attempt:
         async with self._order:
             await self._landed.wait()
             await self._backend.write(steps.discard, self._open())
+            if self._emitter:
+                self._emitter.close()
             self._drafts._waiters.wake(self.session_key)
 
     def _hear(self, status: Status | None, error: TranscriptError | None) -> None:
@@ -317,8 +319,9 @@ class Attempt:
             asyncio.get_running_loop().call_later(_ANSWER_AFTER, answer)
         if self._emitter:
             self._emitter.refusal = self._refusal
-        if self._interruptible and not self._interruptible.expired():
-            self._interruptible.reschedule(0)
+        for block in self._interruptible:
+            if not block.expired():
+                block.reschedule(0)
 
     def _refusal(self) -> TranscriptError:
         if self.stopped:
@@ -366,13 +369,13 @@ class _Interruptible:
 
     async def __aenter__(self) -> None:
         attempt = self._attempt
-        self._outer, self._timeout = attempt._interruptible, asyncio.timeout(None)
-        attempt._interruptible = await self._timeout.__aenter__()
+        self._timeout = await asyncio.timeout(None).__aenter__()
+        attempt._interruptible.add(self._timeout)
         if attempt.stopped or attempt._lost:
             self._timeout.reschedule(0)
 
     async def __aexit__(self, *outcome: Any) -> None:
-        self._attempt._interruptible = self._outer
+        self._attempt._interruptible.remove(self._timeout)
         try:
             await self._timeout.__aexit__(*outcome)
         except TimeoutError:

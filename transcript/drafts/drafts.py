@@ -185,7 +185,7 @@ class Drafts:
                 while isinstance(start, Queued):
                     try:
                         async with asyncio.timeout_at(deadline):
-                            is_due = partial(_is_due, claim.advancement_key, start.placed)
+                            is_due = partial(_is_due, claim.advancement_key, start.joins)
                             await self._waiters.until(claim.session_key, is_due)
                     except TimeoutError:
                         claim = replace(claim, waits=False)
@@ -197,8 +197,8 @@ class Drafts:
         return start
 
 
-def _is_due(key: str, placed: bool, line: looks.Line | None) -> bool:
-    """Whether to claim again: it is this waiter's turn, or its place is gone."""
-    if line is None or (placed and key not in line.places):
-        return True
-    return not line.running and not line.places.get(key)
+def _is_due(key: str, joins: str | None, line: looks.Line | None) -> bool:
+    """Whether to claim again: it is this waiter's turn, or what it waited for is gone."""
+    if line is None or joins:
+        return line is None or line.running != joins
+    return key not in line.places or not (line.running or line.places[key])

@@ -25,7 +25,7 @@ class Status(NamedTuple):
 
 
 class Line(NamedTuple):
-    running: bool
+    running: str | None  # the key of the turn that is
     places: dict[str, int]  # from 0, by key
 
 
@@ -58,8 +58,9 @@ def statuses(connection: Connection, keys: list[str]) -> dict[str, Status]:
 
 
 def lines(connection: Connection, keys: list[str]) -> dict[str, Line]:
-    drafted = statuses(connection, keys)
-    found = {key: Line(key in drafted and drafted[key].running, {}) for key in keys}
+    drafted = statuses(connection, keys).items()
+    running = {key: status.advancement_key for key, status in drafted if status.running}
+    found = {key: Line(running.get(key), {}) for key in keys}
     for key, _, waiter in sorted(map(tuple, _rows(_PLACES, connection, keys))):
         found[key].places[waiter] = len(found[key].places)
     return found

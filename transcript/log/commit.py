@@ -96,7 +96,7 @@ class Commit(Append[NewTurn, Row | CommitResult]):
         if queue.steering(connection, head, key):
             raise KeyConflict(head.session_key, key)
         draft = turns.draft(connection, head)
-        stopped = bool(draft and draft.stopped and draft.token == turn.token)
+        stopped = bool(draft and draft.stopped and draft.advancement_key == key)
         heads.check_session(connection, head, turn.session_id)
         turns.check_after(connection, head, None if stopped else turn.after_key)
         token = draft.token if draft and draft.advancement_key == key else None

@@ -1,6 +1,8 @@
 """Messages that join a turn while it runs."""
 
+import asyncio
 import io
+from functools import partial
 
 import pytest
 
@@ -10,7 +12,7 @@ from tests.support.agents import chat, run, shown
 from tests.support.messages import calls, exchange, reply, result, user
 from tests.support.people import Paused, begun, queued, said
 from tests.support.stores import stored
-from transcript import InvalidInput, KeyConflict, Store
+from transcript import DraftBusy, InvalidInput, KeyConflict, Store
 from transcript.exchange import export, import_paths
 
 
@@ -64,6 +66,12 @@ async def test_it_is_refused_with_no_live_holder_and_after_a_final_reply(host, s
     assert not await steer(host, "after") and await said(store) == ["go"]
 
 
+async def test_a_final_reply_that_comes_with_calls_and_their_results_closes_it_too(host):
+    async with host.turn("chat", "go", advancement_key="k") as turn:
+        await turn.add([calls("a"), result("a"), reply("done")])
+        assert turn.done and not await steer(host, "late")
+
+
 async def test_a_key_that_was_taken_answers_true_for_ever_and_is_stored_once(host, store):
     async with host.turn("chat", "go", advancement_key="k") as turn:
         assert await steer(host, "once") and await steer(host, "once")
@@ -85,10 +93,17 @@ async def test_a_key_that_was_taken_answers_true_for_ever_and_is_stored_once(hos
 async def test_a_turn_under_a_key_that_is_steering_gets_the_turn_that_took_it(host, store):
     task = await begun(host, "A", model := Paused("first", "second"))
     await steer(host, "B")
-    attempt = store.drafts.admit("chat", [user("B")], advancement_key="B", wait=30)
+    admit = partial(store.drafts.admit, "chat", [user("B")], advancement_key="B")
+    for wait in (0, 0.05):
+        with pytest.raises(DraftBusy, match="'A'"):
+            await admit(wait=wait)
+    attempt = asyncio.create_task(admit(wait=3600))
+    following = await queued(host, "C", endless := Paused("ok"))
     model.go.set()
 
-    assert (await attempt).result.messages == (await task).messages
+    assert (await asyncio.wait_for(attempt, 30)).result.messages == (await task).messages
+    endless.go.set()
+    await following
 
 
 async def test_the_key_of_a_turn_is_never_stored_again_as_steering(host, store):

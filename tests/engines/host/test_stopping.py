@@ -14,6 +14,7 @@ from tests.support.messages import calls, exchange, reply, result, user
 from tests.support.people import Paused, begun, queued, said, shows, stream_for_ever
 from tests.support.stores import fill, stored
 from transcript import TranscriptError
+from transcript.drafts import steering
 from transcript.messages import NOT_RUN
 
 IN_DOUBT = "may or may not have run"
@@ -102,7 +103,25 @@ async def test_a_loop_of_your_own_can_have_its_call_cancelled(host, replica, sto
     assert await stopping and await aborted(store)
 
 
-@pytest.mark.parametrize("then", ["final reply", "finish", "leave"])
+async def test_a_stop_cancels_every_interruptible_block_that_is_open(host, store):
+    async def block(ended):
+        async with turn.interruptible():
+            await ended.wait()
+
+    with pytest.raises(TurnAborted):
+        async with host.turn("chat", "go", advancement_key="k") as turn:
+            ends = [asyncio.Event() for _ in range(3)]
+            first, *rest = [asyncio.create_task(block(each)) for each in ends]
+            await asyncio.sleep(0)
+            ends[0].set()
+            await first
+            await host.stop("chat")
+            outcomes = await asyncio.wait_for(asyncio.gather(*rest, return_exceptions=True), 30)
+
+    assert [type(each) for each in outcomes] == [TurnAborted] * 2 and await aborted(store)
+
+
+@pytest.mark.parametrize("then", ["final reply", "finish", "leave", "bare commit"])
 async def test_a_stop_that_was_answered_true_always_ends_in_an_abort(host, store, then):
     with pytest.raises(TurnAborted):
         async with host.turn("chat", "go", advancement_key="k") as turn:
@@ -112,6 +131,9 @@ async def test_a_stop_that_was_answered_true_always_ends_in_an_abort(host, store
                 await turn.add(reply("whole"))
             elif then == "finish":
                 turn.finish()
+            elif then == "bare commit":
+                await store.commit_turn("chat", [user("go")], advancement_key="k")
+                await turn.add(reply("late"))
 
     assert await aborted(store) and turn.reply is None
     assert await said(store, "assistant") == ["whole"] * (then == "final reply")
@@ -262,6 +284,24 @@ async def test_doubt_ends_with_the_results_and_does_not_reach_later_calls(host):
         assert [call.may_have_run for call in turn.pending_calls] == [False]
 
     assert await host.stop("chat") and NOT_RUN in shown(await chat(host, 0))
+
+
+@pytest.mark.parametrize("handed_out", [False, True])
+async def test_a_stop_beside_a_reply_clears_only_calls_that_nobody_has_seen(
+    host, store, handed_out
+):
+    async def model(_):
+        await store.backend.write(steering.stop, "chat", None)
+        return calls("b")
+
+    with pytest.raises(TurnAborted):
+        async with host.turn("chat", "go", advancement_key="k") as turn:
+            turn._attempt._drafts._holders.remove(turn._attempt._hear)  # the reply comes first
+            if handed_out:
+                await turn.call_model(ScriptedModel(calls("a")))
+            await turn.call_model(model)
+
+    assert await store.drafts.unrun("chat", ["k"]) == (set() if handed_out else {"k"})
 
 
 @pytest.mark.parametrize("dialect", ["anthropic", "openai-responses", "openai-chat"])
