@@ -15,11 +15,14 @@ from engines.context.pieces import RequestMessage, is_request
 from engines.context.prune import PrunedTo, Pruner, Pruning
 from engines.contract import Compacted, CompactParams, CompactResult, SessionTarget
 from transcript import (
+    LEASE,
+    SUMMARISER,
     InvalidInput,
     Json,
     Lease,
     Message,
     NotFound,
+    Progress,
     Session,
     StaleCursor,
     StaleTarget,
@@ -99,8 +102,11 @@ class Compactor:
         except (NotFound, StaleCursor):
             return CompactResult(ok=False, compacted=False, reason="the conversation was deleted")
 
-    async def remake(self, lease: Lease) -> None:
-        """Have the summariser write what a provisional summary lacks. It raises if it cannot."""
+    async def remake(self, lease: float = LEASE) -> Progress:
+        """Have the summariser write what a provisional summary lacks, unless it is backing off."""
+        return await self.store.consumers.run(self.key, SUMMARISER, self._remake, lease=lease)
+
+    async def _remake(self, lease: Lease) -> None:
         session = await self.store.session(lease.target, lease.target.session_id)
         if session is None or not provisional.is_due(session, lease.target):
             return
@@ -125,9 +131,11 @@ class Compactor:
         items, old, cut = await asyncio.to_thread(self._plan, window, room, params.force)
         covered, kept = old + tokens(items[:cut]), tokens(items[cut:])
         limit = min(self.summary_tokens, (covered - _WRAPPER) * 3 // 4)
-        if window.complete and not params.force and covered + kept <= room:
-            return _nothing("the session fits its budget")
         session = await self.store.session(self.key, window.target.session_id)
+        if window.complete and not params.force and covered + kept <= room:
+            if self.summariser and session and provisional.is_provisional(session):
+                await self.remake()
+            return _nothing("the session fits its budget")
         # A backlog, or a summary to make again, is worth it whatever it saves.
         anyway = not window.complete or bool(
             params.force and self.summariser and session and provisional.is_unfinished(session)

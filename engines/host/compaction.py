@@ -9,12 +9,10 @@ from engines.errors import EngineError
 from engines.host import delivery
 from engines.host.scope import Scope
 from transcript import (
-    SUMMARISER,
     Conflict,
     InvalidInput,
     Model,
     NotFound,
-    Progress,
     SessionTarget,
     telemetry,
 )
@@ -124,12 +122,6 @@ async def _compact(
         outcome.tokens_before, outcome.tokens_after = made.tokens_before, made.tokens_after
         outcome.summary, outcome.details = made.summary, made.details
     return outcome
-
-
-async def remake(scope: Scope) -> Progress:
-    """Make a provisional summary again, unless another process is, or it has only just failed."""
-    run, lease = scope.store.consumers.run, scope.runtime.lease
-    return await run(scope.key, SUMMARISER, scope.compactor.remake, lease=lease)
 
 
 async def _compacted_since(scope: Scope, session_id: str | None) -> bool:

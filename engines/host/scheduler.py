@@ -14,7 +14,16 @@ from engines.host import delivery, pruning_state, subagents
 from engines.host.scope import Runtime, Scope
 from engines.host.settings import Settings
 from engines.plugins.guard import guarded
-from transcript import INDEX, Change, Lease, Progress, StoreClosed, TranscriptError, Turn
+from transcript import (
+    INDEX,
+    SUMMARISER,
+    Change,
+    Lease,
+    Progress,
+    StoreClosed,
+    TranscriptError,
+    Turn,
+)
 
 log = logging.getLogger("engines")
 
@@ -142,6 +151,7 @@ class Scheduler:
             if self.stopping:
                 return False
             names = [INDEX, *await self.names()]
+            names += [SUMMARISER] if self._runtime.summariser else []  # it needs no subscription
             served = self._runtime.memos if self._prefix is None else None
             due = await store.work.due(
                 names, prefix=self._prefix or "", among=served, waited=waited
@@ -199,6 +209,8 @@ class Scheduler:
                 if progress.last is not None:
                     await delivery.follow_up(scope, progress.last)
                     self.failed += name != scope.engine.consumer  # it fell back
+            elif name == SUMMARISER:
+                progress = await scope.compactor.remake(self._runtime.lease)
             elif name == scope.engine.maintainer:
                 progress = await delivery.maintain_deferred(scope)
             else:

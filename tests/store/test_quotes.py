@@ -1,3 +1,4 @@
+import io
 import json
 
 import pytest
@@ -7,6 +8,7 @@ from tests.support.secrets import SECRET, holders
 from tests.support.stores import dump
 from transcript import Quote, Replacement
 from transcript.calls import copied_passages
+from transcript.exchange import export, import_paths
 from transcript.messages.eraser import MARKER
 
 FIRST, SECOND = (
@@ -80,3 +82,22 @@ async def test_an_old_copy_whose_source_is_gone_is_erased_and_the_conversations_
     await store.backend.write(copied_passages.refer)
 
     assert await recorded(store) == recalling("2020-01-01", MARKER, MARKER)["content"]
+
+
+async def test_the_first_formats_export_has_its_copies_made_references(
+    store, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(copied_passages, "refer", lambda _: None)
+        sent = await recall(store, "copied")
+    await export(store, ["chat", "source"], out := io.BytesIO())
+    path = tmp_path / "old.jsonl"
+    path.write_bytes(out.getvalue().replace(b'"version":2', b'"version":1', 1))
+    for key in ("chat", "source"):
+        await store.delete(key)
+
+    for _ in range(2):
+        assert {each.status async for each in import_paths(store, [path])} == {"imported"}
+        assert await recorded(store) == sent["content"]
+    await store.delete("source")
+    assert SECRET not in await recorded(store)

@@ -9,6 +9,7 @@ from typing import Any, get_args
 from sqlalchemy import BigInteger, Connection, Table, bindparam, insert, select, update
 
 from transcript import limits, validation
+from transcript.calls import copied_passages
 from transcript.db import schema
 from transcript.db.formats import upgrade_from_1
 from transcript.db.query import Query, Row
@@ -56,12 +57,13 @@ async def restore(store: Store, file: File, tick: Callable[[], None]) -> AsyncIt
     if header.get("conversations") == 1 and file.key is not None:
         given, file.key = file.key_or(""), None  # it renames no parent
     parents: list[tuple[str, Json]] = []
-    starts, erasures = _starts(file), 0
+    starts, erasures, restored = _starts(file), 0, list[str]()
     while start := await asyncio.to_thread(next, starts, None):
         key = given or file.key_for(str(start[2].get("session_key")))
         result = Imported(str(file.path), "export", key)
         try:
             added = await store.backend.write(_restore, file, start, key, tick)
+            restored += [key] if added else []
             erasures += added.pop("erasures", 0)
             report.count(result, added)
             if isinstance(parent := start[2].get("parent"), dict):
@@ -74,6 +76,8 @@ async def restore(store: Store, file: File, tick: Callable[[], None]) -> AsyncIt
         await store.backend.write(
             _link, key, file.key_for(str(parent.get("session_key"))), parent.get("nonce")
         )
+    for key in restored if header["version"] == 1 else ():  # their sources are all here by now
+        await store.backend.write(copied_passages.refer, key)
     if erasures and store.backend.name == "sqlite":
         await store.vacuum()  # as `erase` does, or the free pages keep the text
 

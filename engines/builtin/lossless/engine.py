@@ -83,7 +83,8 @@ class Lossless(ContextEngine):
 
     async def maintain(self, params: MaintainParams) -> None:
         try:
-            if await _is_provisional(params):  # the summariser's successor makes this due again
+            if await _is_provisional(params):  # the runtime's successor makes this due again
+                await delegate_compaction_to_runtime(CompactParams())
                 return
             work = await self._begin(params)
             if work is None:

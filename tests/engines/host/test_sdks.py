@@ -131,3 +131,18 @@ async def test_a_stream_that_ends_early_leaves_the_turn_for_its_retry(local, dia
             await run(host, "k", "go", provider.model(stream=True))
         turn = await run(host, "k", "go", provider.model(stream=True))
     assert list(map(text_of, turn.messages)) == ["go", "Whole."]
+
+
+@each_provider
+@streamed_or_not
+async def test_the_model_function_of_the_turns_also_writes_the_summaries(local, dialect, stream):
+    async with Provider() as provider:
+        model = provider.model(stream=stream)
+        async with host_for(local, dialect, summariser=model) as host:
+            provider.script += [*[Say("Noted.")] * 4, Say("The gist.", thinking="hm")]
+            for n in range(4):
+                await run(host, f"t{n}", words(200, n), model)
+            outcome = await host.compact("chat", force=True)
+
+    assert (outcome.summary, outcome.details["method"]) == ("The gist.", "model")
+    assert [request.refusal for request in provider.requests] == [None] * 5
