@@ -90,7 +90,10 @@ async def _reach(graph: Graph, params: ToolParams) -> range:
     """The entries since the last reset, short of any turn that the one under way replaces."""
     replaces = replaced(params)
     turn = await graph.store.turn(graph.key, replaces) if replaces else None
-    return range(await recall.floor(graph.store, graph.key), turn.entries[0].seq if turn else END)
+    # If that turn is hidden, the edit also takes the place of the one that is shown instead.
+    rivals = await graph.store.branches(graph.key, turn.advancement_key) if turn else []
+    starts = [each.seq for each in rivals if each.live or each.advancement_key == replaces]
+    return range(await recall.floor(graph.store, graph.key), min(starts, default=END))
 
 
 async def _search(graph: Graph, reach: range, given: dict[str, Any], budget: int) -> str:

@@ -337,3 +337,13 @@ async def test_the_tools_reach_every_step_of_a_long_turn_that_has_left_the_conte
             text += (page := await look("history_expand", id="t1-81", cursor=more[1]))
         assert all(f"note{n}x" in text for n in range(40))
         assert "(no messages)" in await look("history_expand", id="t9999")
+
+
+async def test_the_tools_do_not_reach_the_sibling_of_a_hidden_turn_that_is_being_edited(local):
+    await fill(local, 2, make=talk)
+    await local.commit_turn("chat", talk(5), advancement_key="second try", replaces="turn-1")
+    await local.switch_branch("chat", "turn-1")
+    model = ScriptedModel(tool_call("history_expand", {"id": "s1-9"}), "end")
+    async with lossless(local) as host:
+        turn = await run(host, "k", "edited", model, replaces="second try")
+    assert re.findall(r"fact\d", turn.messages[2]["content"]) == ["fact0"]

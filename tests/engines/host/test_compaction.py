@@ -226,7 +226,8 @@ async def test_budget_compaction_can_be_queued_and_accepted_does_not_mean_finish
 
     async def maintain(_, params):
         await release.wait()
-        await by_naming(_, params)
+        if (await local.window("chat")).summary is None:  # or it would make itself due for ever
+            await by_naming(_, params)
 
     await fill(local, 2)
     deferring = engine(maintain=maintain, owns_compaction=True, turn_maintenance_mode="background")
