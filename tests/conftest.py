@@ -10,15 +10,24 @@ import pytest
 
 from tests.support import postgres
 from transcript import Store, ids
+from transcript.db import keys
 from transcript.db.query import Query
 from transcript.db.sqlite import steps as sqlite_steps
 
 SAMPLES = Path(os.environ.get("TRANSCRIPT_SAMPLES") or Path(__file__).parents[2] / "shared/samples")
 
 
-def pytest_configure():
+def pytest_addoption(parser):
+    parser.addoption("--encrypted", action="store_true", help="Open every store with a key.")
+
+
+def pytest_configure(config):
     """A shell's background job ignores SIGINT, and so would the children that tests interrupt."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    for name in (keys.VARIABLE, keys.FILE_VARIABLE):
+        os.environ.pop(name, None)
+    if config.getoption("encrypted"):
+        os.environ[keys.VARIABLE] = "7e" * 32
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -36,6 +36,7 @@ from transcript.errors import (
     TurnAborted,
     TurnConflict,
     Unavailable,
+    WrongEncryptionKey,
     needs_extra,
 )
 from transcript.ids import seq_of
@@ -67,6 +68,7 @@ from transcript.models import (
     Pruned,
     PruneResult,
     Quote,
+    RekeyResult,
     Replacement,
     Revision,
     RewriteResult,
@@ -140,6 +142,7 @@ __all__ = [
     "Pruned",
     "Quote",
     "ReadOnly",
+    "RekeyResult",
     "Replacement",
     "Revision",
     "RewriteRefused",
@@ -170,6 +173,7 @@ __all__ = [
     "Verification",
     "Waits",
     "Window",
+    "WrongEncryptionKey",
     "absolute_location",
     "alembic_include_name",
     "event_of",

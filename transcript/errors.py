@@ -206,6 +206,27 @@ class SchemaMismatch(StoreError):
     """The database is not a transcript store of this version. It was left untouched."""
 
 
+class WrongEncryptionKey(StoreError):
+    """The store needs a key that was not given, or was given a retired one. Nothing was changed."""
+
+    @classmethod
+    def lacking(cls, ids: list[str]) -> "WrongEncryptionKey":
+        """For the keys with these ids."""
+        return cls(
+            f"The store is encrypted with a key that it was not opened with (id {', '.join(ids)}). "
+            "Open it with every key in use, newest first: in TRANSCRIPT_ENCRYPTION_KEYS, in the "
+            "file that TRANSCRIPT_ENCRYPTION_KEYS_FILE names, or as encryption_keys."
+        )
+
+    @classmethod
+    def outdated(cls) -> "WrongEncryptionKey":
+        """For a write that the keys no longer allow."""
+        return cls(
+            "The store was encrypted, or its key was changed, after this process opened it. "
+            "Nothing was written. Open it again with every key in use, newest first."
+        )
+
+
 class Damaged(StoreError, ValueError):
     """A stored record is not as it was written."""
 

@@ -356,6 +356,19 @@ class Problem(Model):
 
 
 @dataclass(slots=True)
+class RekeyResult(Model):
+    """The ids of the key now in use and of those retired, and how many values were rewritten.
+
+    `complete` is False if a reader kept an SQLite file's old bytes, until the next `vacuum`.
+    """
+
+    key_id: str
+    retired: list[str]
+    values: int
+    complete: bool
+
+
+@dataclass(slots=True)
 class Verification(Model):
     """How many conversations and entries were checked, and what is wrong with them."""
 

@@ -9,6 +9,7 @@ from collections.abc import (
     Generator,
     Iterable,
     Mapping,
+    Sequence,
 )
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -18,7 +19,7 @@ from transcript import branches, telemetry, validation
 from transcript.calls.records import Calls
 from transcript.consumers.due import Work
 from transcript.consumers.runs import Consumers
-from transcript.db import upkeep
+from transcript.db import keys, upkeep
 from transcript.db.backend import Backend
 from transcript.db.location import Location, backend_for
 from transcript.db.migrate import ensure_schema
@@ -40,7 +41,7 @@ from transcript.log.commit import COMMIT, new_turn, receipt, size_of
 from transcript.log.entries import Kinds, to_entries, unpack
 from transcript.log.packs import Ahead
 from transcript.log.scopes import Scope, scope_of
-from transcript.maintenance import backup, deletion, retention, summaries, verify
+from transcript.maintenance import backup, deletion, rekeying, retention, summaries, verify
 from transcript.maintenance.erasure import Erasure
 from transcript.maintenance.relatives import Follow, gather
 from transcript.maintenance.retention import prune
@@ -58,6 +59,7 @@ from transcript.models import (
     Page,
     Pruned,
     PruneResult,
+    RekeyResult,
     Replacement,
     Revision,
     RewriteResult,
@@ -110,21 +112,30 @@ class Store:
         timeout: float = 30,
         pool_size: int = 10,
         token_counter: TokenCounter = count_tokens,
+        encryption_keys: Sequence[bytes] | None = None,
     ) -> "Opening":
         """Open a path or a `postgresql://` URL, creating or migrating its schema if need be.
 
         Use it in `async with`, or await it and later `close`. `timeout` is how many seconds a
         write waits for a lock before it raises `Busy`, and `pool_size` the most connections that
-        are kept to PostgreSQL.
+        are kept to PostgreSQL. `encryption_keys` are of 32 bytes, newest first, and by default are
+        the environment's, if it has any.
         """
 
         async def connect() -> Store:
             patience = validation.seconds(timeout, "timeout")
             most = validation.number(pool_size, "pool_size", 1, 10_000)
-            backend = backend_for(location, read_only=read_only, timeout=patience, pool_size=most)
+            backend = backend_for(
+                location,
+                read_only=read_only,
+                timeout=patience,
+                pool_size=most,
+                keys=keys.given(encryption_keys),
+            )
             try:
                 await backend.connect()
                 await ensure_schema(backend, location)
+                await keys.admit(backend)
             except BaseException:
                 await backend.close()
                 raise
@@ -292,9 +303,9 @@ class Store:
     ) -> dict[str, list[Branch]]:
         """`branches` for many turns in one read, by key. Turns that have no other are left out."""
         given = validation.listed(advancement_keys, "advancement_keys")
-        keys = [*dict.fromkeys(map(validation.key, given))]
+        wanted = [*dict.fromkeys(map(validation.key, given))]
         session_key = validation.session_key(conversation)
-        return await self.backend.read(branches.alternatives, session_key, keys)
+        return await self.backend.read(branches.alternatives, session_key, wanted)
 
     async def sessions(self, conversation: Place) -> list[Session]:
         """The conversation's sessions, oldest first. Exactly one is live."""
@@ -556,6 +567,13 @@ class Store:
         Writers wait on SQLite. With `full`, PostgreSQL rewrites its tables, and everyone waits.
         """
         return await deletion.vacuum(self.backend, full=bool(full))
+
+    async def rekey(self) -> RekeyResult:
+        """Put all that is stored under the first key, and retire the others, while writers go on.
+
+        It ends with `vacuum`. If it is interrupted, call it again.
+        """
+        return await rekeying.rekey(self)
 
     async def backup(self, destination: Location) -> int:
         """Copy one moment of the store to a new file, while writers go on. Returns its size."""

@@ -91,6 +91,7 @@ TABLES = {
     "notices": "What running processes tell operators, such as a quarantine.",
     "removals": "Conversations that are being purged, and the record of pruned ones.",
     "documents": "What the search index knows of each message: hashes of its terms.",
+    "keys": "The ids of the encryption keys that rows may need, and of those retired.",
     "totals": "The sums of a conversation's documents, for ranking.",
 }
 

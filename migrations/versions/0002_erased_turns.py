@@ -58,6 +58,13 @@ def upgrade() -> None:
         sqlite_where=forked,
         postgresql_where=forked,
     )
+    op.create_table(
+        "transcript_keys",
+        sa.Column("id", KEY, primary_key=True),
+        sa.Column("state", sa.Text, nullable=False),
+        sa.Column("hashed_through", sa.BigInteger, nullable=False, server_default="0"),
+        sqlite_with_rowid=False,
+    )
     _consumers()
     upgrade_from_1(op.get_bind())
     copied_passages.refer(op.get_bind())

@@ -5,10 +5,11 @@ import re
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
-from sqlalchemy import select, text
+from sqlalchemy import Text, cast, literal, select, text, tuple_, type_coerce
 
 from tests.support.messages import exchange
 from transcript.db import schema
+from transcript.db.encryption import Encrypted
 from transcript.db.sqlite.write_lock import WriteLock
 
 
@@ -38,6 +39,7 @@ async def dump(store):
         return {
             name: connection.execute(select(table).order_by(*table.primary_key)).all()
             for name, table in schema.metadata.tables.items()
+            if table is not schema.keys
         }
 
     return await store.backend.read(tables)
@@ -60,11 +62,32 @@ def definitions(connection):
 
 
 async def run_sql(store, *statements):
+    """Statements that `replace` within a text find it decrypted."""
+    keys = store.backend.keys
+    looks_inside = keys.first and any("replace(" in statement for statement in statements)
+
     def run(connection):
+        if looks_inside:
+            _recode(connection, keys.decrypt)
         for statement in statements:
             connection.execute(text(statement))
+        if looks_inside:
+            _recode(connection, keys.encrypt)
 
     await store.backend.write(run)
+
+
+def encrypted_columns():
+    tables = schema.metadata.tables.values()
+    return [each for table in tables for each in table.c if isinstance(each.type, Encrypted)]
+
+
+def _recode(connection, change):
+    for column in encrypted_columns():
+        key = [*column.table.primary_key]
+        for value, *place in connection.execute(select(type_coerce(column, Text), *key)).all():
+            one = column.table.update().where(tuple_(*key) == tuple(place))
+            connection.execute(one.values({column: cast(literal(change(value), Text), Text)}))
 
 
 @asynccontextmanager

@@ -9,37 +9,34 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, partial
 
-from sqlalchemy import Connection, text
+from sqlalchemy import Connection, Text, bindparam, delete, select, type_coerce, update
 
 from transcript.calls import quotes
 from transcript.calls.quotes import CLOSING, OPENING, Source
 from transcript.calls.requests import text_of
+from transcript.db import schema
+from transcript.db.encryption import keys_of
+from transcript.db.expressions import Upsert
 from transcript.ids import entry_id
 from transcript.messages import decode, encode, said
+from transcript.messages.codec import ENCRYPTED
 from transcript.messages.eraser import MARKER
 from transcript.messages.parts import strings
 from transcript.models import Json, to_datetime
 
 _HEADING = re.compile(r"^(\[(\d{4}-\d\d-\d\d)(?: in (.+))?\])(?=\n)", re.MULTILINE)
 _SPEAKER = re.compile(r"(…?\n(?:…\n)?(?:user|assistant|tool|other): …?|…?\n\Z)")
-_COPIES = "SELECT conversation_id, digest FROM transcript_texts WHERE body LIKE '%<recalled>%'"
-_OF_KEY = " AND conversation_id=(SELECT id FROM transcript_conversations WHERE session_key=:key)"
-_ONE_TEXT = "FROM transcript_texts WHERE conversation_id = :id AND digest = :digest"
-_KEEP = (
-    "INSERT INTO transcript_texts (conversation_id, digest, body) VALUES (:id, :digest, :body)"
-    " ON CONFLICT DO NOTHING"
+
+_t, _c, _v = schema.texts.c, schema.calls.c, schema.conversations.c
+_e, _r = schema.entries.c, schema.revisions.c
+_stored = type_coerce(_t.body, Text)
+_MAY_COPY = _stored.like("%<recalled>%") | _stored.like(f"{ENCRYPTED}%")
+_REVISIONS = (
+    select(_e.seq, _e.nonce, _e.created_at, _e.revision, _e.body, _r.revision, _r.body)
+    .join_from(schema.conversations, schema.entries, _e.conversation_id == _v.id)
+    .outerjoin(schema.revisions, (_r.conversation_id == _v.id) & (_r.seq == _e.seq))
+    .where(_v.session_key == bindparam("key"), _e.kind == "message")
 )
-_REQUESTS = "SELECT number, request FROM transcript_calls WHERE conversation_id = :id"
-_MEND = (
-    "UPDATE transcript_calls SET request = :request"
-    " WHERE conversation_id = :id AND number = :number"
-)
-_REVISIONS = """
-SELECT e.seq, e.nonce, e.created_at, e.revision, e.body, r.revision, r.body
-FROM transcript_conversations c JOIN transcript_entries e ON e.conversation_id = c.id
-LEFT JOIN transcript_revisions r ON r.conversation_id = c.id AND r.seq = e.seq
-WHERE c.session_key = :key AND e.kind = 'message'
-"""
 
 Days = dict[str, dict[str, tuple[str, int]]]  # by day and by what it says, an entry and a revision
 
@@ -47,27 +44,30 @@ Days = dict[str, dict[str, tuple[str, int]]]  # by day and by what it says, an e
 def refer(connection: Connection, session_key: str | None = None) -> None:
     """A passage whose source is gone, or no longer says it, is erased."""
     days_of = lru_cache(maxsize=64)(partial(_days, connection))
-    copies = text(_COPIES) if session_key is None else text(_COPIES + _OF_KEY)
+    copies = select(_t.conversation_id, _t.digest).where(_MAY_COPY)
+    if session_key is not None:
+        its = select(_v.id).where(_v.session_key == session_key).scalar_subquery()
+        copies = copies.where(_t.conversation_id == its)
     changed: dict[int, dict[str, Json]] = defaultdict(dict)
-    for owner, digest in connection.execute(copies, {"key": session_key}).all():
-        place = {"id": owner, "digest": digest}
-        body = connection.execute(text(f"SELECT body {_ONE_TEXT}"), place).scalar_one()
+    for owner, digest in connection.execute(copies).all():
+        place = _t.conversation_id == owner, _t.digest == digest
+        body = connection.execute(select(_t.body).where(*place)).scalar_one()
         with suppress(ValueError, AttributeError):  # `verify` reports damage
-            new, taken = _referring(body, days_of)
+            new, taken = _referring(body, days_of) if "<recalled>" in body else (body, {})
             if new != body:
-                connection.execute(text(f"DELETE {_ONE_TEXT}"), place)
-                connection.execute(text(_KEEP), {"id": owner, **text_of(new)._asdict()})
-                changed[owner][digest] = {"text": text_of(new).digest, "quotes": taken}
+                kept = text_of(new, keys_of(connection).secret)
+                connection.execute(delete(schema.texts).where(*place))
+                connection.execute(Upsert(schema.texts).values((owner, *kept)))
+                changed[owner][digest] = {"text": kept.digest, "quotes": taken}
     for owner, parts in changed.items():
-        for number, body in connection.execute(text(_REQUESTS), {"id": owner}).all():
+        ours = _c.conversation_id == owner
+        for number, body in connection.execute(select(_c.number, _c.request).where(ours)).all():
             with suppress(ValueError, LookupError, TypeError, AttributeError):
                 request = decode(body)
                 mended = [part | parts.get(part.get("text"), {}) for part in request["parts"]]
                 if mended != request["parts"]:
-                    body = encode(request | {"parts": mended})[0]
-                    connection.execute(
-                        text(_MEND), {"id": owner, "number": number, "request": body}
-                    )
+                    one = update(schema.calls).where(ours, _c.number == number)
+                    connection.execute(one.values(request=encode(request | {"parts": mended})[0]))
 
 
 def _referring(body: str, days_of: Callable[[str], Days]) -> tuple[str, Json]:
@@ -101,7 +101,7 @@ def _referring(body: str, days_of: Callable[[str], Days]) -> tuple[str, Json]:
 
 def _days(connection: Connection, key: str) -> Days:
     days: Days = defaultdict(dict)
-    for seq, nonce, at, *revisions in connection.execute(text(_REVISIONS), {"key": key}):
+    for seq, nonce, at, *revisions in connection.execute(_REVISIONS, {"key": key}):
         those = days[f"{to_datetime(at):%Y-%m-%d}"]
         for revision, body in (revisions[:2], revisions[2:]):
             with suppress(ValueError, TypeError):  # there is no older revision, or it is damaged

@@ -42,8 +42,8 @@ LastCalls = OrderedDict[str, _Call]  # by session key
 
 
 class Recorder:
-    def __init__(self, last_calls: LastCalls, turn: NewTurn) -> None:
-        self._last_calls, self._turn = last_calls, turn
+    def __init__(self, last_calls: LastCalls, turn: NewTurn, secret: bytes) -> None:
+        self._last_calls, self._turn, self._secret = last_calls, turn, secret
         self._stored: dict[str, Text] = {}  # the settings that this attempt's last call named
         self.open: _Call | None = None
 
@@ -56,14 +56,14 @@ class Recorder:
         tools: Sequence[Json],
         quotes: Sequence[Quote] = (),
     ) -> Sent:
-        settings = {}
+        settings, secret = {}, self._secret
         for name, value in (("system_prompt", system_prompt), ("tools", tools)):
             if value:
                 body, known = encode(plain({"value": value}))[0], self._stored.get(name)
-                settings[name] = known if known and known.body == body else text_of(body)
+                settings[name] = known if known and known.body == body else text_of(body, secret)
         turn = self._turn
         draft = turn.records, turn.advancement_key
-        return Sent(messages, sources, window, *draft, settings, turn.session_key, quotes)
+        return Sent(messages, sources, window, *draft, settings, turn.session_key, quotes, secret)
 
     async def start(
         self,

@@ -11,14 +11,18 @@ A request is stored as JSON that names its parts:
 - a text's `quotes`: the recalled passages that were taken out of it. See `quotes`.
 """
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, bindparam, select, text, update
+from sqlalchemy import Connection, bindparam, delete, select, update
 
 from transcript.calls import quotes
 from transcript.db import schema
+from transcript.db.encryption import keys_of
+from transcript.db.expressions import Upsert
+from transcript.db.paging import Paged
 from transcript.db.query import Query
 from transcript.errors import Damaged
 from transcript.log import entries, turns
@@ -29,6 +33,7 @@ from transcript.models import Json, Message, Quote, StoredEntry, StoredMessage
 
 _LONG = 1_000  # characters of a string that is worth a reference
 _BASE64 = ";base64,"
+_DIGEST = re.compile(r'(?<=")[0-9a-f]{24}(?=")')
 
 Stored = StoredEntry | StoredMessage
 
@@ -52,6 +57,7 @@ class Sent(NamedTuple):
     settings: dict[str, Text]  # the system prompt and the tools, by name
     session_key: str
     quotes: Sequence[Quote]
+    secret: bytes  # of digests
 
     def describe(self, base: int | None = None, shared: int = 0) -> Described:
         texts = dict[str, str]()
@@ -79,7 +85,7 @@ class Sent(NamedTuple):
             part["quotes"], body = taken, encode(sent)[0]
         if len(body) > _LONG and (fills := self._emptied(sent, source)):
             part["fills"], body = fills, encode(sent)[0]
-        return part | {"text": _keep(texts, body)}
+        return part | {"text": _keep(texts, text_of(body, self.secret))}
 
     def _at(self, source: int) -> tuple[Json, str]:
         if (position := source - len(self.window)) >= 0:
@@ -114,11 +120,10 @@ _REQUEST = Query(
         _c.conversation_id == bindparam("conversation"), _c.number == bindparam("call")
     )
 )
-_KEEP_TEXT = Query(
-    text(
-        "INSERT INTO transcript_texts (conversation_id, digest, body)"
-        " VALUES (:conversation, :digest, :body) ON CONFLICT DO NOTHING"
-    )
+_KEEP_TEXT = Query(Upsert(schema.texts))
+_TEXTS = Paged(select(_t.digest, _t.body).where(_t.conversation_id == bindparam("conversation")), 8)
+_REQUESTS = Paged(
+    select(_c.number, _c.request).where(_c.conversation_id == bindparam("conversation")), 500
 )
 _TEXT = Query(
     select(_t.body).where(
@@ -171,20 +176,41 @@ def detach(connection: Connection, head: Head, key: str) -> None:
         connection.execute(changed.where(ours, _c.number == number))
 
 
-def text_of(body: str) -> Text:
-    return Text(blake2b(body.encode(), digest_size=12).hexdigest(), body)
+def text_of(body: str, secret: bytes = b"") -> Text:
+    data = body.encode(errors="surrogatepass")
+    return Text(blake2b(data, key=secret, digest_size=12).hexdigest(), body)
 
 
 def keep_text(connection: Connection, head: Head, body: str) -> str:
     """Store a text for requests to name. Returns its digest."""
-    kept = text_of(body)
+    kept = text_of(body, keys_of(connection).secret)
     _KEEP_TEXT.many(connection, [(head.id, *kept)])
     return kept.digest
 
 
-def _keep(texts: dict[str, str], body: str) -> str:
-    texts[digest := text_of(body).digest] = body
-    return digest
+def rehash(connection: Connection, head: Head) -> None:
+    """Name each text by the digest that our key gives it. One made with none confirms a guess."""
+    secret, digests = keys_of(connection).secret, dict[str, str]()
+    for digest, body in _TEXTS.rows(connection, conversation=head.id):
+        if digest != text_of(body, secret).digest:
+            old = delete(schema.texts).where(_t.conversation_id == head.id, _t.digest == digest)
+            connection.execute(old)
+            digests[digest] = keep_text(connection, head, body)
+    rename(connection, head, digests)
+
+
+def rename(connection: Connection, head: Head, digests: Mapping[str, str]) -> None:
+    """Have requests name some texts by new digests."""
+    ours = update(schema.calls).where(_c.conversation_id == head.id)
+    for number, request in _REQUESTS.rows(connection, conversation=head.id) if digests else ():
+        mended = _DIGEST.sub(lambda old: digests.get(old[0], old[0]), request)
+        if mended != request:
+            connection.execute(ours.where(_c.number == number).values(request=mended))
+
+
+def _keep(texts: dict[str, str], text: Text) -> str:
+    texts[text.digest] = text.body
+    return text.digest
 
 
 def _messages(

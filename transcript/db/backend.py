@@ -13,6 +13,7 @@ from msgspec import Struct
 from sqlalchemy import Connection
 
 from transcript.db.backpressure import Backpressure
+from transcript.db.encryption import Keys
 from transcript.db.steps import R, Step
 from transcript.errors import ReadOnly, StoreClosed, TranscriptError
 from transcript.waits import Waiting
@@ -58,11 +59,12 @@ class Backend(ABC):
     name: ClassVar[str]
     overlap: ClassVar[int] = 1  # operations that one job gains by having under way together
 
-    def __init__(self, location: str, *, read_only: bool, timeout: float) -> None:
+    def __init__(self, location: str, *, read_only: bool, timeout: float, keys: Keys) -> None:
         self.location = location  # never holds a password
         self.path: Path | None = None  # of the database, where it is one file
         self.read_only = read_only
         self.timeout = timeout
+        self.keys = keys
         self.reading, self.writing = Backpressure("reads"), Backpressure("writes")
         self._loop = asyncio.get_running_loop()
         self._process = os.getpid()
@@ -73,6 +75,10 @@ class Backend(ABC):
     @abstractmethod
     async def connect(self) -> None:
         """Reach the database, and refuse one that cannot be ours."""
+
+    @abstractmethod
+    def fence(self, condition: str) -> None:
+        """From now on, refuse a write in whose transaction this SQL is false. See `keys`."""
 
     async def read(
         self, operation: Callable[[Connection, *Args], T], *args: *Args, snapshot: bool = True

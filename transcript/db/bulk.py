@@ -5,6 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Table, bindparam, insert, literal_column
 
+from transcript.db.encryption import encrypted_among, keys_of
 from transcript.db.query import Query
 
 _WORTH_A_COPY = 100  # rows; it takes one more round trip
@@ -23,11 +24,14 @@ class Insert:
             insert(table).values({name: bindparam(name) for name in given} | spelled)
         )
         self._table, self._columns, self._fixed = table.name, [*given, *fixed], (*fixed.values(),)
+        self._encrypts = encrypted_among(table.c[name] for name in given)
 
     def __call__(self, connection: Connection, rows: Sequence[tuple[Any, ...]]) -> None:
         if connection.dialect.name == "sqlite" or len(rows) < _WORTH_A_COPY:
             self._each.many(connection, rows)
             return
+        if (keys := keys_of(connection)).first:
+            rows = [keys.encrypted(row, self._encrypts) for row in rows]
         records = [row + self._fixed for row in rows]
         driver: Any = connection.connection.dbapi_connection
         driver.run_async(

@@ -16,6 +16,9 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.expression import FunctionElement
 
+from transcript.db.encryption import OVERHEAD, TAG_LENGTH, encrypted_among, keys_of
+from transcript.messages.codec import ENCRYPTED
+
 
 class Now(FunctionElement[int]):
     """The database's clock, in microseconds. Leases use it, so hosts need not agree on the time."""
@@ -35,7 +38,7 @@ def _postgres_now(*_: Any, **__: Any) -> str:
 
 
 class Bytes(FunctionElement[int]):
-    """The size of a text in UTF-8."""
+    """The size of a text in UTF-8, which being encrypted does not change."""
 
     type = BigInteger()
     inherit_cache = True
@@ -45,7 +48,13 @@ class Bytes(FunctionElement[int]):
 def _bytes(element: Bytes, compiler: SQLCompiler, **options: Any) -> str:
     text = compiler.process(element.clauses, **options)
     sqlite = compiler.dialect.name == "sqlite"
-    return f"length(CAST({text} AS BLOB))" if sqlite else f"octet_length({text})"
+    size = f"length(CAST({text} AS BLOB))" if sqlite else f"octet_length({text})"
+    if not (keys_of(compiler.dialect).first and encrypted_among(element.clauses)):
+        return size
+    return (
+        f"CASE WHEN substr({text}, 1, {len(ENCRYPTED)}) = '{ENCRYPTED}'"
+        f" THEN ({size} - {TAG_LENGTH}) * 3 / 4 - {OVERHEAD} ELSE {size} END"
+    )
 
 
 class Among(FunctionElement[bool]):

@@ -4,6 +4,7 @@ import os
 import re
 
 from transcript.db.backend import Backend
+from transcript.db.encryption import NO_KEYS, Keys
 from transcript.errors import InvalidInput, needs_extra
 
 Location = str | os.PathLike[str]
@@ -14,17 +15,22 @@ _WRAPPED = re.compile(r"postgres(ql)?(\+\w+)?://|(^| )(host|dbname|password)=\S+
 
 
 def backend_for(
-    location: Location, *, read_only: bool = False, timeout: float = 30, pool_size: int = 10
+    location: Location,
+    *,
+    read_only: bool = False,
+    timeout: float = 30,
+    pool_size: int = 10,
+    keys: Keys = NO_KEYS,
 ) -> Backend:
     """A backend that is not connected yet. A driver named in the URL is ignored."""
     url, path = _parse(location)
     if url:
         with needs_extra("postgres"):
             from transcript.db.postgres.backend import Postgres
-        return Postgres(url, read_only=read_only, timeout=timeout, pool_size=pool_size)
+        return Postgres(url, read_only=read_only, timeout=timeout, pool_size=pool_size, keys=keys)
     from transcript.db.sqlite.backend import SQLite
 
-    return SQLite(path, read_only=read_only, timeout=timeout)
+    return SQLite(path, read_only=read_only, timeout=timeout, keys=keys)
 
 
 def absolute_location(location: Location) -> str:

@@ -23,6 +23,8 @@ from sqlalchemy import (
     literal_column,
 )
 
+from transcript.db.encryption import Encrypted
+
 VERSION_TABLE = "transcript_version"
 REVISIONS = ("0001", "0002")  # every migration, oldest first, so that opening needs no Alembic
 SCHEMA_REVISION = REVISIONS[-1]
@@ -74,7 +76,7 @@ conversations = Table(
     Column("parent_id", BigInteger),  # the nearest ancestor that still exists
     Column("forked_from", Key),
     Column("forked_at_seq", BigInteger),
-    Column("metadata", Text),
+    Column("metadata", Encrypted),
     Index("transcript_conversations_by_key", "session_key", unique=True),
     # With `created_at`, a listing passes over those begun too late without reading their rows.
     Index("transcript_conversations_by_time", "updated_at", "id", "created_at"),
@@ -96,7 +98,7 @@ entries = Table(
     _required("retracted", Boolean),
     _required("pinned", Boolean),
     _required("size", Integer),
-    _required("body", Text),
+    _required("body", Encrypted),
 )
 
 turns = Table(
@@ -106,7 +108,7 @@ turns = Table(
     _part_of_key("advancement_key", Key),
     _required("first_seq", BigInteger),
     _required("last_seq", BigInteger),
-    Column("metadata", Text),
+    Column("metadata", Encrypted),
     _flag("erased"),  # so a retry cannot match
     _flag("unrun"),  # it was aborted, and its last calls are known not to have run
     sqlite_with_rowid=False,
@@ -119,7 +121,7 @@ revisions = Table(
     _part_of_key("seq"),
     _part_of_key("revision", Integer),
     _required("replaced_at", BigInteger),
-    _required("body", Text),
+    _required("body", Encrypted),
 )
 
 drafts = Table(
@@ -133,7 +135,7 @@ drafts = Table(
     _required("length", Integer),
     Column("after_key", Key),
     Column("replaces", Key),
-    Column("metadata", Text),
+    Column("metadata", Encrypted),
     _flag("erased"),  # so a retry cannot match
     _flag("unrun"),  # its pending calls are known not to have run
     _flag("closed"),  # to steering, by a final reply
@@ -150,7 +152,7 @@ draft_messages = Table(
     _required("created_at", BigInteger),
     _required("pinned", Boolean),
     _required("size", Integer),
-    _required("body", Text),
+    _required("body", Encrypted),
 )
 
 partials = Table(
@@ -159,7 +161,7 @@ partials = Table(
     _part_of_key("conversation_id"),
     _part_of_key("position", Integer),
     _required("nonce", BigInteger),  # the same for all the pieces of one call
-    _required("body", Text),
+    _required("body", Encrypted),
 )
 
 queue = Table(  # see `log.queue`
@@ -174,7 +176,7 @@ queue = Table(  # see `log.queue`
     Column("position", Integer),
     Column("seq", BigInteger),
     _flag("erased"),
-    Column("body", Text),
+    Column("body", Encrypted),
 )
 
 consumers = Table(
@@ -189,7 +191,7 @@ consumers = Table(
     _required("failures", Integer),  # in a row
     _required("parked", Boolean),
     Column("due_at", BigInteger),  # when a worker should next look, or never
-    Column("error", Text),
+    Column("error", Encrypted),
     Column("duration", BigInteger, nullable=False, server_default="0"),  # of the lease or backoff
     Column("delivered", BigInteger, nullable=False, server_default="0"),  # `reached`, never reset
     Column("skipped", Text),  # the turns that were hidden when it passed, by their first `seq`
@@ -213,7 +215,7 @@ state = Table(
     Column("from_seq", BigInteger),  # with `through_seq`, the entries that it was made from
     Column("through_seq", BigInteger),
     _required("replay", Boolean),  # whether delivering those again is what rebuilds it
-    _required("body", Text),
+    _required("body", Encrypted),
 )
 
 calls = Table(
@@ -234,10 +236,10 @@ calls = Table(
     Column("output_tokens", BigInteger),
     Column("cache_read_tokens", BigInteger),
     Column("cache_write_tokens", BigInteger),
-    Column("error", Text),
-    _required("request", Text),
+    Column("error", Encrypted),
+    _required("request", Encrypted),
     Column("repairs", Text),  # the names of what was done to the history, between spaces
-    Column("origin", Text),  # the host's digests of the reply and of what it was made from
+    Column("origin", Encrypted),  # the host's digests of the reply and of what it was made from
 )
 
 texts = Table(
@@ -245,7 +247,7 @@ texts = Table(
     metadata,
     _part_of_key("conversation_id"),
     _part_of_key("digest", Text),
-    _required("body", Text),
+    _required("body", Encrypted),
 )
 
 subagents = Table(
@@ -267,7 +269,7 @@ notices = Table(
     _part_of_key("name", Text),
     _required("posted_at", BigInteger),
     _required("live_until", BigInteger),
-    _required("body", Text),
+    _required("body", Encrypted),
 )
 
 removals = Table(  # conversations that are gone. Only a pruned one stays here once it is purged.
@@ -281,6 +283,16 @@ removals = Table(  # conversations that are gone. Only a pruned one stays here o
     _required("removed_at", BigInteger),
     Column("rule", Text),  # by which it was pruned
     _required("pending", Boolean),  # whether rows of it may remain
+)
+
+keys = Table(  # see `db.keys`
+    "transcript_keys",
+    metadata,
+    _part_of_key("id", Key),
+    _required("state", Text),
+    # The conversation up to which a rekey has made the index and the digests anew.
+    Column("hashed_through", BigInteger, nullable=False, server_default="0"),
+    sqlite_with_rowid=False,
 )
 
 # What the search index knows of each message. See `search_index`.

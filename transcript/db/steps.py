@@ -6,6 +6,7 @@ where it passed. Python reads rows only after a miss, to find out why.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import (
     Any,
     ClassVar,
@@ -33,8 +34,10 @@ from sqlalchemy import (
     literal_column,
     select,
 )
+from sqlalchemy.sql import visitors
 from sqlalchemy.types import TypeEngine
 
+from transcript.db.encryption import Encrypted, Keys, encrypted_among
 from transcript.db.expressions import Upsert
 from transcript.db.query import Row
 from transcript.db.schema import conversations
@@ -187,3 +190,36 @@ class Fields:
 
     def _named(self, name: str, kind: TypeEngine[Any]) -> Any:
         return self._column(name, self.used.setdefault(name, kind))
+
+
+class Encrypting:
+    """Where a step has encrypted values: among `names` of its request, its item, and its result."""
+
+    def __init__(self, step: Step[Any, Any], names: Sequence[str]) -> None:
+        def named(part: str, of: type) -> Fields:
+            return Fields(of, lambda name, kind: literal_column(f"{part}.{name}", kind))
+
+        asked, item = named("asked", step.request), named("item", step.item)
+        given = step.guarding(asked).selected_columns
+        moves = Update(conversations, {}, step.moves(conversations.c, asked))
+        stored = {
+            getattr(part, "name", None)
+            for effect in (moves, *step.effects(SimpleNamespace(**given), asked, item))
+            if not isinstance(effect, Delete)
+            for name, value in effect.values.items()
+            if isinstance(effect.table.c[name].type, Encrypted) and isinstance(value, ColumnElement)
+            for part in visitors.iterate(value)
+        }
+        fields = getattr(step.item, "_fields", ())
+        self._asked = [at for at, name in enumerate(names) if f"asked.{name}" in stored]
+        self._item = [at for at, name in enumerate(fields) if f"item.{name}" in stored]
+        self._found = encrypted_among(given)
+
+    def asked(self, keys: Keys, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        return keys.encrypted(values, self._asked) if self._asked else values
+
+    def items(self, keys: Keys, items: Sequence[Row]) -> Sequence[Row]:
+        return [keys.encrypted(item, self._item) for item in items]
+
+    def found(self, keys: Keys, rows: list[Row | None]) -> list[Row | None]:
+        return [row and keys.decrypted(row, self._found) for row in rows] if self._found else rows

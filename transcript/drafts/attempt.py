@@ -69,7 +69,7 @@ class Attempt:
             start = Admitted(NewTurn(start.target.session_key, key, [], 0), start.target, None)
         turn = self._turn = replace(start.turn, records=start.turn.records.copy())
         self._hold = Hold(turn.session_key, turn.advancement_key, turn.token or 0, lease)
-        self._calls = Recorder(drafts._last_calls, turn)
+        self._calls = Recorder(drafts._last_calls, turn, self._backend.keys.secret)
         self._size = commit.size_of(turn.records)
         self._order = asyncio.Lock()
         self._landed = asyncio.Event()  # a cancelled caller lets go of the lock before that

@@ -9,8 +9,9 @@ from typing import Any, get_args
 from sqlalchemy import BigInteger, Connection, Table, bindparam, insert, select, update
 
 from transcript import limits, validation
-from transcript.calls import copied_passages
+from transcript.calls import copied_passages, requests
 from transcript.db import schema
+from transcript.db.encryption import keys_of
 from transcript.db.formats import upgrade_from_1
 from transcript.db.query import Query, Row
 from transcript.drafts import watching
@@ -121,6 +122,8 @@ def _restore(
     added = _insert(connection, file, lines, head, old, tick)
     if file.opening[0]["version"] == 1:
         upgrade_from_1(connection, head.id)
+    if keys_of(connection).first:
+        requests.rehash(connection, head)
     kept = draft is None or any(
         each and each.advancement_key == draft.advancement_key
         for each in (

@@ -19,6 +19,7 @@ from sqlalchemy import (
 )
 
 from transcript import limits
+from transcript.db.encryption import keys_of
 from transcript.db.expressions import Among, array_of
 from transcript.db.query import Query, Row
 from transcript.db.schema import IS_EVENT, entries, revisions
@@ -147,6 +148,7 @@ def packs(
     most = min(max(limit // 4, _PACK_ROWS), 4 * _PACK_ROWS)
     # Positions have no gaps, so a run of them bounds a fold. LIMIT would cost it a sixth more.
     folds = connection.dialect.name == "sqlite" and kinds in ("messages", "all") and before < END
+    folds = folds and not keys_of(connection).first  # each body is decrypted by itself
     fetched = most  # by the last query. After a run that had none, LIMIT finds the next row.
     while count := min(limit, most):
         # Bodies that cannot pass the bound together come at once. Larger ones follow, if they fit.

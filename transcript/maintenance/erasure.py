@@ -5,7 +5,6 @@ leaves nothing inconsistent, and nothing read before one can be stored. The last
 the summaries, and its entry is `complete`. Any later erasure finishes one that lacks that.
 """
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -48,7 +47,6 @@ from transcript.models import EraseResult, Json, Unreached
 
 BATCH_ROWS, BATCH_BYTES = 250, 2 * limits.MIB
 _PAGE = 500  # rows
-_DIGEST = re.compile(r'(?<=")[0-9a-f]{24}(?=")')
 _s = schema.subagents.c
 _SPAWNER = Query(select(_s.parent_key).where(_s.conversation_id == bindparam("conversation")))
 _SPAWNERS = Query(
@@ -225,13 +223,7 @@ def _mend_calls(connection: Connection, head: Head, digests: dict[str, str]) -> 
     ours = update(schema.calls).where(c.conversation_id == head.id)
     # A call under way may end in an error that quotes its request. See `calls.steps.ending`.
     connection.execute(ours.where(c.ended_at.is_(None)).values(nonce=-func.abs(c.nonce)))
-    if not digests:
-        return
-    stored = Paged(select(c.number, c.request).where(c.conversation_id == head.id), _PAGE)
-    for number, request in stored.rows(connection):
-        mended = _DIGEST.sub(lambda old: digests.get(old[0], old[0]), request)
-        if mended != request:
-            connection.execute(ours.where(c.number == number).values(request=mended))
+    requests.rename(connection, head, digests)
 
 
 _PASSES = 6  # over one conversation; if each finds more, someone is still writing the text

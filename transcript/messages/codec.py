@@ -11,12 +11,14 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from transcript import limits
-from transcript.errors import Damaged, InvalidMessage, LimitExceeded
+from transcript.errors import Damaged, InvalidMessage, LimitExceeded, WrongEncryptionKey
 from transcript.messages.quoting import brief
 from transcript.models import Json
 
 # Several times as fast as `json`, and as exact for everything but a lone surrogate.
 _encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
+
+ENCRYPTED = "gcm1:"  # how an encrypted value begins, and no JSON does
 
 _LARGEST_INTEGER = 10**limits.INTEGER_DIGITS
 _by_shape = WeakValueDictionary[object, Callable[[Any], Any]]()
@@ -53,6 +55,8 @@ def decode(body: str) -> Json:
     try:
         value: Json = _decode(body)
     except msgspec.DecodeError:  # an escaped lone surrogate, which only `json` reads
+        if body[: len(ENCRYPTED)] == ENCRYPTED:  # since the store was opened, with no key
+            raise WrongEncryptionKey.lacking(body.split(":", 2)[1:2]) from None
         try:
             value = json.loads(body)
         except ValueError:  # which would carry the text

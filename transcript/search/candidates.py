@@ -63,7 +63,8 @@ def skim(
 
     found = [each.copy() for each in newest.postings]
     older = compute(connection, _best, list(whole.values()), found, messages, _OLDER)
-    compute(connection, ranking.include, found, codes, search_index.named(connection, older))
+    documents = search_index.named(connection, older, codes)
+    compute(connection, ranking.include, found, codes, documents)
     unread = [
         max(counts[term] - having(lists), int(term not in whole))
         for term, lists in enumerate(by_term(found))

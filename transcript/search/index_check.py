@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, select
 
+from transcript.db.encryption import Key
 from transcript.db.query import Query, compute
 from transcript.db.schema import conversations, totals
 from transcript.errors import StoreError
-from transcript.search import indexing, search_index
+from transcript.search import indexing, keyed_codes, search_index
 from transcript.search.search_index import LAST_SEQ, Document, Part
 
 _CODES = 1024  # to a lookup
@@ -45,7 +46,7 @@ def problems(connection: Connection, session_key: str) -> list[str]:
 
     wrong: set[int] = set()
     expected: dict[int, int] = {}  # the sum of the postings of each code
-    counted = _Sum()
+    counted, keys = _Sum(), search_index.keys_in_use(connection)
     start = known._replace(position=0, head_seq=position)
     while start.position < LAST_SEQ:
         [batch] = indexing.read(connection, [start])
@@ -53,7 +54,7 @@ def problems(connection: Connection, session_key: str) -> list[str]:
         last = batch.through if start.position < batch.through < position else LAST_SEQ
         stored = search_index.stored(connection, conversation, first, last)
         try:
-            wrong |= compute(connection, _compare, batch, stored, expected)
+            wrong |= compute(connection, _compare, batch, stored, expected, keys)
         except StoreError as error:
             return [str(error)]
         weight = indexing.weight([each.length for each in stored])
@@ -67,18 +68,24 @@ def problems(connection: Connection, session_key: str) -> list[str]:
         found.append("The index's totals are not those of its documents.")
     codes = iter(expected)
     while some := sorted(islice(codes, _CODES)):
-        answers = search_index.postings(connection, some, [Part(conversation)])
+        answers = search_index.postings(connection, some, [Part(conversation)], as_stored=True)
         if list(map(sum, answers)) != [expected[code] for code in some]:
             return [*found, "Looking up a term does not give the documents that have it."]
     return found
 
 
-def _compare(batch: indexing.Batch, stored: list[Document], expected: dict[int, int]) -> set[int]:
+def _compare(
+    batch: indexing.Batch, stored: list[Document], expected: dict[int, int], keys: list[Key | None]
+) -> set[int]:
     """The `seq`s whose documents are not what the log gives. It adds to `expected` too."""
     indexing.tokenise(batch)
-    due = {d.seq: (d.posting, *d.codes) for d in batch.documents if d.seq > batch.start.position}
+    due = {
+        d.seq: [(d.posting, *keyed_codes.as_stored(key, d.codes)) for key in keys]
+        for d in batch.documents
+        if d.seq > batch.start.position
+    }
     held = {d.seq: (d.posting, *d.codes) for d in stored}
     for posting, codes in stored:
         for code in codes:
             expected[code] = expected.get(code, 0) + posting
-    return {seq for seq in due.keys() | held.keys() if due.get(seq) != held.get(seq)}
+    return {seq for seq in due.keys() | held.keys() if held.get(seq) not in due.get(seq, ())}

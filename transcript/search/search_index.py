@@ -9,7 +9,7 @@ so it is the same on both.
 import json
 import struct
 from collections.abc import Collection, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import msgspec
@@ -25,9 +25,12 @@ from sqlalchemy import (
     text,
 )
 
+from transcript.db.encryption import Key, keys_of
 from transcript.db.expressions import Among, array_of
-from transcript.db.query import Query, Row
+from transcript.db.keys import IN_USE
+from transcript.db.query import Query, Row, compute
 from transcript.db.schema import documents
+from transcript.search import keyed_codes
 
 # A posting is one number: the conversation, the `seq`, and the class of the message's length.
 # Ranking therefore reads nothing but the index, and a conversation is one range of it.
@@ -120,7 +123,8 @@ _GIN_FIND = Query(
         " FROM unnest(CAST(:codes AS integer[])) WITH ORDINALITY AS asked(code, n) ORDER BY n"
     )
 )
-_GIN_ON = Query(text("SET LOCAL enable_bitmapscan = on"))
+_GIN_ON = Query(text(f"SELECT ARRAY({IN_USE}), set_config('enable_bitmapscan', 'on', true)"))
+_KEYS = Query(text(IN_USE))
 _GIN_OFF = Query(text("SET LOCAL enable_bitmapscan = off"))
 _GIN_GATHER = Query(text("SET LOCAL gin_pending_list_limit = '16MB'"))
 _GIN_MERGE = Query(text("SET LOCAL gin_pending_list_limit = '64kB'"))
@@ -130,6 +134,8 @@ def add(connection: Connection, new: Collection[Document]) -> None:
     ordered = sorted(new)  # FTS5 starts a new segment whenever a rowid falls
     if not ordered:
         return
+    if key := keys_of(connection).first:
+        ordered = compute(connection, _keyed, key, ordered)
     if _is_sqlite(connection):
         packed = [_packed(each.codes) for each in ordered]
         starts = accumulate(map(len, packed), initial=1)
@@ -190,12 +196,27 @@ def stored(connection: Connection, conversation: int, first: int, last: int) -> 
     return _documents(connection, _STORED.rows(connection, **_bounds(conversation, first, last)))
 
 
-def named(connection: Connection, postings: list[int]) -> list[Document]:
-    return _documents(connection, _NAMED.rows(connection, postings=array_of(connection, postings)))
+def named(connection: Connection, postings: list[int], codes: Sequence[int]) -> list[Document]:
+    """Those documents, with at least these of their codes."""
+    found = _documents(connection, _NAMED.rows(connection, postings=array_of(connection, postings)))
+    if not keys_of(connection).first:
+        return found
+    plain: dict[int, int] = {}
+    for key in keys_in_use(connection):
+        plain.update(zip(keyed_codes.hashed(key, codes), codes, strict=True))
+    return [Document(at, sorted(map(plain.__getitem__, plain.keys() & held))) for at, held in found]
+
+
+def keys_in_use(connection: Connection) -> list[Key | None]:
+    return keyed_codes.usable(keys_of(connection), [name for (name,) in _KEYS.rows(connection)])
 
 
 def postings(
-    connection: Connection, codes: Sequence[int], parts: Sequence[Part], most: int = 1 << 62
+    connection: Connection,
+    codes: Sequence[int],
+    parts: Sequence[Part],
+    most: int = 1 << 62,
+    as_stored: bool = False,
 ) -> list[list[int]]:
     """For each code, the documents in those parts that have it, or any `most` of them."""
     # A conversation past the limit has none, and GIN would take its number for a stretch's mark.
@@ -203,20 +224,37 @@ def postings(
     if not codes or not parts:
         return [[] for _ in codes]
     if _is_sqlite(connection):
+        keys = keys_in_use(connection)
+    else:
+        keys = keyed_codes.usable(keys_of(connection), _GIN_ON.rows(connection)[0][0])
+    asked = [keyed_codes.hashed(key, codes) for key in ([None] if as_stored else keys)]
+    found, count = _look_up(connection, [*chain(*asked)], parts, most), len(codes)
+    if len(asked) == 1:
+        return found
+    return [[*chain(*found[number::count])][:most] for number in range(count)]
+
+
+def _look_up(
+    connection: Connection, codes: list[int], parts: Sequence[Part], most: int
+) -> list[list[int]]:
+    if _is_sqlite(connection):
         tokens = json.dumps(_tokens(_packed(codes)).split())
         bounds = json.dumps(list(map(_bounds_of, parts)))
         rows = _FTS_FIND.rows(connection, tokens=tokens, parts=bounds, most=most)
         return [msgspec.json.decode(found) for (found,) in rows]
-    _GIN_ON.run(connection)
     rows = _GIN_FIND.rows(
         connection,
-        codes=list(codes),
+        codes=codes,
         conversations=[part.conversation for part in parts],
         stretches=[None if part.stretch is None else _mark(part.stretch) for part in parts],
         most=most,
     )
     _GIN_OFF.run(connection)
     return [found for (found,) in rows]
+
+
+def _keyed(key: Key, plain: list[Document]) -> list[Document]:
+    return [Document(at, keyed_codes.as_stored(key, codes)) for at, codes in plain]
 
 
 def _mark(stretch: int) -> int:

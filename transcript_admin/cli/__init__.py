@@ -28,7 +28,7 @@ _COMMANDS = [
     *(context.context, context.compact, doctor.doctor, plugins.plugins),
     *(providers.repairs, providers.limits),
     *(workers.worker, workers.jobs),
-    *(upkeep.stats, upkeep.verify, upkeep.backup, upkeep.migrate, upkeep.vacuum),
+    *(upkeep.stats, upkeep.verify, upkeep.backup, upkeep.migrate, upkeep.vacuum, upkeep.rekey),
     *(removal.erase, removal.delete, removal.prune),
     *(serve.serve, serve.mcp, openclaw.openclaw),
 ]

@@ -18,6 +18,7 @@ ID = "transcript-store"
 
 # The gateway's environment holds its keys, so the child gets only what it needs to run.
 _HARMLESS = r"PATH|HOME|LANG|LC_\w+|TZ|TMPDIR|XDG_\w+|PYTHONPATH|SSL_CERT_(FILE|DIR)|HF_HOME"
+_OURS = "TRANSCRIPT_ENCRYPTION_KEYS(_FILE)?"
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +37,7 @@ class Child:
     @property
     def passed(self) -> str:
         """Matches the variables that it gets from the gateway, in Python and in JavaScript."""
-        return f"^({'|'.join([_HARMLESS, *map(re.escape, self.pass_variables)])})$"
+        return f"^({'|'.join([_HARMLESS, _OURS, *map(re.escape, self.pass_variables)])})$"
 
     def tools(self) -> list[EngineTool]:
         """Ask a child started as the gateway would start it, which proves that it can serve."""

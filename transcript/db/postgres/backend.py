@@ -12,6 +12,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 from sqlalchemy.util import await_
 
 from transcript.db.backend import Args, Backend, Job, T
+from transcript.db.encryption import Keys, give_keys
 from transcript.db.postgres import upkeep
 from transcript.db.postgres.batch import Batcher
 from transcript.db.postgres.driver import Dialler, Driver
@@ -24,7 +25,7 @@ from transcript.db.postgres.watchdog import END_FROZEN_WRITERS, Watch, writer_ma
 from transcript.db.query import Row
 from transcript.db.signals import COMMITS
 from transcript.db.steps import Step
-from transcript.errors import Busy, StoreError, TranscriptError
+from transcript.errors import Busy, StoreError, TranscriptError, WrongEncryptionKey
 
 # Seconds:
 _LEAST_PATIENCE = 10  # for an answer, however briefly the caller would wait for a lock
@@ -53,8 +54,10 @@ class Postgres(Backend):
     name = "postgresql"
     overlap = 4  # so that round trips are waited for together, and connections are left for others
 
-    def __init__(self, url: str, *, read_only: bool, timeout: float, pool_size: int) -> None:
-        super().__init__(without_secrets(url), read_only=read_only, timeout=timeout)
+    def __init__(
+        self, url: str, *, read_only: bool, timeout: float, pool_size: int, keys: Keys
+    ) -> None:
+        super().__init__(without_secrets(url), read_only=read_only, timeout=timeout, keys=keys)
         self.url = Url(url, writing=not read_only)
         self.direct = False  # as opposed to through a pooler
         self._patience = min(max(timeout, _LEAST_PATIENCE), _MOST_PATIENCE)
@@ -69,6 +72,7 @@ class Postgres(Backend):
             hide_parameters=True,
             execution_options={"compute": _in_a_thread, "step": self._apply},
         )
+        give_keys(self._engine.dialect, keys)
         self._pool = Pool(pool_size, self._open, self.spawn)
         self._was_writable = self._announcing = False
         self._listener = Listener(self._dial_to_listen if pool_size > 2 else None, self._patience)
@@ -89,6 +93,9 @@ class Postgres(Backend):
                 )
 
         await self._borrow(check)
+
+    def fence(self, condition: str) -> None:
+        self._terms = {synced: f"{sql} WHERE {condition}" for synced, sql in self._terms.items()}
 
     async def _read(self, operation: Callable[..., Any], args: Any, snapshot: bool) -> Any:
         try:
@@ -182,8 +189,10 @@ class Postgres(Backend):
         async def transact(connection: AsyncConnection, driver: Driver) -> T:
             if begin is None and driver.direct:
                 return await use(connection, driver)
-            await driver.execute(f"{begin or _BEGIN}; {driver.settings}; {terms}")
+            status = await driver.execute(f"{begin or _BEGIN}; {driver.settings}; {terms}")
             try:
+                if terms and status == "SELECT 0":
+                    raise WrongEncryptionKey.outdated()
                 result = await use(connection, driver)
             except Exception as error:
                 failure = self._translate(error)
@@ -225,6 +234,7 @@ class Postgres(Backend):
             connection = await self._engine.connect()
         driver = (await connection.get_raw_connection()).driver_connection
         assert isinstance(driver, Driver)
+        driver.keys = self.keys
         return Pooled(connection, driver)
 
     async def _disconnect(self) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import asyncpg
 
+from transcript.db.encryption import NO_KEYS
 from transcript.db.postgres.errors import NAME_AN_AUTHORITY
 from transcript.db.postgres.url import UNREADABLE, Url
 from transcript.errors import InvalidInput
@@ -25,6 +26,7 @@ _numbers = count()
 
 class Driver(asyncpg.Connection):
     direct = False
+    keys = NO_KEYS
     settings = ""  # SQL that a transaction must begin with
     unconfirmed = False  # a commit was reported without the standby's word
 

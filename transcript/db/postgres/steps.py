@@ -6,7 +6,7 @@ version in its snapshot (`xmin`). It skips a row that is held. It waits only to 
 conversation that another transaction is creating, and then no longer than the lock timeout.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from operator import attrgetter
 from types import SimpleNamespace
@@ -31,14 +31,27 @@ from transcript.db.expressions import Upsert
 from transcript.db.postgres.driver import Driver
 from transcript.db.query import Row
 from transcript.db.schema import conversations
-from transcript.db.steps import HEAD, Effect, Fields, Insert, Step, Update, matching, sql_of
+from transcript.db.steps import (
+    HEAD,
+    Effect,
+    Encrypting,
+    Fields,
+    Insert,
+    Step,
+    Update,
+    matching,
+    sql_of,
+)
 
 _DIALECT = dialect()  # type: ignore[no-untyped-call]
 _SEEN = "(SELECT xmin FROM transcript_conversations WHERE session_key = asked.asked_session_key)"
 
 
 class Statement:
-    """`terms` is a query that sets the transaction up, which the guard reads so that it runs."""
+    """`terms` is a query that sets the transaction up, which the guard reads so that it runs.
+
+    If it gives no row, every guard misses.
+    """
 
     def __init__(self, step: Step[Any, Any], terms: str) -> None:
         self._step, relations = step, {name: table(name) for name in ("asked", "passed", "items")}
@@ -81,6 +94,7 @@ class Statement:
             return f"SELECT * FROM unnest({', '.join(arrays)})"
 
         self._values = attrgetter(*asked)
+        self._encrypting = Encrypting(step, [*asked])
         self._width = len(names := getattr(step.item, "_fields", ()))
         first = {
             "asked": f"{unnest([*asked.values()])} WITH ORDINALITY"
@@ -99,16 +113,20 @@ class Statement:
 
     async def run(self, driver: Driver, requests: Sequence[Any]) -> list[Row | None]:
         """Of requests for different conversations, what the guard gave for each, or None."""
-        arrays = [*zip(*map(self._values, requests), strict=True)]
+        keys = driver.keys
+        encrypting = keys.first and self._encrypting
+        asked: Iterable[tuple[Any, ...]] = map(self._values, requests)
+        owns: Iterable[Sequence[Row]] = map(self._step.items, requests)
+        if encrypting:
+            asked = [encrypting.asked(keys, values) for values in asked]
+            owns = [encrypting.items(keys, own) for own in owns]
+        arrays = [*zip(*asked, strict=True)]
         if self._width:
-            items = [
-                (n, at, *item)
-                for n, request in enumerate(requests, 1)
-                for at, item in enumerate(self._step.items(request))
-            ]
+            items = [(n, at, *item) for n, own in enumerate(owns, 1) for at, item in enumerate(own)]
             arrays += [*zip(*items, strict=True)] or [()] * (2 + self._width)
         passed = {row[0]: row[1:] for row in await driver.fetch(self.sql, *arrays)}
-        return [*map(passed.get, range(1, len(requests) + 1))]
+        found = [*map(passed.get, range(1, len(requests) + 1))]
+        return encrypting.found(keys, found) if encrypting else found
 
 
 statement = cache(Statement)

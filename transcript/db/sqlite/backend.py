@@ -12,6 +12,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from transcript.db.backend import Backend, Job
+from transcript.db.encryption import Keys
 from transcript.db.sqlite import file, upkeep
 from transcript.db.sqlite.thread import Outcome, Thread, no_fork
 from transcript.db.sqlite.write_lock import WriteLock
@@ -24,8 +25,8 @@ class SQLite(Backend):
     name = "sqlite"
     path: Path
 
-    def __init__(self, path: str, *, read_only: bool, timeout: float) -> None:
-        super().__init__(path, read_only=read_only, timeout=timeout)
+    def __init__(self, path: str, *, read_only: bool, timeout: float, keys: Keys) -> None:
+        super().__init__(path, read_only=read_only, timeout=timeout, keys=keys)
         self.path = Path(path)
         self._reads: SimpleQueue[Job | None] = SimpleQueue()
         # A read with no other beside it always goes to one thread, whose caches then stay warm.
@@ -49,7 +50,7 @@ class SQLite(Backend):
                 file.claim(self.path, create=not self.read_only)
         except Exception as error:
             raise file.translate(error, self.path)  # noqa: B904
-        new = partial(Thread, self.path, self.read_only, self.timeout)
+        new = partial(Thread, self.path, self.read_only, self.timeout, self.keys)
         soon: Callable[..., object] = self._loop.call_soon_threadsafe
         answer = partial(soon, self._answer_reads)
         queues = [self._lone_reads] + [self._reads] * _READERS
@@ -59,6 +60,9 @@ class SQLite(Backend):
             self._threads.append(new(self._writes, partial(soon, self._answer_writes), lock))
         for thread in self._threads:
             thread.start()
+
+    def fence(self, condition: str) -> None:
+        self._threads[-1].fence = condition
 
     def _read(self, operation: Callable[..., Any], args: Any, snapshot: bool) -> Awaitable[Any]:
         job = Job(self._loop.create_future(), operation, args, begin="BEGIN" if snapshot else None)

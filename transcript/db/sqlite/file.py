@@ -11,6 +11,7 @@ from typing import Any
 from sqlalchemy.exc import DBAPIError
 
 from transcript.db import disk
+from transcript.db.encryption import NO_KEYS
 from transcript.db.sqlite import wal
 from transcript.errors import (
     Busy,
@@ -40,6 +41,9 @@ class Driver(sqlite3.Connection):
     Every later read of the connection would then be stale, for as long as anything, such as an
     error's traceback, refers to that cursor.
     """
+
+    keys = NO_KEYS
+    fence = "1"  # SQL that must hold for a write
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)

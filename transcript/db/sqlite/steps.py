@@ -14,7 +14,8 @@ from sqlalchemy.dialects import sqlite
 
 from transcript.db.query import Row
 from transcript.db.schema import conversations
-from transcript.db.steps import Effect, Fields, Insert, Step, Update, matching, sql_of
+from transcript.db.sqlite.file import Driver
+from transcript.db.steps import Effect, Encrypting, Fields, Insert, Step, Update, matching, sql_of
 
 _PLACE = re.compile(r"\?([\w.]+)")
 _VALUES = re.compile(r"(?<= VALUES )\(.*?\)(?= ON CONFLICT|$)", re.DOTALL)
@@ -24,9 +25,9 @@ _ROWS = 64  # to a statement
 class _Statements:
     """Each picks its parameters from one tuple: the request, the guard's row, then the item."""
 
-    def __init__(self, step: Step[Any, Any]) -> None:
+    def __init__(self, step: Step[Any, Any], fence: str) -> None:
         asked, item = Fields(step.request, _place("asked")), Fields(step.item, _place("item"))
-        guard = step.guarding(asked)
+        guard = step.guarding(asked).where(literal_column(fence))
         given = {each.name: _place("head")(each.name, each.type) for each in guard.selected_columns}
         effects = [*step.effects(SimpleNamespace(**given), asked, item)]
         moves, ours = dict(step.moves(conversations.c, asked)), {"id": given["id"]}
@@ -42,6 +43,7 @@ class _Statements:
             *(f"item.{name}" for name in (*getattr(step.item, "_fields", ()), "position")),
         ]
         self.values = attrgetter(*asked.used)
+        self.encrypting = Encrypting(step, [*asked.used])
         self.guard = self._compile(guard)
         self.effects = [self._compile(_statement(effect)) for effect in effects]
 
@@ -57,19 +59,21 @@ class _Statements:
 _statements = cache(_Statements)
 
 
-def run(
-    driver: sqlite3.Connection, step: Step[Any, Any], requests: Sequence[Any]
-) -> list[Row | None]:
+def run(driver: Driver, step: Step[Any, Any], requests: Sequence[Any]) -> list[Row | None]:
     """Of requests for different conversations, what the guard gave for each, or None."""
-    statements = _statements(step)
+    statements, keys = _statements(step, driver.fence), driver.keys
+    encrypting = keys.first and statements.encrypting
     guard, pick, _ = statements.guard
     found, passed, items = [], [], []
     for request in requests:
         values = statements.values(request)
+        if encrypting:
+            values = encrypting.asked(keys, values)
         found.append(head := driver.execute(guard, pick(values)).fetchone())
         if head is not None:
             passed.append(values := values + head)
-            items += [(*values, *item, at) for at, item in enumerate(step.items(request))]
+            own = encrypting.items(keys, step.items(request)) if encrypting else step.items(request)
+            items += [(*values, *item, at) for at, item in enumerate(own)]
     for sql, pick, for_each_item in statements.effects:
         rows = items if for_each_item else passed
         if len(rows) == 1:
@@ -78,7 +82,7 @@ def run(
             _insert(driver, sql, [*map(pick, rows)])
         elif rows:
             driver.executemany(sql, map(pick, rows))
-    return found
+    return encrypting.found(keys, found) if encrypting else found
 
 
 def _insert(driver: sqlite3.Connection, sql: str, rows: list[Row]) -> None:

@@ -16,11 +16,12 @@ from typing import Any
 from sqlalchemy import Connection, NullPool, create_engine
 
 from transcript.db.backend import Job
+from transcript.db.encryption import Keys, give_keys
 from transcript.db.sqlite import file, steps
 from transcript.db.sqlite.wal import Wal
 from transcript.db.sqlite.write_lock import WriteLock
 from transcript.db.steps import Step
-from transcript.errors import Busy, TranscriptError
+from transcript.errors import Busy, TranscriptError, WrongEncryptionKey
 
 _BATCH = 256  # bounds how long other processes wait for the lock
 
@@ -36,6 +37,7 @@ class Thread(threading.Thread):
         path: Path,
         read_only: bool,
         timeout: float,
+        keys: Keys,
         jobs: SimpleQueue[Job | None],
         answer: Callable[[list[Outcome]], object],
         lock: WriteLock | None,
@@ -43,6 +45,7 @@ class Thread(threading.Thread):
         super().__init__(name="transcript-writer" if lock else "transcript-reader", daemon=True)
         self.path, self.read_only, self.timeout = path, read_only, timeout
         self.jobs, self.answer, self.lock = jobs, answer, lock
+        self.keys, self.fence = keys, file.Driver.fence
         self.busy = threading.Lock()
         self.blocked_at: float | None = None  # since when it has waited for the lock
         self._waiting: list[list[Job]] = []  # its batch meanwhile, for whoever pops it first
@@ -130,6 +133,7 @@ class Thread(threading.Thread):
         connection = self._connection or self._connect()
         driver: Any = connection.connection.dbapi_connection
         if self.lock:
+            driver.keys, driver.fence = self.keys, self.fence
             synced = any(job.step is None or job.step.synced for job in batch)
             if synced != self._synced:  # never OFF, which would checkpoint without a sync
                 driver.execute(f"PRAGMA synchronous={'FULL' if synced else 'NORMAL'}")
@@ -165,6 +169,8 @@ class Thread(threading.Thread):
             driver.execute("SAVEPOINT job")
         outcome: Outcome
         try:
+            if self.lock and not driver.execute(f"SELECT {self.fence}").fetchall()[0][0]:
+                raise WrongEncryptionKey.outdated()
             outcome = job, job.operation(connection, *job.args), None
         except TranscriptError as refusal:
             if alone or not driver.in_transaction:
@@ -186,14 +192,16 @@ class Thread(threading.Thread):
             writer=self.lock is not None,
             timeout=self.timeout,
         )
-        connection = create_engine(
+        engine = create_engine(
             "sqlite://",
             creator=creator,
             poolclass=NullPool,
             isolation_level="AUTOCOMMIT",
             hide_parameters=True,
             execution_options={"step": steps.apply},
-        ).connect()
+        )
+        give_keys(engine.dialect, self.keys)
+        connection = engine.connect()
         try:
             if self.lock:
                 self._wal.sync()

@@ -12,7 +12,7 @@ from transcript_admin.cli.stores import changing, key_argument, with_store
 from transcript_admin.text import counted, safe_line
 
 if TYPE_CHECKING:
-    from transcript import CallTotals, Store, Verification
+    from transcript import CallTotals, RekeyResult, Store, Verification
 
 
 @click.command()
@@ -158,3 +158,35 @@ def vacuum(full: bool) -> None:
         click.echo(f"The store took {size(before)}, and now takes {size(after)}.")
     if not complete:
         raise Failure("A reader keeps the old pages. Close it, and vacuum again.", Exit.PROBLEMS)
+
+
+@click.command()
+@shared_options
+def rekey() -> None:
+    """Encrypt the store, or change its key, while it is in use.
+
+    List the keys, newest first, in TRANSCRIPT_ENCRYPTION_KEYS or in the file that
+    TRANSCRIPT_ENCRYPTION_KEYS_FILE names. If this is interrupted, run it again.
+    """
+
+    async def job(store: "Store") -> "tuple[RekeyResult, str]":
+        return await store.rekey(), store.database
+
+    done, backend = changing(job)
+    if wants_json():
+        print_json(done.to_json())
+    else:
+        click.echo(
+            f"Rewrote {counted(done.values, 'value')}. The store needs only key {done.key_id}."
+        )
+        if done.retired:
+            click.echo(f"Keep {', '.join(done.retired)} for as long as you keep earlier backups.")
+        if backend == "postgresql":
+            click.echo(
+                "PostgreSQL keeps old row versions and sampled statistics until `transcript vacuum "
+                "--full`, and its WAL, archives and replicas until they are recycled."
+            )
+    if not done.complete:
+        raise Failure(
+            "A reader keeps the old pages. Close it, and run `transcript vacuum`.", Exit.PROBLEMS
+        )
