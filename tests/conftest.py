@@ -51,7 +51,7 @@ def unavailable(reason):
 @pytest.fixture(autouse=True)
 def no_settings_of_the_developer(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "no-config"))
-    for name in ("TRANSCRIPT_CONFIG", "TRANSCRIPT_DB"):
+    for name in ("TRANSCRIPT_CONFIG", "TRANSCRIPT_DB", "TRANSCRIPT_REDACT"):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -150,3 +150,13 @@ def clock(monkeypatch):
     stopped = SimpleNamespace(seconds=1_700_000_000)
     monkeypatch.setattr(ids, "time", SimpleNamespace(time_ns=lambda: stopped.seconds * 10**9))
     return stopped
+
+
+@pytest.fixture(scope="session")
+def scanner(request, tmp_path_factory):
+    """Its rules take seconds to compile, so runs share them, outside the developer's own cache."""
+    cache = getattr(request.config, "cache", None)
+    folder = cache.mkdir("kingfisher") if cache else tmp_path_factory.mktemp("kingfisher")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KF_RULE_CACHE_DIR", str(folder))
+        yield

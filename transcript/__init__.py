@@ -73,6 +73,7 @@ from transcript.models import (
     Revision,
     RewriteResult,
     Role,
+    Secret,
     Selection,
     Session,
     SessionTarget,
@@ -83,6 +84,7 @@ from transcript.models import (
     Unreached,
     Verification,
 )
+from transcript.redaction.scanner import redact_secrets
 from transcript.search.scores import Scores
 from transcript.search.unstored import search_messages
 from transcript.store import Store
@@ -150,6 +152,7 @@ __all__ = [
     "Role",
     "SchemaMismatch",
     "Scores",
+    "Secret",
     "Selection",
     "Session",
     "SessionTarget",
@@ -178,6 +181,7 @@ __all__ = [
     "alembic_include_name",
     "event_of",
     "needs_extra",
+    "redact_secrets",
     "search_messages",
     "seq_of",
 ]

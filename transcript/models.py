@@ -323,6 +323,24 @@ class EraseResult(Model):
 
 
 @dataclass(slots=True)
+class Secret(Model):
+    """A likely credential in the store, and how many `records` of each kind hold it.
+
+    `text` is what to give `erase`. It is left out of the JSON and the `repr`.
+    """
+
+    kind: str
+    masked: str
+    conversations: list[str]
+    records: dict[str, int]
+    text: str = field(repr=False)
+
+    def to_json(self) -> Json:
+        """All but the text."""
+        return {name: value for name, value in Model.to_json(self).items() if name != "text"}
+
+
+@dataclass(slots=True)
 class Pruned(Model):
     """A conversation that retention took, and the rule by which.
 

@@ -11,6 +11,7 @@ from transcript.db.expressions import Now, Upsert
 from transcript.db.schema import notices
 from transcript.messages.codec import decode
 from transcript.models import Notice, to_datetime
+from transcript.redaction.gate import Gate
 
 _KEPT = 24 * 3600 * 1_000_000  # microseconds for which a notice outlasts its process
 
@@ -43,8 +44,8 @@ def listing(connection: Connection, kind: str) -> list[Notice]:
 class Notices:
     """`store.notices`. One stays listed for a day after it stops being live."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, gate: Gate) -> None:
+        self._backend, self._gate = backend, gate
 
     async def post(
         self, kind: str, name: str, details: Mapping[str, Any], *, live_for: float
@@ -52,7 +53,7 @@ class Notices:
         """Post or renew a notice. With `live_for=0` it is withdrawn."""
         names, body = (
             (validation.key(kind, "kind"), validation.key(name, "name")),
-            validation.metadata(details),
+            await self._gate.metadata(validation.metadata(details)),
         )
         body, micros = body or "{}", _life(live_for)
         await self._backend.write(post, *names, body, micros, size=len(body))

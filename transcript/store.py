@@ -41,12 +41,21 @@ from transcript.log.commit import COMMIT, new_turn, receipt, size_of
 from transcript.log.entries import Kinds, to_entries, unpack
 from transcript.log.packs import Ahead
 from transcript.log.scopes import Scope, scope_of
-from transcript.maintenance import backup, deletion, rekeying, retention, summaries, verify
+from transcript.maintenance import (
+    backup,
+    deletion,
+    rekeying,
+    retention,
+    scanning,
+    summaries,
+    verify,
+)
 from transcript.maintenance.erasure import Erasure
 from transcript.maintenance.relatives import Follow, gather
 from transcript.maintenance.retention import prune
 from transcript.maintenance.stats import Stats, measure
 from transcript.messages import MessageCache, TokenCounter, codec, count_tokens
+from transcript.messages.redactor import Redact
 from transcript.models import (
     Branch,
     CommitResult,
@@ -56,6 +65,7 @@ from transcript.models import (
     EraseResult,
     Json,
     Listing,
+    Message,
     Page,
     Pruned,
     PruneResult,
@@ -63,6 +73,7 @@ from transcript.models import (
     Replacement,
     Revision,
     RewriteResult,
+    Secret,
     Selection,
     Session,
     SessionTarget,
@@ -70,6 +81,7 @@ from transcript.models import (
     Verification,
 )
 from transcript.notices import Notices
+from transcript.redaction.gate import Gate
 from transcript.search.indexer import Index
 from transcript.search.searching import Search
 from transcript.subagents import Subagents
@@ -86,20 +98,20 @@ class Store:
     holds a password, and `database` is "sqlite" or "postgresql".
     """
 
-    def __init__(self, backend: Backend, token_counter: TokenCounter) -> None:
-        self.backend = backend
+    def __init__(self, backend: Backend, token_counter: TokenCounter, gate: Gate) -> None:
+        self.backend, self.gate = backend, gate
         self.token_counter = token_counter
         self.location: str = backend.location
         self.database: str = backend.name
         self.read_only: bool = backend.read_only
         self.cache = MessageCache(token_counter)
         self._windows = Windows(backend, self.cache)
-        self.drafts = Drafts(backend, self._windows)
+        self.drafts = Drafts(backend, self._windows, gate)
         self.consumers = Consumers(self)
         self.work = Work(backend)
         self.calls = Calls(backend)
         self.subagents = Subagents(backend)
-        self.notices = Notices(backend)
+        self.notices = Notices(backend, gate)
         self.index = Index(backend)
         self.search = Search(backend, self.index)
 
@@ -112,6 +124,7 @@ class Store:
         timeout: float = 30,
         pool_size: int = 10,
         token_counter: TokenCounter = count_tokens,
+        redact: Redact | None = None,
         encryption_keys: Sequence[bytes] | None = None,
     ) -> "Opening":
         """Open a path or a `postgresql://` URL, creating or migrating its schema if need be.
@@ -119,12 +132,13 @@ class Store:
         Use it in `async with`, or await it and later `close`. `timeout` is how many seconds a
         write waits for a lock before it raises `Busy`, and `pool_size` the most connections that
         are kept to PostgreSQL. `encryption_keys` are of 32 bytes, newest first, and by default are
-        the environment's, if it has any.
+        the environment's, if it has any. All text goes through `redact` before it is stored.
         """
 
         async def connect() -> Store:
             patience = validation.seconds(timeout, "timeout")
             most = validation.number(pool_size, "pool_size", 1, 10_000)
+            gate = await Gate.of(redact, read_only=read_only)
             backend = backend_for(
                 location,
                 read_only=read_only,
@@ -139,7 +153,7 @@ class Store:
             except BaseException:
                 await backend.close()
                 raise
-            return cls(backend, token_counter)
+            return cls(backend, token_counter, gate)
 
         return Opening(connect())
 
@@ -164,6 +178,10 @@ class Store:
         """Start work that goes on if its caller is cancelled, and that closing waits for."""
         return asyncio.shield(self.backend.spawn(work))
 
+    def redacted(self, message: Message) -> Message:
+        """A message as this store would keep it: itself, unless the store has `redact`."""
+        return self.gate.message(message)
+
     # Writing
 
     async def commit_turn(
@@ -186,6 +204,7 @@ class Store:
         turn = new_turn(
             conversation, messages, advancement_key, after_key, replaces, metadata, pinned
         )
+        await self.gate.turn(turn)
         with telemetry.span("commit", turn.session_key) as about:
             size = size_of(turn.records)
             before = await self.backend.step(COMMIT, turn, turn.weight)
@@ -200,11 +219,12 @@ class Store:
         key = validation.optional_key(advancement_key)
         body, size = validation.body(codec.plain(note, "note"), "The note")
         target = validation.target(conversation)
-        return await self.backend.write(append.add_note, target, codec.decode(body), key, size=size)
+        own = await self.gate.value(codec.decode(body), size)
+        return await self.backend.write(append.add_note, target, own, key, size=size)
 
     async def update_metadata(self, conversation: Place, changes: Mapping[str, Any]) -> Json:
         """Merge into the conversation's metadata, where None removes a name. Returns the whole."""
-        target, (own, size) = validation.target(conversation), _own(changes)
+        target, (own, size) = validation.target(conversation), await self._own(changes)
         return await self.backend.write(conversations.update_metadata, target, own, size=size)
 
     # Reading
@@ -361,6 +381,7 @@ class Store:
     ) -> RewriteResult:
         """Replace messages, all or none. Ids and positions stay, and old revisions are kept."""
         target, planned = validation.target(conversation), rewrites.changes(replacements)
+        planned = await self.gate.records(planned)
         size = sum([change.size for change in planned])
         return await self.backend.write(rewrites.rewrite, target, planned, size=size)
 
@@ -383,7 +404,7 @@ class Store:
         if expected_revision is not None:
             validation.number(expected_revision, "expected_revision", 0)
         return await self.backend.write(
-            rewrites.restore, target, entry_id, wanted, expected_revision
+            rewrites.restore, target, entry_id, wanted, expected_revision, self.gate.record
         )
 
     async def pin(self, conversation: Place, entry_id: str, *, pinned: bool = True) -> None:
@@ -409,7 +430,8 @@ class Store:
         """
         if not isinstance(summary, str) or not summary.strip():
             raise InvalidInput("The summary is not text, or is blank. For none, use reset().")
-        target, (own, size) = validation.target(conversation), _own(metadata)
+        target, (own, size) = validation.target(conversation), await self._own(metadata)
+        summary = await self.gate.value(summary, len(summary))
         new = sessions.Compaction(summary, first_kept_entry_id, own)
         return await self.backend.write(
             summaries.succeed, target, new, bool(provisional), size=size + len(summary)
@@ -424,7 +446,7 @@ class Store:
     ) -> Session:
         """Start an empty session, aborting any draft first. A key makes it safe to retry."""
         target, key = validation.target(conversation), validation.optional_key(advancement_key)
-        own, size = _own(metadata)
+        own, size = await self._own(metadata)
         return await self.backend.write(sessions.reset, target, own, key, size=size)
 
     async def retract(self, conversation: Place, *, from_entry_id: str) -> int:
@@ -454,7 +476,7 @@ class Store:
         metadata: Mapping[str, Any] | None = None,
     ) -> Conversation:
         """Copy a conversation to a new key: all of it, or through the end of one turn."""
-        own = validation.metadata(metadata)
+        own = await self.gate.metadata(validation.metadata(metadata))
         return await self.backend.write(
             forks.fork,
             validation.target(conversation),
@@ -520,6 +542,14 @@ class Store:
         validation.closed_prefix(scope.prefix)
         return await erasure.run(scope)
 
+    async def scan(self, conversation: Place | None = None, *, prefix: str = "") -> list[Secret]:
+        """The likely credentials in one conversation, a prefix or the store. It reads them all.
+
+        It needs the `secrets` extra, and sends nothing anywhere.
+        """
+        key = None if conversation is None else validation.session_key(conversation)
+        return await scanning.scan(self.backend, Scope(key, validation.closed_prefix(prefix)))
+
     async def prune(
         self,
         *,
@@ -579,6 +609,11 @@ class Store:
         """Copy one moment of the store to a new file, while writers go on. Returns its size."""
         return await backup.back_up(self.backend, Path(destination).expanduser())
 
+    async def _own(self, metadata: object) -> tuple[Json, int]:
+        """A checked copy, which the caller cannot change while its write waits, and its size."""
+        text = await self.gate.metadata(validation.metadata(metadata)) or "{}"
+        return codec.decode(text), len(text)
+
 
 class Opening:
     """A store being opened: await it, or use it in `async with`."""
@@ -603,9 +638,3 @@ def _narrow(conversation: Place | None, prefix: str | None) -> Scope:
     scope = scope_of(conversation, prefix, False)
     validation.closed_prefix(scope.prefix)
     return scope
-
-
-def _own(metadata: object) -> tuple[Json, int]:
-    """A checked copy, which the caller cannot change while its write waits, and its size."""
-    text = validation.metadata(metadata) or "{}"
-    return codec.decode(text), len(text)

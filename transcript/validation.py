@@ -1,6 +1,6 @@
 """Checking and serialising what callers pass, before anything is queued."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import datetime
 from itertools import islice
 from string import punctuation
@@ -201,6 +201,6 @@ def label(text: str, most: int = 200) -> str:
     return text[:most].replace("\0", " ").encode(errors="replace").decode()
 
 
-def error_text(error: BaseException) -> str:
+def error_text(error: BaseException, redact: Callable[[str], str] = str) -> str:
     """An error's type and message, short and fit to be stored."""
-    return label(f"{type(error).__name__}: {error}".removesuffix(": "), 2000)
+    return label(f"{type(error).__name__}: {redact(str(error))}".removesuffix(": "), 2000)

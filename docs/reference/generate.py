@@ -63,6 +63,7 @@ MADE_BY_USERS = {"Host", "Worker", "ScriptedModel", *chain(*BUILT_IN.values())}
 # What one part of the store needs of another. Nothing outside it may use these.
 INTERNAL = {
     "Store.backend",
+    "Store.gate",
     "CommitResult.committed",
     "Lease.rewrites",
     "State.changes",
@@ -347,6 +348,7 @@ def config() -> Iterator[str]:
         [
             ("`TRANSCRIPT_DB`", "The store of commands that are given no `--db`."),
             ("`TRANSCRIPT_CONFIG`", "The configuration file of hosts and commands."),
+            ("`TRANSCRIPT_REDACT`", "The `module:function` that redacts, if none is passed."),
             ("`XDG_CONFIG_HOME`", "Holds `transcript/config.toml`, in place of `~/.config`."),
         ],
     )

@@ -27,10 +27,17 @@ class Blocking:
     """Runs async functions of a host, for any number of threads, on one event loop of its own.
 
     It can be made at import time: each process opens its own store on first use. The options are
-    those of `Host`.
+    those of `Host`, and `redact` is the store's.
     """
 
-    def __init__(self, location: Location, *arguments: Any, **options: Any) -> None:
+    def __init__(
+        self,
+        location: Location,
+        *arguments: Any,
+        redact: Callable[[str], str] | None = None,
+        **options: Any,
+    ) -> None:
+        self._redact = redact
         self._location, self._arguments, self._options = location, arguments, options
         self._running: dict[int, Future[_Running]] = {}  # by process
 
@@ -77,7 +84,7 @@ class Blocking:
     async def _serve(self, starting: Future[_Running]) -> None:
         try:
             async with (
-                Store.open(self._location) as store,
+                Store.open(self._location, redact=self._redact) as store,
                 Host(store, *self._arguments, **self._options) as host,
             ):
                 stop, loop = asyncio.Event(), asyncio.get_running_loop()

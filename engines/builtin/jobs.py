@@ -22,7 +22,7 @@ async def shrink(turn: Turn, lease: Lease) -> None:
         if replacements:
             await lease.rewrite_transcript_entries(replacements)
         cursor, through = page.cursor, page.entries[-1].seq
-        lease.state.put("read", (cursor, through))
+        lease.state.put("read", (cursor, through), redact=False)
 
 
 def _two_ends(result: Result) -> str | None:

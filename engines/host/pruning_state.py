@@ -85,7 +85,10 @@ def with_repairs(stored: Json, window: Window, new: Sequence[Json]) -> Json:
 
 async def save(store: Store, read: SessionTarget, value: Json) -> None:
     state = store.consumers.state(read, OWNER)
-    state.put(NAME, value)
+    if "fold" in value:  # its summary is the only text here
+        through, summary = value["fold"]
+        value = value | {"fold": [through, store.redacted({"content": summary})["content"]]}
+    state.put(NAME, value, redact=False)
     with suppress(Conflict, NotFound):  # the next assembly works it out again
         await state.save()
 

@@ -144,7 +144,7 @@ class Turn:
         whole = [item for item in self._draft()[before:] if not item.traits.broken]
         called = not reply.broken and any(item.links.calls for item in whole)
         self._idle_replies = 0 if called or self._ended else self._idle_replies + 1
-        return reply.messages
+        return [*map(self._scope.store.redacted, reply.messages)]
 
     def interruptible(self) -> AbstractAsyncContextManager[None]:
         """For a model call of your own: a block that a stop cancels, with `TurnAborted`."""
@@ -453,7 +453,7 @@ def _origin(scope: Scope, sent: Assembled, reply: list[Message]) -> Origin | Non
     if first is None and not sent.prepared.reasons:
         return None
     return sent.prepared.origin()._replace(
-        reply=digest_of(scope.store.cache.of(first)) if first else ""
+        reply=digest_of(scope.store.cache.of(scope.store.redacted(first))) if first else ""
     )
 
 

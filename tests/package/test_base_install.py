@@ -32,6 +32,7 @@ IN_A_COMMAND = {
     "vectors": "context chat --engine retrieval --config embed.toml --db agent.db",
     "web": "serve --port 0 --db agent.db",
     "mcp": "mcp --db agent.db",
+    "secrets": "scan --db agent.db",
 }
 
 

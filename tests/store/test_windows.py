@@ -197,7 +197,7 @@ async def test_a_cached_window_shows_every_change_that_another_store_makes(store
     seen = (await store.window("chat", token_budget=500)).to_json()
     for change in changes:
         await change()
-        uncached = Store(other.backend, count_tokens)
+        uncached = Store(other.backend, count_tokens, other.gate)
         before, seen = seen, (await store.window("chat", token_budget=500)).to_json()
         assert before != seen == (await uncached.window("chat", token_budget=500)).to_json()
 

@@ -1,5 +1,7 @@
 """Looking everywhere for a text that should be gone."""
 
+import random
+import string
 import subprocess
 import sys
 
@@ -27,3 +29,19 @@ async def holders(store, text=SECRET):
     found = [name for name, rows in (await dump(store)).items() if text in str([*map(tuple, rows)])]
     is_file = store.backend.name == "sqlite"
     return found + (files_holding(store.backend.path, text) if is_file else [])
+
+
+def redact(text):
+    return text.replace(SECRET, "[redacted]")
+
+
+def made_up(seed, length, alphabet=string.ascii_letters + string.digits):
+    return "".join(random.Random(seed).choices(alphabet, k=length))
+
+
+GITHUB = "ghp_" + made_up(1, 36)
+ANTHROPIC = "sk-ant-api03-" + made_up(2, 93) + "AA"
+_ARMOUR = "-----{} RSA PRIVATE KEY-----"
+PRIVATE_KEY = "\n".join(
+    [_ARMOUR.format("BEGIN"), *(made_up(n, 64) for n in range(3, 28)), _ARMOUR.format("END")]
+)

@@ -14,6 +14,7 @@ from transcript.log.commit import NewTurn
 from transcript.messages import Usage
 from transcript.messages.codec import encode, plain
 from transcript.models import Json, Quote, SessionTarget, StoredEntry
+from transcript.redaction.gate import Gate
 
 _CHAIN = 32  # calls that build on one another, which bounds the cost of reading one back
 _REMEMBERED = 1_000  # conversations
@@ -42,7 +43,8 @@ LastCalls = OrderedDict[str, _Call]  # by session key
 
 
 class Recorder:
-    def __init__(self, last_calls: LastCalls, turn: NewTurn, secret: bytes) -> None:
+    def __init__(self, last_calls: LastCalls, turn: NewTurn, secret: bytes, gate: Gate) -> None:
+        self._gate = gate
         self._last_calls, self._turn, self._secret = last_calls, turn, secret
         self._stored: dict[str, Text] = {}  # the settings that this attempt's last call named
         self.open: _Call | None = None
@@ -59,11 +61,22 @@ class Recorder:
         settings, secret = {}, self._secret
         for name, value in (("system_prompt", system_prompt), ("tools", tools)):
             if value:
-                body, known = encode(plain({"value": value}))[0], self._stored.get(name)
+                body = self._gate.setting(encode(plain({"value": value}))[0])
+                known = self._stored.get(name)
                 settings[name] = known if known and known.body == body else text_of(body, secret)
         turn = self._turn
         draft = turn.records, turn.advancement_key
-        return Sent(messages, sources, window, *draft, settings, turn.session_key, quotes, secret)
+        return Sent(
+            messages,
+            sources,
+            window,
+            *draft,
+            settings,
+            turn.session_key,
+            quotes,
+            secret,
+            self._gate,
+        )
 
     async def start(
         self,
@@ -145,7 +158,7 @@ class Recorder:
             usage.output_tokens if usage else None,
             usage.cache_read_tokens if usage else None,
             usage.cache_write_tokens if usage else None,
-            None if error is None else validation.error_text(error),
+            None if error is None else self._gate.error(error),
             outcome.origin and validation.label(outcome.origin),
         )
 

@@ -30,6 +30,7 @@ from transcript.log.heads import Head
 from transcript.messages.codec import decode, encode
 from transcript.messages.parts import strings
 from transcript.models import Json, Message, Quote, StoredEntry, StoredMessage
+from transcript.redaction.gate import Gate
 
 _LONG = 1_000  # characters of a string that is worth a reference
 _BASE64 = ";base64,"
@@ -58,6 +59,7 @@ class Sent(NamedTuple):
     session_key: str
     quotes: Sequence[Quote]
     secret: bytes  # of digests
+    gate: Gate
 
     def describe(self, base: int | None = None, shared: int = 0) -> Described:
         texts = dict[str, str]()
@@ -80,6 +82,8 @@ class Sent(NamedTuple):
         sent, stored = decode(body), decode(original or "{}")
         if original and encode({name: stored[name] for name in stored if name in sent})[0] == body:
             return part | {"without": [name for name in stored if name not in sent]}
+        if (redacted := self.gate.message(sent)) != sent:
+            sent, body = redacted, encode(redacted)[0]
         passages = quotes.located(self.quotes, self.session_key)
         if self.quotes and (taken := quotes.take_out(sent, passages)):
             part["quotes"], body = taken, encode(sent)[0]

@@ -35,7 +35,7 @@ class Lease:
         self.target: SessionTarget = batch.target
         self.position: int = batch.position
         self.state: State = State(
-            store.backend, batch.target, hold.owner, self._save if may_save else None
+            store.backend, store.gate, batch.target, hold.owner, self._save if may_save else None
         )
         self.again: bool = False
         self.rewrites = 0  # entries that it has appended itself
@@ -45,7 +45,7 @@ class Lease:
         self, replacements: Iterable[Replacement]
     ) -> RewriteResult:
         """As the store's method, in this conversation and only while the lease holds."""
-        planned = rewrites.changes(replacements)
+        planned = await self.store.gate.records(rewrites.changes(replacements))
         size = sum([change.size for change in planned])
         result = await self._backend.write(positions.rewrite, self._hold, planned, size=size)
         self.rewrites += result.changed
@@ -179,7 +179,7 @@ class Consumers:
         async def write(read: SessionTarget, changes: Changes) -> None:
             await self._backend.write(state.save, read, owner, changes, size=_size(changes))
 
-        return State(self._backend, read, validation.key(owner, "owner"), write)
+        return State(self._backend, self._store.gate, read, validation.key(owner, "owner"), write)
 
     async def get(self, conversation: Place, name: str) -> Consumer:
         """How a consumer stands. One that has never run is at position 0."""
@@ -249,7 +249,7 @@ class Consumers:
     ) -> None:
         if isinstance(error, LeaseLost):
             raise error
-        reason = validation.error_text(error)
+        reason = self._store.gate.error(error)
         progress.consumer = await self._backend.write(
             positions.fail, hold, done, changes, reason, size=_size(changes)
         )

@@ -19,6 +19,7 @@ from transcript.log.heads import Head
 from transcript.messages.codec import decode, plain
 from transcript.messages.quoting import brief
 from transcript.models import Derived, SessionTarget
+from transcript.redaction.gate import Gate
 
 
 class Value(NamedTuple):
@@ -102,11 +103,12 @@ class State:
     def __init__(
         self,
         backend: Backend,
+        gate: Gate,
         read: SessionTarget,
         owner: str,
         write: Callable[[SessionTarget, Changes], Awaitable[None]] | None,
     ) -> None:
-        self._backend, self._owner, self._write = backend, owner, write
+        self._backend, self._gate, self._owner, self._write = backend, gate, owner, write
         self.read = read  # how the log stood when the sources of its changes were read
         self.changes: dict[str, Value | None] = {}
         self.position = 0  # in a delivery, the last `seq` whose effect these changes hold
@@ -129,10 +131,13 @@ class State:
         values = stored | {name: v for name, v in self.changes.items() if name.startswith(prefix)}
         return [_derived(name, value) for name in sorted(values) if (value := values[name])]
 
-    def put(self, name: str, value: Any, *, source: tuple[int, int] | None = None) -> None:
+    def put(
+        self, name: str, value: Any, *, source: tuple[int, int] | None = None, redact: bool = True
+    ) -> None:
         """Set a value. `source` is the first and last `seq` of the entries it was made from.
 
         Rewriting, hiding or reviving one of those drops the value, and their turns come again.
+        `redact=False` keeps from the store's `redact` a value that holds no text, such as a vector.
         """
         first = last = None
         if source is not None:
@@ -140,7 +145,9 @@ class State:
                 raise InvalidInput(f"source is {brief(source)}. Pass a first and a last seq.")
             first = validation.number(source[0], "The start of source", 1)
             last = validation.number(source[1], "The end of source", first)
-        body, _ = validation.body(plain({"value": value}, "state"), f"State {name!r}")
+        held = plain({"value": value}, "state")
+        held = self._gate.within(held, "value") if redact else held
+        body, _ = validation.body(held, f"State {name!r}")
         if source is not None or not self._replaying:
             self.changes[validation.key(name, "state's name")] = Value(first, last, body)
 

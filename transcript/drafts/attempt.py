@@ -69,7 +69,7 @@ class Attempt:
             start = Admitted(NewTurn(start.target.session_key, key, [], 0), start.target, None)
         turn = self._turn = replace(start.turn, records=start.turn.records.copy())
         self._hold = Hold(turn.session_key, turn.advancement_key, turn.token or 0, lease)
-        self._calls = Recorder(drafts._last_calls, turn, self._backend.keys.secret)
+        self._calls = Recorder(drafts._last_calls, turn, self._backend.keys.secret, drafts._gate)
         self._size = commit.size_of(turn.records)
         self._order = asyncio.Lock()
         self._landed = asyncio.Event()  # a cancelled caller lets go of the lock before that
@@ -120,6 +120,7 @@ class Attempt:
         """
         step = validation.records(messages, pinned)
         async with self._order:
+            step = await self._drafts._gate.records(step)
             await self._landed.wait()
             records = self._open().records
             start = len(records) if position is None else position
@@ -267,6 +268,7 @@ class Attempt:
         """
         step = [] if last_step is None else validation.records(last_step)
         async with self._order:
+            step = await self._drafts._gate.records(step)
             await self._landed.wait()
             if self.result is None:
                 turn = replace(self._turn, records=self._turn.records + step)

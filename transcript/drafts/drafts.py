@@ -25,6 +25,7 @@ from transcript.log.commit import NewTurn, new_turn
 from transcript.messages import links_of
 from transcript.messages.codec import decode
 from transcript.models import CommitResult, Draft
+from transcript.redaction.gate import Gate
 from transcript.validation import Place
 from transcript.windows.window import Windows
 
@@ -32,10 +33,10 @@ from transcript.windows.window import Windows
 class Drafts:
     """`store.drafts`. A conversation has at most one draft, which readers of the log do not see."""
 
-    def __init__(self, backend: Backend, windows: Windows) -> None:
-        self._backend, self._windows = backend, windows
+    def __init__(self, backend: Backend, windows: Windows, gate: Gate) -> None:
+        self._backend, self._windows, self._gate = backend, windows, gate
         self._renewals, self._places = Renewals(backend, RENEW), Renewals(backend, KEEP_PLACE)
-        self._last_calls, self._emitters = LastCalls(), Emitters(backend)
+        self._last_calls, self._emitters = LastCalls(), Emitters(backend, gate.redactor)
         self._holders = Lookout(backend, looks.statuses, 0.25, math.inf)
         # No signal tells that a lease has lapsed. A file is cheaper to ask than a server.
         self._waiters = Lookout(backend, looks.lines, 0.03 if backend.path else 0.25, 1)
@@ -68,6 +69,7 @@ class Drafts:
         turn = new_turn(
             conversation, messages, advancement_key, after_key, replaces, metadata, pinned
         )
+        await self._gate.turn(turn)
         return await self._claim(turn, lease, interrupt, wait, with_state, meanwhile)
 
     async def resume(
@@ -105,6 +107,7 @@ class Drafts:
         session_key, [record] = validation.session_key(conversation), validation.records([message])
         if record.role != "user" or links_of(decode(record.body)).results:
             raise InvalidMessage("Only a user's message can steer a turn. Pass one, or its text.")
+        [record] = await self._gate.records([record])
         asked = steering.Message(session_key, validation.key(advancement_key), record)
         taken: bool = await self._backend.step(steering.STEER, asked, record.size)
         return taken

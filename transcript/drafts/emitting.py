@@ -16,6 +16,9 @@ from transcript.drafts.steps import Hold, has_token
 from transcript.errors import InvalidInput, LimitExceeded, TranscriptError
 from transcript.ids import new_nonce
 from transcript.log import heads, partials
+from transcript.messages.redactor import Redactor
+from transcript.redaction.gate import sized
+from transcript.redaction.streams import Stream
 
 _PACE = 0.125  # seconds between writes
 
@@ -57,8 +60,8 @@ CLEAR, EMIT = _Clear(), _Emit()
 class Emitters:
     """Those whose calls have emitted, and are not over."""
 
-    def __init__(self, backend: Backend) -> None:
-        self.backend, self.loop = backend, asyncio.get_running_loop()
+    def __init__(self, backend: Backend, redactor: Redactor | None) -> None:
+        self.backend, self.loop, self.redactor = backend, asyncio.get_running_loop(), redactor
         self._open: set[Emitter] = set()
 
     def add(self, emitter: "Emitter") -> None:
@@ -80,7 +83,8 @@ class Emitter:
 
     def __init__(self, emitters: Emitters, hold: Hold) -> None:
         self._emitters, self._hold = emitters, hold
-        self._texts: list[str] = []
+        self._texts: list[str] = []  # to be written
+        self._stream = emitters.redactor and Stream(emitters.redactor)  # holds them back
         self._nonce = self._position = self._length = 0
         self.writing = 0  # how many of the texts are on their way
         self.closed = False
@@ -95,7 +99,7 @@ class Emitter:
             return
         if self._length + len(text) > limits.EMITTED:
             raise LimitExceeded(f"A call emits at most {limits.EMITTED:,} characters. Emit less.")
-        self._texts.append(text)
+        (self._stream.texts if self._stream else self._texts).append(text)
         self._length += len(text)
         if not self._nonce:
             self._nonce = new_nonce()
@@ -111,6 +115,8 @@ class Emitter:
         return bool(self._length)
 
     def unwritten(self) -> _Emitted | None:
+        if self._stream and (released := self._stream.release(self._length)):
+            self._texts.append(released)
         self.writing = len(texts := self._texts.copy())
         if not texts:
             return None
@@ -125,5 +131,13 @@ class Emitter:
 
     async def flush(self) -> None:
         """Once closed, write the rest. That follows any piece on its way, and replaces it."""
+        if stream := self._stream:
+            whole = await sized(self._length, stream.whole)
+            if whole.startswith(stream.released):
+                self._texts.append(whole[len(stream.released) :])
+            else:  # a secret did span the point, and what was written of it must go
+                await self._emitters.backend.step(CLEAR, self._hold)
+                self._texts, self._position, self._nonce = [whole], 0, new_nonce()
+            self._stream = None
         if piece := self.unwritten():
             await self._emitters.backend.step(EMIT, piece)

@@ -11,6 +11,7 @@ from transcript.exchange.report import Imported
 from transcript.exchange.steps import Problem, Step, Steps
 from transcript.messages import codec, links_of, role_of
 from transcript.models import Json, Role
+from transcript.redaction.gate import Gate
 
 PREFIX = "import:"  # of every key, so that none collides with a host's
 
@@ -31,7 +32,7 @@ class Ready(Struct, gc=False):
     opens: bool = False  # a turn
 
 
-def batches(steps: Steps, result: Imported) -> Iterator[list[Ready]]:
+def batches(steps: Steps, result: Imported, gate: Gate) -> Iterator[list[Ready]]:
     """A turn's messages are adjacent in the log, so the notes among them follow the turn."""
     batch: list[Ready] = []
     notes: list[Ready] = []
@@ -48,6 +49,10 @@ def batches(steps: Steps, result: Imported) -> Iterator[list[Ready]]:
             if step.kind == "message":
                 batch.append(Ready(step, "", "", 0))
             continue
+        if redactor := gate.redactor:  # whose failure is no reason to skip a record
+            redact = redactor.message if step.kind == "message" else redactor.value
+            step.value, step.summary = redact(step.value), redactor.text(step.summary)
+            body, length = validation.body(step.value, "The redacted record")
         kind, role, opens = step.kind, None, False
         if kind == "message":
             role = role_of(step.value)

@@ -27,6 +27,7 @@ from transcript.log.heads import Head
 from transcript.maintenance import deletion, verify
 from transcript.messages import codec
 from transcript.models import Json, Kind, Role, SessionTarget
+from transcript.redaction.gate import Gate
 from transcript.store import Store
 
 _BATCH_BYTES = 4 * limits.MIB
@@ -63,7 +64,7 @@ async def restore(store: Store, file: File, tick: Callable[[], None]) -> AsyncIt
         key = given or file.key_for(str(start[2].get("session_key")))
         result = Imported(str(file.path), "export", key)
         try:
-            added = await store.backend.write(_restore, file, start, key, tick)
+            added = await store.backend.write(_restore, store.gate, file, start, key, tick)
             restored += [key] if added else []
             erasures += added.pop("erasures", 0)
             report.count(result, added)
@@ -98,10 +99,10 @@ def _starts(file: File) -> Iterator[Line]:
 
 
 def _restore(
-    connection: Connection, file: File, start: Line, key: str, tick: Callable[[], None]
+    connection: Connection, gate: Gate, file: File, start: Line, key: str, tick: Callable[[], None]
 ) -> Counter[str]:
     number, offset, record = start
-    values = _values(schema.conversations, record, file, number)
+    values = gate.row(_values(schema.conversations, record, file, number))
     values["session_key"] = key
     head = heads.lock(connection, validation.session_key(key), create_at=values["created_at"])
     theirs = entry_id(values["head_seq"], values["head_nonce"])
@@ -119,7 +120,7 @@ def _restore(
 
     lines = file.lines(offset, number)
     next(lines)
-    added = _insert(connection, file, lines, head, old, tick)
+    added = _insert(connection, gate, file, lines, head, old, tick)
     if file.opening[0]["version"] == 1:
         upgrade_from_1(connection, head.id)
     if keys_of(connection).first:
@@ -140,6 +141,7 @@ def _restore(
 
 def _insert(
     connection: Connection,
+    gate: Gate,
     file: File,
     lines: Iterator[Line],
     head: Head,
@@ -150,6 +152,7 @@ def _insert(
     rows: list[Row] = []
     table, seq, count, size = schema.entries, 0, 0, 0
     seen: set[int] = set()
+    redacted: dict[str, str] = {}  # texts, by a digest that would now confirm a guess
     for number, _, record in lines:
         kind = str(record.get("type")) if isinstance(record, dict) else ""
         if TABLES.get(kind) is not table or size > _BATCH_BYTES:
@@ -157,11 +160,16 @@ def _insert(
             rows, size = [], 0
             tick()
         if kind == "end" and record.get("rows") == count and seq == head.head_seq:
+            kept = {old: requests.keep_text(connection, head, new) for old, new in redacted.items()}
+            requests.rename(connection, head, kept)
             return added
         if kind not in TABLES:
             raise _damaged(number)
         table, count = TABLES[kind], count + 1
-        values = _values(table, record, file, number)
+        values = gate.row(given := _values(table, record, file, number))
+        if table is schema.texts and values != given:
+            redacted[values["digest"]] = values["body"]
+            continue
         values["conversation_id"] = head.id
         if unique := _unique(table, values):
             if hash(unique) in seen:

@@ -29,7 +29,8 @@ _c = schema.conversations.c
 async def write(store: Store, source: Source, result: Imported, tick: Callable[[], None]) -> None:
     """Store what the log lacks of a source, counting in `result` as each batch is committed."""
     validation.session_key(source.session_key)
-    progress, pending = Progress(), batches(source.steps, result)
+    source = source._replace(metadata=await store.gate.value(source.metadata, 0))
+    progress, pending = Progress(), batches(source.steps, result, store.gate)
     batch = await asyncio.to_thread(next, pending, None)
     while batch:
         applied = threading.Event()

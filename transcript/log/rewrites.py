@@ -1,6 +1,6 @@
 """Replacing messages in place. Ids and positions stay, and so does every old revision."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from sqlalchemy import BigInteger, Connection, bindparam, insert, select, update
@@ -82,7 +82,12 @@ def rewrite_locked(connection: Connection, head: Head, planned: list[Planned]) -
 
 
 def restore(
-    connection: Connection, target: SessionTarget, entry_id: str, wanted: int, expected: int | None
+    connection: Connection,
+    target: SessionTarget,
+    entry_id: str,
+    wanted: int,
+    expected: int | None,
+    redacted: Callable[[Planned], Planned],
 ) -> RewriteResult:
     """Bring an old revision back as the newest. It was checked when it was first written."""
     head = heads.enter(connection, target)
@@ -91,7 +96,7 @@ def restore(
     if old is None and wanted != row[REVISION]:
         raise NotFound(f"Entry {entry_id} has revisions 1 to {row[REVISION]}, and no {wanted}.")
     body: str = old[1] if old else row[BODY]
-    change = Planned(entry_id, expected, body, len(body.encode()))
+    change = redacted(Planned(entry_id, expected, body, len(body.encode())))
     if change.body != row[BODY]:
         _check_revision(row, change)
     return _apply(connection, head, [(row, change)])

@@ -4,7 +4,6 @@ import html
 import json
 import re
 from bisect import bisect_right
-from collections.abc import Container
 from contextlib import suppress
 from itertools import groupby, product
 from operator import itemgetter
@@ -15,7 +14,8 @@ from transcript.errors import InvalidInput
 from transcript.messages.codec import decode
 from transcript.messages.dialects import dialect_of
 from transcript.messages.pairing import links_of
-from transcript.messages.parts import ARGUMENT_FIELDS, Media
+from transcript.messages.parts import ARGUMENT_FIELDS
+from transcript.messages.walk import DATA_URL, Walk, files_of, is_encoded, parsed
 from transcript.models import Json, Message
 
 MARKER = "[erased]"
@@ -25,9 +25,7 @@ _SLASHES = 16  # what one backslash has become, four strings deep
 _LONGEST_WAY = 2 * (_SLASHES + 5)  # to spell a character: as two escaped surrogates
 _PIECE = 1 << 18  # characters searched in one call, during which no other thread runs
 _SHORT_ESCAPES = dict(zip("\"'/\b\f\n\r\t", "\"'/bfnrt", strict=True))
-_DATA_URL = r"data:[\w.+-]+/[\w.+;=-]+;base64,[\w+/=-]*"
 _RUN = r"(?<![\w+/-])[\w+/-]{200,}"
-_BASE64 = re.compile(r"[\w+/=\r\n-]+", re.ASCII)
 _CUT = re.compile(r"(\n\[….*\]\n|\\n\[….*?\]\\n| ?… ?)")  # `clip`, in JSON too, and `shorten`
 _FRAGMENT = 6  # characters
 _BY_CHANCE = 12  # characters; a longer text does not turn up in encoded bytes unless it is meant
@@ -40,8 +38,10 @@ source base64 media_type mimeType
 """.split()  # noqa: SIM905
 
 
-class Eraser:
+class Eraser(Walk):
     """Each method returns its argument's equal where the text does not occur."""
+
+    marker = MARKER
 
     def __init__(self, text: object) -> None:
         # No refusal quotes the text, which is a secret.
@@ -58,7 +58,7 @@ class Eraser:
         self._signs = {"\\" if set(text) & {"\\", *_SHORT_ESCAPES} else "\\u"}
         self._signs |= {way[0] for character in set(text) for way in _on_the_web(character)}
         self._spellings = re.compile(_spellings(text))
-        self._encoded = re.compile(_DATA_URL + f"|{_RUN}" * (len(text) <= _BY_CHANCE), re.ASCII)
+        self._encoded = re.compile(DATA_URL + f"|{_RUN}" * (len(text) <= _BY_CHANCE), re.ASCII)
 
     def may_be_in(self, written: str) -> bool:
         """A quick test of text or of undecoded JSON, which never misses."""
@@ -78,7 +78,7 @@ class Eraser:
         if self._text not in written:
             return False
         with suppress(ValueError):
-            for file in _files(decode(written)):
+            for file in files_of(decode(written)):
                 written = written.replace(file, MARKER)
         return self._replaced(written) != written
 
@@ -87,7 +87,7 @@ class Eraser:
             return text
         erased = self._replaced(text)
         with suppress(RecursionError):
-            if erased != text and _parsed(erased) is None and (held := _parsed(text)) is not None:
+            if erased != text and parsed(erased) is None and (held := parsed(text)) is not None:
                 # It was JSON, as a call's arguments must stay: the text is a number there, say.
                 mended = json.dumps(self.value(held, numbers=True), ensure_ascii=False)
                 return self._replaced(mended)
@@ -108,24 +108,9 @@ class Eraser:
             pieces[index] = piece
         return "".join(pieces)
 
-    def value(self, value: Any, *, numbers: bool = False, spared: Container[str] = ()) -> Any:
-        if isinstance(value, str):
-            return value if value in spared else self.text(value)
-        if isinstance(value, list):
-            return [self.value(item, numbers=numbers, spared=spared) for item in value]
-        if not isinstance(value, dict):
-            return self.text(str(value)) if numbers and self._text in str(value) else value
-        erased: Json = {}
-        for key, item in value.items():
-            name = self.text(key)
-            while name != key and (name in value or name in erased):
-                name += MARKER
-            erased[name] = self.value(item, numbers=numbers, spared=spared)
-        return erased
-
     def message(self, message: Message) -> Message:
         """A signed block cannot be edited, so it goes whole. A call stays, for its result."""
-        files = _files(message)
+        files = files_of(message)
         for block in dialect_of(message).signed(message):
             if self.value(block, spared=files) == block:
                 continue
@@ -144,7 +129,7 @@ class Eraser:
 
     def _replaced_in(self, text: str) -> str:
         """Encoded bytes are left whole. They may be a file of a shape that no dialect knows."""
-        runs = [run.span() for run in self._encoded.finditer(text) if _is_encoded(run[0])]
+        runs = [run.span() for run in self._encoded.finditer(text) if is_encoded(run[0])]
 
         def instead(found: re.Match[str]) -> str:
             before = bisect_right(runs, found.start(), key=itemgetter(0))
@@ -160,20 +145,6 @@ def _overlap(before: str, after: str) -> int:
         if after.startswith(before[at:]):
             return len(before) - at
     return 0
-
-
-def _files(message: Message) -> set[str]:
-    """The contents and types of a message's media, which are not text."""
-    parts = dialect_of(message).all_parts(message)
-    files = [part for part in parts if isinstance(part, Media) and _BASE64.fullmatch(part.data)]
-    return {each for file in files for each in (file.data, file.media_type) if each}
-
-
-def _is_encoded(run: str) -> bool:
-    """Base64 has capitals throughout, as a long path or name does not."""
-    sample = run[:: len(run) // 2_000 + 1]
-    mixed = 4 * sum(map(str.isupper, sample)) > len(sample) and not run.isupper()
-    return mixed or run.startswith("data:")
 
 
 def _spellings(text: str) -> str:
@@ -198,13 +169,6 @@ def _on_the_web(character: str) -> list[str]:
     ways = [quote(character, safe="", errors="surrogatepass"), html.escape(character)]
     ways += {" ": ["+"], "'": ["&#39;"]}.get(character, [])
     return [way for way in ways if way != character]
-
-
-def _parsed(text: str) -> Any:
-    try:
-        return json.loads(text) if text.lstrip().startswith(("{", "[")) else None
-    except ValueError:
-        return None
 
 
 def _swapped(message: Message, block: Json, others: list[Json]) -> Message:

@@ -14,6 +14,7 @@ from transcript_admin.cli.commands import (
     plugins,
     providers,
     removal,
+    scan,
     search,
     serve,
     upkeep,
@@ -29,7 +30,7 @@ _COMMANDS = [
     *(providers.repairs, providers.limits),
     *(workers.worker, workers.jobs),
     *(upkeep.stats, upkeep.verify, upkeep.backup, upkeep.migrate, upkeep.vacuum, upkeep.rekey),
-    *(removal.erase, removal.delete, removal.prune),
+    *(scan.scan, removal.erase, removal.delete, removal.prune),
     *(serve.serve, serve.mcp, openclaw.openclaw),
 ]
 

@@ -18,7 +18,7 @@ ID = "transcript-store"
 
 # The gateway's environment holds its keys, so the child gets only what it needs to run.
 _HARMLESS = r"PATH|HOME|LANG|LC_\w+|TZ|TMPDIR|XDG_\w+|PYTHONPATH|SSL_CERT_(FILE|DIR)|HF_HOME"
-_OURS = "TRANSCRIPT_ENCRYPTION_KEYS(_FILE)?"
+_OURS = "TRANSCRIPT_ENCRYPTION_KEYS(_FILE)?|TRANSCRIPT_REDACT"
 
 
 @dataclass(frozen=True, slots=True)

@@ -160,7 +160,7 @@ class Vectors:
         probe, model, mark = await self._identify(), await state.get(_MODEL), await state.get(_MARK)
         if not model or not self._made(model):
             model = {"id": uuid4().hex, "name": self._embed.name, "probe": _packed(probe)}
-            state.put(_MODEL, model | {"format": _FORMAT})
+            state.put(_MODEL, model | {"format": _FORMAT}, redact=False)
         if not mark or mark["model"] != model["id"]:
             mark = {"model": model["id"], "epoch": uuid4().hex, "through": 0}
         while mark["through"] < head:
@@ -170,9 +170,9 @@ class Vectors:
                 chunk = {"model": model["id"], "through": start, "places": [], "rows": ""}
             if grown := chunk["through"] < end:
                 await self._grow(store, state.read.session_key, chunk, end)
-                state.put(_name(start), chunk, source=(start + 1, chunk["through"]))
+                state.put(_name(start), chunk, source=(start + 1, chunk["through"]), redact=False)
             mark["through"] = chunk["through"]
-            state.put(_MARK, mark, source=(1, mark["through"]))
+            state.put(_MARK, mark, source=(1, mark["through"]), redact=False)
             if grown:
                 await state.save()
                 if time.monotonic() >= deadline:

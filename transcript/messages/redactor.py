@@ -1,0 +1,123 @@
+"""Giving a function the text of messages and other values, and nothing that holds them together."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from transcript import limits
+from transcript.errors import InvalidInput
+from transcript.messages.dialects import dialect_of
+from transcript.messages.pairing import links_of
+from transcript.messages.parts import ARGUMENT_FIELDS, RawResult
+from transcript.messages.walk import BASE64, DATA_URL, Spared, Walk, files_of, is_encoded, parsed
+from transcript.models import Json, Message
+
+Redact = Callable[[str], str]
+
+REDACTED = "[redacted]"
+
+_DATA_URL = re.compile(f"({DATA_URL})", re.ASCII)
+_FILE = 8_192  # characters of nothing but base64 are a file, of a shape that no dialect knows
+_NAMED = 1_000  # characters of a value that may be a secret by its name alone
+_WORD = re.compile(r"[A-Za-z][A-Za-z_-]{0,39}")
+_KINDS = ("type", "kind", "part_kind")
+_FRAMES = ("tool_calls", "function", "function_call", "custom")  # which may name no kind
+_FREE = (*ARGUMENT_FIELDS, "action", "details", "metadata")  # anybody's JSON
+_LABEL = re.compile(
+    r"(.*_)?(id|name|kind|type|signature)|.*(Id|Name|Type|Signature|Reason|_reason)|encrypted_.*"
+    r"|role|api|model|provider|status|state|outcome|phase|timestamp|namespace|server_label|detail"
+)
+
+
+class Redactor(Walk):
+    marker = REDACTED
+
+    def __init__(self, function: Redact) -> None:
+        self._function = function
+
+    def prose(self, text: str) -> str:
+        """The text as it stands, whatever it spells, less the files in it."""
+        if len(text) >= _FILE and BASE64.fullmatch(text) and is_encoded(text):
+            return text
+        if ";base64," not in text:
+            return self._call(text)
+        pieces = _DATA_URL.split(text)
+        pieces[::2] = map(self._call, pieces[::2])
+        return "".join(pieces)
+
+    def text(self, text: str) -> str:
+        """JSON, as a call's arguments are, keeps its shape, and no escape in it hides a secret."""
+        redacted = self.prose(text)
+        if redacted == text and "\\" not in text:
+            return text
+        try:
+            if (held := parsed(text)) is None:
+                return redacted
+            shape, walked = _shape(held), self.value(held, numbers=True)
+        except RecursionError:
+            return redacted
+        if walked != held:  # once more as a whole, where a secret is known by its neighbours
+            redacted = self.prose(json.dumps(walked, ensure_ascii=False))
+        elif redacted == text:
+            return text
+        is_sound = _shape(parsed(redacted)) == shape
+        return redacted if is_sound else json.dumps(walked, ensure_ascii=False)
+
+    def field(self, name: str, value: Any, numbers: bool, spared: Spared) -> Any:
+        """A short value is also shown with its name, as it would be in a text of JSON."""
+        redacted = super().field(name, value, numbers, spared)
+        is_short = isinstance(value, str) and 0 < len(value) <= _NAMED
+        if not is_short or redacted != value or value in spared or name in spared:
+            return redacted
+        opening = f'"{name}": "'
+        named = f'{opening}{value}"'
+        if (redacted := self.prose(named)) == named or redacted.endswith(f'"{value}"'):
+            return value
+        is_framed = redacted.startswith(opening) and redacted[len(opening) :].endswith('"')
+        return redacted[len(opening) : -1] if is_framed else REDACTED
+
+    def message(self, message: Message) -> Message:
+        dialect, links = dialect_of(message), links_of(message)
+        outputs = {id(p.content) for p in dialect.parts(message) if isinstance(p, RawResult)}
+        spared = {*files_of(message), *links.calls, *links.results}
+        spared.update(_structure(message, outputs, True))
+        signed = map(id, dialect.signed(message))
+        redacted: Message = self.value(message, spared={*spared, *signed})
+        return redacted
+
+    def within(self, holder: Json, *names: str) -> Json:
+        """Only these fields, where the others are the store's own."""
+        return holder | {name: self.value(holder[name]) for name in names if name in holder}
+
+    def _call(self, text: str) -> str:
+        redacted = text and self._function(text)
+        if not isinstance(redacted, str):
+            raise InvalidInput(
+                f"The redact function returned {type(redacted).__name__}. Have it return the "
+                "text, changed or not, and do not make it async."
+            )
+        return redacted
+
+
+def _structure(holder: Json, outputs: set[int], ours: bool) -> Iterator[str]:
+    """The names and labels of a message and its blocks. A tool's output has only their kinds."""
+    for name, value in holder.items():
+        if _WORD.fullmatch(name):
+            yield name
+        if isinstance(value, str):
+            is_kind = name in _KINDS and (ours or _WORD.fullmatch(value))
+            if is_kind or (ours and _LABEL.fullmatch(name)):
+                yield value
+        elif name not in _FREE:
+            is_frame = name in _FRAMES or name == holder.get("type")
+            for block in value if isinstance(value, list) else [value]:
+                if isinstance(block, dict) and (is_frame or block.keys() & _KINDS):
+                    yield from _structure(block, outputs, ours and id(value) not in outputs)
+
+
+def _shape(value: Any, depth: int = 0) -> Any:
+    if depth > limits.NESTING:
+        raise RecursionError
+    members = value.values() if isinstance(value, dict) else value
+    return [_shape(each, depth + 1) for each in members] if type(value) in (dict, list) else None
