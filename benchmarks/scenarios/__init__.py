@@ -11,6 +11,7 @@ from benchmarks.scenarios import (
     disk,
     distance,
     evidence,
+    grounding,
     growth,
     hosts,
     imports,
@@ -63,4 +64,5 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[list[Line]]]] = {
     "growth": growth.tenfold,
     "recall": recall.recalling,
     "evidence": evidence.finding,
+    "grounding": grounding.editing,
 }

@@ -6,6 +6,7 @@ from copy import deepcopy
 from transcript import Json, Message
 
 _MOST_MARKS = 4
+_LOOK_BACK = 20  # blocks
 _MARK = "cache_control"
 _UNMARKABLE = ("thinking", "redacted_thinking")
 
@@ -39,10 +40,13 @@ def _worth_marking(messages: list[Message]) -> list[Message]:
     """The ends of this request, of the last one, and of the history before this turn's input.
 
     The provider looks back only 20 blocks from a mark, and the input may lose recalled passages.
+    So a turn's first request marks the history before the last turn's input, if a mark is free.
     """
     replies = [n for n, message in enumerate(messages) if message.get("role") == "assistant"]
     asked = (n for n in reversed(range(len(messages))) if _is_request(messages[n]))
     ends = [len(messages) - 1, next(asked, 0) - 1, *(n - 1 for n in replies[-1:])]
+    if replies and ends[1] == replies[-1] and len(_blocks(messages[ends[1]])) < _LOOK_BACK:
+        ends[2] = next(asked, 0) - 1
     return [messages[n] for n in dict.fromkeys(ends) if n >= 0]
 
 

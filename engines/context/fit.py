@@ -72,7 +72,7 @@ def fit(
 
 
 def _shorter_results(pruner: Pruner, piece: RequestMessage, limit: int) -> RequestMessage:
-    return pruner.shorten(piece, limit) if piece.item.links.results else piece
+    return pruner.cut(piece, limit) if piece.item.links.results else piece
 
 
 def _shorter_text(piece: RequestMessage, limit: int) -> RequestMessage:

@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from msgspec import structs
+
 from engines.context.pieces import Protection, RequestMessage, is_request
 from engines.context.preparation import limit_turns
 from engines.context.reasoning import Origins
-from transcript import Entry, Message, StoredMessage, Window
+from transcript import Entry, Message, StoredMessage, Window, seq_of
 from transcript.messages import CachedMessage, Dialect, MessageCache, text_of
 
 _T = TypeVar("_T")
@@ -33,6 +35,7 @@ class DraftSummary(NamedTuple):
 
     through: int = 0  # messages of the draft
     summary: str = ""
+    carried: Sequence[int] = ()  # the indexes of those that are sent all the same
 
 
 @dataclass
@@ -51,6 +54,7 @@ class AssemblyInput:
     budget: int
     origins: Origins
     unrun: Mapping[int, list[CachedMessage]]  # results for calls that never ran, by place
+    earlier: Sequence[Entry] = ()  # steps from before the session, which may be carried
 
     @once
     def summary(self) -> CachedMessage | None:
@@ -68,6 +72,12 @@ class AssemblyInput:
         """Where the draft has its newest request."""
         said = [index for index, item in enumerate(self.draft) if item.links.role == "user"]
         return next((index for index in reversed(said) if is_request(self.draft[index])), None)
+
+    @once
+    def first_seq(self) -> int:
+        """A carried step's place is its `seq` less this."""
+        rows = self.window.stored
+        return rows[0].seq if rows else (seq_of(self.window.target.head) or 0) + 1
 
     def history(self, chosen: Sequence[Message] | None) -> list[RequestMessage]:
         """An engine's messages or, for None, the whole window, within the turn limit."""
@@ -114,7 +124,9 @@ class AssemblyInput:
             pieces.append(RequestMessage(item, place, True, row.advancement_key))
         return pieces
 
-    def pieces(self, history: list[RequestMessage], fold: DraftSummary) -> list[RequestMessage]:
+    def pieces(
+        self, history: list[RequestMessage], fold: DraftSummary, carried: Sequence[int]
+    ) -> list[RequestMessage]:
         """Standing messages, the history, then the draft, with the newest request word for word."""
         rows, opening, records = self.window.stored, self.opening, self.records
         verbatim, first = Protection.VERBATIM, len(rows) + 1
@@ -124,13 +136,20 @@ class AssemblyInput:
             else RequestMessage(item, first + index, True, self.turn)
             for index, item in enumerate(self.draft)
         ]
+        if carried:
+            history = self._with_carried(history, set(carried))
         if self.asked is not None:
             draft[self.asked] = draft[self.asked].ranked(verbatim)
         else:
             history = self._with_request(history)
         if fold.through:
             progress = self.items.of(self.dialect.summary_message(_PROGRESS.format(fold.summary)))
-            kept = [piece for piece in draft[: fold.through] if piece.protection]
+            wanted = set(fold.carried)
+            kept = [
+                piece if piece.protection else structs.replace(piece, carried=True)
+                for index, piece in enumerate(draft[: fold.through])
+                if piece.protection or index in wanted
+            ]
             draft[: fold.through] = [
                 RequestMessage(progress, len(rows), protection=Protection.SHORTENABLE),
                 *kept,
@@ -142,6 +161,24 @@ class AssemblyInput:
     def _with_results(self, piece: RequestMessage) -> list[RequestMessage]:
         results = self.unrun.get(piece.place, ()) if piece.stored else ()
         return [piece, *(RequestMessage(each, piece.place, False, piece.turn) for each in results)]
+
+    @once
+    def earlier_items(self) -> list[CachedMessage]:
+        return [self.items.of(entry.message) for entry in self.earlier]
+
+    def _with_carried(self, history: list[RequestMessage], seqs: set[int]) -> list[RequestMessage]:
+        """They follow the summary, unless the engine or the turn limit has left a gap there."""
+        starts = [(piece.item is self.summary, piece.place) for piece in history[:2]]
+        if starts != [(True, 0), (False, 1)][: 1 + bool(self.window.stored)]:
+            return history
+        steps = [
+            RequestMessage(
+                item, entry.seq - self.first_seq, turn=entry.advancement_key, carried=True
+            )
+            for entry, item in zip(self.earlier, self.earlier_items, strict=True)
+            if entry.seq in seqs
+        ]
+        return [history[0], *steps, *history[1:]]
 
     def _with_request(self, history: list[RequestMessage]) -> list[RequestMessage]:
         rows = self.window.stored

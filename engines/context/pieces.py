@@ -19,6 +19,8 @@ class RequestMessage(Struct, frozen=True, gc=False):
     """`place` counts the window's messages and then the draft's, from 1.
 
     A message that an engine made is not `stored`, and takes the place of the one before it.
+    One that is `carried` is sent although a summary covers it, and its place is below 0 if that is
+    the session's summary.
     Every call makes one for each message, and a struct costs a fraction of a named tuple.
     """
 
@@ -27,12 +29,17 @@ class RequestMessage(Struct, frozen=True, gc=False):
     stored: bool = False
     turn: str | None = None
     protection: Protection = Protection.DROPPABLE
+    carried: bool = False
 
     def holding(self, item: CachedMessage) -> "RequestMessage":
-        return RequestMessage(item, self.place, self.stored, self.turn, self.protection)
+        return RequestMessage(
+            item, self.place, self.stored, self.turn, self.protection, self.carried
+        )
 
     def ranked(self, protection: Protection) -> "RequestMessage":
-        return RequestMessage(self.item, self.place, self.stored, self.turn, protection)
+        return RequestMessage(
+            self.item, self.place, self.stored, self.turn, protection, self.carried
+        )
 
 
 def is_request(item: CachedMessage) -> bool:

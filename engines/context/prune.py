@@ -1,30 +1,36 @@
-"""Shortening old tool results in what is sent. What is stored stays whole.
+"""Shortening the long texts of old steps in what is sent. What is stored stays whole.
 
 Pruning changes the start of the prompt, which the provider has cached. So it moves in rounds, and
-between them two marks say how far it has got, and give the same text on every request.
+between them its record of the last one gives the same text on every request.
 """
 
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
 from typing import NamedTuple
 
 from engines.context.pieces import Protection, RequestMessage
+from engines.context.reasoning import digest_of
+from engines.context.worth import LONG, Kind, strings
 from transcript import InvalidInput, Message
-from transcript.messages import CachedMessage, Result, clip, dialect_of
+from transcript.messages import Result, clip, count_text, dialect_of
 
-_RECENT_REPLIES = 3  # results that follow the third-last reply are never pruned
-_TRIM_ABOVE, _TRIM_TO = 4_000, 3_000  # characters
-_WORTH_CLEARING = 50_000  # characters
+LONGEST = 64_000  # characters of one result
+_LARGEST = 0.4  # of the window, for one result
+_STUB = 80  # characters that stay of an argument or of reasoning
+
+Limits = Sequence[int | None]  # characters for each long text of a message; None keeps it whole
 
 
 @dataclass(frozen=True, slots=True)
 class Pruning:
-    """When old tool results are shortened in what is sent. What is stored stays whole.
+    """When the results, arguments and reasoning of old steps are shortened in what is sent.
 
     A round runs when the request would not fit, or when the provider's cache has lapsed, which is
-    `ttl` seconds after the last reply. `hard_clear` lets it leave only a reference to a result.
-    `allow` and `deny` name tools.
+    `ttl` seconds after the last reply. Without `hard_clear`, a text keeps at least its two ends.
+    `allow` and `deny` name tools. What is stored stays whole.
     """
 
     enabled: bool = True
@@ -42,10 +48,11 @@ class Pruning:
 
 
 class PrunedTo(NamedTuple):
-    """Results up to these places keep only their two ends, or only a reference."""
+    """What the last round decided. Messages go by their digests, so it can reach no other ones."""
 
-    trimmed: int = 0
-    cleared: int = 0
+    limits: Mapping[str, Sequence[Limits]] = {}  # for each time that the message occurs
+    spent: str = ""  # the last message to lose its signed reasoning
+    carried: Sequence[int] = ()  # the `seq`s of steps that are sent beside the session's summary
     made_at: int = 0  # the last place that there was, at the round
 
 
@@ -53,107 +60,95 @@ class PrunedTo(NamedTuple):
 class Pruner:
     policy: Pruning
     context_window: int
-    hint: str | None = None
-
-    @property
-    def cap(self) -> int:
-        """The most characters that any one result is sent with."""
-        window = self.context_window
-        by_size = 64_000 if window >= 200_000 else 32_000 if window >= 100_000 else 16_000
-        return min(by_size, window * 4 * 3 // 10)
+    hint: str | None = None  # given only if the model can act on it
 
     def apply(self, pieces: Sequence[RequestMessage], marks: PrunedTo) -> list[RequestMessage]:
-        pruned, cap = list(pieces), self.cap
-        eligible = set(self._eligible(pieces)) if marks.trimmed else ()
+        """As the round left them, and with no result too large."""
+        pruned, most, seen = list(pieces), min(LONGEST, self._largest), Counter[str]()
+        # What the model has yet to see may be the very same as an old message.
+        old = replies(pieces, 1)[0] if marks.limits else 0
         for index, piece in enumerate(pieces):
-            if not piece.item.links.results or piece.protection is Protection.VERBATIM:
-                continue
-            if index in eligible and piece.place <= marks.cleared:
-                pruned[index] = self.shorten(piece, 0)
-            elif index in eligible and piece.place <= marks.trimmed and cap > _TRIM_TO:
-                pruned[index] = self.shorten(piece, _TRIM_TO, above=min(cap, _TRIM_ABOVE))
-            elif len(piece.item.body) > cap:
-                pruned[index] = self.shorten(piece, cap, keep_files=True)
+            item = piece.item
+            if index < old and (known := marks.limits.get(digest := digest_of(item))):
+                seen[digest] += 1
+                if seen[digest] <= len(known):
+                    pruned[index] = self.cut(piece, tuple(known[seen[digest] - 1]))
+                    continue
+            if item.links.results and len(item.body) > most:
+                pruned[index] = self.cut(piece, ())
         return pruned
 
-    def round(self, pieces: Sequence[RequestMessage], marks: PrunedTo, excess: int) -> PrunedTo:
-        """Trim every old result. Then clear the oldest, until `excess` tokens have gone in all."""
-        eligible = self._eligible(pieces)
-        if not eligible:
-            return marks
-        before = self.apply(pieces, marks)
-        marks = PrunedTo(max(marks.trimmed, pieces[eligible[-1]].place), marks.cleared)
-        trimmed = self.apply(pieces, marks)
-        excess -= sum(before[i].item.tokens - trimmed[i].item.tokens for i in eligible)
-        size = sum(len(trimmed[i].item.body) for i in eligible if pieces[i].place > marks.cleared)
-        for index in eligible if self.policy.hard_clear and size >= _WORTH_CLEARING else ():
-            if excess <= 0:
-                break
-            excess -= trimmed[index].item.tokens - self.shorten(pieces[index], 0).item.tokens
-            marks = PrunedTo(marks.trimmed, max(marks.cleared, pieces[index].place))
-        return marks
-
-    def shorten(
-        self,
-        piece: RequestMessage,
-        limit: int,
-        *,
-        above: int | None = None,
-        keep_files: bool = False,
-    ) -> RequestMessage:
-        """With each result cut to `limit` characters, and a reference to where it is whole."""
-        item, key = piece.item, ("prune", limit, above, keep_files, piece.turn, self.hint)
+    def cut(self, piece: RequestMessage, limits: tuple[int | None, ...] | int) -> RequestMessage:
+        """With each long text within its own limit, or all within one. A limit of 0 clears."""
+        if piece.protection is Protection.VERBATIM:
+            return piece
+        item, key = piece.item, ("prune", limits, self._largest, piece.turn, self.hint)
         if (shorter := item.facts.get(key)) is None:
-            make = partial(self._shortened, piece.turn, limit, above, keep_files)
-            [form] = item.derive(key, make)
+            each = repeat(limits) if isinstance(limits, int) else limits
+            [form] = item.derive(key, partial(self._cut, piece.turn, each))
             shorter = item.learn(key, lambda: form is not item and form)
         return piece.holding(shorter) if shorter else piece
 
-    def _shortened(
-        self, turn: str | None, limit: int, above: int | None, keep_files: bool, message: Message
-    ) -> list[Message]:
-        dialect = dialect_of(message)
-        images = "[image left out]\n" if dialect.images(message) else ""
+    @property
+    def _largest(self) -> int:
+        return int(self.context_window * _LARGEST)
 
-        def shorter(result: Result) -> str | None:
-            note = f"The whole result is stored as call {result.call_id!r}"
-            note += f" of turn {turn!r}." if turn else "."
-            note += f" {self.hint}" if self.hint else ""
-            if len(result.text) <= (above or limit or len(note) + 40):
-                return images + result.text if images and not keep_files else None
-            return images + clip(result.text, limit, note=note) if limit else f"[Cleared. {note}]"
+    def _cut(self, turn: str | None, each: Iterable[int | None], message: Message) -> list[Message]:
+        images = "[image left out]\n" if dialect_of(message).images(message) else ""
+        limits = iter(each)
 
-        return [dialect.shorten_results(message, shorter)]
+        def shorter(kind: Kind, text: str, call_id: str) -> str | None:
+            limit = next(limits, None)
+            if kind != "result":
+                return None if limit is None else clip(text, limit or _STUB)
+            source = f"This is call {call_id!r}" + (f" of turn {turn!r}." if turn else ".")
+            hint = f"{source} {self.hint}" if self.hint and turn else None
+            if limit == 0 and len(text) > LONG:
+                return f"[Cleared. {hint or 'Left out to save room.'}]"
+            room = min(limit or LONGEST, self._room(text))
+            if len(text) <= room:
+                return images + text if images and limit is not None else None
+            return images + clip(text, room, note=hint or source)
 
-    def _eligible(self, pieces: Sequence[RequestMessage]) -> list[int]:
-        """The results after the first request and before the recent replies."""
-        if not self.policy.enabled:
-            return []
-        roles = [piece.item.links.role for piece in pieces]
-        replies = [
-            index
-            for index, role in enumerate(roles)
-            if role == "assistant" and (index == 0 or roles[index - 1] != "assistant")
-        ]
-        if len(replies) < _RECENT_REPLIES:
-            return []
-        start = roles.index("user") if "user" in roles else 0
-        found, tools = [], dict[str, str]()
-        allow, deny = self.policy.allow, self.policy.deny
-        for index in range(start, replies[-_RECENT_REPLIES]):
-            piece = pieces[index]
-            if allow is not None or deny:
-                tools |= _tool_names(piece.item)
-                names = [tools.get(call_id, "") for call_id in piece.item.links.results]
-                if any(name in deny or (allow is not None and name not in allow) for name in names):
-                    continue
-            if piece.item.links.results and piece.protection is not Protection.VERBATIM:
-                found.append(index)
-        return found
+        return [with_long_texts(message, shorter)]
+
+    def _room(self, text: str) -> int:
+        """The most characters of this result that may be sent."""
+        start = text[:LONGEST]
+        tokens = count_text(start) if len(start) > self._largest else 0
+        return len(start) * self._largest // tokens if tokens > self._largest else LONGEST
 
 
-def _tool_names(item: CachedMessage) -> dict[str, str]:
-    if not item.links.calls:
-        return {}
-    message = item.message()
-    return {call.id: call.name for call in dialect_of(message).calls(message)}
+def with_long_texts(message: Message, change: Callable[[Kind, str, str], str | None]) -> Message:
+    """A copy with what `change` makes of each long text, given its kind and its call's id."""
+    dialect = dialect_of(message)
+    pictured = bool(dialect.images(message))
+
+    def result(each: Result) -> str | None:
+        long = pictured or len(each.text) > LONG
+        return change("result", each.text, each.call_id) if long else None
+
+    def argument(text: str) -> str:
+        return (text in owners and change("argument", text, owners[text])) or text
+
+    def reasoning(text: str) -> str:
+        return (len(text) > LONG and change("reasoning", text, "")) or text
+
+    if dialect.role(message) != "assistant":
+        return dialect.shorten_results(message, result)
+    calls = dialect.calls(message)
+    owners = {text: c.id for c in calls for text in strings(c.arguments) if len(text) > LONG}
+    return dialect.shorten_reasoning(dialect.shorten(message, argument), reasoning)
+
+
+def replies(pieces: Sequence[RequestMessage], count: int) -> list[int]:
+    """Where each of the last few replies begins, oldest first, or else the start."""
+    found = list[int]()
+    for index in reversed(range(len(pieces))):
+        if pieces[index].item.links.role == "assistant" and (
+            not index or pieces[index - 1].item.links.role != "assistant"
+        ):
+            found.insert(0, index)
+            if len(found) == count:
+                break
+    return found or [0]

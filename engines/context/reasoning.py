@@ -63,13 +63,14 @@ def judge(
     dialect: Dialect,
     model: str | None,
     origins: Origins,
+    spent: int = 0,
     stale: int = 0,
     refused: int = 0,
 ) -> Verdict:
     """`preamble` stands for the system prompt and the tools.
 
-    The first `refused` items lose all reasoning. A reply with no origin, such as an imported one,
-    is taken to be unchanged, unless it is among the first `stale`.
+    The first `refused` items lose all reasoning, and the first `spent` what is signed. A reply with
+    no origin, such as an imported one, is taken to be unchanged, unless among the first `stale`.
     """
     name = _MODEL_AFFIXES.sub("", model or "")
     named = name and _digest(name)
@@ -84,8 +85,9 @@ def judge(
         else:
             began = began or prefix.hexdigest()
             kind = item.traits.reasoning
-            origin = origins.by_reply.get(digest_of(item)) if kind else None
-            if kind and (index < refused or dialect_of(item.value) is not dialect):
+            origin = origins.by_reply.get(source_of(item)) if kind else None
+            changed = kind == "bound" and (index < spent or item.roots[0] != item.body)
+            if changed or (kind and (index < refused or dialect_of(item.value) is not dialect)):
                 keeping = False
             elif kind and (origin or item.traits.broken) and _ends_in_reasoning(item, dialect):
                 keeping = False  # as it had to be while that reply was the last
@@ -95,7 +97,7 @@ def judge(
             elif origin:
                 keeping = not (named and origin.model) or named == origin.model
             elif kind and not decided:
-                intact = kind == "plain" or (index >= stale and item.roots[0] == item.body)
+                intact = kind == "plain" or index >= stale
                 keeping = intact and (index in spared or _is_from(item, name))
             decided = decided or bool(kind)
             if not keeping:
@@ -117,6 +119,11 @@ def first_reasoning(items: Sequence[CachedMessage]) -> Iterator[CachedMessage]:
 
 def digest_of(item: CachedMessage) -> str:
     return item.facts.get("digest") or item.learn("digest", lambda: _digest(item.body))
+
+
+def source_of(item: CachedMessage) -> str:
+    """The digest of the message that it was made from."""
+    return item.facts.get("source") or item.learn("source", lambda: _digest(item.roots[0]))
 
 
 def _digest(text: str) -> str:

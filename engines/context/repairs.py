@@ -24,7 +24,8 @@ class Repair(NamedTuple):
     through: int
 
     def covers(self, piece: RequestMessage) -> bool:
-        return self.after < piece.place <= self.through
+        """A step from before the session goes with the session's first message."""
+        return self.after < (1 if piece.place < 0 else piece.place) <= self.through
 
 
 def ladder(

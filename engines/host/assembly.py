@@ -40,6 +40,8 @@ T = TypeVar("T")
 _NOTHING = AssembleResult.model_construct(messages=[])
 _QUICK = 32_000  # characters beside the messages, which may be counted on the event loop
 _ROOMY = 0.8  # of the budget; a remedy that leaves less room would soon be needed again
+_SMALL = 12_000  # tokens of budget, up to which a summary costs little and so always comes first
+_MOST_CARRIED = 1_000  # messages
 
 
 class Assembled(NamedTuple):
@@ -85,6 +87,7 @@ class Assembly:
         self.quotes: Sequence[Quote] = ()  # the sources of what is recalled
         self.ceiling: int | None = None  # a lower budget, after the provider refused a request
         self._recalled: tuple[str | None, str | None] | None = None  # with its session
+        self._carried: tuple[object, list[Entry]] = None, []  # and what they were read for
 
     @property
     def trial(self) -> Trial | None:
@@ -116,8 +119,8 @@ class Assembly:
             await compaction.compact(scope, force=True, token_budget=scope.budget)
         budget = min(scope.budget, self.ceiling or scope.budget)
         proposal = start = await self._propose(records, draft, budget)
-        if self._cache_lapsed(proposal.plan) and proposal.plan.tokens >= 0.3 * budget:
-            proposal = await self._pruned(proposal, budget)
+        if self._cache_lapsed(proposal.plan) and proposal.plan.tokens > budget / 2:
+            proposal = _smaller(await self._pruned(proposal), proposal)
         if proposal.pressure > budget and proposal.plan.least <= scope.budget:
             proposal = await self._relieve(proposal, budget)
         plan = proposal.plan
@@ -141,20 +144,18 @@ class Assembly:
         return await self._assemble(records, draft)
 
     async def _relieve(self, proposal: _Proposal, budget: int) -> _Proposal:
-        """Prune if that is enough. Otherwise compact, prune, and summarise the turn so far."""
-        pruned = await self._pruned(proposal, budget)
-        if pruned.pressure <= _ROOMY * budget:
+        """Prune if that is enough. Otherwise compact, and then summarise the turn so far."""
+        pruned = await self._pruned(proposal)
+        if pruned.pressure <= _ROOMY * budget and not pruned.plan.crowded and budget > _SMALL:
             return pruned
-        if await self._compact(proposal):
-            scene = proposal.plan.scene
-            proposal = await self._propose(scene.records, scene.draft, budget)
-            if proposal.plan.tokens <= _ROOMY * budget:
-                return proposal
-            pruned = await self._pruned(proposal, budget)
-        if pruned.plan.tokens > _ROOMY * budget and self._writable:
+        if compacted := await self._compact(proposal):
+            scene, carry = proposal.plan.scene, proposal.plan.to_carry()
+            pruned = await self._pruned(
+                await self._propose(scene.records, scene.draft, budget, carry)
+            )
+        if (pruned.plan.tokens > _ROOMY * budget or pruned.plan.crowded) and self._writable:
             pruned = await self._folded(pruned, budget)
-        # Pruning that wins little would change the cached prefix again on every call.
-        return pruned if pruned.plan.tokens <= 0.9 * proposal.plan.tokens else proposal
+        return pruned if compacted else _smaller(pruned, proposal)
 
     async def _compact(self, proposal: _Proposal) -> bool:
         """Returns whether to assemble again. An engine that makes no progress is asked once."""
@@ -179,19 +180,16 @@ class Assembly:
         self._may_compact = moved or not owned
         return outcome.compacted or moved
 
-    async def _pruned(self, proposal: _Proposal, budget: int) -> _Proposal:
-        return await asyncio.to_thread(
-            lambda: proposal.with_plan(proposal.plan.pruned(budget // 2))
-        )
+    async def _pruned(self, proposal: _Proposal) -> _Proposal:
+        return await asyncio.to_thread(lambda: proposal.with_plan(proposal.plan.pruned()))
 
     async def _folded(self, proposal: _Proposal, budget: int) -> _Proposal:
         """No successor can cover a draft, which is outside the log. It gets its own summary."""
         plan, compactor = proposal.plan, self._scope.compactor
         scene, base = plan.scene, len(plan.scene.window.stored)
         start = max(scene.opening, plan.fold.through)
-        steps = [piece.item for piece in plan.pieces if piece.place > base + start]
-        through = start + newest_that_fit(steps, budget // 4)
-        size = tokens(steps[: through - start])
+        through = start + newest_that_fit(scene.draft[start:], budget // 4)
+        size = tokens([p.item for p in plan.pieces if start < p.place - base <= through])
         if size < budget // 10:
             return proposal
         summary = await compactor.summarise(
@@ -199,16 +197,28 @@ class Assembly:
             min(compactor.summary_tokens, budget // 6, max(size // 2, len(plan.fold.summary) // 4)),
             [plan.fold.summary] if plan.fold.through else [],
         )
-        folded = replace(plan, fold=DraftSummary(through, summary.text))
-        return await asyncio.to_thread(proposal.with_plan, folded)
+        carried = [*plan.fold.carried, *range(start, through)] if plan.pruner.policy.enabled else []
+        folded = replace(plan, fold=DraftSummary(through, summary.text, carried))
+        return await asyncio.to_thread(lambda: proposal.with_plan(folded.pruned()))
 
     async def _propose(
-        self, records: Sequence[StoredMessage], draft: Sequence[CachedMessage], budget: int
+        self,
+        records: Sequence[StoredMessage],
+        draft: Sequence[CachedMessage],
+        budget: int,
+        carry: Sequence[int] = (),
     ) -> _Proposal:
+        """`carry` names entries that a compaction may just have covered."""
         scope, settings = self._scope, self._scope.settings
         window, cache = await scope.window(self._before_key), scope.store.cache
         if self._state is None:
             self._state = await pruning_state.load(scope.store, scope.key)
+        pruned = pruning_state.last_round(
+            self._state if scope.runtime.pruning.enabled else {}, window
+        )
+        if carry:
+            pruned = pruned._replace(carried=carry)
+        earlier = await self._earlier(window, pruned.carried) if pruned.carried else ()
         if self._fence:
             await self._fence()
         scene = AssemblyInput(
@@ -222,13 +232,14 @@ class Assembly:
             settings.model,
             settings.turn_limit,
             budget,
-            await self._origins(window, records, draft),
+            await self._origins(window, earlier, records, draft),
             await unrun.results(scope, window),
+            earlier,
         )
         scope.memo.dialect = scene.dialect
         prompt = None if scene.asked is None else text_of(draft[scene.asked].value)
         await self._memory.prepare(prompt)
-        pruned, fold = pruning_state.restore(self._state, scene)
+        fold = pruning_state.fold(self._state, scene)
         engine, tools = scope.engine, self._tools(scene)
         hint = getattr(engine.instance, "reading_hint", None)
         pruner = Pruner(scope.runtime.pruning, scope.context_window, hint)
@@ -260,7 +271,11 @@ class Assembly:
         async def worked_out(work: Callable[[], T], *texts: str | None) -> T:
             bodies = [row.body for row in window.stored] + [item.body for item in draft]
             others = [window.summary, str(settings.system_prompt), self._memory.recalled, *texts]
-            quick = sum(map(len, filter(None, others))) < _QUICK and cache.is_quick(bodies)
+            quick = (
+                sum(map(len, filter(None, others))) < _QUICK
+                and not earlier
+                and cache.is_quick(bodies)
+            )
             return work() if quick else await asyncio.to_thread(work)
 
         if not engine.has("assemble"):
@@ -299,7 +314,7 @@ class Assembly:
             await scope.blame(error)
         except NOT_ITS_FAULT as error:
             scope.fall_back(error_text(error))
-        return await self._propose(records, draft, budget)
+        return await self._propose(records, draft, budget, carry)
 
     def _finish(self, proposal: _Proposal, budget: int) -> Assembled:
         scope, plan = self._scope, proposal.plan
@@ -349,19 +364,32 @@ class Assembly:
         return [self._scope.store.cache.of({"role": "system", "content": t}) for t in texts if t]
 
     async def _origins(
-        self, window: Window, records: Sequence[StoredMessage], draft: Sequence[CachedMessage]
+        self,
+        window: Window,
+        earlier: Sequence[Entry],
+        records: Sequence[StoredMessage],
+        draft: Sequence[CachedMessage],
     ) -> Origins:
         scope = self._scope
         cache = scope.store.cache  # the other messages only divide the replies, so they stay unread
         bodies = [each.body if each.role == "assistant" else "{}" for each in window.stored]
 
         def replies() -> list[str]:
-            return [*map(digest_of, first_reasoning([*map(cache.of_body, bodies), *draft]))]
+            items = [*(cache.of(e.message) for e in earlier), *map(cache.of_body, bodies), *draft]
+            return [*map(digest_of, first_reasoning(items))]
 
-        found = replies() if cache.is_quick(bodies) else await asyncio.to_thread(replies)
+        found = (
+            replies()
+            if not earlier and cache.is_quick(bodies)
+            else await asyncio.to_thread(replies)
+        )
         if not found:
             return Origins()
-        since = (window.stored or records)[0].created_at / 1e6
+        since = (
+            earlier[0].created_at.timestamp()
+            if earlier
+            else (window.stored or records)[0].created_at / 1e6
+        )
         return await scope.runtime.origins.of(scope.key, found, since)
 
     def _cache_lapsed(self, plan: Plan) -> bool:
@@ -372,6 +400,15 @@ class Assembly:
         )
         last = next(chain(steps, replies), None)
         return last is not None and time.time() - last / 1e6 > self._scope.runtime.pruning.ttl
+
+    async def _earlier(self, window: Window, seqs: Sequence[int]) -> list[Entry]:
+        """Those of these entries that precede the window, read once for each head of the log."""
+        if self._carried[0] != (wanted := (window.target.head, [*seqs])):
+            key, rows = self._scope.key, window.stored
+            places = [(key, seq) for seq in reversed(seqs) if not rows or seq < rows[0].seq]
+            found = await self._scope.store.search.entries(places[:_MOST_CARRIED])
+            self._carried = wanted, [entry for _, entry in reversed(found) if not entry.pinned]
+        return self._carried[1]
 
     async def _older_request(self, window: Window, draft: Sequence[CachedMessage]) -> Entry | None:
         """The newest request, where compaction has summarised it and none has come since."""
@@ -391,6 +428,11 @@ class Assembly:
                 break
             cursor = page.cursor
         return None
+
+
+def _smaller(pruned: _Proposal, proposal: _Proposal) -> _Proposal:
+    """Pruning that wins little would change the cached prefix again on every call."""
+    return pruned if pruned.plan.tokens <= 0.9 * proposal.plan.tokens else proposal
 
 
 def _begins_at_first(plan: Plan) -> bool:

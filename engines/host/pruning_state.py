@@ -44,14 +44,22 @@ async def load(store: Store, session_key: str) -> Json:
     return stored
 
 
-def restore(stored: Json, scene: AssemblyInput) -> tuple[PrunedTo, DraftSummary]:
-    marks = PrunedTo(*(_place(scene.window, mark) for mark in stored.get("marks", ())))
+def last_round(stored: Json, window: Window) -> PrunedTo:
+    """A compaction ends it, so that what it cleared can come back."""
+    known = stored.get("round")
+    if not known or stored["session"] != window.target.session_id:
+        return PrunedTo()
+    return PrunedTo(**known | {"made_at": _place(window, known["made_at"])})
+
+
+def fold(stored: Json, scene: AssemblyInput) -> DraftSummary:
     ours = "fold" in stored and stored["draft"] == _identity(scene)
-    return marks, DraftSummary(*stored["fold"]) if ours else DraftSummary()
+    return DraftSummary(*stored["fold"]) if ours else DraftSummary()
 
 
 def with_pruning(stored: Json, scene: AssemblyInput, marks: PrunedTo, fold: DraftSummary) -> Json:
-    value: Json = {"marks": [_mark(scene.window, place) for place in marks]}
+    known = marks._asdict() | {"made_at": _mark(scene.window, marks.made_at)}
+    value: Json = {"round": known, "session": scene.window.target.session_id}
     if fold.through:
         value |= {"fold": fold, "draft": _identity(scene)}
     return value | {name: stored[name] for name in stored.keys() & {"repairs"}}

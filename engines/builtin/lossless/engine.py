@@ -38,6 +38,7 @@ _SUMMARY = 0.16  # for all the roots
 _FULL = 0.9  # at which the background compacts, if no turn has needed to
 
 _SMALLEST_LEAF = 150  # tokens
+_PRUNED = 100  # tokens that are left of a call or a result
 _BACKLOG = 8  # budgets; a longer session gets one summary from the runtime, which bounds the cost
 _LONGEST = 10_000  # messages
 
@@ -61,6 +62,11 @@ class _Work:
 
     def size(self) -> int:
         return count_text(self.summary) + tokens(self.items[self.cut :])
+
+    def pruned_size(self) -> int:
+        """About the least that the host can bring it to without a compaction."""
+        steps = [item for item in self.items[self.cut :] if item.links.calls or item.links.results]
+        return self.size() - sum(max(0, item.tokens - _PRUNED) for item in steps)
 
 
 class Lossless(ContextEngine):
@@ -92,7 +98,7 @@ class Lossless(ContextEngine):
                 work = None if await _is_provisional(params) else await self._begin(params)
             if work is None:
                 return
-            full = await asyncio.to_thread(work.size) >= _FULL * work.budget
+            full = await asyncio.to_thread(work.pruned_size) >= _FULL * work.budget
             if work.stale and not full:
                 await _publish(work)
                 return

@@ -86,3 +86,10 @@ async def test_a_system_prompt_that_the_caller_changes_is_the_one_sent(local):
 async def test_a_stored_mark_of_the_wrong_shape_is_replaced(local, odd):
     context = await context_of(local, [user([text("Go", odd)])])
     assert context.request()["messages"] == [user([text("Go", MARK)])]
+
+
+async def test_a_turns_first_request_marks_the_history_before_the_last_turn(local):
+    loop = [each for n in range(12) for each in (calls(f"c{n}"), result(f"c{n}"))]
+    history = [*exchange(0), user("Go"), *loop, reply("Done."), user("Next")]
+    messages = (await context_of(local, history)).request()["messages"]
+    assert [n for n, each in enumerate(messages) if marks(each)] == [1, 27, 28]

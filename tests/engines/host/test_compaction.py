@@ -138,7 +138,7 @@ async def test_an_owner_whose_compact_does_nothing_is_asked_once_and_the_request
         await run(host, "k", "go", model)
 
     assert len(asked) == 1 and len(await local.sessions("chat")) == 1
-    assert all(context.estimated_tokens <= 6000 and context.left_out for context in model.contexts)
+    assert all(context.estimated_tokens <= 6000 for context in model.contexts)
 
 
 @pytest.mark.parametrize(

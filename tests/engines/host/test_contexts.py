@@ -2,7 +2,7 @@ from itertools import pairwise
 
 import pytest
 
-from engines import AssembleResult, Compaction, ContextOverflow, Host, Pruning
+from engines import AssembleResult, ContextOverflow, Host
 from engines.testing import ScriptedModel
 from tests.support.agents import bulky, chat, engine, run, shown, words
 from tests.support.messages import calls, exchange, reply, result, user
@@ -209,46 +209,6 @@ async def test_each_request_begins_with_the_previous_one_except_at_rare_compacti
     assert breaks and all(breaks) and len(breaks) <= 4
 
 
-def results(context):
-    return [message["content"] for message in context.messages if message["role"] == "tool"]
-
-
-@pytest.mark.parametrize("choice", ["legacy", newest(1000)])
-async def test_old_results_are_pruned_in_one_round_that_any_host_repeats(store, choice):
-    await fill(store, 14, make=bulky(1500))
-    before = await stored(store)
-    async with Host(store, choice, context_window=50_000) as host:
-        first = await chat(host, 14)
-    await fill(store, 2, make=bulky(10), start=20)  # after which a new round would reach further
-    async with Host(store, choice, context_window=50_000) as host:
-        second = await chat(host, 15)
-
-    assert all(len(text) <= 3000 and "turn-" in text for text in results(first)[:12])
-    assert results(first)[-1] == words(1500, 13)
-    assert second.messages[: len(first.messages)] == first.messages
-    assert (await stored(store))[:56] == before and len(await store.sessions("chat")) == 1
-
-
-async def test_results_are_pruned_while_they_still_fit_only_once_the_cache_has_lapsed(local):
-    await fill(local, 6, make=bulky(1500))
-
-    async def oldest(**pruning):
-        async with Host(local, context_window=50_000, pruning=Pruning(**pruning)) as host:
-            return len(results(await host.assemble("chat", compact=False))[0])
-
-    assert await oldest() == len(words(1500))
-    assert await oldest(ttl=0) <= 3000
-    for spared in ({"enabled": False}, {"deny": ["read"]}, {"allow": ["write"]}):
-        assert await oldest(ttl=0, **spared) == len(words(1500))
-
-
-async def test_the_oldest_results_are_cleared_when_trimming_is_not_enough(local):
-    await fill(local, 60, make=bulky(350))
-    async with Host(local, context_window=50_000, compaction=Compaction()) as host:
-        texts = results(await chat(host, 60))
-    assert texts[0].startswith("[Cleared.") and texts[-10] == words(350, 50)
-
-
 async def test_a_turn_limit_keeps_the_summary_and_the_newest_turns(local):
     entries = await fill(local, 12)
     await local.create_successor("chat", summary="Earlier.", first_kept_entry_id=entries[2].id)
@@ -271,7 +231,7 @@ async def test_a_read_only_store_is_assembled_without_being_written(local, sqlit
     await fill(local, 30, make=bulky(200))
     async with Store.open(sqlite_path, read_only=True) as reader, Host(reader) as host:
         context = await host.assemble("chat", token_budget=2000)
-    assert size(context) <= 2000 and context.left_out > 90
+    assert size(context) <= 2000 and "[Cleared." in shown(context)
 
 
 @pytest.mark.parametrize("role", ["user", "system"])
@@ -305,7 +265,7 @@ async def test_a_small_budget_for_one_assembly_shrinks_that_context_alone(local,
         small = await host.assemble("chat", prompt="Which?", token_budget=5000)
         await host.idle()
         assert (await host.assemble("chat")).messages == await stored(local)
-    assert size(small) <= 5000 and small.left_out
+    assert size(small) <= 5000 and "[Cleared." in shown(small)
 
     async with Host(local, choice, token_budget=5000) as host:
         await host.assemble("chat", token_budget=5000)

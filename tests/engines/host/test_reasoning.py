@@ -62,14 +62,29 @@ async def test_what_precedes_an_edit_keeps_its_reasoning(local):
         assert await think(host, "5") == [True] * 3
 
 
-async def test_pruning_voids_only_what_follows_the_first_result_that_it_shortens(local):
+async def test_pruning_ends_signed_reasoning_and_later_replies_keep_theirs(local):
     model = ScriptedModel(*[thought(use(f"t{n}")) for n in range(5)], thought())
     async with Host(local, dialect="anthropic", context_window=40_000) as host:
         await run(host, "k", "Go", model, tool=lambda call: words(1_000))
+    async with Host(local, dialect="anthropic", token_budget=15_000) as host:
+        assert await think(host, "fits") == [True] * 6
     async with Host(
-        local, dialect="anthropic", token_budget=20_000, pruning=Pruning(ttl=0)
+        local, dialect="anthropic", token_budget=15_000, pruning=Pruning(ttl=0)
     ) as host:
-        assert await think(host, "next") == [True] + [False] * 5
+        assert await think(host, "next") == [False] * 7
+        assert await think(host, "last") == [False] * 7 + [True]
+
+
+async def test_old_signed_reasoning_goes_before_anything_is_summarised(local):
+    def pondering(n):
+        message = thought(use(f"t{n}"))
+        message["content"][0]["thinking"] = words(1_000, n)
+        return message
+
+    model = ScriptedModel(*map(pondering, range(12)), thought())
+    async with Host(local, dialect="anthropic", token_budget=20_000) as host:
+        await run(host, "k", "Go", model)
+    assert thinking(model.contexts[-1]) == [False] * 10 + [True] * 2
 
 
 async def test_origins_survive_an_export(local, tmp_path):

@@ -13,6 +13,7 @@ from transcript.messages.mending import (
     UNNAMED,
     is_tool_name,
     joined,
+    map_strings,
     portable_id,
     portable_name,
     valid_unicode,
@@ -201,6 +202,13 @@ class Dialect(ABC):
         copy = deepcopy(message)
         shorter: Message = shortened(copy, shorten, set(map(id, self.signed(copy))))
         return shorter
+
+    def shorten_reasoning(self, message: Message, shorten: Callable[[str], str]) -> Message:
+        """A copy whose reasoning went through `shorten`, unless anything in it is signed."""
+        thoughts = {part.text for part in self.parts(message) if isinstance(part, Thinking)}
+        shorter = {} if self.signed(message) else {text: shorten(text) for text in sorted(thoughts)}
+        copy: Message = map_strings(message, lambda text: shorter.get(text, text))
+        return copy
 
     def without_files(self, message: Message) -> list[Message]:
         """The message with a note in place of each image and other file, if anything is left."""
