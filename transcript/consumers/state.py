@@ -90,7 +90,7 @@ def _check_sources(
         for row in entries.walk(connection, head.id, after=seq_of(read.head) or 0, kinds=kind):
             event = events.of_row(row)
             if row[KIND] == "erasure" or any(sources.touches(event, *span) for span in spans):
-                raise StaleTarget(head.session_key, f"a {kind} changed the source of this state")
+                raise StaleTarget(head.session_key, f"the {kind} changed the source of this state")
 
 
 class State:
