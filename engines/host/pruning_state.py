@@ -94,8 +94,9 @@ def with_repairs(stored: Json, window: Window, new: Sequence[Json]) -> Json:
 async def save(store: Store, read: SessionTarget, value: Json) -> None:
     state = store.consumers.state(read, OWNER)
     if "fold" in value:  # its summary is the only text here
-        through, summary = value["fold"]
-        value = value | {"fold": [through, store.redacted({"content": summary})["content"]]}
+        fold = DraftSummary(*value["fold"])
+        summary = store.redacted({"content": fold.summary})["content"]
+        value = value | {"fold": fold._replace(summary=summary)}
     state.put(NAME, value, redact=False)
     with suppress(Conflict, NotFound):  # the next assembly works it out again
         await state.save()
