@@ -8,8 +8,8 @@ PARALLEL := --numprocesses=$$(($$(getconf _NPROCESSORS_ONLN) + 1)) --maxprocesse
 # Tests start hundreds of processes, and each would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-package test-lowest test-faults chaos test-openclaw \
-	test-real-server lint bench lock
+.PHONY: demo test test-slow test-encrypted test-package test-lowest test-faults chaos \
+	test-openclaw test-real-server lint bench lock
 
 demo: .venv/has-base
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,11 @@ test: lint
 # The browser, models and SDKs, the examples, the manual's code, long histories, real transcripts.
 test-slow: .venv/has-dev
 	$(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
+
+# Features that read or write bodies in a way of their own, on stores with a key.
+ENCRYPTED := commits drafts rewrites forks long_reads search erasure quotes verify
+test-encrypted: .venv/has-dev
+	$(BIN)/pytest $(PARALLEL) --encrypted -m "not slow" $(ENCRYPTED:%=tests/store/test_%.py) $(ARGS)
 
 # The sdist, the wheel made from it, and an install of that with no extra.
 test-package: .venv/has-dev $(BIN)/uv

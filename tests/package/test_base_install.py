@@ -19,6 +19,7 @@ async def assemble(location="agent.db", **options):
 NO_SERVER = f"postgresql://127.0.0.1:{free_port()}/agents"
 IN_THE_LIBRARY = {
     "postgres": f"asyncio.run(assemble({NO_SERVER!r}))",
+    "encryption": "asyncio.run(Store.open('a.db', encryption_keys=[bytes(32)]).__aenter__())",
     "llm": "asyncio.run(assemble(summariser='openai:any'))",
     "vectors": "asyncio.run(assemble(engine='retrieval', config='embed.toml'))",
     "openai-agents": "import engines.adapters.openai_agents",

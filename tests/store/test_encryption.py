@@ -19,8 +19,9 @@ from tests.support.agents import run
 from tests.support.messages import reply, user
 from tests.support.people import Paused, shows
 from tests.support.secrets import files_holding
-from tests.support.stores import dump, encrypted_columns, fill, run_sql, stored, until
+from tests.support.stores import dump, encrypted_columns, fill, run_sql, stalled, stored, until
 from transcript import (
+    Busy,
     Damaged,
     InvalidInput,
     MissingExtra,
@@ -307,6 +308,19 @@ async def test_a_rekey_finds_rows_that_were_copied_to_where_it_had_been(location
         assert await stored(store, "early") == await stored(store)
 
 
+async def test_a_rekey_gives_up_on_rows_that_stay_held_and_keeps_their_key_in_use(postgres_url):
+    async with opened(postgres_url, OLD) as old:
+        await old.update_metadata("chat", {"about": CANARY})
+
+    async with opened(postgres_url, NEW, OLD, timeout=0.3) as store:
+        async with stalled(postgres_url):
+            with pytest.raises(Busy):
+                await store.rekey()
+        with pytest.raises(WrongEncryptionKey):
+            await opened(postgres_url, NEW)
+        assert (await store.rekey()).values == 1
+
+
 @pytest.mark.parametrize("read_only", [False, True])
 async def test_a_missing_or_wrong_key_is_refused_and_changes_nothing(location, read_only):
     async with opened(location, OLD) as store:
@@ -409,10 +423,13 @@ async def test_only_a_store_with_text_from_before_warns_and_a_reader_records_no_
     assert not caplog.text
 
 
-async def test_an_altered_value_is_damage_which_a_rekey_keeps(location):
+@pytest.mark.parametrize(
+    "altered",
+    ["substr(body, 1, 30) || 'A' || substr(body, 31)", "substr(body, 1, 20)", "'gcm1'"],
+)
+async def test_an_altered_value_is_damage_which_a_rekey_keeps(location, altered):
     async with opened(location, OLD) as old:
         await fill(old, 2)
-        altered = "substr(body, 1, 30) || substr(body, 35, 4) || substr(body, 35)"
         await run_sql(old, f"UPDATE transcript_entries SET body = {altered} WHERE seq = 2")
 
     async with opened(location, NEW, OLD) as store:

@@ -15,8 +15,8 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Dialect, Text, TypeDecorator
 
-from transcript.errors import WrongEncryptionKey, needs_extra
-from transcript.messages.codec import ENCRYPTED
+from transcript.errors import needs_extra
+from transcript.messages.codec import ENCRYPTED, refuse_encrypted
 
 KEY_BYTES = 32
 TAG_LENGTH = len(ENCRYPTED) + 9
@@ -88,8 +88,7 @@ class Keys:
             return stored
         if key := self._by_tag.get(stored[:TAG_LENGTH]):
             return key.decrypt(stored)
-        if stored.startswith(ENCRYPTED):
-            raise WrongEncryptionKey.lacking([stored[len(ENCRYPTED) : TAG_LENGTH - 1]])
+        refuse_encrypted(stored)
         return stored
 
     def encrypted(self, row: Sequence[Any], places: Sequence[int]) -> tuple[Any, ...]:

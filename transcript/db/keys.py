@@ -27,7 +27,6 @@ PLAIN = "plain"  # in the place of an id, while text from before the first key m
 WRITTEN, READ, GONE = "written", "read", "gone"
 
 _MAKE_ONE = "`openssl rand -hex 32` makes one."
-_k = schema.keys.c
 # The condition on the id has the index used, since PostgreSQL is told to shun any other plan.
 IN_USE = f"SELECT id FROM transcript_keys WHERE id > '' AND state <> '{GONE}'"
 
@@ -80,7 +79,7 @@ async def admit(backend: Backend) -> None:
     if first and first.id not in states:
         states = await backend.write(_record, first.id)
     if states.get(PLAIN, GONE) != GONE:
-        log.warning("%s holds text that is not encrypted: run `transcript rekey`", backend.location)
+        log.warning("%s holds plain text until `transcript rekey` has run", backend.location)
     backend.fence(_fence(backend.keys))
 
 
@@ -97,7 +96,7 @@ def lock(connection: Connection) -> None:
 
 def _checked(connection: Connection, read_only: bool = False) -> dict[str, str]:
     keys = keys_of(connection)
-    states = {name: state for name, state in connection.execute(select(_k.id, _k.state))}  # noqa: C416
+    states = {row.id: row.state for row in connection.execute(select(schema.keys))}
     require(keys, [name for name, state in states.items() if state != GONE])
     if keys.first and not read_only and states.get(keys.first.id, WRITTEN) != WRITTEN:
         raise WrongEncryptionKey(

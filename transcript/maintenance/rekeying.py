@@ -4,6 +4,8 @@ The other keys are retired first, so what is left to do only shrinks. A value's 
 is done, and the key's row says how far the hashes are. So a run takes up where the last one ended.
 """
 
+import asyncio
+import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -26,8 +28,8 @@ from transcript.db import keys, schema, upkeep
 from transcript.db.encryption import TAG_LENGTH, Encrypted, Key
 from transcript.db.expressions import Bytes
 from transcript.db.query import Query
-from transcript.errors import InvalidInput
-from transcript.log import heads
+from transcript.errors import Busy, InvalidInput
+from transcript.log import heads, scopes
 from transcript.log.scopes import Member
 from transcript.maintenance import deletion, derived
 from transcript.models import RekeyResult
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
 
 _ROWS, _BYTES = 500, 2 * limits.MIB  # to a transaction
 _CONVERSATIONS = 32
+_PAUSE = 0.05  # seconds, before rows that were held are tried again
 
 _k, _c = schema.keys.c, schema.conversations.c
 Place = tuple[Any, ...]  # a row's primary key
@@ -69,12 +72,12 @@ class _Values:
 
     def rewrite(self, connection: Connection, places: list[Place]) -> int:
         """It passes over rows that are held, so that it cannot deadlock with their writers."""
-        at, wanted = tuple_(*self._key), {*places}
+        at = tuple_(*self._key)
         rows = select(self._column, *self._key).where(at >= places[0], at <= places[-1])
         rows = rows.where(at.in_(places)).with_for_update(key_share=True, skip_locked=True)
         with upkeep.leniently(connection):
-            found = [row for row in connection.execute(rows).all() if row[1:] in wanted]
-        self._set.many(connection, [tuple(row) for row in found])
+            found = [tuple(row) for row in connection.execute(rows)]
+        self._set.many(connection, found)
         return len(found)
 
     def remain(self, connection: Connection, tag: str) -> bool:
@@ -96,21 +99,23 @@ async def rekey(store: "Store") -> RekeyResult:
         )
     retired = await backend.write(_retire, key)
     values = await _encrypt_values(store, key)
-    while retired and (members := await backend.read(_unhashed, key)):
+    last = await backend.read(scopes.last_id)  # any later conversation has known only this key
+    while retired and (members := await backend.read(_unhashed, key, last)):
         for member in members:
             await derived.shed(backend, member, with_state=False)
         await backend.write(_hash_afresh, key, members)
         await store.index([member.session_key for member in members])
-    await deletion.purge(backend)
-    await backend.write(_forget)
     complete = await deletion.vacuum(backend)
+    await backend.write(_forget)
     return RekeyResult(key.id, [name for name in retired if name != keys.PLAIN], values, complete)
 
 
 async def _encrypt_values(store: "Store", key: Key) -> int:
     """A fork copies rows as they are, perhaps to where a pass has been. So one snapshot decides."""
     backend, count, left = store.backend, 0, [*_columns()]
+    moved_at = time.monotonic()
     while left:
+        before = count
         for column in left:
             after: Place | None = ()
             while after is not None:
@@ -118,6 +123,12 @@ async def _encrypt_values(store: "Store", key: Key) -> int:
                 count += await backend.write(column.rewrite, places) if places else 0
         await backend.write(keys.lock)  # a fork that began before is then in the snapshot
         left = await backend.read(_remaining, key)
+        if count > before:
+            moved_at = time.monotonic()
+        elif left and time.monotonic() - moved_at > backend.timeout:
+            raise Busy("Another transaction holds rows to rewrite. End it, and rekey again.")
+        elif left:
+            await asyncio.sleep(_PAUSE)
     return count
 
 
@@ -134,9 +145,9 @@ def _retire(connection: Connection, key: Key) -> list[str]:
     return [*connection.scalars(select(_k.id).where(_k.state == keys.READ).order_by(_k.id))]
 
 
-def _unhashed(connection: Connection, key: Key) -> list[Member]:
+def _unhashed(connection: Connection, key: Key, last: int) -> list[Member]:
     through = select(_k.hashed_through).where(_k.id == key.id).scalar_subquery()
-    rows = select(*_c[Member._fields]).where(_c.id > through).order_by(_c.id)
+    rows = select(*_c[Member._fields]).where(_c.id > through, _c.id <= last).order_by(_c.id)
     return [Member(*row) for row in connection.execute(rows.limit(_CONVERSATIONS))]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from enum import Enum
 from types import MethodType
@@ -19,6 +20,7 @@ from transcript.models import Json
 _encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
 
 ENCRYPTED = "gcm1:"  # how an encrypted value begins, and no JSON does
+_TAG = re.compile(ENCRYPTED + "([0-9a-f]{8}):")
 
 _LARGEST_INTEGER = 10**limits.INTEGER_DIGITS
 _by_shape = WeakValueDictionary[object, Callable[[Any], Any]]()
@@ -55,8 +57,7 @@ def decode(body: str) -> Json:
     try:
         value: Json = _decode(body)
     except msgspec.DecodeError:  # an escaped lone surrogate, which only `json` reads
-        if body[: len(ENCRYPTED)] == ENCRYPTED:  # since the store was opened, with no key
-            raise WrongEncryptionKey.lacking(body.split(":", 2)[1:2]) from None
+        refuse_encrypted(body)  # a store that was opened with no key passes it on as it is
         try:
             value = json.loads(body)
         except ValueError:  # which would carry the text
@@ -66,6 +67,11 @@ def decode(body: str) -> Json:
     if type(value) is not dict:
         raise Damaged("A stored record")
     return value
+
+
+def refuse_encrypted(stored: object) -> None:
+    if isinstance(stored, str) and (tag := _TAG.match(stored)):
+        raise WrongEncryptionKey.lacking([tag[1]]) from None
 
 
 def copier(value: Any) -> Callable[[], Any]:

@@ -101,6 +101,17 @@ def test_an_engine_is_checked_with_only_the_variables_that_it_will_have(
     assert install("--config", "c.toml", "--output", "out", "--pass-env", "ACME_KEY").exit_code == 0
 
 
+def test_the_child_gets_the_stores_keys_which_the_plugin_does_not_hold(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TRANSCRIPT_ENCRYPTION_KEYS", key := "5a" * 32)
+
+    assert install("--output", "out").exit_code == 0
+
+    assert not any(key in each.read_text() for each in (tmp_path / "out").iterdir())
+    monkeypatch.delenv("TRANSCRIPT_ENCRYPTION_KEYS")
+    assert "is encrypted" in install("--output", "out").stderr
+
+
 def test_the_plugin_runs_a_users_engine_from_any_folder(configured, tmp_path):
     assert install("--config", "c.toml", "--output", "out").exit_code == 0
     manifest = json.loads((tmp_path / "out/openclaw.plugin.json").read_text())
