@@ -8,9 +8,10 @@ import time
 import traceback
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
-from engines import Host, Worker
+from engines import Host, TurnAborted, Worker
 from tests.faults import history, script
 from tests.faults.history import digest, record, sights
 from tests.faults.script import CHATS, Ledger
@@ -91,8 +92,8 @@ class Actor:
             await asyncio.sleep(self.rng.uniform(0.01, 0.1))
 
     def host(self, kind=Host, **options):
-        lease = self.part.lease
-        return kind(self.store, Ledger, lease=lease, context_window=CONTEXT_WINDOW, **options)
+        options.setdefault("lease", self.part.lease)
+        return kind(self.store, Ledger, context_window=CONTEXT_WINDOW, **options)
 
     def signature(self):
         return f"{self.part.name}/{self.rng.getrandbits(32):x}"
@@ -103,8 +104,77 @@ async def use_tool(chat, key):
     await asyncio.sleep(0.002)
 
 
-class Hosting(Actor):
-    races = (LeaseLost,)
+class ToolFailed(Exception):
+    """It ran, and its result is not stored."""
+
+
+class Conversing(Actor):
+    races = (LeaseLost, ToolFailed)
+
+    async def commit(self, chat, key, **options):
+        author = f"{script.DIRECT}/{self.signature()}"
+        messages = [script.message(key, n, author) for n in range(script.length_of(key))]
+        result = await self.store.commit_turn(chat, messages, advancement_key=key, **options)
+        record("turn", chat, key, result.status, sights(result.entries))
+
+    async def converse(self, host, chat, key, if_busy, admitted=None):
+        """Returns whether the turn is in the log."""
+        author, asked = self.signature(), time.monotonic()
+        question = script.message(key, 0, author)
+        # Only this attempt ever offers it, and the other checks do not look where it goes.
+        secret = f"secret/{author}/"
+        carrying = {"metadata": {"secret": secret}, "system_prompt": secret}
+        try:
+            async with host.turn(
+                chat, question, advancement_key=key, if_busy=if_busy, **carrying
+            ) as turn:
+                if len(turn.messages) > 1 and turn.result is None:
+                    record("takeover")
+                if admitted:
+                    await admitted()
+                await self.answer(turn, author, asked)
+        except TurnAborted:
+            record("aborted", chat, key)
+            await self.commit(chat, key)  # for its receipt
+            return True
+        if turn.result:
+            record("answered", chat, key)
+            record("turn", chat, key, turn.result.status, sights(turn.result.entries))
+        return turn.result is not None
+
+    async def answer(self, turn, author, asked):
+        chat, key = turn.session_key, turn.advancement_key
+
+        def next_message():
+            return script.message(key, len(script.own(turn.messages)), author)
+
+        async def model(context):
+            message, sent = next_message(), str(context.messages)
+            steering = [each["content"] for each in turn.messages if script.is_steering(each)]
+            heard = [text for text in steering if text in sent]
+            record("heard", chat, script.label_of(message), heard)
+            if self.rng.random() < 0.3:
+                context.emit(message["content"])
+                await asyncio.sleep(0.005)
+            return message
+
+        while not turn.done:
+            if not (pending := turn.pending_calls):
+                await turn.call_model(model)
+            elif self.rng.random() < 0.1:
+                return  # as if for an approval
+            else:
+                [call] = pending
+                record("run", chat, key, call.id, call.may_have_run, asked, time.monotonic())
+                await use_tool(chat, key)
+                if self.rng.random() < 0.2:
+                    raise ToolFailed
+                await turn.add_result(call, next_message())
+            record("step", chat, key, len(turn.messages) - 1, digest(turn.messages[-1]))
+
+
+class Hosting(Conversing):
+    IF_BUSY = ("wait", "wait", "raise", "raise", "interrupt")
 
     async def work(self):
         width = self.part.width
@@ -119,45 +189,77 @@ class Hosting(Actor):
             if self.rng.random() < 0.1:  # a retry that comes late
                 number = max(0, number - self.rng.randint(1, 30))
             key = script.key_of(lane, number)
+            chat = script.chat_of(key)
             async with self.surviving():
                 # Rivals mostly agree on the way, or `commit_turn` would win before any draft grew.
-                drafted = (number % 2 == 0) != (self.rng.random() < 0.1)
-                result = await (self.converse(host, key) if drafted else self.commit(key))
-                record("turn", script.chat_of(key), key, result.status, sights(result.entries))
+                if (number % 2 == 0) == (self.rng.random() < 0.1):
+                    await self.commit(chat, key)
+                elif not await self.converse(host, chat, key, self.rng.choice(self.IF_BUSY)):
+                    continue
                 # Unlocked, since a holder could be killed. A lost update only brings more retries.
                 lanes[lane] = max(lanes[lane], number + 1)
             await asyncio.sleep(self.rng.uniform(0, 2 * self.part.pause))
 
-    async def commit(self, key):
-        author = f"{script.DIRECT}/{self.signature()}"
-        messages = [script.message(key, n, author) for n in range(script.length_of(key))]
-        return await self.store.commit_turn(script.chat_of(key), messages, advancement_key=key)
 
-    async def converse(self, host, key):
-        chat, author = script.chat_of(key), self.signature()
-        if_busy = self.rng.choices(["wait", "raise", "interrupt"], [2, 2, 1])[0]
-        question = script.message(key, 0, author)
-        # Only this attempt ever offers it, and the other checks do not look where it goes.
-        secret = f"secret/{author}/"
-        carrying = {"metadata": {"secret": secret}, "system_prompt": secret}
-        async with host.turn(
-            chat, question, advancement_key=key, if_busy=if_busy, **carrying
-        ) as turn:
-            if len(turn.messages) > 1 and turn.result is None:
-                record("takeover")
+class Person(Conversing):
+    """Steers and stops whatever turn is running, and asks faster than it is answered."""
 
-            async def model(_):
-                return script.message(key, len(turn.messages), author)
+    ACTS = ("steer",) * 5 + ("repeat", "stop", "hurry")
 
-            while not turn.done:
-                position = len(turn.messages)
-                if pending := turn.pending_calls:
-                    await use_tool(chat, key)
-                    await turn.add_result(pending[0], await model(None))
-                else:
-                    await turn.call_model(model)
-                record("step", chat, key, position, digest(turn.messages[position]))
-        return turn.result
+    async def work(self):
+        self.speaker, self.numbers, self.taken = self.signature(), count(), []
+        self.lease = 3 * self.part.lease  # so that most waits are shorter
+        async with self.host(background=False, lease=self.lease) as self.own_host:
+            while True:
+                async with self.surviving():
+                    running = [each for each in await self.store.drafts.list() if each.running]
+                    chats = [each.session_key for each in running if each.session_key in CHATS]
+                    await getattr(self, self.rng.choice(self.ACTS))(self.rng.choice(chats or CHATS))
+                    record("act")
+                await asyncio.sleep(self.rng.uniform(0, 0.02 + 4 * self.part.pause))
+
+    async def steer(self, chat, text=None):
+        """It asks until it has an answer, so that each message follows the last."""
+        text = text or script.steering(next(self.numbers), self.speaker)
+        while True:
+            async with self.surviving():
+                taken = await self.own_host.steer(chat, text, advancement_key=text)
+                record("steered" if taken else "refused", chat, text)
+                self.taken = [*self.taken[-20:], (chat, text)] if taken else self.taken
+                return
+
+    async def repeat(self, _):
+        if self.taken:
+            await self.steer(*self.rng.choice(self.taken))
+
+    async def stop(self, chat):
+        if draft := await self.store.drafts.get(chat):
+            key = draft.advancement_key
+            if await self.own_host.stop(chat, advancement_key=key):
+                record("stop", chat, key)
+
+    async def hurry(self, chat):
+        """None is answered until all have arrived."""
+        sent = asyncio.Event()
+        async with asyncio.TaskGroup() as group:
+            for _ in range(3):
+                key = script.key_of(self.rng.getrandbits(48), 0)
+                group.create_task(self.ask(chat, key, sent))
+                await asyncio.sleep(0)
+                await self.steer(chat)  # a store's steps keep their order, so the turn has arrived
+                record("arrived", chat, key, time.monotonic())
+            sent.set()
+
+    async def ask(self, chat, key, sent):
+        asked = time.monotonic()
+
+        async def admitted():
+            began = time.monotonic()
+            record("began", chat, key, asked, began, began - asked < self.lease)
+            await sent.wait()
+
+        async with self.surviving():
+            await self.converse(self.own_host, chat, key, "wait", admitted)
 
 
 class Working(Actor):
@@ -189,7 +291,7 @@ class Reading(Actor):
         record("window", chat, target.head, target.session_id, last, sights(window.entries))
 
 
-class Operating(Actor):
+class Operating(Conversing):
     races = (StaleTarget, StaleRewrite)
     CHORES = ("compact", "summarise", "rewrite", "rewrite", "switch", "switch") * 2
     CHORES += ("edit", "edit", "reset", "fork", "verify")
@@ -234,13 +336,7 @@ class Operating(Actor):
     async def edit(self, window):
         """Each is in a lane of its own."""
         chat, key = window.target.session_key, script.key_of(self.rng.getrandbits(48), 1)
-        author = f"{script.DIRECT}/{self.signature()}"
-        messages = [script.message(key, n, author) for n in range(script.length_of(key))]
-        replaces = self.rng.choice(window.entries[-8:]).advancement_key
-        result = await self.store.commit_turn(
-            chat, messages, advancement_key=key, replaces=replaces
-        )
-        record("turn", chat, key, result.status, sights(result.entries))
+        await self.commit(chat, key, replaces=self.rng.choice(window.entries[-8:]).advancement_key)
 
     async def switch(self, window):
         chat = window.target.session_key
@@ -292,4 +388,10 @@ class Operating(Actor):
             record("problem", str(problem))
 
 
-ROLES = {"host": Hosting, "worker": Working, "reader": Reading, "operator": Operating}
+ROLES = {
+    "host": Hosting,
+    "person": Person,
+    "worker": Working,
+    "reader": Reading,
+    "operator": Operating,
+}

@@ -5,17 +5,20 @@ import random
 from dataclasses import replace
 from functools import cache
 
+from msgspec import structs
+from sqlalchemy import false
+
 from tests.faults import actors, crowding, script
 from tests.faults.patching import patch
-from transcript import CommitResult, SessionTarget, Store, Unavailable
+from transcript import CommitResult, DraftBusy, SessionTarget, Store, Unavailable
 from transcript.consumers import positions
 from transcript.db import schema
 from transcript.db.postgres import backend as postgres
 from transcript.db.postgres import steps as postgres_steps
 from transcript.db.steps import lookup
-from transcript.drafts import steps
+from transcript.drafts import admission, drafts, steps
 from transcript.ids import seq_of
-from transcript.log import commit, entries, heads, sources
+from transcript.log import commit, entries, heads, queue, sources, turns
 from transcript.log.append import append_event
 from transcript.log.tree import Tree
 from transcript.models import StoredMessage
@@ -179,6 +182,58 @@ def switches_that_forget_the_sequel(_):
 
     patch(Tree, "last_under", its_own_turn)
     patch(actors.Operating, "CHORES", ("switch", "edit"))
+
+
+def no_queue(_):
+    """Those that wait take no place, and race for the conversation once it is free."""
+
+    def waiting(connection, head, claim, ahead, *_, **__):
+        if not claim.waits:
+            raise DraftBusy(head.session_key, ahead)
+        return admission.Queued(head.id)
+
+    patch(admission, "_queued", waiting)
+    patch(drafts, "_is_due", lambda key, joins, line: not line.running)
+    patch(actors.Person, "ACTS", ("hurry",))
+
+
+def steering_that_an_abort_drops(_):
+    settle = queue.settle
+
+    def dropping(*arguments):
+        settle(*arguments)
+        return [], False
+
+    patch(queue, "settle", dropping)
+    patch(actors.Person, "ACTS", ("steer", "steer", "stop"))
+
+
+def steering_that_is_never_taken(_):
+    """It stays in the queue until the turn is committed."""
+    patch(queue, "WAITS", false())
+    patch(queue, "waiting", lambda *_: [])
+    patch(actors.Person, "ACTS", ("steer",))
+
+
+def stops_that_a_commit_overrules(_):
+    store = commit.store
+
+    def answered(connection, head, turn):
+        whole = len(turn.records) == script.length_of(turn.advancement_key)
+        return store(connection, head, structs.replace(turn, aborted=turn.aborted and not whole))
+
+    patch(commit, "store", answered)
+    patch(actors.Person, "ACTS", ("stop",))
+
+
+def doubts_that_are_forgotten(_):
+    """Every attempt says, however it ends, that its pending calls have not run."""
+    draft = turns.draft
+
+    def sure(*arguments):
+        return (found := draft(*arguments)) and found._replace(unrun=True)
+
+    patch(turns, "draft", sure)
 
 
 def untyped_errors(_):

@@ -1,6 +1,8 @@
 """Comparing a store with what its users were told. Each check yields what is wrong."""
 
 import asyncio
+import math
+from bisect import bisect
 from collections import Counter, defaultdict
 from contextlib import suppress
 from itertools import groupby, islice
@@ -75,6 +77,8 @@ class Log:
         log.turns = [
             (key, list(run)) for key, run in groupby(log.messages, lambda e: e.advancement_key)
         ]
+        log.aborted = {key for key, entries in log.turns if all(e.aborted for e in entries)}
+        log.draft = await store.drafts.get(chat)
         log.digests = {(e.id, e.revision): digest(e.message) for e in log.entries}
         for entry in log.messages:
             for old in await store.revisions(chat, entry.id) if entry.revision > 1 else ():
@@ -125,7 +129,8 @@ async def acknowledged(log):
 
 
 async def once(log):
-    opened = Counter(e.advancement_key for e in log.messages if e.role == "user")
+    questions = [e for e in log.messages if e.role == "user" and not script.is_steering(e.message)]
+    opened = Counter(entry.advancement_key for entry in questions)
     won = Counter(key for _, key, status, _ in log.told("turn") if status == "committed")
     for key in opened | won:
         if opened[key] > 1 or won[key] > 1:
@@ -142,13 +147,13 @@ async def receipts(log):
 
 
 async def whole(log):
-    """No turn is partial or interleaved. One marked aborted may stop early."""
+    """No turn is partial or interleaved. One marked aborted may stop early, and steering adds."""
     if [entry.seq for entry in log.entries] != list(range(1, len(log.entries) + 1)):
         yield "the log has a gap"
     for key, entries in log.turns:
-        aborted = all(entry.aborted for entry in entries)
-        length = min(len(entries), script.length_of(key)) if aborted else script.length_of(key)
-        labels = [script.label_of(entry.message)[:2] for entry in entries]
+        labels = [script.label_of(each)[:2] for each in script.own(e.message for e in entries)]
+        most = script.length_of(key) + len(entries) - len(labels)
+        length = min(max(len(labels), 1 if key in log.aborted else script.length_of(key)), most)
         unbroken = entries[-1].seq - entries[0].seq == len(entries) - 1
         if labels != [(key, position) for position in range(length)] or not unbroken:
             yield f"turn {key} holds {labels}, from entry {entries[0].seq} to {entries[-1].seq}"
@@ -169,14 +174,96 @@ async def steps(log):
     held = {
         key: [log.digests[entry.id, 1] for entry in entries]
         for key, entries in log.turns
-        if not script.label_of(entries[-1].message)[2].startswith(script.DIRECT)
+        if not any(script.label_of(e.message)[2].startswith(script.DIRECT) for e in entries)
     }
     direct = dict(log.turns).keys() - held
-    if draft := await log.store.drafts.get(log.chat):
+    if draft := log.draft:
         held.setdefault(draft.advancement_key, list(map(digest, draft.messages)))
     for name, key, position, text in log.told("step"):
         if key not in direct and held.get(key, [])[position : position + 1] != [text]:
             yield f"step {position} of turn {key} was acknowledged to {name}, and is lost"
+
+
+async def steering(log):
+    """A message that was taken is there once, after its speaker's last. A refused one is not."""
+    messages = [entry.message for entry in log.messages]
+    messages += log.draft.messages + log.draft.steering if log.draft else []
+    stored, newest = Counter(), {}
+    for message in filter(script.is_steering, messages):
+        stored[text := message["content"]] += 1
+        _, number, speaker = script.label_of(message)
+        if number <= newest.get(speaker, -1):
+            yield f"{text} follows {script.steering(newest[speaker], speaker)}"
+        newest[speaker] = number
+    for answer, due in (("steered", 1), ("refused", 0)):
+        for name, text in log.told(answer):
+            if stored[text] != due:
+                yield f"{name} was told `{answer}` of {text}, which is there {stored[text]} times"
+
+
+async def heard(log):
+    """Each reply was made from all the steering before it. Only an abort leaves any unanswered."""
+    requests = {tuple(label): set(texts) for _, label, texts in log.told("heard")}
+    for key, entries in log.turns:
+        labels, said = [script.label_of(entry.message) for entry in entries], set()
+        for entry, label in zip(entries, labels, strict=True):
+            if script.is_steering(entry.message):
+                said.add(entry.message["content"])
+            elif entry.role == "assistant" and (unheard := said - requests.get(label, said)):
+                yield f"the reply {label} was made without {unheard}"
+        direct = any(author.startswith(script.DIRECT) for *_, author in labels)
+        if script.is_steering(entries[-1].message) and key not in log.aborted and not direct:
+            yield f"turn {key} ended, and no model saw {entries[-1].message['content']}"
+
+
+async def stops(log):
+    """A turn that was stopped is aborted, and none that is aborted passed for an answered one."""
+    ending = {log.draft.advancement_key} if log.draft and log.draft.aborted else set()
+    for told in ("stop", "aborted"):
+        for name, key in log.told(told):
+            if key not in log.aborted | ending:
+                yield f"{name} was told `{told}` of turn {key}, which is not aborted"
+    for name, key in log.told("answered"):
+        if key in log.aborted:
+            yield f"turn {key} is aborted, and {name} took it for answered"
+
+
+def in_line(history):
+    """Each turn that waited, with one that was asked for behind it.
+
+    It leaves out a turn that waited for longer than a lease, whose place may have lapsed.
+    """
+    arrived = {key: at for _, _, key, at in history.records["arrived"]}
+    turns = sorted(history.records["began"], key=lambda each: each[3])
+    times = [each[3] for each in turns]
+    for _, chat, key, _, began, in_time in turns:
+        if in_time and key in arrived:
+            behind = turns[bisect(times, arrived[key]) : bisect(times, began)]
+            yield from ((chat, key, later) for _, its, later, *_ in behind if its == chat)
+
+
+async def queue(log):
+    """Turns that waited are stored in order of arrival."""
+    places = {key: place for place, (key, _) in enumerate(log.turns)}
+    for chat, first, second in in_line(log.history):
+        if chat == log.chat and places.get(first, math.inf) > places.get(second, math.inf):
+            yield f"turn {second} arrived while turn {first} was waiting, and is stored before it"
+
+
+async def unrun(log):
+    """No call had run of which an attempt, or the model after an abort, is told that it has not."""
+    runs = defaultdict(list)
+    for name, key, call, *facts in log.told("run"):
+        runs[key, call].append((name, *facts))
+    for (key, call), each in runs.items():
+        sure = [(name, asked) for name, in_doubt, asked, _ in each if not in_doubt]
+        if len(sure) > 1 or any(ran < asked for _, asked in sure for *_, ran in each):
+            yield f"{call} of turn {key} had run, and {sure[-1][0]} was told that it had not"
+    stored = dict(log.turns)
+    for key in await log.store.drafts.unrun(log.chat, log.aborted):
+        for call in script.own(e.message for e in stored[key])[-1].get("tool_calls", ()):
+            if (key, call["id"]) in runs:
+                yield f"{call['id']} of turn {key} ran, and the model is told that it did not"
 
 
 async def cursors(log):
@@ -298,6 +385,11 @@ _CHECKS = (
     whole,
     order,
     steps,
+    steering,
+    heard,
+    stops,
+    queue,
+    unrun,
     cursors,
     windows,
     sessions,

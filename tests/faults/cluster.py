@@ -1,4 +1,4 @@
-"""Hosts, workers, readers and an operator on one store. Each process returns if it is killed."""
+"""Hosts, people, workers, readers and an operator on one store. Each returns if it is killed."""
 
 import asyncio
 import json
@@ -17,7 +17,13 @@ from tests.support.children import PATIENCE, child
 
 children.preload("tests.faults.warm")
 
-_WORK = {"host": "turn", "worker": "applied", "reader": "page", "operator": "chore"}
+_WORK = {
+    "host": "turn",
+    "person": "act",
+    "worker": "applied",
+    "reader": "page",
+    "operator": "chore",
+}
 
 
 def _work_of(name):
@@ -38,6 +44,7 @@ class Cluster:
         location,
         *,
         hosts=3,
+        people=1,
         workers=2,
         readers=1,
         operators=1,
@@ -52,6 +59,7 @@ class Cluster:
         self.location, self.setup, self.tolerate = location, setup, tolerate
         self.lease, self.timeout, self.pause = lease, timeout, pause
         crew = {"host": hosts, "worker": workers, "reader": readers, "operator": operators}
+        crew["person"] = people
         self.names = [f"{role}-{n}" for role, count in crew.items() for n in range(count)]
         self.history = History()
         self.pids = {}  # by name

@@ -33,6 +33,8 @@ def crowd(_):
     patch(postgres, "_terms_of_a_write", dawdling)
     patch(Batcher, "_send_all", gathering)
     patch(actors.Operating, "CHORES", ("erase",) * 6 + ("reset", "summarise", "rewrite"))
+    # A turn that others wait for is committed alone.
+    patch(actors.Hosting, "IF_BUSY", ("wait", "interrupt", "interrupt") + ("raise",) * 7)
     after_steps(stepped)
     logging.getLogger("transcript").addHandler(_Fallbacks(logging.WARNING))
 

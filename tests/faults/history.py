@@ -51,7 +51,7 @@ def sights(entries):
 class History:
     def __init__(self):
         self.records = defaultdict(list)  # by kind: the writer's name, then its facts
-        self.acknowledged = set()  # of (conversation, advancement key)
+        self.acknowledged = set()  # of (conversation, advancement key), to hosts
         self.cursors = defaultdict(dict)  # by reader, then conversation
         self.lives = Counter()  # by name; each has a seed of its own, so no key comes twice
         self.counts = Counter()
@@ -60,7 +60,7 @@ class History:
         self.counts[f"retry after {facts[0]}" if kind == "retry" else kind] += 1
         if kind not in ("retry", "applied", "opened"):
             self.records[kind].append((name, *facts))
-        if kind == "turn":
+        if kind == "turn" and name.startswith("host"):
             self.acknowledged.add(tuple(facts[:2]))
         elif kind == "page":
             self.cursors[name][facts[0]] = facts[1]

@@ -21,6 +21,7 @@ from transcript import (
     StaleTarget,
     TurnConflict,
 )
+from transcript.errors import Overtaken
 
 MARKER = "[erased]"
 
@@ -41,9 +42,11 @@ class Entry:
     key: str | None = None
     revisions: list = field(default_factory=list)
     aborted: bool = False
+    unrun: bool = False
     retracted: bool = False
     pinned: bool = False
     summary: str | None = None
+    remade_without: str | None = None  # until the first sight of the summary that the store chose
     cut: int = 1  # the first position that a session keeps
     predecessor: int = 0
     touches: tuple = ()  # the positions that an event changed
@@ -66,6 +69,22 @@ class Draft:
     after_key: str | None
     replaces: str | None
     holder: object = None
+    closed: bool = False  # to steering
+    stopped: bool = False
+    unrun: bool = False
+
+
+@dataclass(eq=False)
+class Steering:
+    message: dict
+    position: int | None = None  # in the draft, once that has taken it
+
+
+@dataclass(eq=False)
+class Waiter:
+    key: str
+    claim: tuple  # what it asks of `admit`
+    placed: bool = True
 
 
 @dataclass(eq=False)
@@ -73,6 +92,9 @@ class Log:
     name: str
     entries: list = field(default_factory=list)
     draft: Draft | None = None
+    steering: dict = field(default_factory=dict)  # by key, until it is in the log
+    steered: dict = field(default_factory=dict)  # by key, its entry
+    line: list = field(default_factory=list)
     parent: "Log | None" = None
     origin: tuple | None = None  # the key and position that it was forked from
 
@@ -95,7 +117,19 @@ class Log:
 
     @property
     def listed(self):
-        return bool(self.entries or self.origin)
+        return bool(self.entries or self.origin or self.draft or self.steering)
+
+    @property
+    def running(self):
+        return bool(self.draft and self.draft.holder)
+
+    @property
+    def waiting(self):
+        return [each for each in self.steering.values() if each.position is None]
+
+    def answer(self, key):
+        """The turn that has this key, or that took a steering message under it."""
+        return self.turn(self.steered[key].key if key in self.steered else key)
 
     @property
     def last_key(self):
@@ -129,25 +163,37 @@ class Log:
 
     def retry(self, key, messages):
         """Whether the retry differs, or None if an erasure leaves nothing to compare with."""
-        turn = self.turn(key)
+        turn = self.answer(key)
         first = [entry.revisions[0] for entry in turn]
         erased = {seq for event in self.of("erasure") for seq in event.touches}
         if any(entry.seq in erased for entry in turn) or MARKER in str(first):
             return None
+        if key in self.steered:
+            refuse((KeyConflict, opens_otherwise(self.steered[key].revisions[:1], messages)))
+            return False
         refuse((KeyConflict, opens_otherwise(first, messages)))
         return first != messages
 
-    def store(self, key, messages, pinned=(), aborted=False):
+    def store(self, key, messages, replaces, pinned=(), **marks):
+        """If it is the draft's turn, the draft ends, and all steering is stored with it."""
+        if replaces:
+            self.hide(self.turn(replaces)[0].seq)
+        messages, start, steered = messages.copy(), len(self.entries), {}
+        if self.draft and self.draft.key == key:
+            own = dict(enumerate(messages))
+            for name, each in self.steering.items():
+                has_it = own.get(each.position) == each.message
+                steered[name] = each.position if has_it else len(messages)
+                messages += [] if has_it else [each.message]
+            self.draft, self.steering = None, {}
         for n, message in enumerate(messages):
             revisions = [deepcopy(message)]
-            self.append(
-                "message", key=key, revisions=revisions, pinned=n in pinned, aborted=aborted
-            )
+            self.append("message", key=key, revisions=revisions, pinned=n in pinned, **marks)
+        self.steered |= {name: self.entries[start + n] for name, n in steered.items()}
 
     def abort(self):
-        if self.draft:
-            self.store(self.draft.key, self.draft.messages, aborted=True)
-            self.draft = None
+        if draft := self.draft:
+            self.store(draft.key, draft.messages, draft.replaces, aborted=True, unrun=draft.unrun)
 
     def hide(self, start):
         """All that did not lead to that message goes, even from another branch."""
@@ -170,7 +216,7 @@ class Log:
         for each in self.of("compaction"):
             if each.seq > start:
                 fits = not any(seq < each.cut for seq in set(path) ^ set(each.path))
-                outdated = each.retracted and each.seq < erased_at
+                outdated = each.retracted and (each.seq < erased_at or each.summary == MARKER)
                 each.retracted = not fits or outdated or each.cut < floor
             floor = floor if each.retracted else each.cut
 
@@ -190,13 +236,29 @@ class Log:
                 entry.summary = entry.summary.replace(text, MARKER)
                 found.append(True)
             touched += [entry.seq] if any(found) else []
-        drafted = [scrub(message) for message in self.draft.messages] if self.draft else []
+        self.outdate(set(touched), text)
+        pending = [each.message for each in self.steering.values()]
+        drafted = [scrub(each) for each in pending + (self.draft.messages if self.draft else [])]
         if not touched and not any(drafted):
             return False
         if self.draft:
             self.draft.holder = None
         self.append("erasure", touches=tuple(touched))
         return True
+
+    def outdate(self, touched, text):
+        """A summary goes if it covers a changed message, or extends a changed summary."""
+        changed = []  # messages since the last reset
+        for entry in self.entries:
+            if entry.kind == "reset":
+                changed = []
+            elif entry.kind == "message" and entry.seq in touched:
+                changed.append(entry.seq)
+            elif entry.kind == "compaction" and (
+                entry.predecessor in touched or any(seq < entry.cut for seq in changed)
+            ):
+                touched.add(entry.seq)
+                entry.summary, entry.remade_without = MARKER, None if entry.retracted else text
 
 
 @dataclass(frozen=True)
@@ -215,13 +277,15 @@ class Attempt:
     key: str
     messages: list
     after_key: str | None
+    in_doubt: bool
 
 
 def opens_otherwise(stored, retried):
     def opening(messages):
         return list(takewhile(lambda message: message["role"] in ("system", "user"), messages))
 
-    return MARKER not in str(stored) and opening(stored) != opening(retried)
+    pairs = zip(opening(stored), opening(retried), strict=False)  # steering may follow the input
+    return MARKER not in str(stored) and any(this != that for this, that in pairs)
 
 
 def links(message):
@@ -257,35 +321,42 @@ class Reference:
     def commit(self, target, key, messages, after_key=None, replaces=None, pinned=()):
         """The status, and whether it differs."""
         log = self.log(target.name)
-        if log.turn(key):
+        if log.answer(key):
             return "duplicate", log.retry(key, messages)
         drafted = log.draft and log.draft.key == key
+        stopped = bool(drafted and log.draft.stopped)
         refuse(
             self.stale(target),
-            (TurnConflict, log.has_moved_past(after_key)),
+            (TurnConflict, not stopped and log.has_moved_past(after_key)),
             (NotFound, replaces and not log.turn(replaces)),
+            (KeyConflict, key in log.steering),
             (KeyConflict, drafted and opens_otherwise(log.draft.messages, messages)),
         )
-        if drafted:
-            log.draft = None
-        if replaces:
-            log.hide(log.turn(replaces)[0].seq)
-        self.keep(log).store(key, messages, pinned)
+        self.keep(log).store(key, messages, replaces, pinned, aborted=stopped)
         return "committed", False
 
     def admit(self, target, key, messages, after_key, replaces, interrupt):
-        """The attempt, or None if the key was committed before."""
+        """The attempt or, if the turn is in the log, its status."""
         log = self.log(target.name)
-        if log.turn(key):
+        outcome = self._admit(log, target, key, messages, after_key, replaces, interrupt)
+        for waiter in log.line:
+            waiter.placed &= waiter.key != key
+        return outcome
+
+    def _admit(self, log, target, key, messages, after_key, replaces, interrupt):
+        if log.answer(key):
             log.retry(key, messages)
-            return None
+            return "duplicate"
         draft = log.draft
-        busy = DraftBusy, draft and draft.holder and not interrupt
+        busy = DraftBusy, log.running and not interrupt
         if draft and draft.key == key:
             refuse(
                 self.stale(target), busy, (KeyConflict, opens_otherwise(draft.messages, messages))
             )
             return self._take(log)
+        if steering := log.steering.get(key):
+            other = opens_otherwise([steering.message], messages)
+            refuse(self.stale(target), (KeyConflict if other or not draft else DraftBusy, True))
         unknown = replaces and not log.turn(replaces) and not (draft and draft.key == replaces)
         refuse(
             self.stale(target),
@@ -295,59 +366,135 @@ class Reference:
         )
         self.keep(log).abort()
         seen = None if after_key is None else log.last_key  # its own abort is no conflict
-        log.draft = Draft(key, deepcopy(messages), seen, replaces)
+        log.draft = Draft(key, deepcopy(messages), seen, replaces, unrun=True)
         return self._take(log)
 
     def resume(self, target, interrupt):
         log = self.log(target.name)
-        busy = log.draft and log.draft.holder and not interrupt
+        busy = log.running and not interrupt
         refuse(self.stale(target), (NotFound, not log.draft), (DraftBusy, busy))
         return self._take(log)
 
     def _take(self, log):
         draft = log.draft
-        messages = deepcopy(draft.messages)
-        draft.holder = Attempt(self.target(log.name), draft.key, messages, draft.after_key)
+        if draft.stopped:
+            log.abort()
+            return "committed"
+        target, messages = self.target(log.name), deepcopy(draft.messages)
+        draft.holder = Attempt(target, draft.key, messages, draft.after_key, not draft.unrun)
+        draft.unrun = False
         return draft.holder
 
     def holds(self, attempt):
         draft = self.log(attempt.target.name).draft
         return draft is not None and draft.holder is attempt
 
-    def add(self, attempt, step, position):
-        again = attempt.messages[position : position + len(step)]
-        refuse((LeaseLost, not self.holds(attempt)), (Conflict, again != step[: len(again)]))
-        attempt.messages += step[len(again) :]
-        self.log(attempt.target.name).draft.messages = deepcopy(attempt.messages)
+    def lost(self, attempt):
+        turn = self.log(attempt.target.name).turn(attempt.key)
+        return Overtaken if turn and turn[0].aborted else LeaseLost, not self.holds(attempt)
 
-    def release(self, attempt):
+    def add(self, attempt, step, position, final):
+        """Whether steering waits, and whether the turn is stopped."""
+        log, again = self.log(attempt.target.name), attempt.messages[position:][: len(step)]
+        refuse(self.lost(attempt), (Conflict, again != step[: len(again)]))
+        attempt.messages += step[len(again) :]
+        log.draft.messages = deepcopy(attempt.messages)
+        log.draft.closed = final and not log.waiting
+        return bool(log.waiting), log.draft.stopped
+
+    def release(self, attempt, unrun):
+        log = self.log(attempt.target.name)
         if self.holds(attempt):
-            self.log(attempt.target.name).draft.holder = None
+            log.draft.holder, log.draft.unrun = None, unrun
+            if log.draft.stopped:
+                log.abort()
+                return "committed", False
+        return None
 
     def finish(self, attempt, step):
         log, messages = self.log(attempt.target.name), attempt.messages + step
-        if not log.turn(attempt.key):
+        if not log.answer(attempt.key):
+            stopped = self.holds(attempt) and log.draft.stopped
             refuse(
-                (LeaseLost, not self.holds(attempt)),
+                self.lost(attempt),
                 self.stale(attempt.target),
-                (TurnConflict, log.has_moved_past(attempt.after_key)),
+                (KeyConflict, attempt.key in log.steering),
+                (TurnConflict, not stopped and log.has_moved_past(attempt.after_key)),
             )
         replaces = log.draft and log.draft.replaces
         return self.commit(attempt.target, attempt.key, messages, replaces=replaces)
 
-    def abort(self, attempt):
+    def abort(self, attempt, unrun):
         log = self.log(attempt.target.name)
         if log.turn(attempt.key):
             return "duplicate", log.retry(attempt.key, attempt.messages)
-        refuse((LeaseLost, not self.holds(attempt)))
+        refuse(self.lost(attempt))
+        log.draft.unrun = unrun
         log.abort()
         return "committed", False
 
     def discard(self, attempt):
         log = self.log(attempt.target.name)
         if log.draft or log.turn(attempt.key):  # with nothing left, it is a harmless retry
-            refuse((LeaseLost, not self.holds(attempt)))
+            refuse(self.lost(attempt))
             log.draft = None
+            for each in log.steering.values():
+                each.position = None
+
+    # People
+
+    def steer(self, name, key, message):
+        log = self.log(name)
+        if log.answer(key):
+            log.retry(key, [message])
+            return True
+        if key in log.steering:
+            refuse((KeyConflict, opens_otherwise([log.steering[key].message], [message])))
+            return True
+        if not log.running or log.draft.closed or log.draft.stopped:
+            return False
+        if key in [each.key for each in (log.draft, *log.line)]:
+            return False
+        log.steering[key] = Steering(deepcopy(message))
+        return True
+
+    def take_steering(self, attempt):
+        log = self.log(attempt.target.name)
+        refuse(self.lost(attempt))
+        for each in () if log.draft.stopped else log.waiting:
+            each.position, log.draft.closed = len(attempt.messages), False
+            attempt.messages.append(deepcopy(each.message))
+        log.draft.messages = deepcopy(attempt.messages)
+
+    def stop(self, name, key):
+        """A holder that answers ends the turn itself."""
+        log = self.log(name)
+        if not log.draft or key not in (None, log.draft.key):
+            return False
+        log.draft.stopped = True
+        if not log.running:
+            log.abort()
+        return True
+
+    def line_up(self, log, waiter):
+        """Behind a running turn. A retry of that turn goes first."""
+        waiter.placed = True
+        log.line.insert(0 if waiter.key == log.draft.key else len(log.line), waiter)
+
+    def due(self, log):
+        """The waiter that goes on now, if any. One whose place was taken may just line up again."""
+        for waiter in log.line.copy():
+            first = waiter is log.line[0] and not log.running
+            if first or not waiter.placed or log is not self.log(log.name):
+                log.line.remove(waiter)
+                if waiter.placed or log.answer(waiter.key):
+                    return waiter
+                self.line_up(log, waiter)
+        return None
+
+    def go_on(self, log, waiter):
+        refuse((LeaseLost, log is not self.log(log.name)))
+        return self.admit(*waiter.claim, interrupt=False)
 
     # Maintenance
 
@@ -403,7 +550,7 @@ class Reference:
         refuse(self.stale(target), (NotFound, not log.turn(key)))
         if log.turn(key)[0].visible:
             return False
-        refuse((DraftBusy, log.draft and log.draft.holder))
+        refuse((DraftBusy, log.running))
         log.abort()
         log.show(log.turn(key)[0])
         return True
@@ -463,7 +610,7 @@ class Reference:
             self.absent(target),
             (InvalidInput, name == log.name or (turn and not any(each.visible for each in turn))),
             (NotFound, through_key and not turn),
-            (Conflict, not retry and (child.listed or child.draft or self.forks(child))),
+            (Conflict, not retry and (child.listed or self.forks(child))),
         )
         if not retry:
             child.entries = deepcopy(log.entries[:through])

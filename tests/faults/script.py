@@ -13,6 +13,7 @@ from tests.support.messages import calls, reply, result, user
 
 PREFIX = "chat/"
 DIRECT = "commit_turn"  # begins the author of a turn that had no draft
+STEERING = "steering"  # what a steering message names in the place of a key
 JOB, ENGINE = "job:tally", "engine:ledger"
 
 
@@ -37,15 +38,16 @@ def chat_of(key):
 
 
 def length_of(key):
-    """A question, up to two calls with their results, and an answer."""
+    """A question, up to two calls with their results, and an answer. Steering may add answers."""
     return 2 + 2 * (place_of(key)[1] % 3)
 
 
 def message(key, position, author):
+    """The position counts only the turn's own messages."""
     if position == 0:
         return user(f"{key} 0 asked")
     label = f"{key} {position} {author}"
-    if position == length_of(key) - 1:
+    if position >= length_of(key) - 1:
         return reply(label)
     if position % 2:
         return {**calls(f"call_{position}"), "content": label}
@@ -56,6 +58,18 @@ def label_of(message):
     """The key, position and author that a message names."""
     key, position, author = message["content"].split()[:3]
     return key, int(position), author
+
+
+def steering(number, speaker):
+    return f"{STEERING} {number} {speaker}"
+
+
+def is_steering(message):
+    return label_of(message)[0] == STEERING
+
+
+def own(messages):
+    return [each for each in messages if not is_steering(each)]
 
 
 async def give_number(state, key):

@@ -1,11 +1,14 @@
 """Random operations through two stores on one database give what the reference gives.
 
 Targets, cursors, attempts and entry ids are kept and used later, when they may have gone stale.
+Turns that wait in line go on by themselves, between one operation and the next.
 """
 
 import asyncio
 import uuid
 from collections import Counter
+from copy import deepcopy
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -21,9 +24,11 @@ from hypothesis.stateful import (
 )
 
 from tests.faults.effort import SEED, effort
-from tests.faults.reference import Reference, Refused, Target
+from tests.faults.reference import Attempt, Reference, Refused, Target, Waiter
 from tests.support.messages import calls, reply, result, user
+from tests.support.stores import until
 from transcript import Replacement, Store, TranscriptError
+from transcript.drafts import looks
 from transcript.messages import DIALECTS
 
 WORDS = ("amber", "birch", "cedar", "dune")
@@ -69,6 +74,7 @@ class Machine(RuleBasedStateMachine):
         self.prefix = f"{uuid.uuid4().hex}/"
         self.names = [self.prefix + name for name in "abc"]
         self.places, self.readers, self.attempts, self.sent, self.successors = [], [], [], [], []
+        self.waiters = {}  # each one's log, and its task
         self.messages = {name: [] for name in self.names}  # also of logs that are gone
 
     @initialize(random=st.randoms(use_true_random=True))
@@ -80,7 +86,7 @@ class Machine(RuleBasedStateMachine):
     def life_goes_on(self):
         """Whichever rules an example leaves out, turns arrive, caches fill and sessions end."""
         steps = (self.commit, 0.25), (self.window, 0.2), (self.succeed, 0.06), (self.switch, 0.1)
-        for step, odds in steps:
+        for step, odds in (*steps, (self.converse, 0.05)):
             if self.chance(odds):
                 step()
 
@@ -89,8 +95,15 @@ class Machine(RuleBasedStateMachine):
             self.compare(self.names)
             assert self.run(self.store.verify(prefix=self.prefix)).problems == []
         finally:
+            self.run(self.give_up())
             for name in self.names:
                 self.run(self.stores[0].delete(name))
+
+    async def give_up(self):
+        tasks = [task for _, task in self.waiters.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
     # Choices
 
@@ -153,6 +166,11 @@ class Machine(RuleBasedStateMachine):
 
     def agree(self, what, expect, act, *changed):
         """Both refuse, and nothing changes; or neither does, and this returns both answers."""
+        answers = self.both(what, expect, act)
+        self.compare({*changed, *self.move_lines()})
+        return answers
+
+    def both(self, what, expect, act):
         try:
             expected, errors = expect(), ()
         except Refused as refusal:
@@ -167,8 +185,24 @@ class Machine(RuleBasedStateMachine):
             answers = REFUSED
             self.done[type(error).__name__] += 1
         self.done["operations"] += 1
-        self.compare(changed)
         return answers
+
+    def move_lines(self):
+        """Returns the names of the conversations in which a waiter went on."""
+        moved = []
+        for log in dict.fromkeys(log for log, _ in self.waiters.values()):
+            while waiter := self.reference.due(log):
+                go_on, task = partial(self.reference.go_on, log, waiter), self.waiters[waiter][1]
+                self.hold(log.name, *self.both(f"{waiter.key} goes on", go_on, task))
+                del self.waiters[waiter]
+                self.done["waiters"] += 1
+                moved.append(log.name)
+            self.run(until(partial(self.same_line, log)))
+        return moved
+
+    async def same_line(self, log):
+        lines = await self.stores[0].backend.read(looks.lines, [log.name])
+        return [*lines[log.name].places] == [waiter.key for waiter in log.line]
 
     def compare(self, names):
         for name in names:
@@ -183,6 +217,11 @@ class Machine(RuleBasedStateMachine):
         )
         self.messages[log.name] += [entry for entry in log.of("message") if entry.id is None]
         same_entries(page.entries, log.entries)
+        for theirs, ours in zip(sessions, log.sessions, strict=False):
+            if ours.remade_without:
+                assert ours.remade_without not in theirs.summary
+                assert theirs.metadata["method"] == "extractive"
+                ours.summary, ours.remade_without = theirs.summary, None
         assert [(s.reason, s.summary, s.first_kept_seq, s.retracted, s.live) for s in sessions] == [
             (each.kind, each.summary, each.cut, each.retracted, each.seq == log.live.seq)
             for each in (log.sessions if log.name in self.reference.logs else ())
@@ -190,6 +229,11 @@ class Machine(RuleBasedStateMachine):
         assert (draft and (draft.advancement_key, draft.messages, draft.running)) == (
             log.draft and (log.draft.key, log.draft.messages, log.draft.holder is not None)
         )
+        if draft:
+            waiting = [each.message for each in log.waiting]
+            assert (draft.steering, draft.aborted) == (waiting, log.draft.stopped)
+        if aborted := {entry.key: entry.unrun for entry in log.entries if entry.aborted}:
+            assert await store.drafts.unrun(log.name, aborted) == {*filter(aborted.get, aborted)}
         assert (about is not None) == log.listed
         if about:
             messages = log.of("message")
@@ -201,7 +245,7 @@ class Machine(RuleBasedStateMachine):
         if receipt:
             status, differs = expected
             assert receipt.status == status and differs in (None, receipt.differs)
-            same_entries(receipt.entries, self.reference.log(name).turn(key))
+            same_entries(receipt.entries, self.reference.log(name).answer(key))
             self.places.append(Place(self.reference.target(name), receipt.target))
             self.done[f"{status}, differing" if differs else status] += 1
 
@@ -252,10 +296,9 @@ class Machine(RuleBasedStateMachine):
             ),
             name,
         )
-        if ours:
-            self.hold(ours, theirs)
-        elif theirs:
-            self.same_receipt(name, key, ("duplicate", None), theirs.result)
+        self.hold(name, ours, theirs)
+        if theirs and theirs.result:
+            self.same_receipt(name, key, (ours, None), theirs.result)
 
     @precondition(lambda self: self.attempts)
     @rule()
@@ -267,12 +310,16 @@ class Machine(RuleBasedStateMachine):
             self.store.drafts.resume(place.theirs, lease=LEASE, interrupt=interrupt),
             place.ours.name,
         )
-        if ours:
-            self.hold(ours, theirs)
+        self.hold(place.ours.name, ours, theirs)
 
-    def hold(self, ours, theirs):
-        assert (theirs.result, theirs.messages) == (None, ours.messages)
-        self.attempts.append((ours, theirs))
+    def hold(self, name, ours, theirs):
+        if isinstance(ours, Attempt):
+            assert (theirs.result, theirs.messages) == (None, ours.messages)
+            steered = bool(self.reference.log(name).waiting)
+            assert (theirs.steered, theirs.in_doubt) == (steered, ours.in_doubt)
+            self.attempts.append((ours, theirs))
+        elif theirs:
+            assert theirs.result.status == ours
 
     def attempt(self):
         holding = [pair for pair in self.attempts if self.reference.holds(pair[0])]
@@ -290,12 +337,14 @@ class Machine(RuleBasedStateMachine):
         if self.chance(0.3):
             position -= 1
             step = ours.messages[-1:] + step if self.chance(0.7) else [reply(self.text())]
-        self.agree(
-            f"add to {ours.key} at {position} {step}",
-            lambda: self.reference.add(ours, step, position),
-            theirs.add(step, position=position),
+        final = self.chance(0.4)
+        expected, _ = self.agree(
+            f"add to {ours.key} at {position} {step} {final=}",
+            lambda: self.reference.add(ours, step, position, final),
+            theirs.add(step, position=position, final=final),
             ours.target.name,
         )
+        assert expected in (None, (theirs.steered, theirs.stopped))
 
     @precondition(lambda self: self.attempts)
     @rule()
@@ -306,11 +355,99 @@ class Machine(RuleBasedStateMachine):
         if how == "commit":
             expect, act = lambda: self.reference.finish(ours, step), theirs.commit(step or None)
         else:
-            expect, act = lambda: getattr(self.reference, how)(ours), getattr(theirs, how)()
-        expected, receipt = self.agree(f"{how} draft {ours.key} {step}", expect, act, name)
-        self.same_receipt(name, ours.key, expected, receipt)
-        if receipt:
+            said = {} if how == "discard" else {"unrun": self.chance(0.5)}
+            expect = partial(getattr(self.reference, how), ours, **said)
+            act = getattr(theirs, how)(**said)
+        expected, _ = self.agree(f"{how} draft {ours.key} {step}", expect, act, name)
+        assert (expected is None) == (theirs.result is None)
+        self.same_receipt(name, ours.key, expected, theirs.result)
+        if theirs.result:
             self.attempts.remove(pair)
+
+    # People
+
+    def busy_name(self):
+        running = [name for name in self.names if self.reference.log(name).running]
+        return self.pick(running) if running and self.chance(0.9) else self.name()
+
+    @rule()
+    def steer(self):
+        name, key, message = self.busy_name(), f"steering{next(self.numbers)}", user(self.text())
+        if self.sent and self.chance(0.3):
+            name, key, (message, *_), _ = self.repeat()
+            message = user(message["content"]) if self.chance(0.9) else user(self.text())
+        self.sent.append((name, key, [message]))
+        expected, taken = self.agree(
+            f"steer {name} with {key} {message}",
+            lambda: self.reference.steer(name, key, message),
+            self.store.drafts.steer(name, message, advancement_key=key),
+            name,
+        )
+        assert taken == expected
+        self.done[f"steering answered {taken}"] += 1
+
+    @precondition(lambda self: self.attempts)
+    @rule()
+    def take_steering(self):
+        ours, theirs = self.attempt()
+        self.agree(
+            f"take steering into {ours.key}",
+            lambda: self.reference.take_steering(ours),
+            theirs.take_steering(),
+            ours.target.name,
+        )
+        assert theirs.messages == ours.messages
+
+    @rule()
+    def stop(self):
+        name = self.busy_name()
+        log, key = self.reference.log(name), self.turn_key(name, 0.3)
+        holder = log.running and dict(self.attempts)[log.draft.holder]
+
+        async def answered():
+            stopping = asyncio.create_task(self.store.drafts.stop(name, advancement_key=key))
+            while not (await asyncio.wait([stopping], timeout=0.02))[0]:
+                if holder:
+                    await holder.renew()
+            return stopping.result()
+
+        expected, stopped = self.agree(
+            f"stop {key} in {name}", lambda: self.reference.stop(name, key), answered(), name
+        )
+        assert stopped == expected
+        self.done["stops"] += stopped
+
+    @rule()
+    def line_up(self):
+        """Its text has none of the words, since it would enter in the middle of an erasure."""
+        log = self.reference.log(self.busy_name())
+        if not log.running:
+            return
+        key, opening = f"turn{next(self.numbers)}", [user(f"n{next(self.numbers)}")]
+        if self.chance(0.2) and all(each.key != log.draft.key for each in log.line):
+            key, opening = log.draft.key, deepcopy(log.draft.messages[:1])
+        options = self.conditions(log.name) if self.chance(0.3) else {}
+        asked = options.get("after_key"), options.get("replaces")
+        waiter = Waiter(key, (Target(log.name), key, opening, *asked))
+        admit = self.store.drafts.admit(
+            log.name, opening, advancement_key=key, lease=LEASE, wait=LEASE, **options
+        )
+
+        async def begin():
+            self.waiters[waiter] = log, asyncio.create_task(admit)
+
+        expect = partial(self.reference.line_up, log, waiter)
+        self.agree(f"line up {key} in {log.name} {options}", expect, begin(), log.name)
+
+    @rule()
+    def converse(self):
+        """More must happen during one turn than chance brings."""
+        steps = (self.steer, self.line_up, self.take_steering, self.add, self.stop, self.end)
+        steps += (self.retry, self.admit, self.resume)
+        self.admit()
+        for step in self.random.choices(steps, (5, 3, 2, 2, 1, 4, 1, 1, 1), k=10):
+            if self.attempts:
+                step()
 
     # Maintenance
 
@@ -586,7 +723,9 @@ class Machine(RuleBasedStateMachine):
 
 def test_two_stores_do_what_the_reference_does(location):
     async def opened():
-        return await Store.open(location, token_counter=tokens)
+        store = await Store.open(location, token_counter=tokens)
+        store.drafts._watchers._pace = 0.01  # at which a stopper looks for its answer
+        return store
 
     done = Counter()
     with asyncio.Runner() as runner:

@@ -21,9 +21,14 @@ BUILDS = [
     (broken.switches_that_consumers_miss, {"consumers"}, {"operators": 1}),
     (broken.switches_that_forget_the_sequel, {"branches"}, {"operators": 1}),
     (broken.erasures_that_end_no_attempt, {"erased"}, CROWD | {"operators": 1}),
+    (broken.no_queue, {"queue"}, {"hosts": 1, "people": 1}),
+    (broken.steering_that_an_abort_drops, {"steering"}, {"people": 1}),
+    (broken.steering_that_is_never_taken, {"heard"}, {"people": 1}),
+    (broken.stops_that_a_commit_overrules, {"stops"}, {"people": 1}),
+    (broken.doubts_that_are_forgotten, {"unrun"}, {}),
     (broken.untyped_errors, {"errors"}, {}),
 ]
-HOSTS_ONLY = {"workers": 0, "readers": 0, "operators": 0}
+HOSTS_ONLY = {"people": 0, "workers": 0, "readers": 0, "operators": 0}
 
 
 async def test_a_cluster_left_in_peace_passes_every_check(location):

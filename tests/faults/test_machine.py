@@ -120,7 +120,8 @@ async def test_work_goes_on_when_every_clock_jumps_by_days(location):
 
     async with (
         Store.open(location) as store,
-        Cluster(location, setup=partial(machine.shift_clocks, offset)) as cluster,
+        # A jump may end a lease, and with it a place in line.
+        Cluster(location, people=0, setup=partial(machine.shift_clocks, offset)) as cluster,
     ):
         await cluster.progress()
         for days, orphans in jumps * effort(short=1, long=5):

@@ -44,7 +44,12 @@ async def test_immediate_shutdowns_lose_nothing_even_where_commits_are_not_synce
 
 def commit_whole_turns(_):
     """So that the statements which are cut off are those of turns that had no draft."""
-    actors.Hosting.converse = lambda actor, host, key: actor.commit(key)
+
+    async def converse(actor, host, chat, key, if_busy):
+        await actor.commit(chat, key)
+        return True
+
+    actors.Hosting.converse = converse
 
 
 @pytest.mark.parametrize("way", ["statement", "transaction", "step of a draft"])
@@ -63,7 +68,8 @@ async def test_a_commit_whose_reply_is_cut_off_is_stored_once(postgres_url, rng,
             cuts[kind] += 1
         return cut
 
-    light = {"setup": commit_whole_turns, "workers": 1, "pause": 0.05} if way == "statement" else {}
+    light = {"setup": commit_whole_turns, "people": 0, "workers": 1, "pause": 0.05}
+    light = light if way == "statement" else {}
     async with Relay(postgres_url) as relay, Cluster(relay.url, **light) as cluster:
         await cluster.progress(5)
         relay.lose = lose

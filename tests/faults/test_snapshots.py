@@ -15,6 +15,7 @@ from tests.support.messages import reply, user
 from tests.support.stores import until
 from transcript import CallOutcome, Store, TranscriptError
 from transcript.db.postgres import backend
+from transcript.drafts import steering
 
 SECRET, JOB = "hunter2", "job:a"
 INPUT = [user(f"it is {SECRET}")]
@@ -74,6 +75,8 @@ RIVALS = {
     "next turn": lambda store, chat: admit(store, chat, "next", interrupt=True),
     "same key": lambda store, chat: store.commit_turn(chat, INPUT, advancement_key="k"),
     "other key": lambda store, chat: store.commit_turn(chat, INPUT, advancement_key="next"),
+    "steering": lambda store, chat: store.drafts.steer(chat, user("also"), advancement_key="also"),
+    "stop": lambda store, chat: store.backend.write(steering.stop, chat, None),  # without its wait
     "job": run_job,
     "erasure": lambda store, chat: store.erase(text=SECRET, conversation=chat),
     "reset": lambda store, chat: store.reset(chat),
@@ -143,6 +146,7 @@ async def standing(store, chat):
         (job.position, job.running),
         [(e.kind, e.advancement_key, e.aborted, e.role and e.message) for e in entries],
         draft and (draft.advancement_key, draft.messages, draft.running),
+        draft and (draft.steering, draft.aborted),
         [(call.number, bool(call.ended_at), call.error) for call in await store.calls.list(chat)],
         (await store.erase(text=SECRET, conversation=chat, dry_run=True)).records,
         len((await store.verify(chat)).problems),
@@ -181,6 +185,8 @@ async def test_the_race_catches_a_guard_that_trusts_its_snapshot(gated, other, k
         ("add", "takeover"),
         ("add", "erasure"),
         ("start_call", "takeover"),
+        ("start_call", "steering"),
+        ("commit", "stop"),
         ("commit", "takeover"),
         ("commit", "erasure"),
         ("claim", "job"),
