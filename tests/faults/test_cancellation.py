@@ -15,6 +15,7 @@ from tests.support import postgres
 from tests.support.agents import Spy, bulky, remembered, run
 from tests.support.cancelling import ALWAYS, PATIENCE, at_every_await, nothing_left
 from tests.support.messages import calls, exchange, reply, result, tool_turn, user
+from tests.support.people import places
 from tests.support.stores import fill, messages_of, stored, until
 from transcript import Store
 
@@ -151,6 +152,36 @@ async def test_a_turn_with_a_tool_and_a_compaction_is_stored_and_delivered_once(
 
     await everywhere(trial, step=5)
     assert (await other.verify()).problems == []
+
+
+async def test_a_queued_turn_leaves_no_place_behind_and_loses_no_steering(store, other, everywhere):
+    async def trial(plan, key):
+        first = await other.drafts.admit(key, [user("first")], advancement_key="first", lease=HOUR)
+
+        async def make_way():
+            await until(lambda: places(other))
+            await first.commit()
+
+        async def steered(context):
+            context.emit("So")
+            assert await host.steer(key, "also", advancement_key="also")
+            return reply("so far")
+
+        async with Host(store, lease=HOUR, busy_timeout=PATIENCE, background=False) as host:
+            making_way = asyncio.create_task(make_way())
+            await plan.run(run(host, "next", "next", steered, conversation=key))
+            making_way.cancel()
+            await asyncio.wait([making_way])
+            await first.commit()
+
+            retry = await run(host, "next", "next", steered, conversation=key)
+
+        rest = [user("also"), reply("so far")]
+        assert retry.messages[1:] in (rest, [reply("so far"), *rest])
+        assert await stored(other, key) == [user("first"), *retry.messages]
+        assert (await other.drafts.get(key), await places(other)) == (None, [])
+
+    await everywhere(trial, step=2)
 
 
 @pytest.mark.parametrize("new", [False, True], ids=["existing", "new"])
