@@ -2,23 +2,30 @@
 
 import asyncio
 import logging
+import time
 
 from tests.faults import actors
 from tests.faults.history import record
 from tests.faults.patching import after_steps, patch
 from transcript.db.postgres import backend as postgres
 from transcript.db.postgres.batch import Batcher
+from transcript.db.sqlite.thread import Thread
 
 CROWD = {"chats": 24, "lanes": 6, "workers": 1}
 
 
 def crowd(_):
     """A cluster's `setup`."""
-    terms, send_all = postgres._terms_of_a_write, Batcher._send_all
+    terms, send_all, take = postgres._terms_of_a_write, Batcher._send_all, Thread._take
 
     async def gathering(*arguments):
         await asyncio.sleep(0.03)
         await send_all(*arguments)
+
+    def resting(thread):
+        """So that jobs gather for SQLite's writer too."""
+        time.sleep(0.02 if thread.lock else 0)
+        return take(thread)
 
     def dawdling(timeout, synced):
         """A statement waits between its snapshot and its locks, unless it holds one already."""
@@ -32,6 +39,7 @@ def crowd(_):
 
     patch(postgres, "_terms_of_a_write", dawdling)
     patch(Batcher, "_send_all", gathering)
+    patch(Thread, "_take", resting)
     patch(actors.Operating, "CHORES", ("erase",) * 6 + ("reset", "summarise", "rewrite"))
     # A turn that others wait for is committed alone.
     patch(actors.Hosting, "IF_BUSY", ("wait", "interrupt", "interrupt") + ("raise",) * 7)

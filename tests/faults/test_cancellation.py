@@ -181,7 +181,7 @@ async def test_a_queued_turn_leaves_no_place_behind_and_loses_no_steering(store,
         assert await stored(other, key) == [user("first"), *retry.messages]
         assert (await other.drafts.get(key), await places(other)) == (None, [])
 
-    await everywhere(trial, step=2)
+    await everywhere(trial, step=3)
 
 
 @pytest.mark.parametrize("new", [False, True], ids=["existing", "new"])
