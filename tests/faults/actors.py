@@ -65,6 +65,7 @@ class _Complaints(logging.Handler):
 
 class Actor:
     races = ()  # the errors that say another process came first
+    REST = 0.1  # seconds at most, after an error
 
     def __init__(self, part):
         self.part, self.rng = part, random.Random(part.seed)
@@ -89,7 +90,7 @@ class Actor:
                 record("retry", type(error).__name__)
             else:
                 record("error", "".join(traceback.format_exception(error)))
-            await asyncio.sleep(self.rng.uniform(0.01, 0.1))
+            await asyncio.sleep(self.rng.uniform(0.01, self.REST))
 
     def host(self, kind=Host, **options):
         options.setdefault("lease", self.part.lease)

@@ -41,8 +41,10 @@ def crowd(_):
     patch(Batcher, "_send_all", gathering)
     patch(Thread, "_take", resting)
     patch(actors.Operating, "CHORES", ("erase",) * 6 + ("reset", "summarise", "rewrite"))
-    # A turn that others wait for is committed alone.
-    patch(actors.Hosting, "IF_BUSY", ("wait", "interrupt", "interrupt") + ("raise",) * 7)
+    # A turn that others wait for is committed alone, so rivals mostly go away for a while.
+    patch(actors.Hosting, "IF_BUSY", ("wait", "interrupt") + ("raise",) * 4)
+    patch(actors.Hosting, "REST", 1)
+    patch(actors, "use_tool", lambda *_: asyncio.sleep(-time.monotonic() % 0.25))  # end together
     after_steps(stepped)
     logging.getLogger("transcript").addHandler(_Fallbacks(logging.WARNING))
 
