@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import os
 import random
 import sysconfig
 from collections.abc import Iterable
@@ -11,6 +12,8 @@ from pydoc_data.topics import topics
 from typing import Any
 
 from transcript import CallOutcome, Store
+
+SAMPLES = Path(os.environ.get("TRANSCRIPT_SAMPLES") or Path(__file__).parents[2] / "shared/samples")
 
 Message = dict[str, Any]
 Turn = list[Message]

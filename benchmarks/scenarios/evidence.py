@@ -24,8 +24,7 @@ from typing import Any
 
 from benchmarks.bench import Bench
 from benchmarks.lines import Line
-from benchmarks.scenarios.recall import SAMPLES
-from benchmarks.workload import Turn
+from benchmarks.workload import SAMPLES, Turn
 from engines import Host
 from engines.builtin.retrieval import Retrieval
 from transcript import Store

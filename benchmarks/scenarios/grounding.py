@@ -6,7 +6,6 @@ request that it answers. The baseline sends the newest whole messages that fit t
 """
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -16,7 +15,7 @@ from typing import Any
 
 from benchmarks.bench import Bench
 from benchmarks.lines import Line
-from benchmarks.workload import Message
+from benchmarks.workload import SAMPLES, Message
 from engines import Context, Host
 from transcript import Store
 from transcript.messages import CachedMessage, dialect_of, role_of
@@ -43,13 +42,12 @@ class Tally:
 
 
 async def editing(bench: Bench) -> list[Line]:
-    folder = Path(os.environ.get("TRANSCRIPT_SAMPLES", "samples"))
-    if not (folder / "pi").is_dir():
+    if not (SAMPLES / "pi").is_dir():
         absent = "not measured: there are no samples. Set TRANSCRIPT_SAMPLES to their folder."
         return [Line("grounded edits", "", math.nan, notes=(absent,))]
     return [
         await replayed(bench, name, messages[: bench.size(None, quick=150)], engine, window)
-        for name, messages in sessions(folder).items()
+        for name, messages in sessions(SAMPLES).items()
         for window in bench.size((32_000, 64_000), quick=(32_000,))
         for engine in ("legacy", "lossless", "retrieval")
     ]

@@ -82,11 +82,12 @@ def within_media_limits(pieces: Pieces, dialect: Dialect, window: int) -> Pieces
     """Files that no request could hold give way, and then the oldest, in quarters of a limit."""
     having = {n: p.item.traits for n, p in enumerate(pieces) if p.item.traits.files}
     usual, if_large = dialect.most_images
+    if window > 200_000:
+        usual = dialect.most_images_in_long_window or usual
     for_claude = if_large < usual  # it may be, and then sizes count too
-    usual *= 6 if dialect.name == "anthropic" and window > 200_000 else 1
 
     def count(traits: Traits) -> int:
-        return len(traits.images) + traits.pages * (dialect.name == "anthropic")
+        return len(traits.images) + traits.pages * dialect.pages_count_as_images
 
     def most(some: Sequence[Traits]) -> int:
         large = any(side > _LARGE_IMAGE for traits in some for side in traits.images)

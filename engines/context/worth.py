@@ -20,6 +20,7 @@ _USE = 2  # what being named again counts for, beside being recent
 # Beside a result, the worth of an argument that the model wrote, and is likely to come back to;
 # and of one that only copies earlier lines, such as the text to replace.
 _WRITTEN, _QUOTED = 4, 0.2
+_BULK = 0.5  # a text four times as long is only twice as likely to be needed
 _REPEATED = 0.85  # of a text's lines
 _LINE = re.compile(r"[^\W\d].*")  # from its first letter: no number, indent or diff mark counts
 
@@ -72,6 +73,7 @@ def rank(texts: Sequence[Text], calls: Sequence[Made], end: int) -> list[Text]:
         last = max([named.get(each, place) for each in strings(call.arguments)], default=place)
         text.named_at = last if last > place else None
         text.worth = weight * (1 / (end - text.place) + _USE / (end - max(last, text.place)))
+        text.worth /= max(text.length, LONG) ** _BULK
     return sorted(texts, key=lambda text: text.worth)[::-1]
 
 

@@ -241,7 +241,9 @@ class Assembly:
         await self._memory.prepare(prompt)
         fold = pruning_state.fold(self._state, scene)
         engine, tools = scope.engine, self._tools(scene)
-        hint = getattr(engine.instance, "reading_hint", None)
+        offered = frozenset(map(tool_name, tools))
+        usable = offered.issuperset(tool.name for tool in engine.tools)
+        hint = getattr(engine.instance, "reading_hint", None) if usable else None
         pruner = Pruner(scope.runtime.pruning, scope.context_window, hint)
         on_trial = self.trial.rungs[0] if self.trial else ()
         repairs = pruning_state.repairs([*self._state.get("repairs", ()), *on_trial], scene)
@@ -295,7 +297,7 @@ class Assembly:
                 },
                 messages=summary + window.messages,
                 token_budget=await worked_out(room),
-                available_tools=frozenset(map(tool_name, tools)),
+                available_tools=offered,
                 citations_mode=settings.citations_mode,
                 model=settings.model,
                 prompt=prompt,
@@ -355,6 +357,8 @@ class Assembly:
         tools = [self._scope.store.cache.of(tool).message() for tool in given]
         if self._scope.settings.dialect:  # otherwise they may be the only sign of the provider
             tools = [found for tool in tools if (found := tool_for(scene.dialect, tool))]
+        if not self._scope.settings.engine_tools:
+            return tools
         taken = set(map(tool_name, tools))
         own = [tool for tool in self._scope.engine.tools if tool.name not in taken]
         return tools + [scene.dialect.tool(t.name, t.description, plain(t.parameters)) for t in own]

@@ -16,6 +16,7 @@ class Overrides(TypedDict, total=False):
     A request may take `context_window` less room for `max_output_tokens`, or else `token_budget`.
     `dialect` defaults to that of the conversation's messages. `turn_limit` keeps about that many
     of the user's turns, and `model` names the model for call records and learned limits.
+    Without `engine_tools`, the model has only `tools`, and is told of no other.
     """
 
     context_window: int
@@ -27,6 +28,7 @@ class Overrides(TypedDict, total=False):
     model: str | None
     turn_limit: int | None
     citations_mode: CitationsMode | None
+    engine_tools: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +42,7 @@ class Settings:
     model: str | None = None
     turn_limit: int | None = None
     citations_mode: CitationsMode | None = None
+    engine_tools: bool = True
 
     @property
     def budget(self) -> int:
@@ -63,6 +66,9 @@ class Settings:
             if name == "tools":
                 tools = listed(value or (), "tools", limits.TOOLS)
                 values[name] = [plain(each, f"tools[{n}]") for n, each in enumerate(tools)]
+            elif name == "engine_tools":
+                if not isinstance(value, bool):
+                    raise InvalidInput(f"engine_tools is {value!r}. Pass True or False.")
             elif value is None and name != "context_window":
                 continue
             elif name == "dialect":

@@ -2,8 +2,11 @@
 
 import math
 from base64 import b64decode
+from collections.abc import Callable
 from contextlib import suppress
+from functools import wraps
 from io import BytesIO
+from typing import TypeVar
 
 from transcript.messages.parts import Image, Media
 
@@ -15,6 +18,25 @@ _PIXELS_PER_TOKEN, _LONGEST_SIDE, _LEAST_TOKENS = 750, 1568, 85
 _PAGE_TOKENS = 2_500  # its text, and a picture of it
 _BYTES_PER_TOKEN = {"text": 3, "audio": 500, "video": 500}  # size stands in for content
 _BYTES_PER_OTHER_TOKEN = 25
+_REMEMBERED = 1_000  # files
+
+_T = TypeVar("_T")
+
+
+def _read_once(read: Callable[[Media], _T]) -> Callable[[Media], _T]:
+    """A message's traits and its tokens both ask. A file is known by its hash, and is not held."""
+    known: dict[tuple[int, int, str], _T] = {}
+
+    @wraps(read)
+    def remembered(file: Media) -> _T:
+        key = hash(file.data), len(file.data), file.media_type
+        with suppress(KeyError):
+            return known[key]
+        if len(known) >= _REMEMBERED:
+            known.clear()
+        return known.setdefault(key, read(file))
+
+    return remembered
 
 
 def tokens_of(file: Media) -> int:
@@ -29,7 +51,8 @@ def tokens_of(file: Media) -> int:
     return max(FILE_TOKENS, decoded_bytes(file.data) // rate)
 
 
-def size_of(image: Image) -> tuple[int, int] | None:
+@_read_once
+def size_of(image: Media) -> tuple[int, int] | None:
     """Its width and height, in pixels."""
     if not image.data:
         return None
@@ -59,6 +82,7 @@ def decoded_bytes(base64: str) -> int:
     return len(base64) * 3 // 4
 
 
+@_read_once
 def pages_of(file: Media) -> int | None:
     if not is_pdf(file):
         return None

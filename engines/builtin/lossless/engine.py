@@ -79,7 +79,9 @@ class Lossless(ContextEngine):
     reading_hint = READING_HINT
 
     async def assemble(self, params: AssembleParams) -> AssembleResult:
-        addition = "\n\n".join(filter(None, [GUIDE, build_memory_system_prompt_addition()]))
+        offered = params.available_tools
+        guide = GUIDE if offered is None or all(tool.name in offered for tool in TOOLS) else None
+        addition = "\n\n".join(filter(None, [guide, build_memory_system_prompt_addition()])) or None
         return AssembleResult.model_construct(
             messages=params.messages, system_prompt_addition=addition
         )

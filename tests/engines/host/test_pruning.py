@@ -309,3 +309,14 @@ async def test_a_placeholder_says_where_a_result_is_only_if_a_tool_can_read_it(l
         assert "history_result" in json.dumps(context.tools)
     else:
         assert note == "[Cleared. Left out to save room.]"
+
+
+@pytest.mark.parametrize("given", [False, True])
+async def test_a_caller_that_sends_only_its_own_tools_decides_what_the_model_is_told(local, given):
+    await commit(local, *looks(range(24)))
+    async with Host(local, "lossless", token_budget=BUDGET, engine_tools=False) as host:
+        tools = [{"name": tool.name} for tool in await host.tools()] * given
+        context = await host.assemble("chat", tools=tools, compact=False)
+    assert context.tools == tools and "[Cleared." in shown(context)
+    assert ("history_result" in json.dumps(context.messages)) == given
+    assert ("history_result" in (context.system_prompt or "")) == given

@@ -63,6 +63,8 @@ class Anthropic(Dialect):
     system_in_messages = False
     alternates = True
     most_images = 100, 20
+    most_images_in_long_window = 600
+    pages_count_as_images = True
     _longest_tool_name = 128
 
     def claims(self, message: Message) -> bool:

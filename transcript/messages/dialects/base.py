@@ -77,6 +77,8 @@ class Dialect(ABC):
     itemised: ClassVar[bool] = False  # a reply is a run of items, and its results follow the run
     # In one request, at the strictest of the family's providers; and if any is over 2,000 pixels.
     most_images: ClassVar[tuple[int, int]] = 50, 20
+    most_images_in_long_window: ClassVar[int | None] = None  # of over 200,000 tokens, if more
+    pages_count_as_images: ClassVar[bool] = False  # those of PDFs, towards these limits
     _longest_tool_name: ClassVar[int] = 64
 
     def __repr__(self) -> str:
