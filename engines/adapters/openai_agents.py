@@ -183,7 +183,7 @@ class TranscriptSession:
                 if isinstance(tool, FunctionTool)
             ]
             context = self._run.context = await self._run.turn.assemble(
-                system_prompt=data.model_data.instructions, tools=tools
+                system_prompt=data.model_data.instructions, tools=tools, engine_tools=False
             )
             prompt, messages = context.instructed()
             return ModelInputData(input=cast(Any, messages), instructions=prompt)

@@ -319,6 +319,22 @@ async def test_an_agent_recalls_a_compacted_fact_through_the_engines_tools(local
     assert "<summary>" in text_of((await TranscriptSession("chat", local).get_items())[0])
 
 
+@pytest.mark.parametrize("given", [False, True])
+async def test_the_model_is_told_of_the_engines_tools_only_if_the_agent_has_them(local, given):
+    async with Host(local, "lossless", strict=True) as host:
+        model, tools = (
+            ScriptedModel([says("ok")] * 9),
+            await TranscriptSession("chat", host).tools(),
+        )
+        agent = Agent(name="a", model=model, tools=tools * given)
+        for n in range(8):
+            await keyed(host, agent, words(200), f"k{n}")
+        assert (await host.compact("chat", force=True)).compacted
+        await keyed(host, agent, "Which one?")
+
+    assert ("history_" in (model.last_call.system_instructions or "")) == given
+
+
 async def test_misuse_says_what_to_do(local):
     async with Host(local) as host:
         session, agent = TranscriptSession("chat", host), Agent(name="a", model=ScriptedModel())

@@ -20,7 +20,7 @@ MISTAKES = {
     "timeout is 0": lambda store: Compaction(timeout=0),
     "ttl is '5m'": lambda store: Pruning(ttl="5m"),
     "deny is text": lambda store: Pruning(deny="read_file"),
-    "jobs is one function": lambda store: Worker(store, jobs=job),
+    "jobs is not a list": lambda store: Worker(store, jobs=job),
     "sets strict": lambda store: Worker(store, strict=False),
 }
 
