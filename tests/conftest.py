@@ -31,10 +31,12 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if {"browser", "samples"} & set(item.fixturenames):
             item.add_marker("slow")
+        if config.getoption("encrypted") and item.get_closest_marker("plain"):
+            item.add_marker(pytest.mark.skip("it needs a file that shows its text"))
 
 
 def pytest_collection_finish():

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from hashlib import blake2b
+from itertools import count
 
 import pytest
 from sqlalchemy import Text, select, type_coerce
@@ -18,7 +19,7 @@ from tests.support import postgres
 from tests.support.agents import run
 from tests.support.messages import reply, user
 from tests.support.people import Paused, shows
-from tests.support.secrets import files_holding
+from tests.support.secrets import files_holding, holders
 from tests.support.stores import dump, encrypted_columns, fill, run_sql, stalled, stored, until
 from transcript import (
     Busy,
@@ -30,10 +31,11 @@ from transcript import (
     Unavailable,
     WrongEncryptionKey,
 )
+from transcript.calls.requests import text_of
 from transcript.db import keys, schema
 from transcript.db.encryption import Key
 from transcript.exchange import export, import_paths
-from transcript.maintenance import rekeying
+from transcript.maintenance import erasure, rekeying
 from transcript.search import ranking, search_index
 from transcript.search.queries import Question
 
@@ -199,7 +201,7 @@ async def test_a_rekey_leaves_only_the_newest_key_needed_and_nothing_changed_for
         if not before:
             assert {"digest", "index"} < {*await shown_by_a_copy(old, tmp_path)}
         expected, digests = await readable(old), (await dump(old))["transcript_texts"]
-        count = sum(map(len, (await as_stored(old)).values()))
+        values = sum(map(len, (await as_stored(old)).values()))
 
         async with opened(location, NEW, *before) as store:
             assert await readable(store) == expected
@@ -213,7 +215,7 @@ async def test_a_rekey_leaves_only_the_newest_key_needed_and_nothing_changed_for
     assert result.to_json() == {
         "key_id": Key(NEW).id,
         "retired": [Key(each).id for each in before],
-        "values": count,
+        "values": values,
         "complete": True,
     }
     async with opened(location, NEW) as store:
@@ -306,6 +308,40 @@ async def test_a_rekey_finds_rows_that_were_copied_to_where_it_had_been(location
 
     async with opened(location, NEW) as store:
         assert await stored(store, "early") == await stored(store)
+
+
+async def test_an_erasure_misses_no_text_that_a_rekey_renames_meanwhile(location, monkeypatch):
+    monkeypatch.setattr(erasure, "BATCH_BYTES", 1)
+
+    def digests(prompt):
+        body = json.dumps({"value": prompt}, separators=(",", ":"))
+        return text_of(body).digest, text_of(body, Key(NEW).secret).digest
+
+    # The text that holds it begins as the last, and is renamed to be the first.
+    others = [f"harmless {n}" for n in range(3)]
+    named = [each for prompt in others for each in digests(prompt)]
+    prompts = (f"{CANARY} {n}" for n in count())
+    secret = next(p for p in prompts if digests(p)[0] > max(named) and digests(p)[1] < min(named))
+    async with opened(location) as plain:
+        for number, prompt in enumerate([*others, secret]):
+            async with Host(plain, system_prompt=prompt) as host:
+                await run(host, f"{number}", "question", ScriptedModel("answer"))
+
+    async with opened(location, NEW) as store, opened(location, NEW) as other:
+        read = store.backend.read
+
+        async def rekeying_among_texts(operation, *arguments, **options):
+            found = await read(operation, *arguments, **options)
+            at = found.next if operation is erasure.find else None
+            if at and erasure.COLUMNS[at.column].table in (schema.texts, schema.calls):
+                monkeypatch.setattr(store.backend, "read", read)
+                await other.rekey()
+            return found
+
+        monkeypatch.setattr(store.backend, "read", rekeying_among_texts)
+        await store.erase(text=CANARY, conversation="chat")
+
+        assert store.backend.read == read and await holders(store, CANARY) == []
 
 
 async def test_a_rekey_gives_up_on_rows_that_stay_held_and_keeps_their_key_in_use(postgres_url):

@@ -261,6 +261,7 @@ async def test_what_cannot_be_reached_is_reported_without_the_text(store):
     assert number not in json.dumps(outcome.to_json())
 
 
+@pytest.mark.plain
 async def test_a_reader_that_pins_the_wal_is_reported_and_a_vacuum_finishes(sqlite_path):
     async with Store.open(sqlite_path, timeout=0.2) as store:
         await leak(store)
@@ -277,6 +278,7 @@ async def test_a_reader_that_pins_the_wal_is_reported_and_a_vacuum_finishes(sqli
         assert files_holding(sqlite_path) == []
 
 
+@pytest.mark.plain
 async def test_erasing_also_scrubs_what_a_delete_left_in_the_file(sqlite_path):
     async with Store.open(sqlite_path) as store:
         await leak(store)

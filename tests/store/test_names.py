@@ -11,7 +11,7 @@ def test_every_public_class_function_and_method_has_a_docstring():
 async def test_the_parts_of_a_store_have_docstrings_too(sqlite_path):
     async with Store.open(sqlite_path) as store:
         shown = {name: part for name, part in vars(store).items() if name[0] != "_"}
-    for name in ("backend", "token_counter", "location", "database", "read_only"):
+    for name in ("backend", "gate", "token_counter", "location", "database", "read_only"):
         del shown[name]
 
     assert "drafts" in shown

@@ -11,9 +11,10 @@ from tests.support.messages import user
 from tests.support.stores import dump, fill, run_sql, until
 from transcript import Replacement, Store
 from transcript.consumers import due, positions
+from transcript.db import keys
 from transcript.log import heads
 from transcript.log.append import append_event
-from transcript.search import indexing, ranking, search_index
+from transcript.search import indexing, keyed_codes, ranking, search_index
 from transcript.search.queries import Question
 
 
@@ -73,7 +74,8 @@ async def test_a_dropped_and_scrubbed_index_leaves_no_token_in_the_file(sqlite_p
         await store.commit_turn("chat", [user("hunter")], advancement_key="1")
         await store.index()
 
-    token = ranking._code("hunter").to_bytes(4, signed=True).hex().encode()
+    [code] = keyed_codes.hashed(keys.given(None).first, [ranking._code("hunter")])
+    token = code.to_bytes(4, signed=True).hex().encode()
     assert await holds_token(index)
     assert not await holds_token(lambda store: store.index.drop("chat"))
 

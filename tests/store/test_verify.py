@@ -99,7 +99,7 @@ async def test_a_damaged_page_of_the_file_is_caught(sqlite_path):
     async with Store.open(sqlite_path) as store:
         await fill(store, 200)
     data = bytearray(Path(sqlite_path).read_bytes())
-    page = data.index(b"question 100") // 2048 * 2048
+    page = data.index(b"userturn-100") // 2048 * 2048
     data[page : page + 2048] = bytes(2048)
     Path(sqlite_path).write_bytes(data)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from sqlalchemy import Text, cast, literal, select, text, tuple_, type_coerce
 
 from tests.support.messages import exchange
-from transcript.db import schema
+from transcript.db import schema, upkeep
 from transcript.db.encryption import Encrypted
 from transcript.db.sqlite.write_lock import WriteLock
 
@@ -72,7 +72,8 @@ async def run_sql(store, *statements):
         for statement in statements:
             connection.execute(text(statement))
         if looks_inside:
-            _recode(connection, keys.encrypt)
+            with upkeep.leniently(connection):
+                _recode(connection, keys.encrypt)
 
     await store.backend.write(run)
 

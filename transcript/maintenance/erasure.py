@@ -113,7 +113,8 @@ def find(connection: Connection, conversation: int, editor: Editor, after: Cell)
             if column.name in ("body", "metadata") and kind in (None, "message", "note"):
                 found.in_numbers |= eraser.survives_erasure(erased)
         read += 500 + (size or 0)
-        if read >= BATCH_BYTES:
+        # Texts are read on one snapshot, or a rekey could rename one to where this has been.
+        if read >= BATCH_BYTES and column.table is not schema.texts:
             found.next = cell
             break
     return found

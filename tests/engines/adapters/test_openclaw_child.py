@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import subprocess
 
 import pytest
@@ -121,8 +122,9 @@ def test_the_plugin_runs_a_users_engine_from_any_folder(configured, tmp_path):
 
     params = {"conversation": "chat", "name": "shout", "arguments": {"text": "hi"}}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    ours = {name: value for name, value in os.environ.items() if "ENCRYPTION_KEYS" in name}
     with subprocess.Popen(
-        settings["command"], env=settings["variables"], cwd="out", **pipes
+        settings["command"], env=ours | settings["variables"], cwd="out", **pipes
     ) as run:
         print(json.dumps({"id": 1, "method": "useTool", "params": params}), file=run.stdin)
         run.stdin.flush()
