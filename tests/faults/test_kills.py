@@ -5,9 +5,10 @@ from functools import partial
 
 import pytest
 
-from tests.faults import checks
+from tests.faults import actors, checks
 from tests.faults.cluster import Cluster
 from tests.faults.effort import SEED, effort
+from tests.faults.patching import patch
 
 
 @pytest.mark.parametrize("run", range(effort(short=1, long=5)))
@@ -34,6 +35,10 @@ async def test_processes_killed_at_random_moments_lose_and_double_nothing(run, l
     print(f"{goal} killed at work {dict(killed)}, and {starting} while starting; {history}")
 
 
+def hurried(_):
+    patch(actors.Person, "ACTS", ("steer", "repeat", "stop", "hurry"))
+
+
 async def test_steering_stops_and_queued_turns_outlast_kills(location):
     """It goes on until each thing that it is there to try has happened often enough."""
     rng, goal, kills = random.Random(SEED), effort(short=3, long=150), 0
@@ -49,7 +54,7 @@ async def test_steering_stops_and_queued_turns_outlast_kills(location):
         }
 
     crew = {"people": 2, "workers": 0, "readers": 0, "operators": 0}
-    async with Cluster(location, lease=0.3, **crew) as cluster:
+    async with Cluster(location, setup=hurried, lease=0.4, **crew) as cluster:
         history = cluster.history
         while min(tried().values()) < goal:
             assert kills < 60 * goal, f"too little was tried: {tried()}"
