@@ -42,8 +42,8 @@ from transcript.errors import (
 from transcript.ids import seq_of
 from transcript.leases import LEASE
 from transcript.log.events import event_of
+from transcript.log.provisional import SUMMARISER
 from transcript.maintenance.stats import CallTotals, Large, Stats
-from transcript.maintenance.summaries import SUMMARISER
 from transcript.models import (
     Branch,
     Change,

@@ -1,14 +1,11 @@
 """Turns that were committed at the same point of a conversation, and switching between them."""
 
-from typing import Any
-
-from sqlalchemy import ARRAY, Connection, Text, bindparam, func, literal_column, select, update
+from sqlalchemy import Connection, bindparam, literal_column, select, update
 
 from transcript.consumers import positions
 from transcript.db import schema
 from transcript.db.expressions import Among, array_of
 from transcript.db.query import Query, Row
-from transcript.db.steps import lookup
 from transcript.errors import Damaged, DraftBusy
 from transcript.log import commit, entries, events, heads, lineage, retractions, sources, turns
 from transcript.log.append import append_event
@@ -35,19 +32,6 @@ _FLAG_MESSAGES = Query(
 _FLAG_ONE = Query(_flag.where(_e.seq == bindparam("place")))
 
 
-def _firsts(keys: Any) -> Query:
-    """A lookup for each key. Asked for them at once, PostgreSQL may read every turn instead."""
-    turn = {"conversation_id": bindparam("conversation"), "advancement_key": keys.c.value}
-    return Query(select(keys.c.value, lookup(schema.turns.c.first_seq, turn)))
-
-
-_keys = bindparam("keys", type_=ARRAY(Text))
-_FIRSTS = {
-    "sqlite": _firsts(func.json_each(bindparam("keys")).table_valued("value")),
-    "postgresql": _firsts(func.unnest(_keys).table_valued("value").render_derived()),
-}
-
-
 def of_turn(connection: Connection, session_key: str, key: str) -> list[Branch]:
     head = heads.get(connection, session_key)
     first = turns.require(connection, head, key).first_seq
@@ -61,9 +45,8 @@ def alternatives(
     head = heads.find(connection, session_key)
     if head is None or not entries.exist(connection, head.id, 0, entries.END, "retraction"):
         return {}
-    query = _FIRSTS[connection.dialect.name]
-    rows = query.rows(connection, conversation=head.id, keys=array_of(connection, keys))
-    return _siblings(connection, head, {key: first for key, first in rows if first})
+    spans = turns.spans(connection, head, keys)
+    return _siblings(connection, head, {key: spans[key].first_seq for key in keys if key in spans})
 
 
 def _siblings(

@@ -253,6 +253,15 @@ class Session(SessionTarget):
     live: bool
     retracted: bool
 
+    @property
+    def provisional(self) -> bool:
+        """Whether its summary stands in for a model's. While it is live, `SUMMARISER` is due.
+
+        Its metadata then has a `fallback_reason`, and the `method` "extractive" or "mixed".
+        """
+        method, why = self.metadata.get("method"), self.metadata.get("fallback_reason")
+        return self.reason == "compaction" and method in ("extractive", "mixed") and bool(why)
+
 
 @dataclass(slots=True)
 class Conversation(Model):

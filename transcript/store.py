@@ -47,7 +47,6 @@ from transcript.maintenance import (
     rekeying,
     retention,
     scanning,
-    summaries,
     verify,
 )
 from transcript.maintenance.erasure import Erasure
@@ -420,13 +419,11 @@ class Store:
         summary: str,
         first_kept_entry_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
-        provisional: bool = False,
     ) -> Session:
         """Start a session of `summary`, then the entries from the first kept one onward.
 
         Pass the target of the window that was summarised: it raises `StaleTarget` if any of that
         has changed. Without a first kept entry, the summary covers all that the target had read.
-        A `provisional` one makes the consumer `SUMMARISER` due, until another takes its place.
         """
         if not isinstance(summary, str) or not summary.strip():
             raise InvalidInput("The summary is not text, or is blank. For none, use reset().")
@@ -434,7 +431,7 @@ class Store:
         summary = await self.gate.value(summary, len(summary))
         new = sessions.Compaction(summary, first_kept_entry_id, own)
         return await self.backend.write(
-            summaries.succeed, target, new, bool(provisional), size=size + len(summary)
+            sessions.create_successor, target, new, size=size + len(summary)
         )
 
     async def reset(

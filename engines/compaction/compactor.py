@@ -122,7 +122,6 @@ class Compactor:
             summary=summary.text,
             first_kept_entry_id=kept[0].id if kept else None,
             metadata=metadata,
-            provisional=bool(summary.reason),
         )
 
     async def _compact(self, params: CompactParams) -> CompactResult:
@@ -133,7 +132,7 @@ class Compactor:
         limit = min(self.summary_tokens, (covered - _WRAPPER) * 3 // 4)
         session = await self.store.session(self.key, window.target.session_id)
         if window.complete and not params.force and covered + kept <= room:
-            if self.summariser and session and provisional.is_provisional(session):
+            if self.summariser and session and session.provisional:
                 await self.remake()
             return _nothing("the session fits its budget")
         # A backlog, or a summary to make again, is worth it whatever it saves.
@@ -168,7 +167,6 @@ class Compactor:
             summary=summary.text,
             first_kept_entry_id=first_kept,
             metadata=details,
-            provisional=bool(summary.reason),
         )
         result = Compacted(
             tokens_before=covered + kept,

@@ -38,11 +38,6 @@ def metadata(
     return found
 
 
-def is_provisional(session: Session) -> bool:
-    """One that was made with no summariser is only unfinished: it waits for a compaction."""
-    return is_unfinished(session) and bool(session.metadata.get("fallback_reason"))
-
-
 def is_due(session: Session, now: SessionTarget) -> bool:
     """What the limit of calls stopped waits for the conversation to go on, or it were no limit."""
     waits = session.metadata.get("limited") and now.head == session.session_id

@@ -12,6 +12,7 @@ from itertools import groupby
 from typing import Literal
 
 from engines.compaction.summarise import Part, Writer, joined, tagged
+from engines.context.prune import LONGEST
 from transcript import Message
 from transcript.messages import (
     abridge,
@@ -27,7 +28,6 @@ from transcript.messages import (
 
 PAGE = 2_000  # messages
 _KEPT_IDENTIFIERS = 12
-_TOOL_CHARS = 2_000
 
 Placed = list[tuple[int, Message]]  # messages with their positions, oldest first
 # A page of the messages from one position through another: the oldest, or else the newest.
@@ -103,7 +103,7 @@ def _transcripts(page: Placed, room: int) -> list[Part]:
     parts = []
     for run in groups([links_of(message) for _, message in page]):
         some = page[run.start : run.stop]
-        said = [each for _, message in some for each in _said(message)]
+        said = [each for _, message in some for each in _said(message, min(LONGEST, 4 * room))]
         texts = ["".join(tagged(tag, text) for tag, text in said)]
         if (tokens := count_text(texts[0])) > room:
             texts = [tagged(tag, piece) for tag, text in said for piece in _pieces(text, room)]
@@ -113,15 +113,16 @@ def _transcripts(page: Placed, room: int) -> list[Part]:
     return parts
 
 
-def _said(message: Message) -> Iterator[tuple[str, str]]:
+def _said(message: Message, longest: int) -> Iterator[tuple[str, str]]:
+    """A result is cut as a request cuts it, so that one huge output cannot use up the calls."""
     dialect = dialect_of(message)
     role = dialect.role(message)
     for result in dialect.results(message):
-        yield "error" if result.is_error else "result", clip(result.text, _TOOL_CHARS) or "[empty]"
+        yield "error" if result.is_error else "result", clip(result.text, longest) or "[empty]"
     images = "[image]" * len(dialect.images(message))
     yield "result" if role == "tool" else role, dialect.spoken(message).strip() + images
     for call in dialect.calls(message):
-        yield "call", f"{call.name} {clip(as_text(call.arguments), _TOOL_CHARS)}"
+        yield "call", f"{call.name} {as_text(call.arguments)}"
 
 
 def _pieces(text: str, room: int) -> list[str]:

@@ -17,6 +17,17 @@ def flag(name: str) -> sa.Column[bool]:
     return sa.Column(name, sa.Boolean, nullable=False, server_default=sa.false())
 
 
+def partial_index(name: str, table: str, condition: str, *columns: str) -> None:
+    where = sa.text(condition)
+    op.create_index(
+        f"transcript_{name}",
+        f"transcript_{table}",
+        columns,
+        sqlite_where=where,
+        postgresql_where=where,
+    )
+
+
 def upgrade() -> None:
     for name in ("erased", "unrun"):
         op.add_column("transcript_turns", flag(name))
@@ -40,24 +51,14 @@ def upgrade() -> None:
         flag("erased"),
         sa.Column("body", sa.Text),
     )
-    queued = sa.text("(seq IS NULL)")
-    op.create_index(
-        "transcript_queued",
-        "transcript_queue",
-        ["conversation_id", "number"],
-        sqlite_where=queued,
-        postgresql_where=queued,
-    )
+    partial_index("queued", "queue", "(seq IS NULL)", "conversation_id", "number")
     for name in ("repairs", "origin"):
         op.add_column("transcript_calls", sa.Column(name, sa.Text))
-    forked = sa.text("forked_from IS NOT NULL")
-    op.create_index(
-        "transcript_conversations_by_origin",
-        "transcript_conversations",
-        ["forked_from"],
-        sqlite_where=forked,
-        postgresql_where=forked,
+    partial_index(
+        "conversations_by_origin", "conversations", "forked_from IS NOT NULL", "forked_from"
     )
+    op.add_column("transcript_subagents", sa.Column("ancestor_key", KEY))
+    partial_index("subagents_by_ancestor", "subagents", "ancestor_key IS NOT NULL", "ancestor_key")
     op.create_table(
         "transcript_keys",
         sa.Column("id", KEY, primary_key=True),
@@ -73,16 +74,10 @@ def upgrade() -> None:
 def _consumers() -> None:
     """Which turns each consumer has had, and the deletions that feeds have yet to hear."""
     table = "transcript_consumers"
-    key = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
     op.add_column(table, sa.Column("delivered", sa.BigInteger, nullable=False, server_default="0"))
     op.add_column(table, sa.Column("skipped", sa.Text))
-    op.add_column(table, sa.Column("deleted_key", key))
+    op.add_column(table, sa.Column("deleted_key", KEY))
     op.execute(f"UPDATE {table} SET delivered = reached WHERE name <> 'index'")
-    deleted = sa.text("deleted_key IS NOT NULL")
-    op.create_index(
-        "transcript_consumers_deleted",
-        table,
-        ["deleted_key", "name"],
-        sqlite_where=deleted,
-        postgresql_where=deleted,
+    partial_index(
+        "consumers_deleted", "consumers", "deleted_key IS NOT NULL", "deleted_key", "name"
     )

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -98,6 +99,23 @@ async def test_forks_and_subagents_each_go_only_on_request(store, asked, taken, 
     assert done.deleted == chosen.keys == ["user-7/a", *taken]
     assert done.surviving_forks == chosen.other_forks == forks
     assert sorted(done.surviving_subagents) == sorted(chosen.other_subagents) == subagents
+
+
+@pytest.mark.parametrize("order", [(1, 2), (2, 1)])
+@pytest.mark.parametrize("scope", [{"conversation": "user-7/a"}, {"prefix": "user-7/"}])
+async def test_the_subagents_of_a_deleted_subagent_pass_to_its_parent(store, order, scope):
+    chain = ["user-7/a", "agents/1", "agents/2", "agents/3"]
+    for parent, child in pairwise(chain):
+        await store.subagents.spawn(parent, child, mode="isolated", ttl=None)
+    for key in ("user-7/a", "agents/3"):
+        await fill(store, 1, key=key)
+    for number in order:
+        await store.delete(chain[number])
+
+    erased = await store.erase(text="question", dry_run=True, **scope)
+    assert any("agents/3" in each.advice for each in erased.unreached)
+    assert (await store.delete(dry_run=True, **scope)).surviving_subagents == ["agents/3"]
+    assert (await store.delete(subagents=True, **scope)).deleted == ["user-7/a", "agents/3"]
 
 
 @pytest.mark.parametrize("prefix", ["user-7", "उपयोक्ता", "user-😀", "a/b"])

@@ -35,7 +35,7 @@ from transcript.calls.requests import text_of
 from transcript.db import keys, schema
 from transcript.db.encryption import Key
 from transcript.exchange import export, import_paths
-from transcript.maintenance import erasure, rekeying
+from transcript.maintenance import erasure, finding, rekeying
 from transcript.search import ranking, search_index
 from transcript.search.queries import Question
 
@@ -55,7 +55,7 @@ VISIBLE = {
     "state": "owner name",
     "calls": "advancement_key session_id engine model repairs",
     "texts": "digest",
-    "subagents": "parent_key mode engine reason",
+    "subagents": "parent_key mode engine reason ancestor_key",
     "notices": "kind name",
     "removals": "session_key rule",
     "keys": "id state",
@@ -311,7 +311,7 @@ async def test_a_rekey_finds_rows_that_were_copied_to_where_it_had_been(location
 
 
 async def test_an_erasure_misses_no_text_that_a_rekey_renames_meanwhile(location, monkeypatch):
-    monkeypatch.setattr(erasure, "BATCH_BYTES", 1)
+    monkeypatch.setattr(finding, "BATCH_BYTES", 1)
 
     def digests(prompt):
         body = json.dumps({"value": prompt}, separators=(",", ":"))

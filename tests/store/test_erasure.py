@@ -21,7 +21,7 @@ from transcript import (
     StaleTarget,
     Store,
 )
-from transcript.maintenance import derived, erasure
+from transcript.maintenance import derived, erasure, replacing
 from transcript.messages import links_of, pair
 from transcript.messages.eraser import MARKER
 
@@ -222,7 +222,7 @@ async def test_a_summary_that_extends_an_erased_one_is_refused(store):
 
 async def test_what_is_copied_between_two_batches_is_erased_too(store, other, monkeypatch):
     monkeypatch.setattr(erasure, "BATCH_ROWS", 4)
-    monkeypatch.setattr(erasure, "_PAGE", 3)
+    monkeypatch.setattr(replacing, "_PAGE", 3)
     monkeypatch.setattr(derived, "STEP", 5)
     entries = await fill(store, 6, make=lambda n: [user(f"{n} {SECRET}"), reply(SECRET)])
     await store.consumers.catch_up("chat", "embedder", embed)

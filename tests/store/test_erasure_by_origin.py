@@ -159,8 +159,8 @@ async def test_what_lands_just_before_the_last_batch_is_traced_too(
     assert ("Deploy" in summary) == (meanwhile == "summary")
 
 
-async def test_any_erasure_finishes_one_that_only_matched(store):
-    """As that of the first release did, and as one does that is killed between batches."""
+async def only_matched(store):
+    """As the first release erased, and as an erasure does that is killed between batches."""
     await summarised(store)
     await store.add_note("chat", {"from_seq": 4, "seqs": [4]})
     await run_sql(
@@ -170,6 +170,10 @@ async def test_any_erasure_finishes_one_that_only_matched(store):
         "UPDATE transcript_entries SET kind = 'erasure' WHERE kind = 'note'",
     )
 
+
+async def test_any_erasure_finishes_one_that_only_matched(store):
+    await only_matched(store)
+
     outcome = await store.erase(text=SECRET, everywhere=True)
 
     assert outcome.records == {"summaries": 2} and await holders(store, REWORDED) == []
@@ -178,3 +182,47 @@ async def test_any_erasure_finishes_one_that_only_matched(store):
     before = await dump(store)
     await store.erase(text="something else", everywhere=True)
     assert await dump(store) == before
+
+
+async def test_it_is_finished_in_forks_that_end_before_its_entry(store):
+    await only_matched(store)
+    through = (await store.entry("chat", 7)).advancement_key
+    await store.fork("chat", "early", through_key=through)
+    await store.fork("early", "second")
+
+    await store.erase(text=SECRET, conversation="chat")
+
+    assert await holders(store, REWORDED) == []
+    await store.fork("chat", "late", through_key=through)
+    before = await dump(store)
+    await store.erase(text="something else", everywhere=True)
+    assert await dump(store) == before
+
+
+async def test_a_key_that_waits_for_a_feed_is_reported_until_the_feed_has_heard(store):
+    async def hear(change):
+        pass
+
+    async def reasons():
+        outcome = await store.erase(text=SECRET, everywhere=True)
+        assert SECRET not in str(outcome)
+        return [each.reason for each in outcome.unreached]
+
+    await store.work.subscribe("feed:mirror")
+    await store.commit_turn(f"u/{SECRET}", LEAK, advancement_key="leak")
+    await store.delete(f"u/{SECRET}")
+    assert "feed" in await reasons()
+
+    await store.consumers.feed(f"u/{SECRET}", "feed:mirror", hear)
+    assert "feed" not in await reasons() and await holders(store) == []
+
+
+async def test_a_prefix_names_the_children_of_a_deleted_conversation_that_hold_it(store):
+    await store.commit_turn("u/chat", LEAK, advancement_key="leak")
+    await store.fork("u/chat", "shared/example")
+    await store.delete("u/chat")
+
+    outcome = await store.erase(text=SECRET, prefix="u/")
+
+    [named] = [each.advice for each in outcome.unreached if each.reason == "relative"]
+    assert "shared/example" in named

@@ -259,6 +259,7 @@ subagents = Table(
     Column("engine", Text),  # the one that is to hear of its end, or any
     Column("reason", Text),  # why it ended
     Column("due_at", BigInteger),  # when it expires or, once ended, when to tell the engine again
+    Column("ancestor_key", Key),  # once its parent is deleted, the conversation that spawned that
     sqlite_with_rowid=False,
 )
 
@@ -357,6 +358,11 @@ _partial(
 )
 _partial("transcript_subagents_due", subagents.c.due_at, where=subagents.c.due_at.is_not(None))
 Index("transcript_subagents_by_parent", subagents.c.parent_key)
+_partial(
+    "transcript_subagents_by_ancestor",
+    subagents.c.ancestor_key,
+    where=subagents.c.ancestor_key.is_not(None),
+)
 _partial("transcript_removals_pending", removals.c.id, where=IS_PENDING)
 
 TABLES = (*metadata.tables, VERSION_TABLE)  # the names of all that are ours

@@ -22,7 +22,7 @@ from transcript.exchange.files import File, Line
 from transcript.exchange.report import Imported
 from transcript.exchange.steps import LATEST
 from transcript.ids import entry_id
-from transcript.log import events, heads, turns
+from transcript.log import events, heads, provisional, turns
 from transcript.log.heads import Head
 from transcript.maintenance import deletion, verify
 from transcript.messages import codec
@@ -31,7 +31,7 @@ from transcript.redaction.gate import Gate
 from transcript.store import Store
 
 _BATCH_BYTES = 4 * limits.MIB
-_KEYS = ("session_key", "forked_from", "parent_key")
+_KEYS = ("session_key", "forked_from", "parent_key", "ancestor_key")
 _COUNTED = {"message": "messages", "compaction": "compactions", "reset": "resets", "note": "notes"}
 # Readers rely on these, and print them as they stand.
 _CHOICES = {"kind": get_args(Kind), "role": get_args(Role)}
@@ -136,6 +136,7 @@ def _restore(
         raise Conflict(f"{key!r} holds what the export does not. Import it under another key.")
     if problems := verify.problems(connection, key):
         raise InvalidInput(f"The export of {key!r} is damaged. {problems[0].text} {_AGAIN}")
+    provisional.restate(connection, head)
     return added
 
 

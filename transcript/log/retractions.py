@@ -7,7 +7,7 @@ from sqlalchemy import Connection, bindparam, func, select, true, update
 from transcript.db import schema
 from transcript.db.query import Query
 from transcript.errors import InvalidInput
-from transcript.log import entries, heads, lineage, sources, tree
+from transcript.log import entries, heads, lineage, provisional, sources, tree
 from transcript.log.append import append_event
 from transcript.log.entries import KEY, KIND, RETRACTED, SEQ
 from transcript.log.heads import Head
@@ -64,6 +64,8 @@ def retract_from(connection: Connection, head: Head, start: int, at: int | None 
 
 def restate(connection: Connection, head: Head) -> None:
     """Work out the live session and the last turn again, from the entries that are in force."""
-    head.session_id = lineage.live_id(connection, head)
+    before, head.session_id = head.session_id, lineage.live_id(connection, head)
+    if head.session_id != before:
+        provisional.restate(connection, head)
     newest = entries.scan(connection, head.id, newest_first=True, limit=1)
     head.last_key = newest[0][KEY] if newest else ""

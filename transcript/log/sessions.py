@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from transcript.db.query import Row
 from transcript.errors import InvalidInput, StaleTarget
 from transcript.ids import now, seq_of
-from transcript.log import commit, entries, events, heads, lineage
+from transcript.log import commit, entries, events, heads, lineage, provisional
 from transcript.log.append import append_event
 from transcript.log.entries import BODY, RETRACTED, SEQ
 from transcript.log.heads import Head
@@ -48,6 +48,7 @@ def create_successor(connection: Connection, target: SessionTarget, new: Compact
     what = {"summary": new.summary, "first_kept_seq": cut, "predecessor_seq": began_at}
     what["metadata"] = new.metadata
     row = append_event(connection, head, "compaction", what, key=new.key, at=new.at)
+    provisional.restate(connection, head)
     return lineage.describe(connection, head, row)
 
 
@@ -67,6 +68,7 @@ def reset(
         head.reset_seq = head.head_seq + 1
         what = {"predecessor_seq": seq_of(head.session_id), "metadata": metadata}
         row = append_event(connection, head, "reset", what, key=key, at=at)
+        provisional.restate(connection, head)
     return lineage.describe(connection, head, row)
 
 

@@ -5,7 +5,17 @@ from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from sqlalchemy import BigInteger, Connection, bindparam, select
+from sqlalchemy import (
+    ARRAY,
+    BigInteger,
+    Connection,
+    Text,
+    bindparam,
+    func,
+    literal_column,
+    select,
+    true,
+)
 
 from transcript.db import schema
 from transcript.db.expressions import Among, array_of, is_ahead
@@ -45,14 +55,14 @@ RUNNING = is_ahead(_d.lease_until, _d.duration)
 
 _spans = select(*_t[Span._fields]).where(_t.conversation_id == _CONVERSATION)
 _SPAN = Query(_spans.where(_t.advancement_key == bindparam("key")))
-_SPANS = Query(
-    _spans.add_columns(_t.advancement_key).where(Among(_t.advancement_key, bindparam("keys")))
-)
-_UNRUN = Query(
-    select(_t.advancement_key).where(
-        _t.conversation_id == _CONVERSATION, Among(_t.advancement_key, bindparam("keys")), _t.unrun
-    )
-)
+_found = _spans.add_columns(_t.unrun, _t.advancement_key)
+_asked = func.unnest(bindparam("keys", type_=ARRAY(Text))).table_valued("key").render_derived()
+# The limit keeps it a lookup for each key. Asked for all at once, PostgreSQL may read every turn.
+_each = _found.where(_t.advancement_key == _asked.c.key).limit(literal_column("1")).lateral()
+_SPANS = {
+    "sqlite": Query(_found.where(Among(_t.advancement_key, bindparam("keys")))),
+    "postgresql": Query(select(_each).select_from(_asked.join(_each, true()))),
+}
 _DRAFT = Query(
     select(*_d[DraftRow._fields[:-1]], RUNNING).where(_d.conversation_id == _CONVERSATION)
 )
@@ -69,8 +79,12 @@ def span(connection: Connection, head: Head, key: str) -> Span | None:
 
 
 def spans(connection: Connection, head: Head, keys: list[str]) -> dict[str, Span]:
-    rows = _SPANS.rows(connection, conversation=head.id, keys=array_of(connection, keys))
-    return {key: Span(*known) for *known, key in rows}
+    return {key: Span(*known) for *known, _, key in _of_keys(connection, head, keys)}
+
+
+def _of_keys(connection: Connection, head: Head, keys: list[str]) -> list[Row]:
+    query = _SPANS[connection.dialect.name]
+    return query.rows(connection, conversation=head.id, keys=array_of(connection, keys))
 
 
 def require(connection: Connection, head: Head, key: str) -> Span:
@@ -131,8 +145,7 @@ def known(
 def unrun(connection: Connection, session_key: str, keys: list[str]) -> set[str]:
     if (head := heads.find(connection, session_key)) is None:
         return set()
-    rows = _UNRUN.rows(connection, conversation=head.id, keys=array_of(connection, keys))
-    return {key for (key,) in rows}
+    return {key for *_, is_unrun, key in _of_keys(connection, head, keys) if is_unrun}
 
 
 def duplicate(

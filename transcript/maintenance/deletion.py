@@ -4,7 +4,18 @@ One short transaction removes its row, and so makes all the rest unreachable: id
 again. It leaves a pending removal, whose rows any process may then purge a step at a time.
 """
 
-from sqlalchemy import Connection, Table, delete, false, insert, literal, select, tuple_, update
+from sqlalchemy import (
+    Connection,
+    Table,
+    delete,
+    false,
+    func,
+    insert,
+    literal,
+    select,
+    tuple_,
+    update,
+)
 
 from transcript import limits
 from transcript.consumers.due import record_deletion
@@ -26,7 +37,7 @@ OWNED = [table for table in schema.metadata.tables.values() if "conversation_id"
 _AT_ONCE = [schema.drafts, schema.consumers, schema.subagents, schema.totals]
 _IN_STEPS = [table for table in OWNED if table not in _AT_ONCE]
 
-_c, _r = schema.conversations.c, removals.c
+_c, _r, _s = schema.conversations.c, removals.c, schema.subagents.c
 
 
 def remove(
@@ -74,12 +85,21 @@ def unlink(connection: Connection, head: Head, rule: str | None = None, size: in
     heir = connection.scalar(select(_c.parent_id).where(_c.id == head.id))
     orphans = update(schema.conversations).where(_c.parent_id == head.id)
     connection.execute(orphans.values(parent_id=heir))
+    _pass_on_subagents(connection, head)
     record_deletion(connection, head)
     for table in _AT_ONCE:
         connection.execute(delete(table).where(table.c.conversation_id == head.id))
     connection.execute(delete(schema.conversations).where(_c.id == head.id))
     removal = (head.id, head.session_key, head.head_seq, size, head.updated_at, now(), rule, True)
     connection.execute(insert(removals).values(removal))
+
+
+def _pass_on_subagents(connection: Connection, head: Head) -> None:
+    """To the conversation that spawned it, whose data they may hold too."""
+    key, above = head.session_key, func.coalesce(_s.ancestor_key, _s.parent_key)
+    if heir := connection.scalar(select(above).where(_s.conversation_id == head.id)):
+        its = (_s.ancestor_key == key) | (_s.ancestor_key.is_(None) & (_s.parent_key == key))
+        connection.execute(update(schema.subagents).where(its).values(ancestor_key=heir))
 
 
 async def purge(backend: Backend) -> None:

@@ -1,32 +1,15 @@
-"""Erasing a text from one conversation: read to find it, then replace it a batch at a time.
-
-Each batch appends its entry, drops the derived data and ends every lease, so a kill between two
-leaves nothing inconsistent, and nothing read before one can be stored. The last batch also replaces
-the summaries, and its entry is `complete`. Any later erasure finishes one that lacks that.
-"""
+"""One run of an erasure: over a scope and its forks, and then what it could not reach."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import NamedTuple, cast
+from typing import cast
 
-from sqlalchemy import Connection, Table, bindparam, delete, func, insert, select, tuple_, update
-
-from transcript import limits
-from transcript.calls import requests
 from transcript.db import schema
 from transcript.db.backend import Backend
-from transcript.db.expressions import Among, array_of
-from transcript.db.paging import Paged
-from transcript.db.query import Query, Row
-from transcript.drafts import steps
+from transcript.db.query import Row
 from transcript.errors import NotFound, StoreError
-from transcript.ids import now, seq_of
-from transcript.log import entries, heads, partials, scopes
-from transcript.log.append import append_event
-from transcript.log.entries import BODY, KIND, REVISION, SEQ
-from transcript.log.heads import Head
-from transcript.log.partials import Piece
+from transcript.log import heads, scopes
+from transcript.log.entries import BODY, KIND, SEQ
 from transcript.log.scopes import Member, Scope, pages
 from transcript.maintenance import deletion, derived, relatives, summaries
 from transcript.maintenance.editor import Editor
@@ -34,204 +17,24 @@ from transcript.maintenance.erasable_columns import (
     COLUMNS,
     ENTRIES,
     LOGGED,
-    SCREENED,
     START,
     Cell,
-    Key,
-    walk,
 )
+from transcript.maintenance.finding import BATCH_BYTES, Found, feeds_holding, find, suspects
+from transcript.maintenance.replacing import Summaries, erase, erase_shared
 from transcript.maintenance.summaries import Lineage
-from transcript.messages.codec import decode, encode
 from transcript.messages.eraser import Eraser
-from transcript.models import EraseResult, Json, Unreached
+from transcript.models import EraseResult, Unreached
 
-BATCH_ROWS, BATCH_BYTES = 250, 2 * limits.MIB
-_PAGE = 500  # rows
-_s = schema.subagents.c
-_SPAWNER = Query(select(_s.parent_key).where(_s.conversation_id == bindparam("conversation")))
-_SPAWNERS = Query(
-    select(_s.conversation_id, _s.parent_key).where(Among(_s.conversation_id, bindparam("ids")))
-)
-
-
-@dataclass(slots=True)
-class Found:
-    cells: dict[Cell, int] = field(default_factory=dict)  # with their sizes
-    in_keys: bool = False
-    in_numbers: bool = False  # or across the punctuation of JSON
-    next: Cell | None = None
-
-
-class Summaries(NamedTuple):
-    """New texts by `seq`, and the head of the log that they were made from."""
-
-    texts: dict[int, str]
-    read_at: int
-
-
-def clear(connection: Connection, eraser: Eraser, conversations: list[int]) -> set[int]:
-    """Those in which `find` would surely find nothing, told by one query for each column.
-
-    It gives up on one with a large value or many rows, for which `find` costs little more.
-    """
-    spawners = _SPAWNERS.rows(connection, ids=array_of(connection, conversations))
-    cleared = {*conversations} - {child for child, key in spawners if eraser.survives_in(key)}
-    for column in COLUMNS:
-        waiting = sorted(cleared)
-        while waiting:
-            rows = column.of_several.rows(connection, ids=array_of(connection, waiting))
-            for kind, label, size, value, *_, owner in rows:
-                doubtful = size and (value is None or eraser.may_be_in(value))
-                doubtful = doubtful or (kind == "erasure" and '"complete"' not in value)
-                doubtful = doubtful or column.table is schema.partials  # it may span pieces
-                if doubtful or (label and eraser.survives_in(label)):
-                    cleared.discard(owner)
-            if len(rows) < SCREENED:
-                break
-            if rows[0][-1] == (cut := rows[-1][-1]):
-                cleared.discard(cut)
-            waiting = [each for each in waiting if each >= cut and each in cleared]
-    return cleared
-
-
-def find(connection: Connection, conversation: int, editor: Editor, after: Cell) -> Found:
-    """The next cells that hold the text. It reads a bounded amount, and says where to go on."""
-    found, read, eraser = Found(), 0, editor.eraser
-    if after == START and (spawner := _SPAWNER.first(connection, conversation=conversation)):
-        found.in_keys = eraser.survives_in(spawner[0])  # it stays when that conversation is deleted
-    for cell, kind, label, size, value in walk(connection, conversation, after):
-        column = COLUMNS[cell.column]
-        found.in_keys |= bool(label) and eraser.survives_in(label)
-        if size and value is None:
-            value = column.get(connection, conversation, cell.key)
-        if column.table is schema.partials:
-            if cell.key == (0,) and _is_emitted(connection, conversation, eraser):
-                found.cells[cell] = 0
-        elif value:
-            if (erased := editor.erased(cell, kind, value)) != value:
-                found.cells[cell] = size
-            if column.name in ("body", "metadata") and kind in (None, "message", "note"):
-                found.in_numbers |= eraser.survives_erasure(erased)
-        read += 500 + (size or 0)
-        # Texts are read on one snapshot, or a rekey could rename one to where this has been.
-        if read >= BATCH_BYTES and column.table is not schema.texts:
-            found.next = cell
-            break
-    return found
-
-
-def _is_emitted(connection: Connection, conversation: int, eraser: Eraser) -> bool:
-    """Whether the call under way has said it. Ending that call removes all that it has said."""
-    p = schema.partials.c
-    pieces = select(*p[Piece._fields]).where(p.conversation_id == conversation).order_by(p.position)
-    text = partials.text_of(Piece(*row) for row in connection.execute(pieces))
-    return eraser.text(text) != text
-
-
-def erase(
-    connection: Connection,
-    member: Member,
-    editor: Editor,
-    cells: list[Cell],
-    last: Summaries | None,
-) -> bool:
-    """One batch. Returns whether it ended a running turn."""
-    head = heads.find(connection, member.session_key, locked=True)
-    if head is None or head.id != member.id:
-        return False
-    seqs: set[int] = set()
-    digests: dict[str, str] = {}
-    for number, key in cells:
-        column = COLUMNS[number]
-        table, where = column.table, column.at(head.id, key)
-        row = entries.at(connection, head.id, *key) if table is schema.entries else None
-        value = column.get(connection, head.id, key)
-        erased = value and editor.erased(Cell(number, key), row[KIND] if row else None, value)
-        if erased is None or erased == value:
-            continue
-        if table is schema.texts:  # its digest would confirm a guess
-            connection.execute(delete(table).where(*where))
-            digests[key[0]] = requests.keep_text(connection, head, erased)
-            continue
-        changes: Json = {column.name: erased}
-        if "size" in table.c:
-            changes["size"] = len(erased.encode())
-        if row and row[KIND] == "message":  # so that a rewrite planned before is stale
-            kept = (head.id, key[0], row[REVISION], now(), erased)
-            connection.execute(insert(schema.revisions).values(kept))
-            changes["revision"] = row[REVISION] + 1
-        if table in LOGGED:
-            seqs.add(key[0])
-        _mark_erased(connection, head, table, key)
-        connection.execute(update(table).where(*where).values(changes))
-    _mend_calls(connection, head, digests)
-    derived.drop(connection, head)
-    interrupted = steps.revoke(connection, head)
-    complete = last is not None and _replace_summaries(connection, head, editor.eraser, seqs, last)
-    what: Json = {"from_seq": min(seqs, default=head.head_seq + 1), "seqs": sorted(seqs)}
-    append_event(connection, head, "erasure", what | ({"complete": True} if complete else {}))
-    return interrupted
-
-
-def _replace_summaries(
-    connection: Connection, head: Head, eraser: Eraser, seqs: set[int], new: Summaries
-) -> bool:
-    """Adds them to `seqs`. One that came too late to get a text is blanked, for the next pass."""
-    overtaken = entries.exist(connection, head.id, new.read_at, entries.END, "erasure")
-    texts, complete = {} if overtaken else new.texts, True
-    for each in summaries.trace(connection, head.id, seqs).outdated:
-        summaries.replace(connection, head.id, each, texts.get(each.seq), eraser)
-        seqs.add(each.seq)
-        complete &= each.seq in texts or each.retracted
-        if each.seq == seq_of(head.session_id):
-            summaries.make_due(connection, head.id)
-    return complete
-
-
-def _mark_erased(connection: Connection, head: Head, table: Table, key: Key) -> None:
-    """Record it with the turn or the draft, whose retry will carry the text as it was."""
-    if table is schema.draft_messages:
-        marking = update(schema.drafts).where(schema.drafts.c.conversation_id == head.id)
-    elif table is schema.queue:
-        q = schema.queue.c
-        marking = update(table).where(q.conversation_id == head.id, q.advancement_key == key[0])
-    elif table in LOGGED:
-        e, t = schema.entries.c, schema.turns.c
-        ours = e.conversation_id == head.id, e.seq == key[0], e.kind == "message"
-        its = t.advancement_key == select(e.advancement_key).where(*ours).scalar_subquery()
-        marking = update(schema.turns).where(t.conversation_id == head.id, its)
-    else:
-        return
-    connection.execute(marking.values(erased=True))
-
-
-def erase_shared(connection: Connection, eraser: Eraser, dry_run: bool) -> int:
-    """Erase from what belongs to no conversation: notices, and the record of prunings."""
-    changed = 0
-    for value in (schema.notices.c.body, schema.removals.c.session_key):
-        keys, is_json = list(value.table.primary_key), value.name == "body"
-        for text, *key in Paged(select(value, *keys), _PAGE, *keys).rows(connection):
-            erased = encode(eraser.value(decode(text)))[0] if is_json else eraser.text(text)
-            changed += erased != text
-            if erased != text and not dry_run:
-                one = update(value.table).where(tuple_(*keys) == tuple(key))
-                connection.execute(one.values({value.name: erased}))
-    return changed
-
-
-def _mend_calls(connection: Connection, head: Head, digests: dict[str, str]) -> None:
-    c = schema.calls.c
-    ours = update(schema.calls).where(c.conversation_id == head.id)
-    # A call under way may end in an error that quotes its request. See `calls.steps.ending`.
-    connection.execute(ours.where(c.ended_at.is_(None)).values(nonce=-func.abs(c.nonce)))
-    requests.rename(connection, head, digests)
-
-
+BATCH_ROWS = 250
+_PAGE = 500  # conversations
 _PASSES = 6  # over one conversation; if each finds more, someone is still writing the text
 
 _ADVICE = {
     "keys": "A key of {} holds the text, and keys cannot change. Delete the conversation, "
     "then erase again.",
+    "feed": "The key of a deleted conversation holds the text, and stays until {} has heard of "
+    "that. Run that feed, or forget it with `transcript jobs --forget`. Then erase again.",
     "numbers": "{} holds it as a number, or across fields. Rewrite or delete that conversation.",
     "writer": "The text is still being written to {}. Stop that, and erase again.",
     "relative": "{} is a relative outside the scope, and holds the text. Erase there.",
@@ -270,9 +73,11 @@ class Erasure:
         inside: list[Member] = []
         async for page in pages(backend, scope):
             inside += page if key or scope.prefix else []
-            for member in page if key else await backend.read(_suspects, self._eraser, page):
+            for member in page if key else await backend.read(suspects, self._eraser, page):
                 await self._with_forks(member)
-        await self._name_relatives(inside)
+        await self._name_relatives(inside, scope.prefix)
+        for name in await backend.read(feeds_holding, self._eraser):
+            self._unreached["feed", repr(self._eraser.text(name))] = None
         if shared := await backend.read(erase_shared, self._eraser, True):
             self._counts["notices and records of pruning"] = shared
         if not result.dry_run:
@@ -375,11 +180,14 @@ class Erasure:
             texts = await summaries.extracted(backend, member.id, lineage, self._eraser, erased)
             await write(Summaries(texts, head.head_seq))
 
-    async def _name_relatives(self, inside: list[Member]) -> None:
+    async def _name_relatives(self, inside: list[Member], prefix: str) -> None:
         read, visited = self._backend.read, self._forks | {each.id for each in inside}
-        others = [each for each in await read(relatives.family, inside) if each.id not in visited]
+        # The parents of some may have been deleted.
+        children = await read(relatives.descendants, [], relatives.Follow(True, True), prefix)
+        family = await read(relatives.family, inside + children)
+        others = [each for each in family if each.id not in visited]
         for start in range(0, len(others), _PAGE):
-            for member in await read(_suspects, self._eraser, others[start : start + _PAGE]):
+            for member in await read(suspects, self._eraser, others[start : start + _PAGE]):
                 if await self._holds(member):
                     self._note("relative", member)
 
@@ -403,10 +211,3 @@ class Erasure:
 
 def _seqs(cells: Iterable[Cell]) -> set[int]:
     return {key[0] for number, key in cells if COLUMNS[number].table in LOGGED}
-
-
-def _suspects(connection: Connection, eraser: Eraser, page: list[Member]) -> list[Member]:
-    """Those that need a pass of their own. A later fork of any other copies nothing to erase."""
-    ids = [member.id for member in page]
-    spared = clear(connection, eraser, ids) - scopes.forked(connection, ids)
-    return [each for each in page if each.id not in spared or eraser.survives_in(each.session_key)]

@@ -6,7 +6,7 @@ Links go by key as well as by id, so that the children of a deleted conversation
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
-from sqlalchemy import ColumnElement, Connection, select
+from sqlalchemy import ColumnElement, Connection, or_, select
 
 from transcript.db.backend import Backend
 from transcript.db.expressions import under
@@ -19,7 +19,8 @@ T = TypeVar("T")
 _PAGE = 500
 _c, _s = conversations.c, subagents.c
 _with_spawner = conversations.outerjoin(subagents, _s.conversation_id == _c.id)
-_linked = select(*_c[Member._fields], _c.forked_from, _s.parent_key).select_from(_with_spawner)
+_SPAWNERS = _s.parent_key, _s.ancestor_key
+_linked = select(*_c[Member._fields], _c.forked_from, *_SPAWNERS).select_from(_with_spawner)
 
 
 class Follow(NamedTuple):
@@ -38,16 +39,16 @@ def family(connection: Connection, members: list[Member]) -> list[Member]:
         reached, ids = set[str | None](), set[int | None]()
         for page in _in_pages(sorted(keys)):
             named = select(_c.id).where(_c.session_key.in_(page))
-            spawned = select(_s.conversation_id).where(_s.parent_key.in_(page))
+            spawned = select(_s.conversation_id).where(_spawned_by(page))
             for link in (
                 _c.session_key.in_(page),
                 _c.forked_from.in_(page),
                 _c.parent_id.in_(named),
                 _c.id.in_(spawned),
             ):
-                for *row, forked_from, spawner in connection.execute(_linked.where(link)):
+                for *row, forked_from, spawner, ancestor in connection.execute(_linked.where(link)):
                     member = found[row[0]] = Member(*row)
-                    reached |= {member.session_key, forked_from, spawner}
+                    reached |= {member.session_key, forked_from, spawner, ancestor}
                     ids.add(member.parent_id)
         for parents in _in_pages([each for each in ids if each and each not in found]):
             reached |= {each.session_key for each in _members(connection, _c.id.in_(parents))}
@@ -68,11 +69,12 @@ def descendants(
     seen, generation, found = {each.id for each in members}, members, list[Member]()
     born = set[Member]()
     if prefix:
-        born = children(under(_c.forked_from, prefix), under(_s.parent_key, prefix))
+        spawned = or_(*(under(key, prefix) for key in _SPAWNERS))
+        born = children(under(_c.forked_from, prefix), spawned)
     while generation or born:
         for page in _in_pages(generation):
             ids = [each.id for each in page]
-            born |= children(_c.parent_id.in_(ids), _s.parent_key.in_(_keys(page)))
+            born |= children(_c.parent_id.in_(ids), _spawned_by(_keys(page)))
         generation, born = sorted(each for each in born if each.id not in seen), set()
         seen |= {each.id for each in generation}
         found += generation
@@ -87,6 +89,10 @@ async def gather(backend: Backend, scope: Scope, follow: Follow) -> Selection:
     others = await backend.read(descendants, taken + forks, Follow(True, True), scope.prefix)
     entries = sum(each.head_seq for each in taken)
     return Selection(_keys(taken), entries, _keys(forks), _keys(others))
+
+
+def _spawned_by(keys: list[str]) -> ColumnElement[bool]:
+    return or_(*(key.in_(keys) for key in _SPAWNERS))
 
 
 def _keys(members: list[Member]) -> list[str]:

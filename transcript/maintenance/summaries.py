@@ -1,29 +1,31 @@
-"""Summaries that an erasure outdates, and those that a summariser has yet to make again."""
+"""Summaries that an erasure outdates, and what takes their place."""
 
 import asyncio
 from bisect import bisect_left
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from sqlalchemy import Connection, delete, select, update
+from sqlalchemy import Connection, bindparam, select, update
 
 from transcript import limits
 from transcript.db import schema
 from transcript.db.backend import Backend
-from transcript.db.expressions import Now, Upsert
-from transcript.db.query import Row
-from transcript.log import entries, events, heads, sessions
-from transcript.log.entries import BODY, END, RETRACTED, SEQ
+from transcript.db.query import Query, Row
+from transcript.log import entries, events
+from transcript.log.entries import BODY, END, RETRACTED, SEQ, TIME
 from transcript.messages import count_text, decode, encode, extract
 from transcript.messages.eraser import MARKER, Eraser
-from transcript.models import Json, Message, Session, SessionTarget
-
-SUMMARISER = "summariser"  # the consumer that is due while the live summary is provisional
+from transcript.models import Json, Message
 
 _ENDS = 2_000  # messages at each end of a session, from which its summary is extracted
 _LEAST_TOKENS = 400
 _REASON = "text was erased from what it covers"
-_e, _c = schema.entries.c, schema.consumers.c
+_e, _c = schema.entries.c, schema.conversations.c
+_ORIGIN = Query(
+    select(*_c["parent_id", "created_at", "forked_at_seq"]).where(
+        _c.id == bindparam("conversation")
+    )
+)
 
 
 class Summary(NamedTuple):
@@ -43,14 +45,26 @@ class Lineage(NamedTuple):
 
 
 def unfinished(connection: Connection, conversation: int) -> dict[int, int] | None:
-    """The entries of erasures that were cut short, or that only matched. Each with its erasure."""
+    """The entries of erasures that were cut short, or that only matched. Each with its erasure.
+
+    A fork may end before such an erasure's entry, and still have copied what that left.
+    """
     found: dict[int, int] | None = None
-    for row in entries.walk(connection, conversation, kinds="erasure", newest_first=True):
-        what = _sound(row) or {"seqs": []}
-        if what.get("complete"):
-            break
-        found = dict.fromkeys(map(int, what["seqs"]), int(row[SEQ])) | (found or {})
-    return found
+    source, forked_at, shared = conversation, END, END
+    while True:
+        for row in entries.walk(connection, source, kinds="erasure", newest_first=True):
+            if row[TIME] > forked_at:
+                continue
+            what = _sound(row) or {"seqs": []}
+            if what.get("complete"):
+                return found
+            seqs = [seq for seq in map(int, what["seqs"]) if seq <= shared]
+            if seqs or source == conversation:
+                found = dict.fromkeys(seqs, min(int(row[SEQ]), shared + 1)) | (found or {})
+        origin = _ORIGIN.first(connection, conversation=source)
+        if origin is None or origin[0] is None or origin[1] > forked_at:
+            return found
+        source, forked_at, shared = origin[0], origin[1], min(shared, origin[2])
 
 
 def trace(connection: Connection, conversation: int, changed: Collection[int]) -> Lineage:
@@ -121,32 +135,18 @@ async def extracted(
 def replace(
     connection: Connection, conversation: int, summary: Summary, text: str | None, eraser: Eraser
 ) -> None:
-    """Of its metadata only numbers stay, since an engine may keep more summaries there."""
-    counts = {k: v for k, v in summary.what["metadata"].items() if isinstance(v, int | float)}
-    metadata = eraser.value(counts | {"method": "extractive", "fallback_reason": _REASON})
+    """Of its metadata only numbers stay, since an engine may keep more summaries there.
+
+    It is provisional, unless it was made with no summariser in the first place.
+    """
+    old = summary.what["metadata"]
+    counts = {name: value for name, value in old.items() if isinstance(value, int | float)}
+    had_none = old.get("method") == "extractive" and not old.get("fallback_reason")
+    reason = None if had_none else _REASON
+    metadata = eraser.value(counts) | {"method": "extractive", "fallback_reason": reason}
     body, size = encode(summary.what | {"summary": text or MARKER, "metadata": metadata})
     one = update(schema.entries).where(_e.conversation_id == conversation, _e.seq == summary.seq)
     connection.execute(one.values(body=body, size=size))
-
-
-def make_due(connection: Connection, conversation: int) -> None:
-    zeros = dict.fromkeys(("position", "reached", "token", "lease_until", "failures"), 0)
-    row = {"conversation_id": conversation, "name": SUMMARISER, "parked": False, "due_at": Now()}
-    connection.execute(Upsert(schema.consumers).values(row | zeros))
-
-
-def succeed(
-    connection: Connection, target: SessionTarget, new: sessions.Compaction, provisional: bool
-) -> Session:
-    """The consumer exists only while it has work, so that other turns never wake it."""
-    successor = sessions.create_successor(connection, target, new)
-    conversation = heads.get(connection, target.session_key).id
-    if successor.live and provisional:
-        make_due(connection, conversation)
-    elif successor.live:
-        ours = _c.conversation_id == conversation, _c.name == SUMMARISER
-        connection.execute(delete(schema.consumers).where(*ours))
-    return successor
 
 
 def _ends(connection: Connection, conversation: int, first: int, end: int) -> list[Row]:

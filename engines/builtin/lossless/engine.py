@@ -28,7 +28,7 @@ from engines.contract import (
     MaintainParams,
     ToolParams,
 )
-from transcript import Session, StaleTarget, Window, seq_of
+from transcript import Json, Session, StaleTarget, Window, seq_of
 from transcript.messages import CachedMessage, count_text, groups
 
 # Shares of the budget.
@@ -53,6 +53,7 @@ class _Work:
     items: list[CachedMessage]
     roots: list[Node]
     next_seq: int
+    has_summariser: bool
     cut: int = 0
     stale: bool = False  # whether the published summary is another engine's, or has been rebuilt
 
@@ -153,7 +154,7 @@ class Lossless(ContextEngine):
         if items is None:
             return None
         roots, next_seq = await _published(graph, window)
-        work = _Work(graph, budget, window, items, roots, next_seq)
+        work = _Work(graph, budget, window, items, roots, next_seq, _has_summariser(params))
         if roots:
             await _mend(work)
         return work
@@ -166,14 +167,15 @@ def _graph(params: HostedParams) -> Graph:
     return Graph(params.state, store, key, params.runtime_context.summarise, size)
 
 
+def _has_summariser(params: HostedParams) -> bool:
+    return bool(params.runtime_context and params.runtime_context.has_summariser)
+
+
 async def _is_provisional(params: HostedParams) -> bool:
     """Whether the runtime has yet to finish the live summary. As a root, it would stay as it is."""
     store, key, _ = hosted(params)
-    if not (params.runtime_context and params.runtime_context.has_summariser):
-        return False
-    live = await store.session(key)
-    made = live.metadata if live else {}
-    return bool(made.get("fallback_reason")) and made.get("method") != "model"
+    live = await store.session(key) if _has_summariser(params) else None
+    return bool(live and live.provisional)
 
 
 async def _published(graph: Graph, window: Window) -> tuple[list[Node], int]:
@@ -248,9 +250,12 @@ async def _extend(work: _Work, keep: int, *, build: bool, all_of_it: bool = Fals
 
 async def _publish(work: _Work) -> Session:
     entries, graph = work.window.entries, work.graph
+    metadata: Json = {"lossless": [asdict(root) for root in work.roots]}
+    if not work.has_summariser and all(root.retries for root in work.roots):
+        metadata["method"] = "extractive"
     return await graph.store.create_successor(
         work.window.target,
         summary=work.summary,
         first_kept_entry_id=entries[work.cut].id if work.cut < len(entries) else None,
-        metadata={"lossless": [asdict(root) for root in work.roots]},
+        metadata=metadata,
     )

@@ -1,5 +1,6 @@
 """Summaries that could not be finished at once, and model functions as summarisers."""
 
+import io
 import re
 
 import pytest
@@ -7,10 +8,11 @@ import pytest
 from engines import Compaction, Host, Worker
 from engines.testing import ScriptedModel, tool_call
 from tests.support.agents import chat, words
-from tests.support.messages import reply, user
+from tests.support.messages import calls, reply, result, user
 from tests.support.secrets import SECRET, holders
 from tests.support.stores import fill
 from transcript import SUMMARISER
+from transcript.exchange import export, import_paths
 from transcript.messages.extractive import LABEL
 
 
@@ -170,3 +172,60 @@ async def test_a_host_with_no_background_makes_it_again_when_asked(local, choice
     async with Host(local, choice, summariser=Reader(), background=False) as host:
         await (host.compact if choice == "legacy" else host.catch_up)("chat")
     assert (await local.window("chat")).summary.endswith("The gist.")
+
+
+async def test_a_provisional_summary_is_due_whenever_it_comes_into_use(store, tmp_path):
+    async def due():
+        return sorted(key for key, _ in await store.work.due([SUMMARISER]))
+
+    await store.commit_turn("chat", talk(0), advancement_key="first")
+    stand_in = {"method": "extractive", "fallback_reason": "the summariser timed out"}
+    assert (await store.create_successor("chat", summary="Cut.", metadata=stand_in)).provisional
+    await store.commit_turn("chat", talk(1), advancement_key="second")
+    await store.create_successor("chat", summary="A model's.")
+    assert await due() == []
+
+    await store.commit_turn("chat", talk(2), advancement_key="edit", replaces="second")
+    assert await due() == ["chat"]
+    await store.switch_branch("chat", "second")
+    assert await due() == []
+    await store.switch_branch("chat", "edit")
+    await store.fork("chat", "fork")
+    await export(store, ["chat"], out := io.BytesIO())
+    (path := tmp_path / "chat.jsonl").write_bytes(out.getvalue())
+    assert len([done async for done in import_paths(store, [path], key="imported")]) == 1
+    assert await due() == ["chat", "fork", "imported"]
+
+    await store.reset("chat")
+    assert await due() == ["fork", "imported"]
+    async with Worker(store, summariser=Reader()) as worker:
+        await worker.run_once()
+    assert (await store.window("fork")).summary == "The gist." and await due() == []
+
+
+@pytest.mark.parametrize("choice", ["legacy", "lossless"])
+async def test_an_erasure_leaves_no_work_for_a_summariser_that_there_never_was(local, choice):
+    await fill(local, 12, make=talk)
+    async with Host(local, choice) as host:
+        assert (await host.compact("chat", force=True)).compacted
+        assert (await local.erase(text="fact0x", conversation="chat")).records["summaries"]
+        await host.idle()
+    assert await local.work.list() == []
+
+
+async def test_the_summariser_reads_calls_and_results_as_far_as_a_model_was_sent_them(local):
+    middle = f"{words(2000)} {{}} {words(2000)}".format
+    turn = [
+        user("Go."),
+        tool_call("write", {"text": middle("asked")}),
+        result("call_0", middle("told")),
+    ]
+    turn += [calls("a"), result("a", "huge " * 400_000), reply("Done.")]
+    await local.commit_turn("chat", turn, advancement_key="work")
+    await fill(local, 60, make=talk)
+    model = ScriptedModel("The gist.")
+    async with Host(local, summariser=model, background=False) as host:
+        assert (await host.compact("chat", force=True)).details["method"] == "model"
+
+    [request] = model.contexts
+    assert middle("asked") in request.prompt and middle("told") in request.prompt
