@@ -9,16 +9,19 @@ from transcript.db.expressions import Now, Upsert
 from transcript.db.schema import consumers
 from transcript.log import lineage
 from transcript.log.heads import Head
+from transcript.models import Session
 
 SUMMARISER = "summariser"  # the consumer that is due while the live summary is provisional
 
 
-def restate(connection: Connection, head: Head) -> None:
+def restate(connection: Connection, head: Head, live: Session | None = None) -> Session:
     """Call it whenever another summary, or none, has come into use in a locked conversation."""
-    if lineage.describe(connection, head, lineage.live(connection, head)).provisional:
+    live = live or lineage.describe(connection, head, lineage.live(connection, head))
+    if live.provisional:
         zeros = dict.fromkeys(("position", "reached", "token", "lease_until", "failures"), 0)
         row = {"conversation_id": head.id, "name": SUMMARISER, "parked": False, "due_at": Now()}
         connection.execute(Upsert(consumers).values(row | zeros))
     else:
         ours = consumers.c.conversation_id == head.id, consumers.c.name == SUMMARISER
         connection.execute(delete(consumers).where(*ours))
+    return live

@@ -48,8 +48,7 @@ def create_successor(connection: Connection, target: SessionTarget, new: Compact
     what = {"summary": new.summary, "first_kept_seq": cut, "predecessor_seq": began_at}
     what["metadata"] = new.metadata
     row = append_event(connection, head, "compaction", what, key=new.key, at=new.at)
-    provisional.restate(connection, head)
-    return lineage.describe(connection, head, row)
+    return provisional.restate(connection, head, lineage.describe(connection, head, row))
 
 
 def reset(

@@ -145,6 +145,8 @@ async def _expand(graph: Graph, reach: range, given: dict[str, Any], budget: int
     first, last = (
         (int(steps[1]), int(steps[2] or steps[1])) if steps else _range(reach, given["id"])
     )
+    if first > last:
+        raise InvalidInput("That is no id. Put the earlier step first, as in t1-20.")
     start = Spot(*_cursor(given, 2)) if given.get("cursor") else Spot(first)
     if not first <= start.seq <= last:
         raise InvalidInput("That cursor belongs to another id.")

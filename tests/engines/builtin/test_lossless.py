@@ -337,6 +337,7 @@ async def test_the_tools_reach_every_step_of_a_long_turn_that_has_left_the_conte
             text += (page := await look("history_expand", id="t1-81", cursor=more[1]))
         assert all(f"note{n}x" in text for n in range(40))
         assert "(no messages)" in await look("history_expand", id="t9999")
+        assert "earlier step first" in await look("history_expand", id="t9-2")
 
 
 async def test_the_tools_do_not_reach_the_sibling_of_a_hidden_turn_that_is_being_edited(local):
