@@ -10,7 +10,7 @@ import pytest
 
 from tests.messages.test_dialects import EXCHANGES
 from tests.support.messages import calls, user
-from tests.support.secrets import SECRET, redact
+from tests.support.secrets import SECRET, made_up, redact
 from transcript import InvalidInput
 from transcript.messages import dialect_of, links_of, text_of
 from transcript.messages.redactor import Redactor
@@ -91,6 +91,26 @@ def test_files_of_an_unknown_shape_are_not_text():
         {"type": "clip", "bytes": data},
         f"A data:audio/wav;base64,{data[:80]} B",
     ]
+
+
+def test_a_small_image_a_wrapped_file_and_a_signature_beside_the_content_are_not_text():
+    data = random.Random(0).randbytes(9000)
+    small = base64.b64encode(b"\x89PNG\r\n\x1a\n\0\0" + data[:80]).decode()
+    message = {
+        "role": "assistant",
+        "content": [{"type": "clip", "bytes": base64.encodebytes(data).decode()}],
+        "images": [small, small],
+        "preview": small,
+        "audio": {"id": "audio_a"},
+        "extra_content": {"google": {"thought_signature": made_up(1, 80)}},
+    }
+    assert Redactor(str.upper).message(message) == message
+
+
+@pytest.mark.parametrize("line", ["{}", "SERVICE_KEY={}"])
+def test_a_long_list_of_keys_or_settings_is_text(line):
+    keys = [*(made_up(n, 40) for n in range(300)), SECRET]
+    assert SECRET not in Redactor(redact).text("\n".join(map(line.format, keys)))
 
 
 def test_a_function_that_returns_no_text_is_refused():

@@ -518,7 +518,7 @@ async def test_keys_come_from_the_environment_or_a_file_in_hex_or_base64(
     odd = b"\xfb\xff" * 16
     async with opened(sqlite_path, odd, OLD) as store:
         await fill(store, 1)
-    (tmp_path / "keys").write_text(f"{odd.hex()}\n{OLD.hex()}\n")
+    (tmp_path / "keys").write_text(f"{odd.hex()}\r\n\n{OLD.hex()} \n", "utf-8-sig")
 
     for name, value in [
         (keys.VARIABLE, f"{odd.hex().upper()}, {OLD.hex()}"),

@@ -240,7 +240,7 @@ async def test_the_environment_names_a_function_for_stores_opened_without(sqlite
         assert store.redacted(user(SAID)) == user(CLEAN)
 
 
-@pytest.mark.parametrize("name", ["nowhere:redact", "re:nothing", "re:ASCII", "two words"])
+@pytest.mark.parametrize("name", ["nowhere:redact", "re:nothing", "re:ASCII", "two words", ""])
 async def test_a_name_that_is_no_function_opens_nothing(tmp_path, monkeypatch, name):
     monkeypatch.setenv("TRANSCRIPT_REDACT", name)
     with pytest.raises(InvalidInput, match="function"):

@@ -38,6 +38,54 @@ def test_a_key_is_redacted_wherever_it_stands_in_prose(kind):
         assert redacted == setting.replace("{}", "[redacted]") == redact_secrets(redacted)
 
 
+@pytest.mark.parametrize("kind", [kind for kind in KEYS if " key" not in kind and "64" not in kind])
+def test_a_key_is_redacted_beside_colours_escapes_and_marks(kind):
+    for setting in [
+        "KEY=\x1b[01;31m\x1b[K{}\x1b[m",
+        r"'\x1b[32m{}\x1b[0m'",
+        r"b'one\n{}\ttwo'",
+        "https://corp.net/?h=Bearer%20{}%26x",
+        "https://corp.net/{}/x",
+        "Use _{}_ now",
+        "Use __{}__ now",
+        "{}--thanks",
+        "KEY={}#live",
+    ]:
+        assert KEYS[kind][-20:] not in redact_secrets(setting.format(KEYS[kind])), setting
+
+
+@pytest.mark.parametrize("margin", ["{:6}\t", "{:6}→", "> ", "-", "# ", "id_rsa:{}:"])
+def test_the_head_of_a_private_key_is_redacted_whatever_its_margin(margin):
+    lines = [margin.format(n) + line for n, line in enumerate(PRIVATE_KEY.split("\n")[:10])]
+    assert (
+        redact_secrets("\n".join([*lines, "The end."])) == f"{margin.format(0)}[redacted]\nThe end."
+    )
+
+
+@pytest.mark.parametrize("scheme", ["postgres", "postgresql+asyncpg", "mssql", "socks5", "ssh"])
+def test_a_password_is_redacted_in_a_url_of_any_scheme(scheme):
+    url = scheme + "://app:{}@db.corp.net/shop"
+    assert redact_secrets(url.format(made_up(8, 14))) == url.format("[redacted]")
+    assert redact_secrets(url.format("${PASSWORD}")) == url.format("${PASSWORD}")
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+async def test_a_private_key_is_redacted_and_found_in_a_list_of_lines(sqlite_path, as_text):
+    def cell(lines):
+        value = {"source": ["before\n", *lines, "after"]}
+        return {"cell": json.dumps(value) if as_text else value}
+
+    lines = PRIVATE_KEY.splitlines(keepends=True)
+    async with Store.open(sqlite_path, redact=redact_secrets) as store:
+        assert await store.update_metadata("chat", cell(lines)) == cell(["[redacted]"] * len(lines))
+    async with Store.open(sqlite_path) as store:
+        await store.update_metadata("chat", cell(lines))
+        for secret in await store.scan():
+            await store.erase(text=secret.text, conversation="chat")
+        left = str((await store.conversation("chat")).metadata)
+        assert "before" in left and not [line for line in lines[1:-1] if line.strip() in left]
+
+
 def test_each_of_several_keys_is_redacted():
     assert redact_secrets(f"é {GITHUB}, 密 {ANTHROPIC}; {GITHUB}") == "é #, 密 #; #".replace(
         "#", "[redacted]"
@@ -46,7 +94,11 @@ def test_each_of_several_keys_is_redacted():
 
 @pytest.mark.parametrize(
     ("setting", "length"),
-    [("aws_secret_access_key = {}", 40), ("postgres://app:{}@db.corp.net/shop", 14)],
+    [
+        ("aws_secret_access_key = {}", 40),
+        ("> Authorization: Bearer {}\r\n", 40),
+        ("headers={{'authorization': 'Token {}'}}", 40),
+    ],
 )
 def test_a_secret_of_no_shape_is_known_by_what_is_around_it(setting, length):
     redacted = redact_secrets(setting.format(made_up(8, length)))
@@ -57,6 +109,7 @@ def test_code_hashes_and_ids_are_left():
     root = Path(__file__).parents[2] / "transcript"
     texts = [path.read_text() for path in root.rglob("*.py")]
     texts += [f"cache key: {made_up(9, 40, '0123456789abcdef')}", f"toolu_{made_up(10, 24)}"]
+    texts += ["Authorization: Bearer YOUR_OAUTH2_ACCESS_TOKEN_HERE", "Authorization: Bearer $TOKEN"]
     assert [text for text in texts if redact_secrets(text) != text] == []
 
 

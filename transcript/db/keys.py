@@ -52,7 +52,7 @@ def _from_environment() -> list[bytes]:
     if path is not None:
         source = f"The file that {FILE_VARIABLE} names"  # its value may be a key, set by mistake
         try:
-            listed = Path(path).expanduser().read_text("ascii", "replace")
+            listed = Path(path).expanduser().read_text("utf-8-sig", "replace")
         except OSError as error:
             raise InvalidInput(f"{source} cannot be read: {error.strerror}. Check it.") from None
     if listed is None:

@@ -22,7 +22,7 @@ async def ensure_schema(backend: Backend, location: Location) -> None:
         state = "holds no transcript store yet" if revision is None else "has an older schema"
         raise SchemaMismatch(
             f"{backend.location} {state}, and was opened read-only. Check that it is the right "
-            "database, then open it once for writing, which brings the schema up to date."
+            "database, then run `transcript migrate`, or open it once for writing."
         )
     backend.drop_idle()  # the migration opens its own, and the server may allow only one
     await asyncio.to_thread(_upgrade, location, backend.timeout)

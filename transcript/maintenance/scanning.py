@@ -85,7 +85,16 @@ def _kinds_in(body: str) -> dict[str, str]:
         Redactor(note).text(body)
     else:
         Redactor(note).value(value, spared=files_of(value))
-    return {text: kind for text, kind in found.items() if _unescaped(text) not in found}
+    found = {text: kind for text, kind in found.items() if _unescaped(text) not in found}
+    return {each: kind for text, kind in found.items() for each in _as_stored(text, body)}
+
+
+def _as_stored(text: str, body: str) -> list[str]:
+    """What an erasure can match: a secret that lies across a list of lines, a line at a time."""
+    bare = json.dumps(text, ensure_ascii=False)[1:-1].replace("\\", "")  # however deep in JSON
+    if "\n" not in text or text in body or bare in body.replace("\\", ""):
+        return [text]
+    return [line for line in map(str.strip, text.split("\n")) if len(line) >= _DISTINCT]
 
 
 def _unescaped(text: str) -> str | None:

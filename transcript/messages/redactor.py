@@ -10,7 +10,7 @@ from transcript.errors import InvalidInput
 from transcript.messages.dialects import dialect_of
 from transcript.messages.pairing import links_of
 from transcript.messages.parts import ARGUMENT_FIELDS, RawResult
-from transcript.messages.walk import BASE64, DATA_URL, Spared, Walk, files_of, is_encoded, parsed
+from transcript.messages.walk import DATA_URL, Spared, Walk, files_of, is_encoded, parsed
 from transcript.models import Json, Message
 
 Redact = Callable[[str], str]
@@ -19,14 +19,19 @@ REDACTED = "[redacted]"
 
 _DATA_URL = re.compile(f"({DATA_URL})", re.ASCII)
 _FILE = 8_192  # characters of nothing but base64 are a file, of a shape that no dialect knows
-_NAMED = 1_000  # characters of a value that may be a secret by its name alone
+_MAGIC = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR", "JVBERi0")  # PNG, JPEG, GIF, RIFF and PDF
+# One run, or lines as encoders wrap them. A list of keys or of settings has the same letters.
+_BASE64 = re.compile(r"(?:[\w+/-]++|(?:[A-Za-z\d+/]{60,76}\r?\n)++[A-Za-z\d+/]*+)=*\s*", re.ASCII)
+_NAMED = 1_000  # characters of a value that may be a secret only by its name or its neighbours
 _WORD = re.compile(r"[A-Za-z][A-Za-z_-]{0,39}")
 _KINDS = ("type", "kind", "part_kind")
-_FRAMES = ("tool_calls", "function", "function_call", "custom")  # which may name no kind
+# These may name no kind.
+_FRAMES = ("tool_calls", "function", "function_call", "custom", "audio", "extra_content", "google")
 _FREE = (*ARGUMENT_FIELDS, "action", "details", "metadata")  # anybody's JSON
 _LABEL = re.compile(
     r"(.*_)?(id|name|kind|type|signature)|.*(Id|Name|Type|Signature|Reason|_reason)|encrypted_.*"
     r"|role|api|model|provider|status|state|outcome|phase|timestamp|namespace|server_label|detail"
+    r"|format|ttl"
 )
 
 
@@ -38,7 +43,7 @@ class Redactor(Walk):
 
     def prose(self, text: str) -> str:
         """The text as it stands, whatever it spells, less the files in it."""
-        if len(text) >= _FILE and BASE64.fullmatch(text) and is_encoded(text):
+        if _is_file(text):
             return text
         if ";base64," not in text:
             return self._call(text)
@@ -64,11 +69,23 @@ class Redactor(Walk):
         is_sound = _shape(parsed(redacted)) == shape
         return redacted if is_sound else json.dumps(walked, ensure_ascii=False)
 
+    def value(self, value: Any, *, numbers: bool = False, spared: Spared = ()) -> Any:
+        """A list of strings is also shown as lines, which is how a notebook holds a private key."""
+        redacted = super().value(value, numbers=numbers, spared=spared)
+        if not isinstance(redacted, list):
+            return redacted
+        lines = [each for each in redacted if _is_short(each) and each not in spared]
+        text = "\n".join(line.removesuffix("\n") for line in lines)
+        if len(lines) < 2 or (whole := self.prose(text)) == text:
+            return redacted
+        kept = {"", *whole.split("\n")}
+        gone = {line for line in lines if not kept.issuperset(line.split("\n"))}
+        return [REDACTED if isinstance(each, str) and each in gone else each for each in redacted]
+
     def field(self, name: str, value: Any, numbers: bool, spared: Spared) -> Any:
         """A short value is also shown with its name, as it would be in a text of JSON."""
         redacted = super().field(name, value, numbers, spared)
-        is_short = isinstance(value, str) and 0 < len(value) <= _NAMED
-        if not is_short or redacted != value or value in spared or name in spared:
+        if not _is_short(value) or redacted != value or value in spared or name in spared:
             return redacted
         opening = f'"{name}": "'
         named = f'{opening}{value}"'
@@ -98,6 +115,15 @@ class Redactor(Walk):
                 "text, changed or not, and do not make it async."
             )
         return redacted
+
+
+def _is_file(text: str) -> bool:
+    may_be = text.startswith(_MAGIC) or (len(text) >= _FILE and is_encoded(text))
+    return may_be and bool(_BASE64.fullmatch(text))
+
+
+def _is_short(value: Any) -> bool:
+    return isinstance(value, str) and 0 < len(value) <= _NAMED and not _is_file(value)
 
 
 def _structure(holder: Json, outputs: set[int], ours: bool) -> Iterator[str]:

@@ -33,13 +33,14 @@ class Gate:
     @classmethod
     async def of(cls, function: Redact | None, *, read_only: bool) -> "Gate":
         """The variable serves processes whose store is opened for them, such as the commands."""
-        if function is None and not read_only and (name := os.environ.get(VARIABLE)):
+        if function is None and not read_only and (name := os.environ.get(VARIABLE)) is not None:
             try:
                 function = resolve_name(name)
             except (ImportError, AttributeError, ValueError) as error:
                 raise InvalidInput(
                     f"{VARIABLE} names nothing that can be imported ({error}). "
-                    "Write module:function, such as transcript:redact_secrets."
+                    "Write module:function, such as transcript:redact_secrets. A module of your "
+                    "own must be installed, or on PYTHONPATH."
                 ) from error
         if function is not None and not callable(function):
             raise InvalidInput(
