@@ -142,7 +142,8 @@ async def send(host: Hosted, chat: Chat, key: Key, said: Said) -> None:
     elif not await host.steer(chat, message, advancement_key=key):
         await start(host.turn(chat, message, advancement_key=key), {})
     if (found := await host.store.conversation(chat)) and "title" not in found.metadata:
-        await host.store.update_metadata(chat, {"title": said.text[:60]})
+        text = text_of(host.store.redacted({"role": "user", "content": said.text}))
+        await host.store.update_metadata(chat, {"title": text[:60]})  # half a secret would pass
 
 
 @app.post("/chats/{chat}/resume")

@@ -16,6 +16,7 @@ from playwright.async_api import expect
 
 from tests.admin.web.conftest import browser  # noqa: F401
 from tests.support import postgres
+from tests.support.secrets import SECRET
 from tests.support.stores import stored, until
 from transcript import Store
 from transcript.messages import text_of
@@ -220,6 +221,16 @@ async def test_repeated_and_late_requests_take_effect_once_or_are_refused(servic
     assert await post(two, "messages", "d", text="x", image="https://example.invalid/a") == 422
     said = ["hi", "You said: hi", "refund", "", "how long?", "You said: how long?"]
     assert [*map(text_of, await stored(service.store, "user-1/7"))] == said
+
+
+async def test_a_title_is_redacted_before_it_is_cut_short(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRANSCRIPT_REDACT", "tests.support.secrets:redact")
+    async with replica(str(tmp_path / "chat.db")) as one:
+        await listening(one)
+        said = {"text": "x" * 45 + SECRET}
+        await one.client.post("/chats/1/messages", json=said, headers={"Idempotency-Key": "a"})
+        [listed] = (await one.client.get("/chats")).json()
+    assert listed["title"] == "x" * 45 + "[redacted]"
 
 
 async def test_when_its_replica_is_killed_in_mid_stream_the_turn_goes_on_on_another(chat, service):
