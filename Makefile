@@ -21,10 +21,9 @@ test: lint
 test-slow: .venv/has-dev
 	$(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
 
-# Features that read or write bodies in a way of their own, on stores with a key.
-ENCRYPTED := commits drafts rewrites forks long_reads search erasure quotes verify
+# The store's own tests, on stores with a key.
 test-encrypted: .venv/has-dev
-	$(BIN)/pytest $(PARALLEL) --encrypted -m "not slow" $(ENCRYPTED:%=tests/store/test_%.py) $(ARGS)
+	$(BIN)/pytest $(PARALLEL) --encrypted -m "not slow" tests/store $(ARGS)
 
 # The sdist, the wheel made from it, and an install of that with no extra.
 test-package: .venv/has-dev $(BIN)/uv

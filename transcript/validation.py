@@ -203,4 +203,6 @@ def label(text: str, most: int = 200) -> str:
 
 def error_text(error: BaseException, redact: Callable[[str], str] = str) -> str:
     """An error's type and message, short and fit to be stored."""
-    return label(f"{type(error).__name__}: {redact(str(error))}".removesuffix(": "), 2000)
+    text = f"{type(error).__name__}: {redact(str(error))}".removesuffix(": ")
+    # No word is cut in two, since whoever redacts this later would not know half of a key.
+    return label(text[:2001].rpartition(" ")[0] if len(text) > 2000 else text, 2000)

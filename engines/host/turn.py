@@ -444,7 +444,8 @@ def _asked(model: ModelFunction, context: Context) -> Awaitable[Any]:
 
 def _is_final(step: list[Message]) -> bool:
     """A step may bring calls together with their results, and still end the turn."""
-    return dialect_of(step[-1]).is_final(step[-1]) and not pair([*map(links_of, step)]).unanswered
+    *before, last = step
+    return dialect_of(last).is_final(last) and not pair([*map(links_of, before)]).unanswered
 
 
 def _origin(scope: Scope, sent: Assembled, reply: list[Message]) -> Origin | None:

@@ -353,7 +353,7 @@ async def test_no_step_goes_through_a_large_postgresql_store(postgres_url, monke
             read_whole.update(whole_indexes_read(plan[0]["Plan"], first_columns))
             return await driver.fetch(sql, *arrays)
 
-        return await run(statement, SimpleNamespace(fetch=fetch), requests)
+        return await run(statement, SimpleNamespace(fetch=fetch, keys=driver.keys), requests)
 
     async with Store.open(postgres_url, pool_size=1) as store, Store.open(postgres_url) as other:
         tables = schema.metadata.tables

@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.messages import exchange, result, user
 from tests.support.stores import dump, fill, stored
+from transcript.validation import error_text
 from transcript import (
     Busy,
     InvalidInput,
@@ -196,3 +197,7 @@ async def test_the_source_of_a_derived_value_is_two_positions_in_order(store):
         with pytest.raises(InvalidInput, match="source"):
             state.put("name", 1, source=source)
     assert state.changes == {}
+
+
+def test_a_long_error_is_cut_between_words():
+    assert error_text(ValueError("word " * 396 + "half-of-a-secret-key")).endswith(" word")

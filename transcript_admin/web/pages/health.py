@@ -2,7 +2,7 @@
 
 from starlette.responses import Response
 
-from transcript import Store
+from transcript import Draft, Store
 from transcript_admin.web.query import Query
 from transcript_admin.web.rendering import render
 
@@ -21,6 +21,13 @@ async def health(store: Store, query: Query) -> Response:
         workers=workers,
         quarantines=quarantines,
         work=await store.work.list(prefix=prefix, limit=_MOST + 1),
-        drafts=await store.drafts.list(prefix=prefix, limit=_MOST + 1),
+        drafts=await _drafts(store, prefix),
         most=_MOST,
     )
+
+
+async def _drafts(store: Store, beginning: str) -> list[Draft]:
+    """The page shows no message of theirs, so any beginning of a key will do."""
+    exact = await store.drafts.get(beginning) if beginning else None
+    following = await store.drafts.list(after=beginning, limit=_MOST + 1)
+    return [each for each in (exact, *following) if each and each.session_key.startswith(beginning)]
