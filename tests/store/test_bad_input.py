@@ -5,7 +5,6 @@ import pytest
 
 from tests.support.messages import exchange, result, user
 from tests.support.stores import dump, fill, stored
-from transcript.validation import error_text
 from transcript import (
     Busy,
     InvalidInput,
@@ -18,6 +17,7 @@ from transcript import (
     SessionTarget,
     limits,
 )
+from transcript.validation import error_text
 
 
 @pytest.fixture

@@ -93,12 +93,12 @@ class Commit(Append[NewTurn, Row | CommitResult]):
             raise lease_lost(turn)
         if result := turns.known(connection, head, key, turn.records):
             return result
-        if queue.steering(connection, head, key):
-            raise KeyConflict(head.session_key, key)
         draft = turns.draft(connection, head)
         stopped = bool(draft and draft.stopped and draft.advancement_key == key)
         heads.check_session(connection, head, turn.session_id)
         turns.check_after(connection, head, None if stopped else turn.after_key)
+        if queue.steering(connection, head, key):
+            raise KeyConflict(head.session_key, key)
         token = draft.token if draft and draft.advancement_key == key else None
         if turn.token not in (None, token):
             raise lease_lost(turn)

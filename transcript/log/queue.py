@@ -7,10 +7,11 @@ in line, which lapses with its lease.
 
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, delete, func, insert, select, update
+from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
 
 from transcript import limits, validation
 from transcript.db.expressions import Bytes, is_ahead
+from transcript.db.query import Query
 from transcript.db.schema import IS_QUEUED, queue
 from transcript.db.steps import lookup
 from transcript.errors import LimitExceeded
@@ -32,6 +33,13 @@ class Steering(NamedTuple):
 
 
 _steering = select(*_q[Steering._fields])
+_STEERING = Query(
+    _steering.where(
+        _q.conversation_id == bindparam("conversation"),
+        _q.advancement_key == bindparam("key"),
+        _q.body.is_not(None) | _q.seq.is_not(None),
+    )
+)
 
 
 def is_empty(head: Any, *where: Any) -> Any:
@@ -44,8 +52,8 @@ def lacks(head: Any, key: Any) -> Any:
 
 
 def steering(connection: Connection, head: Head, key: str) -> Steering | None:
-    found = connection.execute(_steering.where(*_at(head, key))).first()
-    return Steering(*found) if found and (found.body or found.seq) else None
+    found = _STEERING.first(connection, conversation=head.id, key=key)
+    return Steering(*found) if found else None
 
 
 def pending(connection: Connection, head: Head) -> list[Steering]:
