@@ -3,12 +3,13 @@
 from itertools import dropwhile, takewhile
 
 from transcript import InvalidMessage, Message
-from transcript.messages import Extra, Reply, dialect_of, links_of, role_of
+from transcript.messages import Extra, Reply, dialect_of, links_of, pair, role_of
 
 
-def ends_turn(reply: list[Message]) -> bool:
-    *before, last = reply
-    return dialect_of(last).is_final(last) and not any(links_of(each).calls for each in before)
+def ends_turn(step: list[Message]) -> bool:
+    """A step may bring calls together with their results, and still end the turn."""
+    *before, last = step
+    return dialect_of(last).is_final(last) and not pair([*map(links_of, before)]).unanswered
 
 
 def answer_of(messages: list[Message]) -> str | None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
@@ -16,9 +15,10 @@ from engines.errors import ContextOverflow, TurnStalled
 from engines.host import delivery, tools
 from engines.host.assembly import Assembled, Assembly
 from engines.host.recovery import Recovery
-from engines.host.replies import answer_of, checked, failure_of
+from engines.host.replies import answer_of, checked, ends_turn, failure_of
 from engines.host.scope import Scope
 from engines.host.settings import Overrides
+from engines.host.steps import Steps
 from transcript import (
     Attempt,
     CallOutcome,
@@ -30,12 +30,8 @@ from transcript import (
     TurnAborted,
 )
 from transcript.messages import (
-    CachedMessage,
     Call,
     Reply,
-    dialect_of,
-    links_of,
-    pair,
     plain,
     read_reply,
     role_of,
@@ -63,16 +59,13 @@ class Turn:
             fence=self._fence,
         )
         scope.as_of = attempt.target
-        self._items: list[CachedMessage] = []
-        self._open: list[tuple[int, int]] = []  # the last reply's calls that lack a result
-        self._ended = False  # whether the draft ends in a final reply
+        self._steps = Steps(attempt, scope.store.cache)
         self._sent: Assembled | None = None  # the request that awaits its reply
         self._recovery = Recovery(scope, self._assembly, may_compact=attempt.replaces is None)
         self._answering = asyncio.Lock()
         self._idle_replies = 0
         self._finished = self._discarded = False
         self._told = False  # whether the caller has learnt that the turn is aborted
-        self._doubted = len(attempt.stored) if attempt.in_doubt else 0  # of the first messages
         self.session_key: str = attempt.session_key
         self.advancement_key: str = attempt.advancement_key
 
@@ -108,8 +101,7 @@ class Turn:
         """Whether the last reply is final and no steering waits, or the turn was ended."""
         if self._finished or self._discarded or self.result is not None:
             return True
-        self._catch_up()
-        return self._ended and not self._attempt.steered
+        return self._steps.has_final_reply and not self._attempt.steered
 
     @property
     def pending_calls(self) -> list[Call]:
@@ -117,7 +109,7 @@ class Turn:
         if self._discarded or self._attempt.stopped or self.result is not None:
             return []
         own = self._engine_tools()
-        return [call for call in self._unanswered() if call.name not in own]
+        return [call for call in self._steps.open_calls() if call.name not in own]
 
     async def call_model(self, model: ModelFunction) -> list[Message]:
         """Assemble, await `model(context)` and add its reply. A refusal is recovered from.
@@ -138,12 +130,11 @@ class Turn:
             await self._heed_stop()
             raise
         before = len(self._attempt.stored)
-        self._catch_up()
         # Nobody has seen its calls yet. Any that were pending before it have been handed out.
-        await self._add_reply(reply, messages, unrun=not self._open)
-        whole = [item for item in self._draft()[before:] if not item.traits.broken]
+        await self._add_reply(reply, messages, unrun=not self._steps.has_open_calls)
+        whole = [item for item in self._steps.items()[before:] if not item.traits.broken]
         called = not reply.broken and any(item.links.calls for item in whole)
-        self._idle_replies = 0 if called or self._ended else self._idle_replies + 1
+        self._idle_replies = 0 if called or self._steps.has_final_reply else self._idle_replies + 1
         return [*map(self._scope.store.redacted, reply.messages)]
 
     def interruptible(self) -> AbstractAsyncContextManager[None]:
@@ -191,7 +182,7 @@ class Turn:
             if missed or self._attempt.steered:
                 await self._attempt.take_steering()
             await self._heed_stop()
-            sent = await self._assembly.assemble(self._attempt.stored, self._draft())
+            sent = await self._assembly.assemble(self._attempt.stored, self._steps.items())
             context, (messages, pieces, *_) = sent.context, sent.prepared
             if await self._attempt.start_call(
                 sent.plan.scene.window,
@@ -233,17 +224,9 @@ class Turn:
             content = plain({"result": content}, "the tool's")["result"]
         async with self._answering:
             self._check_open()
-            self._catch_up()
-            ours = (
-                self._items[n] for n, at in self._open if self._items[n].links.calls[at] == call.id
-            )
-            asked = next(ours, None)
-            if asked is None:
-                raise InvalidInput(f"Call {call.id!r} is not pending. Answer each call once.")
-            await self._step([_answer(asked, call, content, is_error)])
-            self._catch_up()
-            if self._open and self._attempt.stopped:  # other tools may have results to store yet
-                raise self._aborted()
+            await self._step([self._steps.answer(call, content, is_error)])
+            if self._attempt.stopped and self._steps.has_open_calls:
+                raise self._aborted()  # other tools may have results to store yet
             await self._heed_stop()
 
     async def recover(self, error: BaseException) -> bool:
@@ -280,7 +263,9 @@ class Turn:
                 if self.done and not self._discarded:
                     await attempt.commit()
             finally:
-                await attempt.release(unrun=error is None and not self._told and self._is_sure())
+                await attempt.release(
+                    unrun=error is None and not self._told and self._steps.is_sure
+                )
 
         if error is None and self.done and not self._discarded and attempt.is_settled:
             try:  # the commit is under way before anything can cancel it
@@ -303,18 +288,13 @@ class Turn:
         self._told = True
         return TurnAborted(self.session_key, self.advancement_key, self.messages)
 
-    def _is_sure(self) -> bool:
-        """Whether there are calls pending, of which no earlier attempt may have run any."""
-        self._catch_up()
-        return bool(self._open) and self._open[0][0] >= self._doubted
-
     async def _add_reply(self, reply: Reply, messages: list[Message], unrun: bool = False) -> None:
         self._check_open()
         sent, self._sent = self._sent, None
         origin = sent and _origin(self._scope, sent, messages)
         outcome = CallOutcome(reply.model, reply.usage, failure_of(reply), origin and str(origin))
         try:
-            await self._step(messages, outcome, _is_final(messages))
+            await self._step(messages, outcome, ends_turn(messages))
         except BaseException:  # a call that did not end with its reply ends alone
             await self._attempt.end_call(replace(outcome, origin=None))
             raise
@@ -331,35 +311,6 @@ class Turn:
         await self._attempt.add(messages, ends_call=ends_call, final=final)
         self._scope.as_of = self._attempt.target
 
-    def _draft(self) -> list[CachedMessage]:
-        self._catch_up()
-        return self._items.copy()
-
-    def _catch_up(self) -> None:
-        """Take in the attempt's new steps. A reply may span several messages."""
-        draft = self._items
-        if not (new := self._attempt.stored[len(draft) :]):
-            return
-        draft += [self._scope.store.cache.of_body(record.body) for record in new]
-        start = len(draft)
-        for replying in (False, True):
-            while start and (draft[start - 1].links.role == "assistant") == replying:
-                start -= 1
-        tail, last = draft[start:], draft[-1].value
-        answers = pair([item.links for item in tail]).answers
-        self._open = [
-            (start + index, position)
-            for index, item in enumerate(tail)
-            for position in range(len(item.links.calls))
-            if (index, position) not in answers and not item.traits.broken
-        ]
-        self._ended = not self._open and dialect_of(last).is_final(last)
-
-    def _unanswered(self) -> list[Call]:
-        self._catch_up()
-        calls = {n: _calls(self._items[n], n < self._doubted) for n in dict(self._open)}
-        return [calls[n][position] for n, position in self._open]
-
     def _engine_tools(self) -> set[str]:
         selected = self._scope.runtime.slots.selected
         own = {tool.name for tool in selected.tools} if selected else set()
@@ -367,7 +318,7 @@ class Turn:
 
     async def _answer_engine_calls(self) -> None:
         own, scope = self._engine_tools(), self._scope
-        for call in self._unanswered() if own else ():
+        for call in self._steps.open_calls() if own else ():
             if call.name not in own:
                 continue
             await scope.refresh()
@@ -442,12 +393,6 @@ def _asked(model: ModelFunction, context: Context) -> Awaitable[Any]:
     return answer
 
 
-def _is_final(step: list[Message]) -> bool:
-    """A step may bring calls together with their results, and still end the turn."""
-    *before, last = step
-    return dialect_of(last).is_final(last) and not pair([*map(links_of, before)]).unanswered
-
-
 def _origin(scope: Scope, sent: Assembled, reply: list[Message]) -> Origin | None:
     """It is worth keeping only where there is reasoning."""
     first = next((each for each in reply if traits_of(each).reasoning), None)
@@ -456,18 +401,6 @@ def _origin(scope: Scope, sent: Assembled, reply: list[Message]) -> Origin | Non
     return sent.prepared.origin()._replace(
         reply=digest_of(scope.store.cache.of(scope.store.redacted(first))) if first else ""
     )
-
-
-def _answer(asked: CachedMessage, call: Call, content: Any, is_error: bool) -> Message:
-    if isinstance(content, dict) and call.id in links_of(content).results:
-        return content
-    text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
-    return dialect_of(asked.message()).result_message(call, text, is_error=is_error)
-
-
-def _calls(item: CachedMessage, in_doubt: bool) -> list[Call]:
-    calls = dialect_of(message := item.message()).calls(message)
-    return [replace(call, may_have_run=True) for call in calls] if in_doubt else calls
 
 
 def _still_too_large(overflow: Overflow) -> str:
