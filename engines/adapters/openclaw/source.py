@@ -73,10 +73,15 @@ class Source:
     fenced: bool = False
 
     async def messages(self, cursor: str | None = None) -> AsyncIterator[Said]:
+        seen: set[str] = set()
         while True:
             page = await self._page("messages", cursor)
             if page.kind == "reset":
                 raise Diverged(f"The session changed while it was read: {page.reason}.")
+            expected = len(seen) + len(page.entries)
+            seen.update(entry.entry_id for entry in page.entries)
+            if len(seen) < expected:  # ids say where turns begin, so one would be stored in two
+                raise GatewayError("OpenClaw gave two messages the same id. Check its transcript.")
             for entry in page.entries:
                 exact = entry is page.entries[-1]
                 cursor = page.cursor if exact else cursor

@@ -166,6 +166,19 @@ def test_a_damaged_page_leaves_whole_turns_and_the_next_call_served(
     run(play())
 
 
+def test_a_page_that_repeats_an_id_is_refused_and_stores_no_half_of_a_turn(run, store):
+    def meddle(answer):
+        return dumped(answer).replace(b'"entryId": "e4"', b'"entryId": "e3"') + b"\n"
+
+    async def play():
+        async with Pipe(store) as pipe:
+            await pipe.begin()
+            ending = outcome(await pipe.send(dumped(pipe.frame("commitTurn")), meddle))
+            return ending, await pipe.gateway.stored(pipe.key)
+
+    assert run(play()) == ("GatewayError", [LONG, "b"])
+
+
 async def test_the_child_refuses_an_endless_line_at_the_limit_and_keeps_none_of_it():
     async def echo(_, params):
         return params
