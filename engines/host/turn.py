@@ -254,30 +254,39 @@ class Turn:
             self._scope.memo.trial = None
 
     async def _leave(self, error: BaseException | None) -> None:
-        """Commit if done, and otherwise leave the draft waiting or, if it was stopped, abort it."""
-        attempt = self._attempt
+        """Commit if done, abort if stopped, and otherwise leave the draft waiting.
+
+        A stop or an abort that was only read may be lost in a failover. So `TurnAborted` leaves
+        the block only once a write has confirmed it, and that write's failure takes its place.
+        """
+        attempt, ours = self._attempt, (self.session_key, self.advancement_key)
+        aborted = error if isinstance(error, TurnAborted) and error.args[:2] == ours else None
 
         async def end() -> None:
+            unrun = error is None and not self._told and self._steps.is_sure
             try:
                 await attempt.end_call(CallOutcome(error=error))
-                if self.done and not self._discarded:
+                if (aborted or attempt.stopped) and not self._discarded:
+                    await attempt.abort(unrun=unrun)
+                elif self.done and not self._discarded:
                     await attempt.commit()
             finally:
-                await attempt.release(
-                    unrun=error is None and not self._told and self._steps.is_sure
-                )
+                await attempt.release(unrun=unrun)
 
-        if error is None and self.done and not self._discarded and attempt.is_settled:
+        is_usual = error is None and not self._discarded and not attempt.stopped
+        if is_usual and self.done and attempt.is_settled:
             try:  # the commit is under way before anything can cancel it
                 await attempt.commit()
             except BaseException:
                 await attempt.release()
                 raise
-        else:
-            with suppress(*() if error is None else (TranscriptError,)):
-                await self._scope.store.shielded(end())
-        if isinstance(error, TurnAborted) and error.advancement_key == self.advancement_key:
-            error.messages[:] = self.messages if self.result else error.messages
+            return
+        with suppress(*() if error is None or aborted else (TranscriptError,)):
+            await self._scope.store.shielded(end())
+        if aborted and self.result:
+            if not self.result.entries[0].aborted:
+                raise LeaseLost(self.session_key, f"turn {self.advancement_key!r}")
+            aborted.messages[:] = self.messages
 
     async def _heed_stop(self, *, unrun: bool = False) -> None:
         if self._attempt.stopped:

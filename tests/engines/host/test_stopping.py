@@ -12,8 +12,8 @@ from tests.support.agents import chat, run, shown
 from tests.support.children import child
 from tests.support.messages import calls, exchange, reply, result, user
 from tests.support.people import Paused, begun, queued, said, shows, stream_for_ever
-from tests.support.stores import fill, stored
-from transcript import TranscriptError
+from tests.support.stores import fill, run_sql, stored
+from transcript import LeaseLost, TranscriptError
 from transcript.drafts import steering
 from transcript.messages import NOT_RUN
 
@@ -76,6 +76,27 @@ async def test_tools_that_run_together_each_store_their_result(host, store):
 
     assert [type(each) for each in outcomes] == [TurnAborted] * 2
     assert (await stored(store))[2:] == [result("a"), result("b")]
+
+
+async def test_a_stop_that_was_heard_holds_even_if_a_failover_loses_it(host, store):
+    with pytest.raises(TurnAborted):
+        async with host.turn("chat", "go", advancement_key="k") as turn:
+            await turn.call_model(ScriptedModel(calls("a", "b")))
+            first, _ = turn.pending_calls
+            await host.stop("chat")
+            await run_sql(store, "UPDATE transcript_drafts SET stopped = false")
+            await turn.add_result(first, "done")
+
+    assert await aborted(store)
+
+
+async def test_an_abort_that_was_read_and_then_lost_is_not_reported(host, store):
+    with pytest.raises(LeaseLost) as lost:
+        async with host.turn("chat", "go", advancement_key="k"):
+            await run(host, "k", "go", ScriptedModel("ok"), if_busy="interrupt")
+            raise TurnAborted("chat", "k", [user("go")])  # as the old primary had it
+
+    assert not isinstance(lost.value, TurnAborted) and not await aborted(store)
 
 
 async def test_a_loop_of_your_own_learns_of_the_stop_when_it_emits(host, replica, store):
