@@ -16,6 +16,7 @@ from playwright.async_api import expect
 
 from tests.admin.web.conftest import browser  # noqa: F401
 from tests.support import postgres
+from tests.support.relay import carry
 from tests.support.secrets import SECRET
 from tests.support.stores import stored, until
 from transcript import Store
@@ -60,12 +61,6 @@ async def listening(each):
 @asynccontextmanager
 async def balancer(replicas):
     """Sends writes to the first replica that is alive, and streams to the last."""
-
-    async def carry(reader, writer):
-        with suppress(OSError):
-            while data := await reader.read(65536):
-                writer.write(data)
-        writer.close()
 
     async def serve(reader, writer):
         with suppress(OSError, asyncio.IncompleteReadError):

@@ -7,6 +7,7 @@ after a delete or a restore.
 import os
 import re
 import time
+from hashlib import blake2b
 from random import Random
 
 _ID = re.compile(r"(0|[1-9][0-9]{0,17})-([0-9a-f]{1,12})")
@@ -31,3 +32,8 @@ def seq_of(entry_id: object) -> int | None:
     """The position that an id names, or None if it is no id of ours."""
     parsed = _ID.fullmatch(entry_id) if isinstance(entry_id, str) else None
     return int(parsed[1]) if parsed else None
+
+
+def tag(name: str) -> str:
+    """What stands for a session key or a prefix in a cursor or a signal."""
+    return blake2b(name.encode(), digest_size=6).hexdigest()

@@ -535,9 +535,7 @@ class Store:
         file is then rewritten, while writers wait. If it is interrupted, call it again.
         """
         erasure = Erasure(self.backend, text, bool(dry_run), self._windows.forget)
-        scope = scope_of(conversation, prefix, everywhere)
-        validation.closed_prefix(scope.prefix)
-        return await erasure.run(scope)
+        return await erasure.run(scope_of(conversation, prefix, everywhere))
 
     async def scan(self, conversation: Place | None = None, *, prefix: str = "") -> list[Secret]:
         """The likely credentials in one conversation, a prefix or the store. It reads them all.
@@ -632,6 +630,4 @@ class Opening:
 def _narrow(conversation: Place | None, prefix: str | None) -> Scope:
     if (conversation is None) == (prefix is None):
         raise InvalidInput("Name exactly one of a conversation and prefix=.")
-    scope = scope_of(conversation, prefix, False)
-    validation.closed_prefix(scope.prefix)
-    return scope
+    return scope_of(conversation, prefix, False)

@@ -9,6 +9,14 @@ from tests.support import postgres
 _IDLE = b"Z\0\0\0\x05I"  # the server's last word on a transaction, which follows its commit
 
 
+async def carry(reader, writer):
+    """One direction of a connection, unchanged, until it ends."""
+    with suppress(ConnectionError):
+        while data := await reader.read(65536):
+            writer.write(data)
+    writer.close()
+
+
 class Relay:
     """`lose(statements, answer)` is asked as each transaction ends. True hangs up instead."""
 

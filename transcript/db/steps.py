@@ -153,6 +153,13 @@ class Step(Generic[R, T]):
         return select(*head[HEAD], *reads).where(ours, *conditions)
 
 
+class Locked(Step[R, T]):
+    """It has no statement of its own, and is a step to keep its order among the others."""
+
+    def is_usual(self, request: R) -> bool:
+        return False
+
+
 def lookup(value: Column[Any], key: Values, *where: ColumnElement[bool], last: bool = False) -> Any:
     """A column of the row with that key, or NULL. Unlike EXISTS, it is never planned as a scan."""
     found = select(value).where(*matching(value.table, key), *where)

@@ -10,7 +10,7 @@ from transcript.consumers import state
 from transcript.db import schema
 from transcript.db.query import Row
 from transcript.db.signals import signal
-from transcript.db.steps import Conditions, Effect, Insert, Step, Update, Values, lookup
+from transcript.db.steps import Conditions, Effect, Insert, Locked, Step, Update, Values, lookup
 from transcript.drafts.steps import RELEASE, Adding, Hold, Leaving, change, leased
 from transcript.errors import DraftBusy, KeyConflict, LeaseLost, NotFound
 from transcript.log import commit, heads, partials, queue, turns
@@ -137,13 +137,10 @@ class _KeepPlace(Step[Hold, Row | None]):
         return heads.under_lock(connection, self, request)
 
 
-class _Withdraw(Step[Hold, None]):
+class _Withdraw(Locked[Hold, None]):
     """Give up whatever a claim has gained: its place, or the draft."""
 
     tidies = True
-
-    def is_usual(self, request: Hold) -> bool:
-        return False
 
     def missed(self, connection: Connection, request: Hold) -> None:
         if head := heads.find(connection, request.session_key, locked=True):

@@ -11,8 +11,9 @@ from typing import Generic, TypeVar
 from sqlalchemy import Connection
 
 from transcript.db.backend import Backend
-from transcript.db.signals import DRAFTS, name_of
+from transcript.db.signals import DRAFTS
 from transcript.errors import TranscriptError
+from transcript.ids import tag
 
 T = TypeVar("T")
 Hear = Callable[[T | None, TranscriptError | None], None]
@@ -74,7 +75,7 @@ class Lookout(Generic[T]):
 
     def wake(self, session_key: str) -> None:
         if self._keys:
-            self._signal(name_of(session_key))
+            self._signal(tag(session_key))
 
     def _signal(self, name: str) -> None:
         if self._keys:
@@ -131,5 +132,5 @@ class Lookout(Generic[T]):
         return {
             hear: key
             for hear, key in self._keys.items()
-            if hear in regular or (signalled and name_of(key) in signalled)
+            if hear in regular or (signalled and tag(key) in signalled)
         }

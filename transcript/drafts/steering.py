@@ -3,11 +3,11 @@
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
-from sqlalchemy import Connection
+from sqlalchemy import Connection, select
 
 from transcript.db.schema import drafts
 from transcript.db.signals import signal
-from transcript.db.steps import Step
+from transcript.db.steps import Locked
 from transcript.drafts import steps
 from transcript.drafts.steps import ADD, Addition
 from transcript.log import commit, heads, queue, turns
@@ -20,14 +20,7 @@ class Message(NamedTuple):
     record: StoredMessage
 
 
-class _Locked(Step[Any, Any]):
-    """It has no statement of its own, and is a step to keep its order among the others."""
-
-    def is_usual(self, request: Any) -> bool:
-        return False
-
-
-class _Steer(_Locked):
+class _Steer(Locked[Any, Any]):
     def missed(self, connection: Connection, request: Message) -> bool:
         key, records = request.advancement_key, [request.record]
         head = heads.find(connection, request.session_key, locked=True)
@@ -44,7 +37,7 @@ class _Steer(_Locked):
         return True
 
 
-class _Take(_Locked):
+class _Take(Locked[Any, Any]):
     """Add the messages that wait to the draft. Gives all that follows the asker's copy."""
 
     def missed(self, connection: Connection, request: Addition) -> tuple[list[StoredMessage], bool]:
@@ -73,7 +66,5 @@ def stop(connection: Connection, session_key: str, key: str | None) -> tuple[str
         return draft.advancement_key, 0
     steps.change(connection, head, stopped=True)
     signal(connection, session_key)
-    until = drafts.select().with_only_columns(drafts.c.lease_until)
-    return draft.advancement_key, connection.scalar(
-        until.where(drafts.c.conversation_id == head.id)
-    )
+    until = select(drafts.c.lease_until).where(drafts.c.conversation_id == head.id)
+    return draft.advancement_key, connection.scalar(until)

@@ -91,7 +91,7 @@ def _read(connection: Connection, session_key: str, earlier: _Seen | None = None
     records = turns.draft_records(connection, head, len(messages))
     times = [known.created_at, known.updated_at] if known else []
     times += [to_datetime(record.created_at) for record in records]
-    pieces, waiting = partials.pieces(connection, head), queue.waiting(connection, head)
+    pieces, waiting = partials.pieces(connection, head.id), queue.waiting(connection, head)
     draft = Draft(
         session_key,
         row.advancement_key,

@@ -169,7 +169,7 @@ def store(connection: Connection, head: Head, turn: NewTurn) -> CommitResult:
 def abort(connection: Connection, head: Head, draft: DraftRow) -> CommitResult:
     """Commit a draft as it stands, whatever it assumed. Text that was cut short by this is kept."""
     turn = replace(as_turn(connection, head, draft), aborted=True)
-    text = partials.text_of(partials.pieces(connection, head))
+    text = partials.text_of(partials.pieces(connection, head.id))
     if text.strip() and (draft.running or draft.stopped):
         dialect = dialect_for([decode(record.body) for record in turn.records[-32:]])
         turn.records += validation.records([dialect.assistant_message(text)])

@@ -10,8 +10,8 @@ from transcript.db.query import Row
 from transcript.db.schema import conversations, drafts
 from transcript.db.steps import lookup
 from transcript.errors import InvalidCursor
+from transcript.ids import tag
 from transcript.log import heads, queue, scopes
-from transcript.log.cursors import tag
 from transcript.log.heads import Head
 from transcript.messages.codec import decode
 from transcript.messages.quoting import brief

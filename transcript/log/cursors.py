@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from hashlib import blake2b
 from typing import NamedTuple, get_args
 
 from sqlalchemy import Connection
@@ -10,7 +9,7 @@ from sqlalchemy import Connection
 from transcript import limits, validation
 from transcript.db.query import Row
 from transcript.errors import InvalidCursor, NotFound, StaleCursor
-from transcript.ids import seq_of
+from transcript.ids import seq_of, tag
 from transcript.log import entries, heads
 from transcript.log.entries import SEQ, Kinds
 from transcript.log.packs import Pack
@@ -27,10 +26,6 @@ class Reading(NamedTuple):
     kinds: Kinds
     newest_first: bool
     limit: int
-
-
-def tag(scope: str) -> str:
-    return blake2b(scope.encode(), digest_size=6).hexdigest()
 
 
 def cursor_at(session_key: str, last_id: str, newest_first: bool) -> str:

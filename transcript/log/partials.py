@@ -22,8 +22,8 @@ _PIECES = Query(select(*partials.c[Piece._fields]).where(_ours).order_by(partial
 _CLEAR = Query(delete(partials).where(_ours))
 
 
-def pieces(connection: Connection, head: Head) -> list[Piece]:
-    return [Piece(*row) for row in _PIECES.rows(connection, conversation=head.id)]
+def pieces(connection: Connection, conversation: int) -> list[Piece]:
+    return [Piece(*row) for row in _PIECES.rows(connection, conversation=conversation)]
 
 
 def clear(connection: Connection, head: Head) -> None:

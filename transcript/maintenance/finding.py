@@ -9,7 +9,6 @@ from transcript.db import schema
 from transcript.db.expressions import Among, array_of
 from transcript.db.query import Query
 from transcript.log import partials, scopes
-from transcript.log.partials import Piece
 from transcript.log.scopes import Member
 from transcript.maintenance.editor import Editor
 from transcript.maintenance.erasable_columns import (
@@ -102,9 +101,7 @@ def _in_spawners(connection: Connection, eraser: Eraser, ids: list[int]) -> set[
 
 def _is_emitted(connection: Connection, conversation: int, eraser: Eraser) -> bool:
     """Whether the call under way has said it. Ending that call removes all that it has said."""
-    p = schema.partials.c
-    pieces = select(*p[Piece._fields]).where(p.conversation_id == conversation).order_by(p.position)
-    text = partials.text_of(Piece(*row) for row in connection.execute(pieces))
+    text = partials.text_of(partials.pieces(connection, conversation))
     return eraser.text(text) != text
 
 

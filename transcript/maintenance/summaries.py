@@ -13,9 +13,10 @@ from transcript.db.backend import Backend
 from transcript.db.query import Query, Row
 from transcript.log import entries, events
 from transcript.log.entries import BODY, END, RETRACTED, SEQ, TIME
-from transcript.messages import count_text, decode, encode, extract
+from transcript.messages import count_text, encode, extract
+from transcript.messages.codec import readable
 from transcript.messages.eraser import MARKER, Eraser
-from transcript.models import Json, Message
+from transcript.models import Json
 
 _ENDS = 2_000  # messages at each end of a session, from which its summary is extracted
 _LEAST_TOKENS = 400
@@ -116,7 +117,7 @@ async def extracted(
 
     def write(summary: Summary, earlier: list[str], rows: list[Row]) -> str:
         size = max(count_text(summary.what["summary"]), _LEAST_TOKENS)
-        messages = [message for row in rows if (message := _message(erased(row)))]
+        messages = [message for row in rows if (message := readable(erased(row)))]
         # Reflowing can put the text together again.
         return eraser.text(extract(messages, max_tokens=size, earlier=earlier))
 
@@ -160,13 +161,5 @@ def _ends(connection: Connection, conversation: int, first: int, end: int) -> li
 
 def _sound(row: Row) -> Json | None:
     """Damage is no reason to stop an erasure."""
-    what = _message(row[BODY])
+    what = readable(row[BODY])
     return what if events.is_sound(row[entries.KIND], what) else None
-
-
-def _message(body: str) -> Message | None:
-    try:
-        value = decode(body)
-    except ValueError:
-        return None
-    return value if isinstance(value, dict) else None

@@ -31,7 +31,7 @@ from transcript.log.scopes import EVERYWHERE, Member, Scope, pages
 from transcript.log.tree import Tree
 from transcript.maintenance import deletion, derived
 from transcript.messages import role_of
-from transcript.messages.codec import decode
+from transcript.messages.codec import readable
 from transcript.models import Json, Kind, Problem, Verification
 from transcript.search import search_index
 from transcript.validation import Place
@@ -113,7 +113,7 @@ def orphans(connection: Connection) -> list[str]:
 def _log(connection: Connection, head: Head) -> Iterator[str]:
     previous = 0
     for row in entries.walk(connection, head.id, after=-entries.END, kinds="all"):
-        seq, message = row[SEQ], _object(row[BODY])
+        seq, message = row[SEQ], readable(row[BODY])
         if seq != previous + 1:
             yield f"Entry {seq} follows entry {previous}."
         previous = seq
@@ -164,7 +164,7 @@ def _revisions(connection: Connection, head: Head) -> Iterator[str]:
     seen = 0
     for seq, current in _REVISED.rows(connection, conversation=head.id):
         kept = [
-            number if _object(body) is not None else None
+            number if readable(body) is not None else None
             for number, body in _OLD.rows(connection, conversation=head.id, seq=seq)
         ]
         seen += len(kept)
@@ -213,14 +213,14 @@ def _branches(connection: Connection, head: Head) -> Iterator[str]:
 def _draft(connection: Connection, head: Head) -> Iterator[str]:
     _, length = _DRAFT.first(connection, conversation=head.id) or ("", 0)
     steps = _STEPS.rows(connection, conversation=head.id)
-    held = [n for n, body in steps if _object(body) is not None]
+    held = [n for n, body in steps if readable(body) is not None]
     if len(held) != length or held != list(range(length)):
         yield f"The draft should hold {length} messages in order, and {len(held)} can be read."
 
 
 def _calls(connection: Connection, head: Head) -> Iterator[str]:
     texts = _TEXTS.rows(connection, conversation=head.id)
-    digests = {name for name, body in texts if _object(body) is not None}
+    digests = {name for name, body in texts if readable(body) is not None}
     draft = {row[0]: row[1] for row in _DRAFT.rows(connection, conversation=head.id)}
 
     def reaches(part: Json) -> bool:
@@ -236,7 +236,7 @@ def _calls(connection: Connection, head: Head) -> Iterator[str]:
     for number, body in _REQUESTS.rows(connection, conversation=head.id):
         if number != previous + 1:
             yield f"Call {number} follows call {previous}."
-        previous, request = number, _object(body)
+        previous, request = number, readable(body)
         if request is None or not 0 <= request.get("base", 0) < number:
             yield f"The request of call {number} cannot be read."
             continue
@@ -268,14 +268,6 @@ _CHECKS: dict[str, Callable[[Connection, Head], Iterator[str]]] = {
 
 def _count(connection: Connection, head: Head, counting: Query) -> int:
     return int(counting.rows(connection, conversation=head.id, head=head.head_seq)[0][0])
-
-
-def _object(body: str) -> Json | None:
-    try:
-        value = decode(body)
-    except UNREADABLE:
-        return None
-    return value if isinstance(value, dict) else None
 
 
 if TYPE_CHECKING:

@@ -69,6 +69,14 @@ def decode(body: str) -> Json:
     return value
 
 
+def readable(body: str) -> Json | None:
+    """As `decode`, for work that goes on past damage. A missing key still raises."""
+    try:
+        return decode(body)
+    except (ValueError, TypeError):
+        return None
+
+
 def refuse_encrypted(stored: object) -> None:
     if isinstance(stored, str) and (tag := _TAG.match(stored)):
         raise WrongEncryptionKey.lacking([tag[1]]) from None

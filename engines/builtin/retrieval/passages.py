@@ -125,9 +125,8 @@ def _sources(found: Iterable[tuple[str, Entry]], seen: set[str], budget: int) ->
         if (long and room <= 0) or entry.role == "system" or text in taken or not text.strip():
             continue
         taken.add(text)
-        room -= long * min(
-            len(text), most // 4
-        )  # so that one huge result does not shut out the rest
+        # Capped, so that one huge result does not shut out the rest.
+        room -= long * min(len(text), most // 4)
         yield Source(key, entry, cut(text))
 
 

@@ -4,7 +4,7 @@ import asyncio
 import shutil
 import struct
 import subprocess
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from urllib.parse import urlsplit
 
 import pytest
@@ -13,6 +13,7 @@ from sqlalchemy import Connection, text
 from tests.conftest import unavailable
 from tests.support import postgres
 from tests.support.pgbouncer import PgBouncer
+from tests.support.relay import carry
 from tests.support.stores import fill
 from transcript import InvalidInput, Store, StoreError
 
@@ -207,12 +208,6 @@ async def proxy(url):
     """Takes `options` out of each startup packet, and lists them."""
     routes, server = [], urlsplit(url)
 
-    async def pipe(reader, writer):
-        with suppress(ConnectionError):
-            while data := await reader.read(65536):
-                writer.write(data)
-        writer.close()
-
     async def serve(reader, writer):
         length, version = struct.unpack("!ii", await reader.readexactly(8))
         words = (await reader.readexactly(length - 8)).split(b"\0")[:-2]
@@ -221,7 +216,7 @@ async def proxy(url):
         rest = b"".join(b"%s\0%s\0" % each for each in told.items()) + b"\0"
         answers, onward = await asyncio.open_connection(server.hostname, server.port)
         onward.write(struct.pack("!ii", len(rest) + 8, version) + rest)
-        await asyncio.gather(pipe(reader, onward), pipe(answers, writer))
+        await asyncio.gather(carry(reader, onward), carry(answers, writer))
 
     async with asyncio.TaskGroup() as group:
         listener = await asyncio.start_server(

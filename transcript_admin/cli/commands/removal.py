@@ -20,7 +20,7 @@ from transcript_admin.cli.stores import changing, complete_key, key_argument, wi
 from transcript_admin.text import counted, safe_line
 
 if TYPE_CHECKING:
-    from transcript import EraseResult, Pruned
+    from transcript import EraseResult, Pruned, Unreached
 
 _AGES = {"h": timedelta(hours=1), "d": timedelta(1), "w": timedelta(7), "y": timedelta(365)}
 _ALWAYS_UNREACHED = ("copies", "postgresql")
@@ -71,8 +71,12 @@ def erase(
         _print_erasure(result)
     if result.records and not (yes or dry_run):
         raise unconfirmed()
-    if really and any(each.reason not in _ALWAYS_UNREACHED for each in result.unreached):
+    if really and may_remain(result.unreached):
         raise Failure("The text may remain in the store, as reported.", Exit.PROBLEMS)
+
+
+def may_remain(unreached: "list[Unreached]") -> bool:
+    return any(each.reason not in _ALWAYS_UNREACHED for each in unreached)
 
 
 def _secret() -> str:

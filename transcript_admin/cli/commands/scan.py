@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from transcript_admin.cli.commands.removal import may_remain
 from transcript_admin.cli.errors import Exit, Failure, unconfirmed
 from transcript_admin.cli.options import destructive, one_scope, prefix_option, shared_options
 from transcript_admin.cli.output import print_json, table, wants_json
@@ -56,7 +57,7 @@ def scan(
         raise Failure("Revoke what is real, then add --erase --yes.", Exit.PROBLEMS)
     if secrets and not (yes or dry_run):
         raise unconfirmed()
-    if any(each.reason not in ("copies", "postgresql") for each in unreached):
+    if may_remain(unreached):
         raise Failure("Some of it remains in the store, as reported.", Exit.PROBLEMS)
 
 
