@@ -8,8 +8,18 @@ PARALLEL := --numprocesses=$$(($$(getconf _NPROCESSORS_ONLN) + 1)) --maxprocesse
 # Tests start hundreds of processes, and each would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
+# Installs the package that the target's folder is named for, as its first prerequisite pins it.
+define from-conda-forge
+	@command -v micromamba >/dev/null || \
+		{ echo "micromamba is missing. Install it: it fetches $(notdir $(@D)) from conda-forge." >&2; exit 1; }
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --override-channels \
+		--channel conda-forge "$$(grep '^$(notdir $(@D))=' $<)"
+	touch $@
+endef
+
 .PHONY: demo test test-slow test-encrypted test-package test-lowest test-faults chaos \
-	test-openclaw test-real-server lint bench lock
+	test-hosts test-openclaw test-real-server lint bench lock
 
 demo: .venv/has-base
 	$(BIN)/python examples/demo.py
@@ -45,6 +55,13 @@ test-faults: .venv/has-dev
 chaos: .venv/has-dev
 	TRANSCRIPT_CHAOS=1 $(BIN)/pytest tests/faults --timeout=1800 -raP $(ARGS)
 
+# Hosts whose packages are not our own extras. It needs micromamba, for Temporal's server.
+test-hosts: .venv/has-hosts .hosts-test/temporalio-cli/installed
+	$(BIN)/pytest $(PARALLEL) tests/hosts $(ARGS)
+
+.hosts-test/temporalio-cli/installed: tests/hosts/servers.txt
+	$(from-conda-forge)
+
 # A real gateway, on a Node of its own. It needs npm, and 1 GB in .openclaw-test.
 test-openclaw: .venv/has-dev .openclaw-test/installed
 	$(BIN)/python -m tests.openclaw.offline $(BIN)/pytest tests/openclaw $(ARGS)
@@ -62,12 +79,7 @@ test-real-server: $(REAL)/model.gguf $(REAL)/ollama/installed .venv/has-dev
 
 # Each server has a prefix of its own, or Ollama loads llama.cpp's libggml and crashes.
 $(REAL)/llama.cpp/installed $(REAL)/ollama/installed: $(REAL)/%/installed: tests/real_server/servers.txt
-	@command -v micromamba >/dev/null || \
-		{ echo "micromamba is missing. Install it: it fetches $* from conda-forge." >&2; exit 1; }
-	rm -rf $(@D)
-	micromamba create --quiet --yes --prefix $(abspath $(@D)) --override-channels \
-		--channel conda-forge "$$(grep '^$*=' $<)"
-	touch $@
+	$(from-conda-forge)
 
 $(REAL)/model.gguf: tests/real_server/convert.py tests/real_server/converter.txt $(REAL)/llama.cpp/installed
 	$(PYTHON) -m venv --clear $(REAL)/converter
