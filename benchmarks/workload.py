@@ -13,7 +13,7 @@ from typing import Any
 
 from transcript import CallOutcome, Store
 
-SAMPLES = Path(os.environ.get("TRANSCRIPT_SAMPLES") or Path(__file__).parents[2] / "shared/samples")
+SAMPLES = Path(_named) if (_named := os.environ.get("TRANSCRIPT_SAMPLES")) else None
 
 Message = dict[str, Any]
 Turn = list[Message]

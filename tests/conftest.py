@@ -14,8 +14,6 @@ from transcript.db import keys
 from transcript.db.query import Query
 from transcript.db.sqlite import steps as sqlite_steps
 
-SAMPLES = Path(os.environ.get("TRANSCRIPT_SAMPLES") or Path(__file__).parents[2] / "shared/samples")
-
 
 def pytest_addoption(parser):
     parser.addoption("--encrypted", action="store_true", help="Open every store with a key.")
@@ -59,9 +57,11 @@ def no_settings_of_the_developer(monkeypatch, tmp_path):
 
 @pytest.fixture(scope="session")
 def samples():
-    if not SAMPLES.is_dir():
-        unavailable("no sample transcripts: set TRANSCRIPT_SAMPLES to their folder")
-    return SAMPLES
+    """They are not in the repository, so even CI may lack them."""
+    if not (folder := os.environ.get("TRANSCRIPT_SAMPLES")):
+        pytest.skip("no sample transcripts: set TRANSCRIPT_SAMPLES to their folder")
+    assert Path(folder).is_dir(), f"TRANSCRIPT_SAMPLES names {folder}, which is not a folder"
+    return Path(folder).resolve()
 
 
 @pytest.fixture(scope="session")

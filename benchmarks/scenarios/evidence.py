@@ -19,6 +19,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
 from statistics import mean
 from typing import Any
 
@@ -69,11 +70,11 @@ class Chat:
 async def finding(bench: Bench) -> list[Line]:
     lines = []
     for title, read, targets in (("LoCoMo", _locomo, (0.87, 0.90)), ("BEAM", _beam, (0.65, 0.72))):
-        if not (SAMPLES / title.lower()).is_dir():
+        if not SAMPLES or not (SAMPLES / title.lower()).is_dir():
             absent = "not measured: there are no samples. Set TRANSCRIPT_SAMPLES to their folder."
             lines.append(Line(f"evidence recall, {title}", "", math.nan, notes=(absent,)))
             continue
-        chats = list(read())[: bench.size(None, quick=1)]
+        chats = list(read(SAMPLES))[: bench.size(None, quick=1)]
         baselines = tuple(
             f"{name}: {_summary(chats, [_by_bm25(chat, words) for chat in chats])[1]}"
             for name, words in _BASELINES.items()
@@ -144,9 +145,9 @@ def _by_bm25(chat: Chat, size: int) -> list[Shown]:
     return answers
 
 
-def _locomo() -> Iterator[Chat]:
+def _locomo(samples: Path) -> Iterator[Chat]:
     """A line is a message, and must be shown word for word. Adversarial questions are left out."""
-    for sample in json.loads((SAMPLES / "locomo/locomo-first3.json").read_bytes()):
+    for sample in json.loads((samples / "locomo/locomo-first3.json").read_bytes()):
         lines = list(_lines(sample["conversation"]))
         places = {line["dia_id"]: number for number, line in enumerate(lines)}
         turns = [
@@ -166,9 +167,9 @@ def _lines(conversation: dict[str, Any]) -> Iterable[dict[str, str]]:
     return (line for number in numbers for line in conversation[f"session_{number}"])
 
 
-def _beam() -> Iterator[Chat]:
+def _beam(samples: Path) -> Iterator[Chat]:
     for number in range(1, 11):
-        chat = json.loads(gzip.decompress((SAMPLES / f"beam/{number}.json.gz").read_bytes()))
+        chat = json.loads(gzip.decompress((samples / f"beam/{number}.json.gz").read_bytes()))
         questions = [(each["question"], each["evidence"]) for each in chat["questions"]]
         yield Chat(str(number), chat["turns"], questions, True, "odd" if number % 2 else "even")
 

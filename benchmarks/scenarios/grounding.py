@@ -42,7 +42,7 @@ class Tally:
 
 
 async def editing(bench: Bench) -> list[Line]:
-    if not (SAMPLES / "pi").is_dir():
+    if not SAMPLES or not (SAMPLES / "pi").is_dir():
         absent = "not measured: there are no samples. Set TRANSCRIPT_SAMPLES to their folder."
         return [Line("grounded edits", "", math.nan, notes=(absent,))]
     return [
