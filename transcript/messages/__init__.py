@@ -17,7 +17,7 @@ from transcript.messages.dialects.base import CUT_OFF, NOT_RUN, SUMMARY
 from transcript.messages.extractive import extract, key_identifiers
 from transcript.messages.mending import UNNAMED, portable_id, tool_name, valid_text
 from transcript.messages.pairing import Links, Pairing, groups, links_of, pair
-from transcript.messages.parts import Call, Extra, Image, Media, RawCall, Result, as_text
+from transcript.messages.parts import Call, Extra, Image, Media, RawCall, Result, Text, as_text
 from transcript.messages.replies import Reply, Usage, read_reply
 from transcript.messages.text import abridge, clip, shorten
 from transcript.messages.tokens import TokenCounter, count_text, count_tokens
@@ -44,6 +44,7 @@ __all__ = [
     "RawCall",
     "Reply",
     "Result",
+    "Text",
     "TokenCounter",
     "Traits",
     "Usage",

@@ -52,6 +52,8 @@ class Image(Media):
 
 @dataclass(slots=True)
 class Text:
+    """Words that a message says, or that a result holds."""
+
     text: str
 
 

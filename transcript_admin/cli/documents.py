@@ -7,8 +7,8 @@ from html import escape
 from itertools import count
 
 from transcript import Entry, Store
-from transcript.messages import dialect_of, role_of
-from transcript_admin.reports.entries import IMAGE_TYPES, fragments, heading, pages
+from transcript.messages import role_of
+from transcript_admin.reports.entries import fragments, heading, pages
 from transcript_admin.text import safe, safe_line
 
 _HEAD = """<!doctype html>
@@ -54,7 +54,7 @@ async def markdown(store: Store, keys: list[str]) -> AsyncIterator[str]:
         async for entry in _entries(store, key):
             yield f"### {_heading(entry)} · {entry.created_at:%F %T} UTC\n\n"
             for fragment in fragments(entry):
-                label, text = fragment.label, fragment.text
+                label, text = fragment.label, fragment.text or "(empty)"
                 fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
                 yield f"{_inline(label)}:\n\n" * bool(label)
                 yield f"{fence}{'' if label else 'markdown'}\n{safe(text)}\n{fence}\n\n"
@@ -77,15 +77,14 @@ def _article(entry: Entry, anchor: str) -> str:
         f"{_text(_heading(entry))}</a><time>{entry.created_at:%F %T} UTC</time></header>"
     ]
     for fragment in fragments(entry):
-        label, text = _text(fragment.label), _text(fragment.text)
-        folded = f"<details><summary>{label}</summary><pre>{text}</pre></details>"
-        parts.append(folded if label else f'<p dir="auto">{text}</p>')
-    if entry.kind == "message":
-        parts += [
-            f'<img alt="image" src="data:{image.media_type};base64,{_text(image.data)}">'
-            for image in dialect_of(entry.message).images(entry.message)
-            if image.data and image.media_type in IMAGE_TYPES
-        ]
+        label, text = _text(fragment.label), _text(fragment.text or "(empty)")
+        if image := fragment.picture:
+            source = f"data:{image.media_type};base64,{_text(image.data)}"
+            parts.append(f'<img alt="{text}" src="{source}">')
+        elif label:  # a browser drops the first line break of a `pre`
+            parts.append(f"<details><summary>{label}</summary><pre>\n{text}</pre></details>")
+        else:
+            parts.append(f'<p dir="auto">{text}</p>')
     return "".join(parts) + "</article>\n"
 
 

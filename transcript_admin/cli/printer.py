@@ -46,8 +46,6 @@ class Printer:
                 click.style(heading(entry), fg=colour, bold=True),
                 *self._body(fragments(entry)),
             ]
-            if len(lines) == 1:
-                lines.append(click.style("  (empty)", dim=True))
             click.echo("\n" * (entry.role != "tool") + "\n".join(lines))
 
     def preamble(self, system_prompt: str | None, tools: Sequence[Json]) -> None:
@@ -90,7 +88,7 @@ class Printer:
                 lines.append(f"… {counted(more, 'more line')}")
         body = [click.style(f"  │ {line}".rstrip(), dim=True) for line in lines if text]
         if fragment.kind == "result":  # the heading says so already
-            return body
+            return body or [click.style("  (empty)", dim=True)]
         colour = {"error": "red", "call": "yellow"}.get(fragment.kind)
         return [click.style(f"  {safe_line(fragment.label)}", fg=colour, italic=not colour), *body]
 

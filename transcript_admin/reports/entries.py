@@ -1,13 +1,14 @@
-"""An entry as a reader sees it."""
+"""An entry as a reader sees it, in the terminal, the inspector and exported documents."""
 
 import json
 from collections.abc import AsyncIterator, Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 from transcript import Conversation, Entry, Message, NotFound, Page, Store
-from transcript.messages import as_text, dialect_of
+from transcript.messages import Extra, Image, Media, RawCall, Text, as_text, dialect_of
 
-IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # not SVG, which runs scripts
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # not SVG: it runs scripts
 
 
 class Fragment(NamedTuple):
@@ -16,6 +17,7 @@ class Fragment(NamedTuple):
     kind: str
     text: str
     subject: str = ""  # such as a call's tool
+    picture: Image | None = None  # if the message holds it, and it is safe to show
 
     @property
     def label(self) -> str:
@@ -106,34 +108,67 @@ def fragments(entry: Entry) -> Iterator[Fragment]:
         yield Fragment("details", json.dumps(message, ensure_ascii=False))
 
 
-def message_fragments(message: Message) -> Iterator[Fragment]:
-    """Of any message, also one of a draft or of a request."""
+def message_fragments(message: Message) -> list[Fragment]:
+    """All that a model is sent of any message, also one of a draft or a request. Never none."""
+    found = list(_pieces(message))
+    if isinstance(failure := message.get("errorMessage"), str):
+        found.append(Fragment("error", failure))
+    return found or [Fragment("no text", as_text(message))]
+
+
+def _pieces(message: Message) -> Iterator[Fragment]:
     if message.get("role") == "bashExecution":
         kind = "error" if message.get("exitCode") else "result"
         yield Fragment("said", f"$ {as_text(message.get('command'))}")
         yield Fragment(kind, as_text(message.get("output")))
         return
     dialect = dialect_of(message)
+    found = [
+        Fragment("error" if result.is_error else "result", result.text)
+        for result in dialect.results(message)
+    ]
+    for _, run in groupby(dialect.parts(message), type):
+        parts = list(run)
+        said = "\n".join(part.text for part in parts if isinstance(part, Text) and part.text)
+        found += [Fragment("said", said)] if said.strip() else []
+        found += [_step(part) for part in parts if isinstance(part, RawCall | Extra)]
+    found += [_file(part) for part in dialect.all_parts(message) if isinstance(part, Media)]
     if thinking := dialect.thinking(message):
         yield Fragment("thinking", thinking)
-    for result in dialect.results(message):
-        yield Fragment("error" if result.is_error else "result", result.text)
-    if text := dialect.spoken(message):
-        yield Fragment("said", text)
-    for image in dialect.images(message):
-        yield Fragment("image", image.media_type)
-    for call in dialect.calls(message):
-        yield Fragment("call", _arguments(call.arguments), call.name)
-    if isinstance(failure := message.get("errorMessage"), str):
-        yield Fragment("error", failure)
+    elif not found and dialect.signed(message):
+        yield Fragment("thinking", "Encrypted: only the provider can read it.")
+    yield from found
+
+
+def _step(part: RawCall | Extra) -> Fragment:
+    """A call, or a block that is neither text nor a file, such as a tool that the provider ran."""
+    if isinstance(part, RawCall):
+        return Fragment("call", _fields(part.parse().arguments), part.name)
+    if isinstance(part.value, dict) and isinstance(kind := part.value.get("type"), str):
+        rest = {name: value for name, value in part.value.items() if name != "type"}
+        return Fragment("details", _fields(rest), kind)
+    return Fragment("details", _fields(part.value))
+
+
+def _file(file: Media) -> Fragment:
+    size = len(file.data.rstrip("=")) * 3 // 4
+    where = f"{size:,} bytes" if file.data else file.url or "held by the provider"
+    text = f"{file.media_type}, {where}".removeprefix(", ")
+    if not isinstance(file, Image):
+        return Fragment("file", text)
+    is_shown = file.data and file.media_type in _IMAGE_TYPES
+    return Fragment("image", text, picture=file if is_shown else None)
 
 
 def _numbered(seqs: list[int]) -> str:
     return ", ".join(f"#{seq}" for seq in seqs)
 
 
-def _arguments(arguments: object) -> str:
-    """One to a line, so that code and commands read as they were written."""
-    if not isinstance(arguments, dict):
-        return as_text(arguments)
-    return "\n".join(f"{name}: {as_text(value)}" for name, value in arguments.items())
+def _fields(value: object, indent: str = "") -> str:
+    """One to a line, as deep as JSON would escape text, so that code reads as it was written."""
+    written = "null" if value is None else as_text(value)
+    if not isinstance(value, dict | list) or (indent and "\\" not in written):
+        return written
+    fields = value.items() if isinstance(value, dict) else enumerate(value)
+    lines = (f"{indent}{name}: {_fields(each, indent + '  ')}" for name, each in fields)
+    return "\n" * bool(indent) + "\n".join(lines)

@@ -10,7 +10,7 @@ from starlette.responses import RedirectResponse, Response
 from transcript import Draft, Entry, Message, Store
 from transcript.messages import text_of
 from transcript_admin.reports.changes import Change, changes
-from transcript_admin.reports.entries import require
+from transcript_admin.reports.entries import fragments, require
 from transcript_admin.reports.timeline import Stretch, producers, stretch
 from transcript_admin.web import cards
 from transcript_admin.web.cards import Card
@@ -150,7 +150,7 @@ def _stamp(draft: Draft | None) -> str:
 def _diff(entry: Entry, old: Message, new: Message) -> list[Change]:
     """Of the text or, if that is the same, of the JSON."""
     before, after = (
-        "\n\n".join(each.text for each in cards.texts(replace(entry, message=message)))
+        "\n\n".join(each.text for each in fragments(replace(entry, message=message)))
         for message in (old, new)
     )
     return changes(before, after) if before != after else changes(pretty(old), pretty(new))

@@ -13,8 +13,7 @@ from typing import TypeVar
 from starlette.responses import PlainTextResponse, Response
 
 from transcript import Entry, NotFound, Store
-from transcript.messages import dialect_of
-from transcript_admin.reports.entries import IMAGE_TYPES
+from transcript_admin.reports.entries import fragments
 from transcript_admin.text import safe
 from transcript_admin.web import cards
 from transcript_admin.web.query import Query
@@ -24,7 +23,7 @@ T = TypeVar("T")
 
 
 async def text(store: Store, query: Query) -> Response:
-    whole = _pick(cards.texts(await _message(store, query)), query, "n").text
+    whole = _pick([*fragments(await _message(store, query))], query, "n").text
     return PlainTextResponse(await asyncio.to_thread(safe, whole))
 
 
@@ -40,9 +39,8 @@ async def json(store: Store, query: Query) -> Response:
 
 
 async def image(store: Store, query: Query) -> Response:
-    message = (await _message(store, query)).message
-    found = _pick(dialect_of(message).images(message), query, "n")
-    if not found.data or found.media_type not in IMAGE_TYPES:
+    found = _pick([*fragments(await _message(store, query))], query, "n").picture
+    if found is None:
         raise NotFound("The message holds no PNG, JPEG, GIF or WebP there. See its JSON.")
     try:
         return Response(b64decode(found.data.encode(errors="replace")), media_type=found.media_type)

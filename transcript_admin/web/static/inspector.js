@@ -14,6 +14,8 @@ function switchTheme() {
   root.dataset.theme = localStorage.theme = next;
 }
 
+const switchSource = ({ target }) => (target.ariaPressed = target.ariaPressed === "false");
+
 function reveal() {
   const target = document.getElementById(location.hash.slice(1));
   if (!target) return false;
@@ -94,6 +96,7 @@ addEventListener("keydown", onKey);
 addEventListener("hashchange", reveal);
 addEventListener("DOMContentLoaded", () => {
   one("#theme").addEventListener("click", switchTheme);
+  one("#source").addEventListener("click", switchSource);
   const fresh = performance.getEntriesByType("navigation")[0].type === "navigate";
   if (!reveal() && fresh && one("[data-follows]")) toEnd();
   const live = one("[data-live]");
