@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, partial
+from itertools import groupby
+from operator import itemgetter
 
 from sqlalchemy import Connection, Text, bindparam, delete, select, type_coerce, update
 
@@ -16,7 +18,8 @@ from transcript.calls.quotes import CLOSING, OPENING, Source
 from transcript.calls.requests import text_of
 from transcript.db import schema
 from transcript.db.encryption import keys_of
-from transcript.db.expressions import Upsert
+from transcript.db.expressions import Among, Upsert, array_of
+from transcript.db.query import Query
 from transcript.ids import entry_id
 from transcript.messages import decode, encode, said
 from transcript.messages.codec import ENCRYPTED
@@ -31,7 +34,18 @@ _t, _c, _v = schema.texts.c, schema.calls.c, schema.conversations.c
 _e, _r = schema.entries.c, schema.revisions.c
 _stored = type_coerce(_t.body, Text)
 _MAY_COPY = _stored.like("%<recalled>%") | _stored.like(f"{ENCRYPTED}%")
-_REVISIONS = (
+_PAGE = 100  # texts
+_its_text, _its_call = (each.conversation_id == bindparam("owner") for each in (_t, _c))
+_TEXTS = Query(select(_t.digest, _t.body).where(_its_text, Among(_t.digest, bindparam("among"))))
+_DROP_TEXT = Query(delete(schema.texts).where(_its_text, _t.digest == bindparam("old")))
+_KEEP_TEXT = Query(Upsert(schema.texts))
+_REQUESTS = Query(select(_c.number, _c.request).where(_its_call))
+_SET_REQUEST = Query(
+    update(schema.calls)
+    .values(request=bindparam("request"))
+    .where(_its_call, _c.number == bindparam("call"))
+)
+_REVISIONS = Query(
     select(_e.seq, _e.nonce, _e.created_at, _e.revision, _e.body, _r.revision, _r.body)
     .join_from(schema.conversations, schema.entries, _e.conversation_id == _v.id)
     .outerjoin(schema.revisions, (_r.conversation_id == _v.id) & (_r.seq == _e.seq))
@@ -44,30 +58,46 @@ Days = dict[str, dict[str, tuple[str, int]]]  # by day and by what it says, an e
 def refer(connection: Connection, session_key: str | None = None) -> None:
     """A passage whose source is gone, or no longer says it, is erased."""
     days_of = lru_cache(maxsize=64)(partial(_days, connection))
-    copies = select(_t.conversation_id, _t.digest).where(_MAY_COPY)
+    copies = select(_t.conversation_id, _t.digest).where(_MAY_COPY).order_by(_t.conversation_id)
     if session_key is not None:
         its = select(_v.id).where(_v.session_key == session_key).scalar_subquery()
         copies = copies.where(_t.conversation_id == its)
-    changed: dict[int, dict[str, Json]] = defaultdict(dict)
-    for owner, digest in connection.execute(copies).all():
-        place = _t.conversation_id == owner, _t.digest == digest
-        body = connection.execute(select(_t.body).where(*place)).scalar_one()
+    for owner, rows in groupby(connection.execute(copies).all(), itemgetter(0)):
+        digests = [digest for _, digest in rows]
+        parts: dict[str, Json] = {}
+        for start in range(0, len(digests), _PAGE):
+            parts |= _mend_texts(connection, owner, digests[start : start + _PAGE], days_of)
+        if parts:
+            _mend_requests(connection, owner, parts)
+
+
+def _mend_texts(
+    connection: Connection, owner: int, digests: list[str], days_of: Callable[[str], Days]
+) -> dict[str, Json]:
+    """Returns, by the digest of each text that was replaced, how a request names it now."""
+    parts, kept = dict[str, Json](), []
+    for digest, body in _TEXTS.rows(connection, owner=owner, among=array_of(connection, digests)):
         with suppress(ValueError, AttributeError):  # `verify` reports damage
             new, taken = _referring(body, days_of) if "<recalled>" in body else (body, {})
             if new != body:
-                kept = text_of(new, keys_of(connection).secret)
-                connection.execute(delete(schema.texts).where(*place))
-                connection.execute(Upsert(schema.texts).values((owner, *kept)))
-                changed[owner][digest] = {"text": kept.digest, "quotes": taken}
-    for owner, parts in changed.items():
-        ours = _c.conversation_id == owner
-        for number, body in connection.execute(select(_c.number, _c.request).where(ours)).all():
-            with suppress(ValueError, LookupError, TypeError, AttributeError):
-                request = decode(body)
-                mended = [part | parts.get(part.get("text"), {}) for part in request["parts"]]
-                if mended != request["parts"]:
-                    one = update(schema.calls).where(ours, _c.number == number)
-                    connection.execute(one.values(request=encode(request | {"parts": mended})[0]))
+                text = text_of(new, keys_of(connection).secret)
+                kept.append((owner, *text))
+                parts[digest] = {"text": text.digest, "quotes": taken}
+    if parts:
+        _DROP_TEXT.many(connection, [(owner, digest) for digest in parts])
+        _KEEP_TEXT.many(connection, kept)
+    return parts
+
+
+def _mend_requests(connection: Connection, owner: int, parts: dict[str, Json]) -> None:
+    changed = []
+    for number, body in _REQUESTS.rows(connection, owner=owner):
+        with suppress(ValueError, LookupError, TypeError, AttributeError):
+            request = decode(body)
+            mended = [part | parts.get(part.get("text"), {}) for part in request["parts"]]
+            if mended != request["parts"]:
+                changed.append((encode(request | {"parts": mended})[0], owner, number))
+    _SET_REQUEST.many(connection, changed)
 
 
 def _referring(body: str, days_of: Callable[[str], Days]) -> tuple[str, Json]:
@@ -101,7 +131,7 @@ def _referring(body: str, days_of: Callable[[str], Days]) -> tuple[str, Json]:
 
 def _days(connection: Connection, key: str) -> Days:
     days: Days = defaultdict(dict)
-    for seq, nonce, at, *revisions in connection.execute(_REVISIONS, {"key": key}):
+    for seq, nonce, at, *revisions in _REVISIONS.rows(connection, key=key):
         those = days[f"{to_datetime(at):%Y-%m-%d}"]
         for revision, body in (revisions[:2], revisions[2:]):
             with suppress(ValueError, TypeError):  # there is no older revision, or it is damaged
