@@ -61,11 +61,11 @@ def _one_user(recalling: bool) -> tuple[Rows, str]:
     chats = {n: flatten(make_turns(_TURNS, n)) for n in range(1, _CHATS + 1)}
     rows: Rows = defaultdict(list)
     rng, recalled = random.Random(0), ""
+
+    def add(table: str, /, **values: Any) -> None:
+        rows[table].append({"conversation_id": chat, **values})
+
     for chat, messages in chats.items():
-
-        def add(table: str, chat: int = chat, **values: Any) -> None:
-            rows[table].append({"conversation_id": chat, **values})
-
         head = len(messages)
         rows["conversations"].append(
             {"id": chat, "session_key": f"{_FIRST}{chat}", "nonce": 1, "session_id": "0-1"}
