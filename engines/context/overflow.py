@@ -45,7 +45,7 @@ _NOT_SIZE = _any_of(
     r"context window (?:is )?too small",
 )
 _OVERFLOW = _any_of(
-    r"request_too_large|context_overflow|context overflow:",
+    r"request_too_large|context_overflow|context overflow:|contextoverflowerror",
     r"context[ _]?(?:length|window)[ _]?exceeded",
     r"error \(413\)|payload size exceeds|input tokens exceed|too many input tokens",
     r"maximum input length of N|max_tokens must be at least 1, got -|context length of only N",

@@ -146,7 +146,8 @@ def _ends_in_reasoning(item: CachedMessage, dialect: Dialect) -> bool:
 
 
 def _is_from(item: CachedMessage, model: str) -> bool:
-    named = item.value.get("model") or item.value.get("model_name")
+    report = dialect_of(item.value).report(item.value)
+    named = report.get("model") or report.get("model_name")
     return (
         not (model and named and isinstance(named, str)) or _MODEL_AFFIXES.sub("", named) == model
     )

@@ -7,6 +7,7 @@ from types import MappingProxyType
 
 import pydantic
 import pytest
+from anthropic.types.parsed_message import ParsedTextBlock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -60,15 +61,56 @@ def test_subclasses_tuples_and_other_mappings_become_plain():
     assert repr(plain(given)) == repr({"role": "user", "parts": [1, {"user": 2.5}]})
 
 
-def test_a_model_is_dumped_by_alias_without_its_unset_fields():
+def test_a_model_is_dumped_by_alias_less_only_the_nulls_that_nobody_set():
     class Block(pydantic.BaseModel):
         made_on: date = pydantic.Field(alias="madeOn")
-        unset: int = 0
+        speaker: str = "user"
+        tags: list = []
+        unset: int | None = None
         null: int | None = 1
 
     block = Block(madeOn=date(2024, 1, 2), null=None)
+    block.tags.append("added in place")
 
-    assert plain({"content": [block]}) == {"content": [{"madeOn": "2024-01-02", "null": None}]}
+    assert plain({"content": [block]})["content"] == [
+        {"madeOn": "2024-01-02", "speaker": "user", "tags": ["added in place"], "null": None}
+    ]
+
+
+class Note(pydantic.BaseModel):
+    text: str = "a"
+
+
+class Holder(pydantic.BaseModel):
+    notes: list[Note] = []
+    anything: object = None
+    hidden: str = pydantic.Field("", exclude=True)
+
+
+def test_a_subclass_keeps_its_own_fields_where_its_parent_is_declared():
+    class SignedNote(Note):
+        by: str
+
+    assert plain(Holder(notes=[SignedNote(by="b")])) == {"notes": [{"text": "a", "by": "b"}]}
+
+
+@pytest.mark.parametrize(
+    ("model", "path"),
+    [
+        (Holder(hidden="x"), "message.hidden"),
+        (Holder(anything=[Holder(hidden="x")]), "message.anything[0].hidden"),
+        (Holder(anything={"n": float("nan")}), "['n']"),
+        (Holder(anything=pydantic.SecretStr("x")), "message.anything"),
+    ],
+)
+def test_a_model_whose_dump_would_lose_a_value_is_refused(model, path):
+    with pytest.raises(InvalidMessage, match=re.escape(path)):
+        plain(model)
+
+
+def test_what_anthropics_sdk_parsed_from_a_text_need_not_be_kept():
+    block = ParsedTextBlock[Note](type="text", text='{"text": "b"}', parsed_output=Note(text="b"))
+    assert plain(block) == {"type": "text", "text": '{"text": "b"}'}
 
 
 def test_a_model_that_cannot_be_dumped_is_refused_with_its_path():

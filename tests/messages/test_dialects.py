@@ -120,6 +120,26 @@ EXCHANGES = {
         ai.ModelRequest([ai.ToolReturnPart("look", "blue", "c1")]),
         ai.ModelResponse([ai.TextPart("The sky.")]),
     ),
+    "langchain": [
+        {
+            "type": "human",
+            "content": [
+                text("What is it?"),
+                {"type": "image", "base64": PNG, "mime_type": "image/png"},
+            ],
+        },
+        {
+            "type": "ai",
+            "content": [
+                {"type": "thinking", "thinking": "Hmm.", "signature": "SIG"},
+                {"type": "tool_use", "id": "c1", "name": "look", "input": {"at": "sky"}},
+            ],
+            "tool_calls": [{"name": "look", "args": {"at": "sky"}, "id": "c1"}],
+            "additional_kwargs": {},
+        },
+        {"type": "tool", "content": "blue", "tool_call_id": "c1", "additional_kwargs": {}},
+        {"type": "ai", "content": "The sky.", "response_metadata": {"stop_reason": "end_turn"}},
+    ],
 }
 each_family = pytest.mark.parametrize("name", DIALECTS)
 
@@ -183,7 +203,9 @@ def test_roles_are_normalised(message, role):
     ("message", "role"),
     [
         ({}, "other"),
-        ({"type": "human", "data": {"content": "héllo"}}, "other"),
+        ({"type": "system", "subtype": "informational", "content": "héllo"}, "other"),
+        (said("assistant", {"text": "Wait."}, {"toolUse": {"toolUseId": "c1"}}), "assistant"),
+        (said("user", {"toolResult": {"toolUseId": "c1", "content": [{"text": "x"}]}}), "user"),
         ({"role": "model", "parts": [{"text": "hello"}]}, "other"),
         ({"role": "user", "parts": [{"text": "hello"}]}, "user"),
     ],
@@ -262,6 +284,7 @@ def test_a_tool_that_the_provider_runs_needs_no_answer(message):
         (said("assistant", text("Searching."), stop_reason="pause_turn"), False),
         (said("assistant", text("Searching."), SEARCH), False),
         (said("assistant", SEARCH, FOUND, text("Found.")), True),
+        (said("assistant", {"text": "Wait."}, {"toolUse": {"toolUseId": "c1"}}), False),
         (said("assistant", text("Cut sho"), stop_reason="max_tokens"), True),
         (said("assistant", text("First I look.", "output_text"), phase="commentary"), False),
         (said("assistant", text("Done.", "output_text"), phase="final_answer"), True),
@@ -477,6 +500,9 @@ SHAPES = [
     said("assistant", SEARCH, FOUND | {"content": [{"encrypted_content": "x"}]}),
     said("assistant", {"type": "web_fetch_tool_result", "content": {"content": text("x")}}),
     {"role": "bashExecution", "command": "ls", "output": "x"},
+    {"type": "ai", "data": {"content": "", "invalid_tool_calls": [{"id": "a", "args": "{"}]}},
+    {"lc": 1, "id": ["ToolMessage"], "kwargs": {"content": "x", "tool_call_id": "a"}},
+    {"type": "chat", "role": "critic", "content": "x"},
     {"kind": "request", "parts": [{"part_kind": "retry-prompt", "tool_name": "f", "content": []}]},
 ]
 FIELDS = [(holder, key) for holder, key in nested(SHAPES) if isinstance(key, str)]

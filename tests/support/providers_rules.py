@@ -113,6 +113,24 @@ def _pydantic_ai(request):
     yield from _paired(steps)
 
 
+@rule("langchain_core/messages/utils.py")
+def _langchain(request):
+    from langchain_core.messages import convert_to_messages
+
+    try:
+        loaded = convert_to_messages(request.messages)
+    except (ValueError, KeyError) as error:
+        yield str(error)
+        return
+    steps = []
+    for n, message in enumerate(loaded):
+        calls = [call["id"] for call in getattr(message, "tool_calls", ())]
+        if not (calls or message.content):
+            yield f"messages[{n}]: empty content"
+        steps.append((calls, [message.tool_call_id] if message.type == "tool" else []))
+    yield from _paired(steps)
+
+
 RULES = {
     "openai-chat": (*openai.CHAT_HISTORY, _no_empty_message, _results_in_the_order_of_their_calls),
     "openai-responses": (
@@ -123,4 +141,5 @@ RULES = {
     "anthropic": (*claude.HISTORY, _user_first),
     "openclaw": (_openclaw,),
     "pydantic-ai": (_pydantic_ai,),
+    "langchain": (_langchain,),
 }

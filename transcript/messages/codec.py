@@ -13,6 +13,7 @@ import msgspec
 
 from transcript import limits
 from transcript.errors import Damaged, InvalidMessage, LimitExceeded, WrongEncryptionKey
+from transcript.messages.objects import dumped
 from transcript.messages.quoting import brief
 from transcript.models import Json
 
@@ -163,10 +164,7 @@ class _Conversion:
 
     def _object(self, value: Any, path: list[Any]) -> Any:
         if hasattr(value, "model_dump") and not isinstance(value, type):
-            try:
-                value = value.model_dump(mode="json", by_alias=True, exclude_unset=True)
-            except ValueError as error:
-                raise InvalidMessage(f"{_spell(path)} cannot be dumped as JSON: {error}") from error
+            value = dumped(value, _spell(path))
         if isinstance(value, Enum):
             value = value.value
         if not isinstance(value, Mapping | list | tuple):

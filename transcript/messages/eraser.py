@@ -34,7 +34,7 @@ _FORMAT = """role system developer user assistant content type input_text output
 reasoning summary message parts part_kind request response tool_calls tool_call_id tool_use_id
 tool_result function_call_output toolCallId toolResult toolName tool_name tool-call tool-return
 user-prompt arguments args name signature image_url value lossless first last level dates children
-source base64 media_type mimeType
+source base64 media_type mimeType human additional_kwargs invalid_tool_calls
 """.split()  # noqa: SIM905
 
 
@@ -185,6 +185,8 @@ def _swapped(message: Message, block: Json, others: list[Json]) -> Message:
         if value is block or isinstance(value, list):
             items = [value] if value is block else value
             swapped[name] = [new for item in items for new in instead(item)]
+        elif name in ("data", "kwargs") and isinstance(value, dict):  # LangChain's wrappers
+            swapped[name] = _swapped(value, block, others)
     return swapped
 
 

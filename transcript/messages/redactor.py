@@ -23,11 +23,20 @@ _MAGIC = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR", "JVBERi0")  # PNG, JPEG, GIF
 # One run, or lines as encoders wrap them. A list of keys or of settings has the same letters.
 _BASE64 = re.compile(r"(?:[\w+/-]++|(?:[A-Za-z\d+/]{60,76}\r?\n)++[A-Za-z\d+/]*+)=*\s*", re.ASCII)
 _NAMED = 1_000  # characters of a value that may be a secret only by its name or its neighbours
-_WORD = re.compile(r"[A-Za-z][A-Za-z_-]{0,39}")
+_WORD = re.compile(r"[A-Za-z][A-Za-z_-]{0,39}|base64")
 _KINDS = ("type", "kind", "part_kind")
 # These may name no kind.
-_FRAMES = ("tool_calls", "function", "function_call", "custom", "audio", "extra_content", "google")
-_FREE = (*ARGUMENT_FIELDS, "action", "details", "metadata")  # anybody's JSON
+_FRAMES: tuple[str, ...] = (
+    "tool_calls",
+    "function",
+    "function_call",
+    "custom",
+    "audio",
+    "extra_content",
+    "google",
+)
+_FRAMES += ("response_metadata",)
+_FREE = (*ARGUMENT_FIELDS, "action", "details", "metadata", "artifact")  # anybody's JSON
 _LABEL = re.compile(
     r"(.*_)?(id|name|kind|type|signature)|.*(Id|Name|Type|Signature|Reason|_reason)|encrypted_.*"
     r"|role|api|model|provider|status|state|outcome|phase|timestamp|namespace|server_label|detail"

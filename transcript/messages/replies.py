@@ -7,14 +7,16 @@ from typing import Any
 from transcript.errors import InvalidMessage
 from transcript.messages.codec import plain
 from transcript.messages.dialects import dialect_of, role_of
+from transcript.messages.objects import dumped
 from transcript.messages.parts import first, mapping, objects, string
 from transcript.messages.traits import Fault, fault_of, stop_of
 from transcript.models import Json, Message, Model
 
 _MOST_TOKENS = 1 << 40  # a count past this is nonsense, and might not fit a column
 _STOP_REASONS = {
-    **dict.fromkeys(("end_turn", "stop_sequence", "completed"), "stop"),
+    **dict.fromkeys(("end_turn", "stop_sequence", "completed", "STOP"), "stop"),
     **dict.fromkeys(("max_tokens", "max_output_tokens", "model_context_window_exceeded"), "length"),
+    "MAX_TOKENS": "length",
     **dict.fromkeys(("tool_calls", "tool_call", "function_call", "toolUse"), "tool_use"),
 }
 # What such a response holds is no answer, and its calls must not run.
@@ -55,12 +57,14 @@ def read_reply(response: Any) -> Reply:
         )
     if isinstance(response, list | tuple):
         messages = [_dumped(each, f"reply[{n}]") for n, each in enumerate(response)]
-        whole = next((each for each in reversed(messages) if role_of(each) == "assistant"), {})
+        last = next((each for each in reversed(messages) if role_of(each) == "assistant"), {})
+        whole = dialect_of(last).report(last)
         cut = any(each.get("status") == "incomplete" for each in messages if "type" in each)
         stop = stop_of(whole) or "incomplete" * cut
     else:
         whole = _dumped(response, "reply")
         messages, stop = _opened(whole)
+        whole = dialect_of(whole).report(whole)
     if not messages or stop in _VOID:
         cause = string(mapping(whole.get("error")).get("message")) or stop
         raise InvalidMessage(
@@ -75,13 +79,8 @@ def read_reply(response: Any) -> Reply:
 
 
 def _dumped(value: Any, name: str) -> Json:
-    from pydantic import BaseModel  # a tenth of the store's start-up, so not before it is needed
-
-    if isinstance(value, BaseModel):  # the SDKs' parsed replies warn about their own generics
-        try:
-            value = value.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
-        except ValueError as error:
-            raise InvalidMessage(f"{name} cannot be dumped as JSON: {error}") from error
+    if hasattr(value, "model_dump"):  # `plain` would go over the dump again, and slowly
+        value = dumped(value, name)
     elif is_dataclass(value) and getattr(value, "kind", None) in ("request", "response"):
         from pydantic_ai.messages import ModelMessagesTypeAdapter
 
@@ -111,7 +110,7 @@ def _opened(whole: Json) -> tuple[list[Message], str]:
     if whole.get("type") == "message" and whole.get("stop_reason", "") is None:
         return [], "cut off"  # Anthropic's stream ended before its last events
     failed = whole.get("error") and whole.keys() <= {"error", "type", "request_id"}
-    return [whole] if whole and not failed else [], stop_of(whole)
+    return [whole] if whole and not failed else [], stop_of(dialect_of(whole).report(whole))
 
 
 def _usage(usage: Json) -> Usage | None:

@@ -7,7 +7,7 @@ from transcript.messages.mending import map_strings
 from transcript.messages.parts import ARGUMENT_FIELDS, RawCall, as_text, string
 
 _SPOKEN = ("content", "text", "refusal", "summary", "command", "output")
-_HOLDERS = ("parts", "tool_calls", "function", "function_call", "custom")
+_HOLDERS = ("parts", "tool_calls", "invalid_tool_calls", "function", "function_call", "custom")
 _FROM_THE_PROVIDER = ("reasoning", "server_tool_use", "mcp_tool_use")
 
 

@@ -19,6 +19,8 @@ def tool_for(dialect: Dialect, definition: Json) -> Json | None:
     family = _family(definition)
     if family in (None, dialect.name):
         return definition
+    if dialect.name == "langchain" and family != "pydantic-ai":  # its model may be anybody's
+        return definition
     tool = mapping(definition.get("function")) or definition
     if definition.get("type", "function") not in ("function", "custom") or "name" not in tool:
         # Chat servers of many makes run tools of their own, under names like OpenAI's.

@@ -8,7 +8,7 @@ from engines import Host
 from tests.support.agents import shown, words
 from tests.support.files import image, pdf
 from tests.support.messages import calls, exchange, reply, result, user
-from transcript.messages import DIALECTS, count_tokens, dialect_of, text_of, tool_name
+from transcript.messages import DIALECTS, as_text, count_tokens, dialect_of, text_of, tool_name
 
 SAY = {"type": "text", "text": "OK"}
 
@@ -197,4 +197,8 @@ async def test_files_that_no_request_could_hold_cost_the_older_ones_nothing(send
     ],
 )
 async def test_messages_of_an_unfamiliar_shape_are_not_joined(send, dialect, odd):
-    assert (await send([user("Go"), *odd], dialect=dialect)).messages[1:3] == odd
+    sent = (await send([user("Go"), *odd], dialect=dialect)).messages
+    if dialect in ("langchain", "gemini"):  # their SDKs would raise, so these go as text
+        assert all(as_text(each) in "".join(map(text_of, sent)) for each in odd)
+    else:
+        assert sent[1:3] == odd

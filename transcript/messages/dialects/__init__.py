@@ -5,13 +5,14 @@ from types import MappingProxyType
 
 from transcript.messages.dialects.anthropic import Anthropic
 from transcript.messages.dialects.base import ROLES, Dialect
+from transcript.messages.dialects.langchain import LangChain
 from transcript.messages.dialects.openai_chat import OpenAIChat
 from transcript.messages.dialects.openai_responses import OpenAIResponses
 from transcript.messages.dialects.openclaw import OpenClaw
 from transcript.messages.dialects.pydantic_ai import PydanticAI
 from transcript.messages.dialects.unfamiliar import Unfamiliar
 from transcript.messages.mending import valid_text
-from transcript.messages.parts import as_text, string
+from transcript.messages.parts import as_text, objects, string
 from transcript.messages.traits import PLAIN, Traits
 from transcript.models import Message, Role
 
@@ -19,15 +20,19 @@ __all__ = ["DIALECTS", "Dialect", "dialect_for", "dialect_of", "role_of", "text_
 
 _CHAT, _RESPONSES, _ANTHROPIC = OpenAIChat(), OpenAIResponses(), Anthropic()
 _OPENCLAW, _PYDANTIC_AI, _UNFAMILIAR = OpenClaw(), PydanticAI(), Unfamiliar()
+_LANGCHAIN = LangChain()
 
 # Where marks overlap the earlier family wins: OpenClaw has Anthropic's thinking blocks, and an
 # Anthropic reply is of type "message" like a Responses item.
-_WITH_ROLE = (_OPENCLAW, _CHAT, _ANTHROPIC, _RESPONSES)
-_WITHOUT_ROLE = (_RESPONSES, _PYDANTIC_AI)
+_WITH_ROLE = (_OPENCLAW, _CHAT, _ANTHROPIC, _RESPONSES, _LANGCHAIN)
+_WITHOUT_ROLE = (_RESPONSES, _PYDANTIC_AI, _LANGCHAIN)
 _PLAIN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", "refusal", "annotations"}
 
 DIALECTS: Mapping[str, Dialect] = MappingProxyType(
-    {each.name: each for each in (_CHAT, _RESPONSES, _ANTHROPIC, _OPENCLAW, _PYDANTIC_AI)}
+    {
+        each.name: each
+        for each in (_CHAT, _RESPONSES, _ANTHROPIC, _OPENCLAW, _PYDANTIC_AI, _LANGCHAIN)
+    }
 )
 
 
@@ -102,7 +107,11 @@ def _claimant(message: Message) -> Dialect | None:
 
 
 def _is_plain(message: Message) -> bool:
-    return string(message.get("role")) in ROLES and "content" in message
+    """Blocks that name no type, as Bedrock's do not, are of a family that is not read here."""
+    content = message.get("content")
+    blocks = objects(content) if type(content) is list else ()
+    typed = not blocks or any("type" in block for block in blocks)
+    return typed and string(message.get("role")) in ROLES and "content" in message
 
 
 def _is_stamped(message: Message) -> bool:

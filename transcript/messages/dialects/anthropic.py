@@ -49,7 +49,7 @@ _BLOCKS = frozenset(
     )
 )
 _BLOCK_FIELDS = frozenset(("source", "tool_use_id", "citations"))
-_UNFINISHED = ("tool_use", "pause_turn", "compaction", "server_timeout")
+UNFINISHED = ("pause_turn", "compaction", "server_timeout")
 _THINKING = ("thinking", "redacted_thinking")
 _REQUEST_FIELDS = {
     "text": ("text", "citations"),
@@ -204,7 +204,7 @@ class Anthropic(Dialect):
 
     def _unfinished(self, message: Message) -> bool:
         if stop_reason := message.get("stop_reason"):
-            return stop_reason in _UNFINISHED
+            return stop_reason in ("tool_use", *UNFINISHED)
         # Kept without its stop reason, a paused reply still ends in the provider's own call.
         blocks = objects(message.get("content"))
         return bool(blocks) and blocks[-1].get("type") in _HOSTED_CALLS

@@ -80,6 +80,7 @@ class Dialect(ABC):
     most_images_in_long_window: ClassVar[int | None] = None  # of over 200,000 tokens, if more
     pages_count_as_images: ClassVar[bool] = False  # those of PDFs, towards these limits
     _longest_tool_name: ClassVar[int] = 64
+    _passes_unfamiliar: ClassVar[bool] = True  # else its SDK would raise, so they go as text
 
     def __repr__(self) -> str:
         return f"<Dialect {self.name}>"
@@ -133,6 +134,10 @@ class Dialect(ABC):
     def images(self, message: Message) -> list[Image]:
         """The message's images, with those inside its results."""
         return [part for part in self.all_parts(message) if isinstance(part, Image)]
+
+    def report(self, message: Message) -> Json:
+        """What holds a reply's `model`, `usage` and stop reason, if it came with them."""
+        return message
 
     def leads(self, message: Message) -> bool:
         """Whether the provider refuses this message without the one after it."""
@@ -247,7 +252,7 @@ class Dialect(ABC):
         mended = valid_unicode(message)
         if mended != message and source.signed(mended) != source.signed(message):
             reasoning = False  # it can be neither sent as it is nor mended
-        if source is self or source.name == "unfamiliar":
+        if source is self or (source.name == "unfamiliar" and self._passes_unfamiliar):
             return source._cleaned(mended, reasoning)
         if "content" in mended and not source.claims(mended) and self._takes_plain(mended):
             return self._cleaned(mended, reasoning)
@@ -365,7 +370,7 @@ class Dialect(ABC):
 
     def _traits(self, message: Message) -> Traits:
         """All but those of its files."""
-        stop = stop_of(message)
+        stop = stop_of(self.report(message))
         return Traits(self._reasoning(message), fault_of(stop) if stop else None)
 
     def _reasoning(self, message: Message) -> Literal["plain", "bound"] | None:

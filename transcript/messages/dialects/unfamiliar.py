@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from transcript.messages.dialects.base import Dialect
 from transcript.messages.dialects.openai_chat import OpenAIChat
-from transcript.messages.parts import Call, Media, Part, Text, as_text
+from transcript.messages.parts import Call, Media, Part, Text, as_text, first, objects
 from transcript.models import Message, Role
 
 
@@ -24,6 +24,10 @@ class Unfamiliar(Dialect):
 
     def joins(self, message: Message) -> bool:
         return False
+
+    def _unfinished(self, message: Message) -> bool:
+        """Blocks that cannot be read may be calls."""
+        return bool(objects(first(message, "content", "parts")))
 
     def _cleaned(self, message: Message, reasoning: bool) -> list[Message]:
         """A role and nothing else is how an SDK dumps a reply that said nothing."""
