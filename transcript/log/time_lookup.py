@@ -5,7 +5,16 @@ Where clocks stepped back there are several places at which the time is passed. 
 
 from bisect import bisect_right
 
-from sqlalchemy import Column, Connection, Select, bindparam, func, literal_column, select
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Connection,
+    Select,
+    bindparam,
+    func,
+    literal_column,
+    select,
+)
 
 from transcript.db.query import Query
 from transcript.db.schema import calls, entries
@@ -13,7 +22,7 @@ from transcript.log import heads
 
 
 class _Series:
-    """The time of a place is the earliest of its own and those that `bounds` find for it."""
+    """The time of a place is its own, held between the two that any `bounds` find for it."""
 
     def __init__(self, number: Column[int], time: Column[int], *bounds: Select[int]) -> None:
         ours = number.table.c.conversation_id == bindparam("conversation")
@@ -28,26 +37,33 @@ class _Series:
             return 0
 
         def time_of(place: int) -> int:
-            times: list[int | None]
-            times = [*self._times.rows(connection, conversation=head.id, place=place)[0]]
-            return min(time for time in times if time is not None)
+            own, *bounds = self._times.rows(connection, conversation=head.id, place=place)[0]
+            floor, ceiling = bounds or (None, None)
+            time: int = own if floor is None else max(own, floor)
+            return time if ceiling is None else min(time, ceiling)
 
         last = self._last.rows(connection, conversation=head.id)[0][0]
         return bisect_right(range(1, last + 1), moment, key=time_of)
 
 
-# An import stamps some events with its own time, among messages that keep their old ones.
-_next = entries.alias().c
-_NEXT_MESSAGE = (
-    select(_next.created_at)
-    .where(
-        _next.conversation_id == bindparam("conversation"),
-        _next.seq >= bindparam("place"),
-        _next.kind == literal_column("'message'"),
+def _nearest_message(*, later: bool) -> Select[int]:
+    """The time of the message at a place, or else of the first on one side of it."""
+    other, place = entries.alias().c, bindparam("place", type_=BigInteger)
+    return (
+        select(other.created_at)
+        .where(
+            other.conversation_id == bindparam("conversation"),
+            other.seq >= place if later else other.seq <= place,
+            other.kind == literal_column("'message'"),
+        )
+        .order_by(other.seq if later else other.seq.desc())
+        .limit(literal_column("1"))
     )
-    .order_by(_next.seq)
-    .limit(literal_column("1"))
-)
 
-ENTRIES = _Series(entries.c.seq, entries.c.created_at, _NEXT_MESSAGE)
+
+# Only messages are in order of time. An import puts a turn's notes after the whole turn, and stamps
+# some events with its own time.
+ENTRIES = _Series(
+    entries.c.seq, entries.c.created_at, _nearest_message(later=False), _nearest_message(later=True)
+)
 CALLS = _Series(calls.c.number, calls.c.started_at)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 
 from transcript import Entry, ModelCall, Store
 
@@ -37,6 +38,16 @@ async def stretch(store: Store, key: str, middle: Entry, before: int, after: int
 
     entries = [*reversed(await side(before, True)), middle, *await side(after, False)]
     return Stretch(entries, await producers(store, key, entries))
+
+
+async def message_at(store: Store, key: str, moment: datetime) -> Entry | None:
+    """The first message from a moment on, or else the last."""
+    seq = await store.seq_at(key, moment - timedelta(microseconds=1))
+    cursor = store.cursor_at(key, (await store.entry(key, seq)).id) if seq else None
+    page = await store.read(key, cursor, limit=1, kinds="message")
+    if not page.entries:
+        page = await store.read(key, limit=1, kinds="message", newest_first=True)
+    return next(iter(page.entries), None)
 
 
 async def producers(store: Store, key: str, entries: Sequence[Entry]) -> dict[int, ModelCall]:

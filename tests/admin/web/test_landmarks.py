@@ -56,3 +56,12 @@ async def test_forks_are_listed_newest_first(store):
 
     assert [fork.session_key for fork in await store.forks("chat")] == ["two", "one"]
     assert await store.forks("two") == await store.forks("none") == []
+
+
+async def test_notes_stamped_earlier_than_the_messages_before_them_do_not_mislead(store, clock):
+    for clock.seconds in (10, 20, 30):
+        await fill(store, 1, start=clock.seconds)
+    for clock.seconds in [*range(10, 30), 40]:
+        await store.add_note("chat", {})
+
+    assert [await store.seq_at("chat", at(seconds)) for seconds in (25, 30, 40)] == [4, 26, 27]

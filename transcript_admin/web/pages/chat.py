@@ -2,7 +2,6 @@
 
 import asyncio
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from itertools import groupby, pairwise
 
 from starlette.responses import RedirectResponse, Response
@@ -11,7 +10,7 @@ from transcript import Draft, Entry, Message, Store
 from transcript.messages import text_of
 from transcript_admin.reports.changes import Change, changes
 from transcript_admin.reports.entries import fragments, require
-from transcript_admin.reports.timeline import Stretch, producers, stretch
+from transcript_admin.reports.timeline import Stretch, message_at, producers, stretch
 from transcript_admin.web import cards
 from transcript_admin.web.cards import Card
 from transcript_admin.web.chart import chart
@@ -39,9 +38,8 @@ async def chat(store: Store, query: Query) -> Response:
     draft = await store.drafts.get(key)
     conversation = await described(store, key)
     head = conversation.entries if conversation else 0
-    if head and (moment := query.moment("date")):
-        seq = min(head, await store.seq_at(key, moment - timedelta(microseconds=1)) + 1)
-        return RedirectResponse(entry_link(key, (await store.entry(key, seq)).id), 303)
+    if (moment := query.moment("date")) and (found := await message_at(store, key, moment)):
+        return RedirectResponse(entry_link(key, found.id), 303)
 
     shown = Stretch([], {})
     if query.at != "":
