@@ -11,7 +11,7 @@ from markupsafe import Markup
 from starlette.responses import HTMLResponse
 
 from transcript.messages import as_text
-from transcript_admin.text import counted, safe
+from transcript_admin.text import counted, cut, safe
 from transcript_admin.web.markdown import markdown
 from transcript_admin.web.query import entry_link, link
 
@@ -31,8 +31,7 @@ def pretty(value: object) -> str:
 
 
 def clip(value: object, most: int = 200) -> str:
-    text = as_text(value)
-    return text if len(text) <= most else text[:most] + "…"
+    return cut(as_text(value), most)
 
 
 def _ago(moment: datetime) -> str:

@@ -26,7 +26,7 @@ def test_the_list_is_paged(sqlite_path, source):
     first = transcript("list", "--limit", 2, "--db", sqlite_path)
     second = transcript("list", "--cursor", first.stderr.split()[-1], "--db", sqlite_path)
     rows = first.stdout.splitlines()[1:] + second.stdout.splitlines()[1:]
-    assert [row.split()[2:] for row in rows] == [["5", "10", key] for key in "cba"]
+    assert [row.split()[2:5] for row in rows] == [["5", "10", key] for key in "cba"]
 
 
 def test_long_shell_output_is_folded_unless_asked_for(sqlite_path, tmp_path):
@@ -63,3 +63,11 @@ async def test_what_a_user_says_beside_a_tool_result_is_shown(store, call):
     for line in ("show chat", "export chat --format html"):
         shown = (await call(line)).stdout
         assert (shown.count("42 files"), shown.count("Now stop.")) == (1, 1)
+
+
+async def test_the_list_says_what_each_conversation_is_about(store, call):
+    asked = [user("<context>cwd</context>"), user("Fix the\x1b build")]
+    await store.commit_turn("chat", asked, advancement_key="k")
+    assert (await call("list")).stdout.endswith("chat  Fix the\\x1b build\n")
+    [item] = json.loads((await call("list --json")).stdout)["items"]
+    assert item["subject"] == "Fix the\x1b build"

@@ -7,10 +7,12 @@ import click
 from transcript_admin.cli.options import full_option, notes_option, prefix_option, shared_options
 from transcript_admin.cli.output import listing, print_json, wants_json
 from transcript_admin.cli.stores import key_argument, with_store
+from transcript_admin.text import cut
 
 if TYPE_CHECKING:
-    from transcript import Store
+    from transcript import Listing, Store
 
+_SUBJECT = 60  # characters, in the table
 _limit = click.option("--limit", type=click.IntRange(1, 1000), default=40, help="Size of a page.")
 _cursor = click.option("--cursor", help="Continue from an earlier page.")
 
@@ -22,11 +24,24 @@ _cursor = click.option("--cursor", help="Continue from an earlier page.")
 @shared_options
 def list_(prefix: str, limit: int, cursor: str | None) -> None:
     """List conversations, newest first."""
-    page = with_store(lambda store: store.conversations(prefix=prefix, cursor=cursor, limit=limit))
-    headings = ["Updated (UTC)", ">Turns", ">Messages", "Key"]
-    rows = [(f"{c.updated_at:%F %R}", c.turns, c.messages, c.session_key) for c in page.items]
+
+    async def job(store: "Store") -> tuple["Listing", list[str]]:
+        from transcript_admin.reports.subjects import subjects
+
+        page = await store.conversations(prefix=prefix, cursor=cursor, limit=limit)
+        return page, await subjects(store, page.items)
+
+    page, about = with_store(job)
+    value, rows = page.to_json(), []
+    for each, item, subject in zip(page.items, value["items"], about, strict=True):
+        item["subject"] = subject
+        short = cut(subject, _SUBJECT)
+        rows.append(
+            (f"{each.updated_at:%F %R}", each.turns, each.messages, each.session_key, short)
+        )
+    headings = ["Updated (UTC)", ">Turns", ">Messages", "Key", "Subject"]
     more = f"More: --cursor {page.cursor}" if page.has_more else None
-    listing(page.to_json(), headings, rows, empty="No conversations.", more=more)
+    listing(value, headings, rows, empty="No conversations.", more=more)
 
 
 @click.command()

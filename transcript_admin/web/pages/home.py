@@ -1,19 +1,17 @@
 """The list of conversations, and search."""
 
-import asyncio
 from datetime import timedelta
 from typing import cast
 
 from starlette.responses import Response
 
 from transcript import Role, Store
-from transcript.messages import text_of
 from transcript_admin.reports.search import pieces
+from transcript_admin.reports.subjects import subjects
 from transcript_admin.web.query import Query, link
-from transcript_admin.web.rendering import clip, render
+from transcript_admin.web.rendering import render
 
 _CONVERSATIONS, _HITS = 30, 50
-_OPENING = 4  # messages in which to look for the first request
 
 
 async def home(store: Store, query: Query) -> Response:
@@ -36,13 +34,7 @@ async def home(store: Store, query: Query) -> Response:
     page = await store.conversations(
         prefix=prefix, cursor=cursor, limit=_CONVERSATIONS, since=since, until=until
     )
-    openings = await asyncio.gather(*(_opening(store, item.session_key) for item in page.items))
     filters = {name: query.text(name) for name in ("prefix", "since", "until")}
     older = link("/", **filters, cursor=page.cursor) if page.has_more else None
-    rows = list(zip(page.items, openings, strict=True))
+    rows = list(zip(page.items, await subjects(store, page.items), strict=True))
     return render("home", query=query, rows=rows, older=older, filtered=any(filters.values()))
-
-
-async def _opening(store: Store, key: str) -> str:
-    entries = (await store.read(key, limit=_OPENING)).entries
-    return clip(next((text_of(entry.message) for entry in entries if entry.role == "user"), ""))
