@@ -484,6 +484,7 @@ class ModelCall(Model):
     error: str | None
     repairs: list[str] = field(default_factory=list)
     origin: str | None = None
+    cache_write_1h_tokens: int | None = None
 
 
 @dataclass(slots=True)

@@ -20,9 +20,8 @@ _n = notices.c
 
 def post(connection: Connection, kind: str, name: str, body: str, live_for: int) -> None:
     connection.execute(delete(notices).where(_n.live_until < Now() - _KEPT))
-    values = {"body": body, "live_until": Now() + live_for}
-    posting = Upsert(notices, *values).values(kind=kind, name=name, posted_at=Now(), **values)
-    connection.execute(posting)
+    values = {"body": body, "posted_at": Now(), "live_until": Now() + live_for}
+    connection.execute(Upsert(notices, *values).values(kind=kind, name=name, **values))
 
 
 def renew(connection: Connection, kind: str, name: str, live_for: int) -> None:

@@ -54,6 +54,10 @@ def upgrade() -> None:
     partial_index("queued", "queue", "(seq IS NULL)", "conversation_id", "number")
     for name in ("repairs", "origin"):
         op.add_column("transcript_calls", sa.Column(name, sa.Text))
+    op.add_column("transcript_calls", sa.Column("cache_write_1h_tokens", sa.BigInteger))
+    op.create_index(
+        "transcript_calls_by_time", "transcript_calls", ["started_at", "conversation_id"]
+    )
     partial_index(
         "conversations_by_origin", "conversations", "forked_from IS NOT NULL", "forked_from"
     )

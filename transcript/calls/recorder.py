@@ -158,6 +158,7 @@ class Recorder:
             usage.output_tokens if usage else None,
             usage.cache_read_tokens if usage else None,
             usage.cache_write_tokens if usage else None,
+            usage.cache_write_1h_tokens if usage else None,
             None if error is None else self._gate.error(error),
             outcome.origin and validation.label(outcome.origin),
         )

@@ -117,6 +117,7 @@ class Ending(NamedTuple):
     output_tokens: int | None
     cache_read_tokens: int | None
     cache_write_tokens: int | None
+    cache_write_1h_tokens: int | None
     error: str | None
     origin: str | None
 

@@ -240,6 +240,9 @@ calls = Table(
     _required("request", Encrypted),
     Column("repairs", Text),  # the names of what was done to the history, between spaces
     Column("origin", Encrypted),  # the host's digests of the reply and of what it was made from
+    Column("cache_write_1h_tokens", BigInteger),
+    # With the conversation, a period's usage passes over others' calls without reading their rows.
+    Index("transcript_calls_by_time", "started_at", "conversation_id"),
 )
 
 texts = Table(

@@ -25,12 +25,16 @@ _VOID = ("failed", "cancelled", "in_progress", "schema_enforcement_failed")
 
 @dataclass(slots=True)
 class Usage(Model):
-    """`input_tokens` is the whole prompt, with what was read from or written to the cache."""
+    """`input_tokens` is the whole prompt, with what was read from or written to the cache.
+
+    `cache_write_1h_tokens` are those of the writes that are kept for an hour, and cost more.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
+    cache_write_1h_tokens: int = 0
 
 
 @dataclass(slots=True)
@@ -115,6 +119,7 @@ def _opened(whole: Json) -> tuple[list[Message], str]:
 
 def _usage(usage: Json) -> Usage | None:
     details = mapping(first(usage, "prompt_tokens_details", "input_tokens_details"))
+    details = details | mapping(usage.get("cache_creation"))
 
     def count(*keys: str) -> int:
         value = first(details | usage, *keys)
@@ -128,5 +133,6 @@ def _usage(usage: Json) -> Usage | None:
         count("completion_tokens", "output_tokens", "output"),
         read or count("cached_tokens", "cache_read_tokens"),
         written or count("cache_write_tokens"),
+        count("ephemeral_1h_input_tokens", "cache_write_1h_tokens", "cacheWrite1h"),
     )
     return None if found == Usage() else found
