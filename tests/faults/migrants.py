@@ -1,4 +1,4 @@
-"""Processes that open a database which holds no store yet."""
+"""Processes that open a database which needs migrating."""
 
 import itertools
 import os

@@ -1,10 +1,13 @@
 """What a store holds, as rows of JSON, read through the public API."""
 
 import json
+import time
 from collections import defaultdict
 from hashlib import sha256
 
-JOB, NOTICE = "turn-counter", "demo"
+from tests.support.stores import run_sql
+
+JOB, FEED, NOTICE = "turn-counter", "feed:mirror", "demo"
 CONSUMERS = (JOB, "engine:lossless", "engine:legacy")
 QUERIES = (
     "pool",
@@ -30,6 +33,18 @@ def ids(entries):
 def with_entries(listing):
     """Not every release lists a conversation that has only a draft."""
     return [each for each in listing.items if each.entries]
+
+
+async def check(store, recorded, sections=None):
+    """The store holds what was recorded: by default, every section of it."""
+    # A notice is listed for a day after its process ends, however long ago this was written.
+    await run_sql(store, f"UPDATE transcript_notices SET live_until = {time.time() - 60:.0f}000000")
+    found = await of(store)
+    for section in sections or recorded.keys() - {"cursors", "listing cursors"}:
+        for now, then in zip(found[section], recorded[section], strict=True):
+            # As text, since a message keeps the order of its keys. A result may gain fields.
+            assert json.dumps({name: now[name] for name in then}) == json.dumps(then), section
+    assert (await store.verify()).problems == []
 
 
 async def of(store):
@@ -60,6 +75,9 @@ async def _log(store, target):
     for key in dict.fromkeys(each.advancement_key for each in entries if each.kind == "message"):
         turn = await store.turn(target, key)
         yield "turns", {"key": key, "entries": ids(turn.entries), "metadata": turn.metadata}
+        branches = [[each.advancement_key, each.live] for each in await store.branches(target, key)]
+        if len(branches) > 1:
+            yield "branches", {"key": key, "branches": branches}
     for session in await store.sessions(target):
         yield "sessions", session.to_json()
     window = await store.window(target)
@@ -76,6 +94,7 @@ async def _beside_the_log(store, target):
         yield "consumers", (await store.consumers.get(target, name)).to_json()
         for value in await store.consumers.state(target, name).items():
             yield "state", {"owner": name} | value.to_json()
+    yield "feeds", (await store.consumers.get(target, FEED)).to_json()
     if subagent := await store.subagents.get(target):
         yield "subagents", subagent.to_json()
 

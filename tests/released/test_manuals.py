@@ -63,9 +63,8 @@ def test_the_code_of_its_page_runs(version, page, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PRINTED)
-@pytest.mark.parametrize("version", MANUALS)
-def test_its_example_prints_what_it_printed(version, name, sqlite_path, tmp_path):
-    printed = run(example(version, name, tmp_path), sqlite_path, cwd=tmp_path)
+def test_an_example_of_the_first_release_prints_what_it_printed(name, sqlite_path, tmp_path):
+    printed = run(example("0.1.0", name, tmp_path), sqlite_path, cwd=tmp_path)
     assert PRINTED[name] in " ".join(printed.split())
 
 

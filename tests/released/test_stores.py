@@ -4,29 +4,26 @@ Each folder here has one version's SQLite file and PostgreSQL dump, and a record
 A migration must keep these tests passing, with those folders as they are.
 """
 
-import asyncio
 import json
-import shutil
-import time
-from pathlib import Path
 
-import asyncpg
 import pytest
 
 from engines import Host
 from engines.testing import ScriptedModel
 from tests.released import contents, write
-from tests.support import postgres
+from tests.released.stores import ENCRYPTED, FOLDERS, KEY, copy_of
 from tests.support.messages import exchange
-from tests.support.stores import definitions, dump, run_sql
+from tests.support.stores import definitions, dump
 from transcript import KeyConflict, Store
+from transcript.exchange import import_paths
 from transcript.messages import text_of
 
-VERSIONS = sorted(path.parent for path in Path(__file__).parent.glob("*/store.sql"))
+EXPORTS = [write.HERE / f"exports/{f.name}.jsonl" for f in FOLDERS if ENCRYPTED not in f.name]
+EXPORTED = {"entries", "revisions", "turns", "branches", "sessions", "windows", "calls", "drafts"}
 LONG, VARIED, WAITING = "ops/checkout-latency", "ops/clé-rotation", "support/order-5531"
 
 
-@pytest.fixture(params=VERSIONS, ids=lambda folder: folder.name)
+@pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
 def version(request):
     return request.param
 
@@ -37,18 +34,12 @@ def backend(request):
 
 
 @pytest.fixture
-def location(request, version, backend, tmp_path):
-    async def load(url):
-        connection = await asyncpg.connect(url)
-        await connection.execute((version / "store.sql").read_text(encoding="utf-8"))
-        await connection.close()
-
-    if backend == "sqlite":
-        yield shutil.copy(version / "store.sqlite", tmp_path)
-    else:
-        with postgres.scratch_database(request.getfixturevalue("postgres_database")) as url:
-            asyncio.run(load(url))
-            yield url
+def location(request, version, backend, tmp_path, monkeypatch):
+    if version.name.endswith(ENCRYPTED):
+        monkeypatch.setenv("TRANSCRIPT_ENCRYPTION_KEYS", KEY)
+    server = request.getfixturevalue("postgres_database") if backend == "postgres" else None
+    with copy_of(version, tmp_path, server) as copy:
+        yield copy
 
 
 @pytest.fixture
@@ -66,16 +57,17 @@ def entries_of(recorded, key):
 
 
 async def test_it_holds_every_record_that_it_held(store, recorded):
-    # A notice is listed for a day after its process ends, however long ago this was written.
-    await run_sql(store, f"UPDATE transcript_notices SET live_until = {time.time() - 60:.0f}000000")
-    found = await contents.of(store)
+    await contents.check(store, recorded)
 
-    assert found.keys() >= recorded.keys() - {"cursors", "listing cursors"}
-    for section in found.keys() & recorded.keys():
-        for now, then in zip(found[section], recorded[section], strict=True):
-            # As text, since a message keeps the order of its keys. A result may gain fields.
-            assert json.dumps({name: now[name] for name in then}) == json.dumps(then), section
-    assert (await store.verify()).problems == []
+
+@pytest.mark.parametrize("export", EXPORTS, ids=lambda path: path.stem)
+async def test_its_export_imports_with_all_that_was_said(export, new_location):
+    recorded = json.loads((export.parents[1] / export.stem / "sqlite.json").read_text())
+    for draft in recorded["drafts"]:
+        draft.pop("partial", None)  # it is only for watching
+    async with Store.open(new_location) as store:
+        assert {each.status async for each in import_paths(store, [export])} == {"imported"}
+        await contents.check(store, recorded, EXPORTED & recorded.keys())
 
 
 async def test_its_schema_becomes_that_of_a_new_store(store, new_location):
@@ -114,7 +106,7 @@ async def test_it_learns_which_turn_was_erased_from(store):
 
 async def test_a_turn_that_it_replaced_can_be_switched_back_to(store):
     branches = await store.branches(VARIED, "edited")
-    assert [each.advancement_key for each in branches] == ["first-try", "edited"]
+    assert [each.advancement_key for each in branches][:2] == ["first-try", "edited"]
     before = (await store.read(VARIED)).entries
 
     await store.switch_branch(VARIED, "first-try")
@@ -171,10 +163,21 @@ async def test_a_host_finishes_its_draft_and_builds_on_its_summaries(store, reco
             await turn.call_model(ScriptedModel("You have your refund."))
         context = await host.assemble(LONG, prompt="And now?")
 
-    [draft] = recorded["drafts"]
+    [draft] = [each for each in recorded["drafts"] if each["session_key"] == WAITING]
     assert (turn.result.status, turn.messages[:2]) == ("committed", draft["messages"])
     [window] = [each for each in recorded["windows"] if each["session_key"] == LONG]
     assert window["summary"] in text_of(context.messages[0])
+
+
+@pytest.mark.parametrize("version", FOLDERS[1:], ids=lambda folder: folder.name)
+async def test_its_feed_goes_on_and_its_steering_is_neither_lost_nor_taken_twice(store):
+    assert sorted(await write.heard(store)) == [(VARIED, "turn"), (write.DELETED, "deletion")]
+
+    async with Host(store) as host:
+        assert await host.steer("ops/steered", "Gently.", advancement_key="how")
+        async with host.resume("ops/streaming") as turn:
+            await turn.call_model(ScriptedModel("Deployed."))
+    assert list(map(text_of, turn.messages)) == ["Deploy it.", "To staging.", "Deployed."]
 
 
 async def test_the_script_for_the_next_release_fills_every_table(sqlite_path):

@@ -1,14 +1,13 @@
-"""Write this version's stores, and record what they hold: `python -m tests.released.write`.
+"""Write this version's stores, and record what they hold: `python -m tests.released.write 0.2.0`.
 
-Run it once for a release that changes what is stored. A released version's folder never changes.
+Run it once for each release, when its schema is final. What it wrote for a release never changes.
 """
 
 import asyncio
 import json
 import re
-import shutil
 import subprocess
-import tomllib
+import sys
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -16,13 +15,16 @@ from pathlib import Path
 from engines import Host
 from engines.testing import ScriptedModel
 from examples import inspector_demo
-from tests.released import contents
+from tests.released import contents, manual
+from tests.released.stores import ENCRYPTED, KEY
 from tests.support import postgres
 from tests.support.messages import user
 from transcript import Store
+from transcript.exchange import export, session_keys
 
 HERE = Path(__file__).parent
 SECRET = "sk-demo-0123456789"
+DELETED = "ops/forgotten"
 AWKWARD = {"zeta": "NUL \0, half a pair \ud83d, 日本語", "alpha": [2**70, 0.1, None]}
 
 
@@ -50,13 +52,17 @@ async def fill(store):
     await store.add_note(key, {"ticket": 17}, advancement_key="note-1")
     await commit("first-try", turn("Rotate it today.", "Done."))
     await commit("edited", turn("Rotate it tomorrow.", "I will."), replaces="first-try")
+    await commit("regretted", turn("Never rotate it.", "As you wish."), replaces="edited")
+    await store.switch_branch(key, "edited")
     await store.update_metadata(key, {"title": "Key rotation"})
     with suppress(ConnectionError):
         async with Host(store) as host, host.turn(key, "Is it done?", advancement_key="cut") as cut:
             await cut.call_model(ScriptedModel(unreachable))
     await (await store.drafts.resume(key)).abort()
 
+    await steered(store, "ops/steered")
     await left_in_mid_reply(store, "ops/streaming")
+    await store.commit_turn(DELETED, turn("Forget me.", "I will."), advancement_key="only")
 
     await store.commit_turn("scratch/1", turn("Testing.", "Heard."), advancement_key="only")
     await store.prune(older_than=timedelta(microseconds=1), prefix="scratch/")
@@ -64,8 +70,31 @@ async def fill(store):
     await store.work.subscribe(contents.JOB, prefix="ops/")
     for each in (inspector_demo.KEY, key):
         await store.consumers.catch_up(each, contents.JOB, contents.count_turns)
+    await store.work.subscribe(contents.FEED, prefix="ops/")
+    await heard(store)
     await store.index()
-    await commit("last", turn("Who holds the pool now?", "Nobody."))  # which consumers trail
+    # Consumers and the feed trail these.
+    await commit("last", turn("Who holds the pool now?", "Nobody."))
+    await store.delete(DELETED)
+
+
+async def heard(store):
+    """Run the feed until nothing is due. Returns the session key and kind of each change."""
+    changes = []
+
+    async def hear(change):
+        changes.append((change.session_key, change.kind))
+
+    while due := await store.work.due([contents.FEED]):
+        for key, name in due:
+            await store.consumers.feed(key, name, hear)
+    return changes
+
+
+async def steered(store, key):
+    async with Host(store) as host, host.turn(key, "Restart it.", advancement_key="go") as running:
+        await host.steer(key, "Gently.", advancement_key="how")
+        await running.call_model(ScriptedModel("Restarted."))
 
 
 async def left_in_mid_reply(store, key):
@@ -75,20 +104,26 @@ async def left_in_mid_reply(store, key):
     await attempt.release()
 
 
-async def write(location, record):
-    async with Store.open(location) as store:
+async def write(location, record, keys):
+    async with Store.open(location, encryption_keys=keys) as store:
         await fill(store)
-    async with Store.open(location, read_only=True) as store:
+    async with Store.open(location, encryption_keys=keys, read_only=True) as store:
         found = await contents.of(store)
         found["cursors"] = await contents.cursors(store)
+        places = [n for n, c in enumerate((await store.conversations()).items, 1) if c.entries]
         found["listing cursors"] = [
-            (await store.conversations(limit=n)).cursor
-            for n in range(1, len(found["conversations"]))
+            (await store.conversations(limit=n)).cursor for n in places[:-1]
         ]
     sections = [
         f'"{name}": [\n' + ",\n".join(map(json.dumps, rows)) + "\n]" for name, rows in found.items()
     ]
     record.write_text("{\n" + ",\n".join(sections) + "\n}\n")
+
+
+async def write_export(location, path):
+    async with Store.open(location, read_only=True) as store:
+        with path.open("wb") as out:
+            await export(store, await session_keys(store), out)
 
 
 def dump(server):
@@ -98,18 +133,22 @@ def dump(server):
     return re.sub(r"(?m)^(--.*|\\.*|SET .*|)\n", "", sql)
 
 
-def main():
-    project = tomllib.loads((HERE.parents[1] / "pyproject.toml").read_text())["project"]
-    folder = HERE / project["version"]
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
-    asyncio.run(write(folder / "store.sqlite", folder / "sqlite.json"))
-    for side_file in folder.glob("store.sqlite-*"):
-        side_file.unlink()
-    with postgres.Server(postgres.find_binaries()) as server:
-        asyncio.run(write(server.url, folder / "postgres.json"))
-        (folder / "store.sql").write_text(dump(server), encoding="utf-8")
+def main(version):
+    if (HERE / version).exists():
+        sys.exit(f"{HERE / version} exists. If that version is not released, remove it first.")
+    for name, keys in ((version, None), (version + ENCRYPTED, [bytes.fromhex(KEY)])):
+        folder = HERE / name
+        folder.mkdir()
+        asyncio.run(write(folder / "store.sqlite", folder / "sqlite.json", keys))
+        if not keys:
+            asyncio.run(write_export(folder / "store.sqlite", HERE / f"exports/{version}.jsonl"))
+        for side_file in folder.glob("store.sqlite-*"):
+            side_file.unlink()
+        with postgres.Server(postgres.find_binaries()) as server:
+            asyncio.run(write(server.url, folder / "postgres.json", keys))
+            (folder / "store.sql").write_text(dump(server), encoding="utf-8")
+    manual.record(HERE.parents[1], version)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])
