@@ -1,4 +1,4 @@
-"""The stores that releases wrote. A folder has an SQLite file, a PostgreSQL dump and their records."""
+"""The stores that releases wrote: an SQLite file and a PostgreSQL dump, each with its record."""
 
 import asyncio
 import shutil
