@@ -19,20 +19,20 @@ _n = notices.c
 
 
 def post(connection: Connection, kind: str, name: str, body: str, live_for: int) -> None:
-    connection.execute(delete(notices).where(_n.live_until < Now() - _KEPT))
-    values = {"body": body, "posted_at": Now(), "live_until": Now() + live_for}
+    connection.execute(delete(notices).where(_n.lease_until < Now() - _KEPT))
+    values = {"body": body, "posted_at": Now(), "lease_until": Now() + live_for}
     connection.execute(Upsert(notices, *values).values(kind=kind, name=name, **values))
 
 
 def renew(connection: Connection, kind: str, name: str, live_for: int) -> None:
     ours = update(notices).where(_n.kind == kind, _n.name == name)
-    connection.execute(ours.values(live_until=Now() + live_for))
+    connection.execute(ours.values(lease_until=Now() + live_for))
 
 
 def listing(connection: Connection, kind: str) -> list[Notice]:
     rows = connection.execute(
-        select(_n.name, _n.body, _n.posted_at, _n.live_until > Now())
-        .where(_n.kind == kind, _n.live_until >= Now() - _KEPT)
+        select(_n.name, _n.body, _n.posted_at, _n.lease_until > Now())
+        .where(_n.kind == kind, _n.lease_until >= Now() - _KEPT)
         .order_by(_n.posted_at.desc(), _n.name)
     )
     return [

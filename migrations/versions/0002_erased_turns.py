@@ -29,6 +29,7 @@ def partial_index(name: str, table: str, condition: str, *columns: str) -> None:
 
 
 def upgrade() -> None:
+    _shut_out_the_old_version()
     for name in ("erased", "unrun"):
         op.add_column("transcript_turns", flag(name))
     for name in ("erased", "unrun", "closed", "stopped"):
@@ -73,6 +74,22 @@ def upgrade() -> None:
     _consumers()
     upgrade_from_1(op.get_bind())
     copied_passages.refer(op.get_bind())
+
+
+def _shut_out_the_old_version() -> None:
+    """0.1.0 checks the schema only as it opens, and would go on writing by its own rules.
+
+    Each of its writes names one of these columns, or reads a conversation's flag first. That table
+    comes first, so on PostgreSQL the writes under way end before anything else is locked.
+    """
+    for table, old, new in (
+        ("conversations", "changed", "unswept"),
+        ("totals", "messages", "documents"),
+        ("notices", "live_until", "lease_until"),
+    ):
+        op.execute(f"ALTER TABLE transcript_{table} RENAME COLUMN {old} TO {new}")
+    op.drop_index("transcript_conversations_changed")
+    partial_index("conversations_unswept", "conversations", "(unswept)", "id")
 
 
 def _consumers() -> None:

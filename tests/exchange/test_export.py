@@ -74,7 +74,7 @@ async def test_a_store_moves_whole_from_sqlite(source, store, tmp_path, monkeypa
     retry = await store.commit_turn("chat", [ODD, *exchange(0)], advancement_key="t0")
     assert (retry.status, retry.differs) == ("duplicate", False)
     assert (await (await store.drafts.resume("chat")).abort()).messages == [user("more")]
-    flags = select(schema.conversations.c.changed)
+    flags = select(schema.conversations.c.unswept)
     assert all(await store.backend.read(lambda connection: connection.scalars(flags).all()))
 
 

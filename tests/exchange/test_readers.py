@@ -91,7 +91,7 @@ async def test_an_interrupted_import_goes_on_where_it_stopped(store, tmp_path, m
 
 async def test_an_import_leaves_work_for_consumers_and_a_turn_can_follow(store, tmp_path):
     await load(store, jsonl(tmp_path / "chat.jsonl", CHAT))
-    flag = "SELECT changed FROM transcript_conversations"
+    flag = "SELECT unswept FROM transcript_conversations"
     assert await store.backend.read(lambda connection: connection.exec_driver_sql(flag).scalar())
     await store.commit_turn("chat", CHAT[:2], advancement_key="next", after_key="import:#2")
     assert (await store.conversation("chat")).turns == 3

@@ -38,7 +38,9 @@ def with_entries(listing):
 async def check(store, recorded, sections=None):
     """The store holds what was recorded: by default, every section of it."""
     # A notice is listed for a day after its process ends, however long ago this was written.
-    await run_sql(store, f"UPDATE transcript_notices SET live_until = {time.time() - 60:.0f}000000")
+    await run_sql(
+        store, f"UPDATE transcript_notices SET lease_until = {time.time() - 60:.0f}000000"
+    )
     found = await of(store)
     for section in sections or recorded.keys() - {"cursors", "listing cursors"}:
         for now, then in zip(found[section], recorded[section], strict=True):

@@ -403,7 +403,7 @@ async def test_postgresql_records_a_key_only_after_the_writes_under_way(postgres
     def slow(connection):
         began.set()
         await_(go.wait())
-        row = {"kind": "k", "name": "n", "posted_at": 0, "live_until": 0, "body": "{}"}
+        row = {"kind": "k", "name": "n", "posted_at": 0, "lease_until": 0, "body": "{}"}
         connection.execute(schema.notices.insert().values(row))
 
     async def is_waiting():

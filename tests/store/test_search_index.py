@@ -132,7 +132,7 @@ async def test_a_failing_conversation_backs_off_and_parks_while_others_go_on(sto
 async def test_a_check_names_each_kind_of_damage_and_a_rebuild_mends_it(store):
     await fill(store, 3)
     damages = {
-        "UPDATE transcript_totals SET messages = 1": "totals",
+        "UPDATE transcript_totals SET documents = 1": "totals",
         "UPDATE transcript_consumers SET position = 99": "past the head",
         "UPDATE transcript_entries SET body = '{}' WHERE seq = 3": "at 1 entries, from 3",
     }

@@ -47,7 +47,7 @@ DAMAGE = [
     ("calls", "UPDATE transcript_calls SET request = replace(request, 'hosted', 'unknown')"),
     ("state", "UPDATE transcript_consumers SET position = 99"),
     ("index", "DELETE FROM transcript_documents WHERE (posting >> 6) % 256 = 3"),
-    ("index", "UPDATE transcript_totals SET messages = 1"),
+    ("index", "UPDATE transcript_totals SET documents = 1"),
     ("database", "DELETE FROM transcript_conversations"),
 ]
 

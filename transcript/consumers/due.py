@@ -28,7 +28,7 @@ from transcript.consumers.positions import FEED, HEAD_OF, KEY_OF, failing, is_du
 from transcript.db.backend import Backend
 from transcript.db.expressions import Among, Now, array_of, under
 from transcript.db.query import Query
-from transcript.db.schema import IS_CHANGED, consumers, conversations, state, subscriptions
+from transcript.db.schema import IS_UNSWEPT, consumers, conversations, state, subscriptions
 from transcript.db.signals import COMMITS
 from transcript.errors import InvalidInput
 from transcript.log.heads import Head
@@ -40,7 +40,7 @@ INDEX = "index"  # the search index's consumer, to which every store subscribes
 _SWEEPING, _SUBSCRIBING = 0x5452_5357, 0x5452_5342
 
 _c, _v, _s = consumers.c, conversations.c, subscriptions.c
-_ANY_CHANGED = Query(select(exists().select_from(conversations).where(IS_CHANGED)))
+_ANY_CHANGED = Query(select(exists().select_from(conversations).where(IS_UNSWEPT)))
 _ANY_DUE = Query(select(exists().where(_c.name == bindparam("consumer"), is_due())))
 _FEEDS = Query(select(_s.name, _s.prefix).where(under(_s.name, FEED)))
 _earlier = consumers.alias().c
@@ -62,13 +62,13 @@ def any_changed(connection: Connection) -> bool:
 def _sweep(connection: Connection, limit: int) -> int:
     """Returns how many conversations were swept. One that a writer holds waits for the next."""
     _take_turns(connection, _SWEEPING)
-    changed = select(_v.id).where(IS_CHANGED).order_by(_v.id).limit(limit)
+    changed = select(_v.id).where(IS_UNSWEPT).order_by(_v.id).limit(limit)
     ids = connection.scalars(changed.with_for_update(key_share=True, skip_locked=True)).all()
     if ids:
         for name, prefix in [(INDEX, ""), *connection.execute(select(_s.name, _s.prefix))]:
             _enrol(connection, name, _v.id.in_(ids) & under(_v.session_key, prefix))
         _wake(connection, _c.conversation_id.in_(ids))
-        connection.execute(update(conversations).values(changed=false()).where(_v.id.in_(ids)))
+        connection.execute(update(conversations).values(unswept=false()).where(_v.id.in_(ids)))
     return len(ids)
 
 
@@ -137,7 +137,7 @@ def listing(connection: Connection, prefix: str, limit: int) -> list[Consumer]:
     waiting = select(KEY_OF, _c.name).where(_c.due_at.is_not(None), under(KEY_OF, prefix))
     pairs = [(key, name) for key, name in connection.execute(waiting.limit(limit))]
     subscribed = [(INDEX, ""), *connection.execute(select(_s.name, _s.prefix))]
-    changed = select(_v.id, _v.session_key).where(IS_CHANGED, under(_v.session_key, prefix))
+    changed = select(_v.id, _v.session_key).where(IS_UNSWEPT, under(_v.session_key, prefix))
     for conversation, key in connection.execute(changed.limit(limit)).all():
         own = connection.scalars(select(_c.name).where(_c.conversation_id == conversation))
         pairs += [(key, name) for name in own]

@@ -38,7 +38,7 @@ Rowid = BigInteger().with_variant(Integer, "sqlite")  # as a table's key, it nee
 # A partial index serves only a query that spells its condition alike, with no parameter.
 # These have no type, since SQLite would get a Boolean one as `(...) = 1`.
 IS_EVENT: ColumnClause[bool] = literal_column("(kind <> 'message')")
-IS_CHANGED: ColumnClause[bool] = literal_column("(changed)")
+IS_UNSWEPT: ColumnClause[bool] = literal_column("(unswept)")
 IS_FAILING: ColumnClause[bool] = literal_column("(failures > 0)")
 IS_PENDING: ColumnClause[bool] = literal_column("(pending)")
 IS_QUEUED: ColumnClause[bool] = literal_column("(seq IS NULL)")
@@ -71,7 +71,7 @@ conversations = Table(
     _required("messages", BigInteger),
     _required("turns", BigInteger),
     _required("updated_at", BigInteger),  # the time of the head entry, unless imported
-    _required("changed", Boolean),  # set by every append; workers find their work through it
+    _required("unswept", Boolean),  # set by every append; workers find their work through it
     _required("created_at", BigInteger),
     Column("parent_id", BigInteger),  # the nearest ancestor that still exists
     Column("forked_from", Key),
@@ -272,7 +272,7 @@ notices = Table(
     _part_of_key("kind", Text),
     _part_of_key("name", Text),
     _required("posted_at", BigInteger),
-    _required("live_until", BigInteger),
+    _required("lease_until", BigInteger),
     _required("body", Encrypted),
 )
 
@@ -313,7 +313,7 @@ totals = Table(  # of a conversation's documents, for ranking
     "transcript_totals",
     metadata,
     _part_of_key("conversation_id"),
-    _required("messages", BigInteger),
+    _required("documents", BigInteger),
     _required("length", BigInteger),
     sqlite_with_rowid=False,
 )
@@ -333,7 +333,7 @@ _partial(
     conversations.c.forked_from,
     where=conversations.c.forked_from.is_not(None),
 )
-_partial("transcript_conversations_changed", conversations.c.id, where=IS_CHANGED)
+_partial("transcript_conversations_unswept", conversations.c.id, where=IS_UNSWEPT)
 _partial("transcript_events", *entries.c["conversation_id", "kind", "seq"], where=IS_EVENT)
 _partial(
     "transcript_events_by_key",

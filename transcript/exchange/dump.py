@@ -41,7 +41,7 @@ TABLES = {
 }
 JSON_COLUMNS = ("body", "metadata", "request")
 # These mean something only in one database, or follow from the rest.
-LOCAL_COLUMNS = ("id", "conversation_id", "parent_id", "changed", "size", "lease_until", "duration")
+LOCAL_COLUMNS = ("id", "conversation_id", "parent_id", "unswept", "size", "lease_until", "duration")
 
 _NOT_PLAIN = {*LOCAL_COLUMNS, *JSON_COLUMNS}
 _PAGE = 100

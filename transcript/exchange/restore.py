@@ -115,7 +115,7 @@ def _restore(
         head = heads.lock(connection, key, create_at=values["created_at"])
         _ADOPT.many(connection, [(head.id, fork) for fork in forks])
     ours = update(schema.conversations).where(_c.id == head.id)
-    connection.execute(ours.values(values | {"changed": True, "id": head.id}))
+    connection.execute(ours.values(values | {"unswept": True, "id": head.id}))
     head = heads.get(connection, key)
 
     lines = file.lines(offset, number)

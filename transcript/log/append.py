@@ -31,7 +31,7 @@ class Append(Step[R, T]):
             "head_seq": head.head_seq + asked.length,
             "head_nonce": asked.nonce,
             "updated_at": asked.at,
-            "changed": True,
+            "unswept": True,
         }
 
     def entries(self, head: Any, asked: Any, item: Any, kind: Any, aborted: Any) -> Insert:

@@ -54,7 +54,7 @@ _LOCK = Query(
 )
 _SAVE = Query(
     update(conversations)
-    .values({name: bindparam(name) for name in _MOVING} | {"changed": literal_column("true")})
+    .values({name: bindparam(name) for name in _MOVING} | {"unswept": literal_column("true")})
     .where(conversations.c.id == bindparam("conversation"))
 )
 _moving_then_id = attrgetter(*_MOVING, "id")
@@ -69,7 +69,7 @@ def blank(session_key: Any, nonce: Any, session_id: Any, at: Any) -> dict[str, A
         "session_id": session_id,
     }
     zeros = dict.fromkeys(("head_seq", "reset_seq", "messages", "turns"), 0)
-    return ids | zeros | {"last_key": "", "changed": False, "created_at": at, "updated_at": at}
+    return ids | zeros | {"last_key": "", "unswept": False, "created_at": at, "updated_at": at}
 
 
 _blank = blank(*map(bindparam, ("key", "n", "session", "at")))

@@ -16,7 +16,7 @@ _CODES = 1024  # to a lookup
 
 _POSITION = Query(indexing.POSITIONS.where(conversations.c.session_key == bindparam("key")))
 _TOTALS = Query(
-    select(totals.c.messages, totals.c.length).where(
+    select(totals.c.documents, totals.c.length).where(
         totals.c.conversation_id == bindparam("conversation")
     )
 )

@@ -81,7 +81,7 @@ _COUNT = Query(
     text(
         "INSERT INTO transcript_totals VALUES (:conversation, :messages, :length)"
         " ON CONFLICT (conversation_id) DO UPDATE"
-        " SET messages = transcript_totals.messages + excluded.messages,"
+        " SET documents = transcript_totals.documents + excluded.documents,"
         " length = transcript_totals.length + excluded.length"
     )
 )

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, Text, bindparam, func, select, union_all
 
 from transcript.consumers.due import INDEX
 from transcript.db.query import Query, Row
-from transcript.db.schema import IS_CHANGED, IS_FAILING, consumers, conversations, totals
+from transcript.db.schema import IS_FAILING, IS_UNSWEPT, consumers, conversations, totals
 from transcript.log import scopes
 from transcript.log.scopes import Scope
 from transcript.search import candidates, search_index
@@ -39,14 +39,14 @@ class Indexed(NamedTuple):
 
 _v, _t, _c = conversations.c, totals.c, consumers.c
 _members = POSITIONS.add_columns(
-    func.coalesce(_t.messages, 0), func.coalesce(_t.length, 0)
+    func.coalesce(_t.documents, 0), func.coalesce(_t.length, 0)
 ).outerjoin(totals, _t.conversation_id == _v.id)
 _ONE = Query(_members.where(_v.session_key == bindparam("key")))
-_SIZE = select(func.coalesce(func.sum(_t.messages), 0), func.coalesce(func.sum(_t.length), 0))
+_SIZE = select(func.coalesce(func.sum(_t.documents), 0), func.coalesce(func.sum(_t.length), 0))
 _IDS = func.aggregate_strings(_t.conversation_id.cast(Text), " ")
 # Whichever conversation the index trails is among these: see `due`.
 _UNSETTLED = union_all(
-    select(_v.id).where(IS_CHANGED).correlate(None),
+    select(_v.id).where(IS_UNSWEPT).correlate(None),
     select(_c.conversation_id).where(_c.name == INDEX, _c.due_at.is_not(None)).correlate(None),
     select(_c.conversation_id).where(IS_FAILING).correlate(None),
 )

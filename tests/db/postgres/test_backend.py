@@ -176,7 +176,7 @@ async def test_a_conversation_that_another_is_creating_holds_up_no_other(store, 
     try:
         await connection.execute(
             "BEGIN; INSERT INTO transcript_conversations (session_key, nonce, head_seq, head_nonce,"
-            " session_id, reset_seq, last_key, messages, turns, updated_at, changed, created_at)"
+            " session_id, reset_seq, last_key, messages, turns, updated_at, unswept, created_at)"
             " VALUES ('new', 1, 0, 1, '0-1', 0, '', 0, 0, 0, false, 0)"
         )
         waiting, free = (asyncio.create_task(fill(store, 1, key=key)) for key in ("new", "chat"))

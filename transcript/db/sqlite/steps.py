@@ -31,9 +31,9 @@ class _Statements:
         given = {each.name: _place("head")(each.name, each.type) for each in guard.selected_columns}
         effects = [*step.effects(SimpleNamespace(**given), asked, item)]
         moves, ours = dict(step.moves(conversations.c, asked)), {"id": given["id"]}
-        if moves.pop("changed", False):  # an index is rewritten whenever its column is named
+        if moves.pop("unswept", False):  # an index is rewritten whenever its column is named
             effects.append(
-                Update(conversations, ours, {"changed": True}, [~conversations.c.changed])
+                Update(conversations, ours, {"unswept": True}, [~conversations.c.unswept])
             )
         if moves:
             effects.append(Update(conversations, ours, moves))
