@@ -107,6 +107,7 @@ async def _fill(location: str, entries: int) -> dict[str, str]:
         await store.index()
         [last] = (await store.read("chat", newest_first=True, limit=1)).entries
         [newest] = await store.calls.list("chat", limit=1)
+        [hit] = await store.search(_NEEDLE, conversation="chat", limit=1)
         middle = await store.entry("chat", last.seq // 2)
     chat = partial(link, key="chat")
     return {
@@ -114,6 +115,8 @@ async def _fill(location: str, entries: int) -> dict[str, str]:
         "search": link("/", q=_NEEDLE),
         "newest entries": chat("/chat"),
         "a date": chat("/chat", date=middle.created_at.isoformat()),
+        "a hit": chat("/chat", at=hit.entry.id, q=_NEEDLE),
+        "side panel": chat("/about"),
         "new turns": chat("/live", after=last.id),
         "entry": chat("/entry", at=last.id),
         "calls": chat("/calls"),

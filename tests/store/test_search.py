@@ -193,3 +193,12 @@ async def test_a_reader_searches_a_backlog_and_a_writer_indexes_it(store, locati
 
     assert await seqs(store, "pear") == [1]
     assert (await store.consumers.get("chat", "index")).lag == 0
+
+
+async def test_the_spans_in_any_text_begin_where_the_words_meet_or_at_the_rarest(store):
+    apart = "fails " * 300 + "." * 300 + " App"
+    together = "app " + "." * 300 + " app failed"
+
+    assert (await store.search.spans(apart, "app fail"))[:2] == [(2101, 2104), (0, 5)]
+    assert await store.search.spans(together, "app fail") == [(309, 315), (0, 3), (305, 308)]
+    assert await store.search.spans(together, "app works") == []

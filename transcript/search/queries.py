@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Literal, NamedTuple
@@ -93,15 +93,21 @@ class Question:
             end = space
         before, after = "…" * (start > 0), "…" * (end < len(text))
         shift = len(before) - start
-        spans: list[Span] = []
-        for low, high, _ in found:
-            if start <= low < end:
-                low, high = low + shift, min(high, end) + shift
-                if spans and low <= spans[-1][1]:
-                    low, high = spans[-1][0], max(high, spans.pop()[1])
-                spans.append((low, high))
+        spans = _merged(
+            (low + shift, min(high, end) + shift) for low, high, _ in found if start <= low < end
+        )
         shown = text[start:end].encode(errors="replace").decode()
         return before + shown + after, spans
+
+    def spans(self, text: str) -> list[Span]:
+        """The matches. First is the rarest of those where clauses meet, or else of all."""
+        found = self._find(text)
+        if not found:
+            return []
+        (first, last), counts = _densest(found), Counter(clause for *_, clause in found)
+        near = [each for each in found if first <= each[0] < last]
+        best = min(near if near[1:] else found, key=lambda each: counts[each[2]])[0]
+        return sorted(_merged(each[:2] for each in found), key=lambda at: not at[0] <= best < at[1])
 
     def _find(self, text: str) -> list[tuple[int, int, int]]:
         """The start, end and clause of matches, in order, or nothing if too few clauses match."""
@@ -167,6 +173,15 @@ def _touching(words: list[Word]) -> list[list[Word]]:
 def _touch(recent: deque[tuple[int, Word]], clause: Clause) -> bool:
     backwards = zip(reversed(recent), reversed(clause.pairs), strict=False)
     return all(word.pair for (_, word), pair in backwards if pair)
+
+
+def _merged(ordered: Iterable[Span]) -> list[Span]:
+    spans: list[Span] = []
+    for low, high in ordered:
+        if spans and low <= spans[-1][1]:
+            low, high = spans[-1][0], max(high, spans.pop()[1])
+        spans.append((low, high))
+    return spans
 
 
 def _densest(found: list[tuple[int, int, int]]) -> Span:

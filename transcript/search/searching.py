@@ -133,6 +133,13 @@ class Search:
         decoded = await asyncio.to_thread(to_entries, [row for _, row in found])
         return [(key, entry) for (key, _), entry in zip(found, decoded, strict=True)]
 
+    async def spans(self, text: str, query: str) -> list[tuple[int, int]]:
+        """The start and end of up to about 200 matches in any text, best first. It reads nothing.
+
+        There are none unless the text has every word and phrase.
+        """
+        return await asyncio.to_thread(lambda: Question(query, "all").spans(text))
+
     async def _ranked(
         self, question: Question, scope: Scope, limit: int, skim: bool
     ) -> tuple[Ranking, Indexed]:

@@ -24,6 +24,7 @@ PAGES: dict[str, Page] = {
     "/": home.home,
     "/chat": chat.chat,
     "/live": chat.live,
+    "/about": chat.about,
     "/entry": chat.entry,
     "/calls": calls.calls,
     "/call": calls.call,

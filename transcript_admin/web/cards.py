@@ -3,10 +3,15 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import NamedTuple
+
+from markupsafe import Markup
 
 from transcript import Entry, Message
 from transcript.messages import dialect_of, role_of
 from transcript_admin.reports.entries import fragments
+from transcript_admin.reports.search import divided
+from transcript_admin.text import safe
 from transcript_admin.web.query import link
 from transcript_admin.web.rendering import clip
 
@@ -18,13 +23,22 @@ _GIST = 140
 Address = Mapping[str, object]  # the parameters that name a message; see `pages.contents`
 
 
+class Found(NamedTuple):
+    """The message that a search led to, and its `reports.search.matches`."""
+
+    seq: int
+    matches: list[tuple[int, int, int]]
+
+
 @dataclass(slots=True)
 class Piece:
     kind: str  # a fragment's, or picture
     label: str
     text: str
-    hidden: int  # characters
+    skipped: int  # characters before the text, to reach a match
+    hidden: int  # characters after it
     url: str  # of the whole text, or of the picture
+    marked: Markup | None  # the text, if a search matched in this piece
 
     @property
     def gist(self) -> str:
@@ -44,24 +58,57 @@ def unstored(message: Message, at: datetime) -> Entry:
     return Entry("", 0, "message", role_of(message), message, 1, at, None, False, False, False)
 
 
-def cards(addressed: Iterable[tuple[Entry, Address]], room: int = ROOM) -> Iterator[Card]:
+def cards(
+    addressed: Iterable[tuple[Entry, Address]], room: int = ROOM, hit: Found | None = None
+) -> Iterator[Card]:
     tools: dict[str, str] = {}  # by the id of the call, to label its result
     for entry, address in addressed:
         dialect = dialect_of(entry.message)
         tools |= {call.id: call.name for call in dialect.calls(entry.message)}
         answered = (tools.get(result.call_id, "") for result in dialect.results(entry.message))
-        found, left = list(fragments(entry)), room
-        card = Card(entry, address, hidden=max(0, len(found) - _PIECES))
-        for number, (kind, text, subject, picture) in enumerate(found[:_PIECES]):
+        card, left = Card(entry, address), room
+        matches = hit.matches if hit and hit.seq == entry.seq else []
+        for number, (kind, text, subject, picture) in enumerate(fragments(entry)):
             if kind in ("result", "error"):
                 subject = next(answered, "")
-            shown = text[: max(_LEAST, left if kind in ("said", "summary") else left // 3)]
+            spans = [(start, end) for where, start, end in matches if where == number]
+            is_best = bool(spans) and matches[0][0] == number
+            if number >= _PIECES and not is_best:
+                card.hidden += 1
+                continue
+            most = max(_LEAST, left if kind in ("said", "summary") else left // 3)
+            most = room if is_best else most
+            first = max(0, spans[0][0] - most // 3) if spans and spans[0][1] > most else 0
+            shown = text[first : first + most]
             left -= len(shown)
-            url = link("/image" if picture else "/text", **address, n=number)
-            kind = "picture" if picture else kind
-            card.pieces.append(Piece(kind, clip(subject, 80), shown, len(text) - len(shown), url))
+            label = clip(subject, 80)
+            if any(start < 0 for start, _ in spans):
+                label = _marked(label, [(0, len(label))], is_best)
+            spans = [(max(0, start - first), max(0, end - first)) for start, end in spans]
+            piece = Piece(
+                kind="picture" if picture else kind,
+                label=label,
+                text=shown,
+                skipped=first,
+                hidden=len(text) - first - len(shown),
+                url=link("/image" if picture else "/text", **address, n=number),
+                marked=_marked(shown, spans, is_best) if spans else None,
+            )
+            card.pieces.append(piece)
         yield card
 
 
-def stored(key: str, entries: Iterable[Entry], room: int = ROOM) -> list[Card]:
-    return list(cards(((entry, {"key": key, "at": entry.id}) for entry in entries), room))
+def stored(
+    key: str, entries: Iterable[Entry], room: int = ROOM, hit: Found | None = None
+) -> list[Card]:
+    return list(cards(((entry, {"key": key, "at": entry.id}) for entry in entries), room, hit))
+
+
+def _marked(text: str, spans: list[tuple[int, int]], is_best: bool) -> Markup:
+    """With `is_best`, the first of the spans is where the page opens."""
+    html, done = Markup(), 0
+    for part, is_match in divided(text, sorted(spans)):
+        mark = '<mark class="best">' if is_best and done == spans[0][0] else "<mark>"
+        html += Markup(mark + "{}</mark>").format(safe(part)) if is_match and part else safe(part)
+        done += len(part)
+    return html

@@ -55,6 +55,9 @@ def link(path: str, **values: object) -> str:
     return f"{path}?{urlencode(given, errors='replace')}" if given else path
 
 
-def entry_link(key: str, at: str | int) -> str:
-    """To an entry in its conversation. An id, unlike a `seq`, never comes to name another."""
-    return f"{link('/chat', key=key, at=at)}#e{str(at).partition('-')[0]}"
+def entry_link(key: str, at: str | int, words: str = "") -> str:
+    """To an entry in its conversation. An id, unlike a `seq`, never comes to name another.
+
+    With the `words` of a search, the page opens at their match.
+    """
+    return f"{link('/chat', key=key, at=at, q=words)}#e{str(at).partition('-')[0]}"

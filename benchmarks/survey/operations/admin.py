@@ -139,6 +139,8 @@ TABLE = [
     page("/ (search)", "q={s.input.query}", "many chinese result", f.newest(20)),
     page("/chat", "key={key}", ALL, f.newest(100)),
     page("/chat (a date)", "key={key}&date={s.entry.created_at:%FT%T.%f}", "long", f.newest(100)),
+    page("/chat (a hit)", _AT + "&q={s.input.query}", "long result", f.newest(100)),
+    page("/about", "key={key}", "long", f.LISTING),
     page("/live", "key={key}&after={s.entry.id}", "long steps", f.newest(4)),
     page("/entry", _AT, "long images result fanout", f.MESSAGE),
     page("/calls", "key={key}", "long", f.LISTING),

@@ -275,3 +275,23 @@ async def test_a_wrong_address_gets_a_page_that_says_so(web, store):
         for url in urls:
             response = await web.get(url)
             assert response.status_code == status and "<h1>" in response.text, url
+
+
+async def test_a_summary_is_outdated_only_by_later_rewrites_of_what_it_covers(web, store):
+    async def rewrite(*seqs):
+        entries = [await store.entry("chat", seq) for seq in seqs]
+        changes = [Replacement(each.id, each.message | {"content": "new"}) for each in entries]
+        await store.rewrite_transcript_entries("chat", changes)
+
+    await fill(store, 1, make=pair)
+    await store.reset("chat")
+    kept = (await fill(store, 2, make=pair, start=1))[2]  # 4 and 5 are summarised
+    await rewrite(4)
+    await store.create_successor("chat", summary="So far.", first_kept_entry_id=kept.id)
+    await rewrite(1, 6)
+    assert "older than" not in words(await web.get("/chat?key=chat"))
+
+    await rewrite(5)
+
+    for url in ("/chat?key=chat", "/summaries?key=chat", "/entry?key=chat&at=9"):
+        assert "older than the rewrite of #5, and" in words(await web.get(url))

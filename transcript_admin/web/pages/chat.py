@@ -6,13 +6,15 @@ from itertools import groupby, pairwise
 
 from starlette.responses import RedirectResponse, Response
 
-from transcript import Draft, Entry, Message, Store
+from transcript import Conversation, Draft, Entry, Message, Store
 from transcript.messages import text_of
 from transcript_admin.reports.changes import Change, changes
 from transcript_admin.reports.entries import fragments, require
+from transcript_admin.reports.search import matches
+from transcript_admin.reports.summaries import rewritten
 from transcript_admin.reports.timeline import Stretch, message_at, producers, stretch
 from transcript_admin.web import cards
-from transcript_admin.web.cards import Card
+from transcript_admin.web.cards import Card, Found
 from transcript_admin.web.chart import chart
 from transcript_admin.web.pages.common import PAGE, described
 from transcript_admin.web.query import Query, entry_link
@@ -41,30 +43,32 @@ async def chat(store: Store, query: Query) -> Response:
     if (moment := query.moment("date")) and (found := await message_at(store, key, moment)):
         return RedirectResponse(entry_link(key, found.id), 303)
 
-    shown = Stretch([], {})
-    if query.at != "":
-        shown = await stretch(store, key, await store.entry(key, query.at), _LEAD, PAGE - _LEAD)
-    elif first := query.number("from"):
+    shown, hit = Stretch([], {}), None
+    linked = await store.entry(key, query.at) if query.at != "" else None
+    if linked and (words := query.text("q")):
+        hit = Found(linked.seq, await matches(store, fragments(linked), words))
+    if first := query.number("from"):
         shown = await stretch(store, key, await store.entry(key, first), 0, PAGE - 1)
+    elif linked:
+        shown = await stretch(store, key, linked, _LEAD, PAGE - _LEAD)
     elif last := query.number("to") or head:
         shown = await stretch(store, key, await store.entry(key, last), PAGE - 1, 0)
-    newest = shown.entries[-1] if shown.entries else None
-    at_end = newest is None or newest.seq >= head
+    at_end = not shown.entries or shown.entries[-1].seq >= head
     before = max((call.number + 1 for call in shown.calls.values()), default=None)
-    calls = await store.calls.list(key, before=None if at_end else before, limit=_CALLS)
     return render(
         "chat",
         key=key,
-        conversation=conversation,
         at_end=at_end,
         follows=not query.values.keys() & {"at", "from"},
-        chart=await chart(store, key, calls),
-        forks=await store.forks(key, limit=_RELATIVES),
-        subagents=await store.subagents.children(key),
-        spawned=await store.subagents.get(key),
-        most=_RELATIVES,
-        **await _log(store, key, shown, draft if at_end else None, None),
+        **await _about(store, key, conversation, None if at_end else before),
+        **await _log(store, key, shown, draft if at_end else None, None, hit),
     )
+
+
+async def about(store: Store, query: Query) -> Response:
+    """The side panel alone, for a page that follows the conversation."""
+    key = query.key
+    return render("about", key=key, **await _about(store, key, await described(store, key), None))
 
 
 async def live(store: Store, query: Query) -> Response:
@@ -99,25 +103,51 @@ async def entry(store: Store, query: Query) -> Response:
         card=cards.stored(key, [found], _ALONE)[0],
         call=shown.calls.get(found.seq),
         diffs=diffs[::-1],
+        rewritten=await rewritten(store, key, [found]),
         turn=turn,
     )
 
 
+async def _about(
+    store: Store, key: str, conversation: Conversation | None, before: int | None
+) -> dict[str, object]:
+    """What `about.html` takes. Its chart ends `before` a call, or with the newest."""
+    calls = await store.calls.list(key, before=before, limit=_CALLS)
+    return {
+        "conversation": conversation,
+        "chart": await chart(store, key, calls),
+        "forks": await store.forks(key, limit=_RELATIVES),
+        "subagents": await store.subagents.children(key),
+        "spawned": await store.subagents.get(key),
+        "most": _RELATIVES,
+    }
+
+
 async def _log(
-    store: Store, key: str, shown: Stretch, draft: Draft | None, previous: Entry | None
+    store: Store,
+    key: str,
+    shown: Stretch,
+    draft: Draft | None,
+    previous: Entry | None,
+    hit: Found | None = None,
 ) -> dict[str, object]:
     """What `live.html` takes. The day and turn of a `previous` entry are not repeated."""
     blocks: list[Block] = []
     turn = previous.advancement_key if previous and previous.kind == "message" else None
-    made = cards.stored(key, shown.entries)
+    day = previous.created_at.date() if previous else None
+    made = cards.stored(key, shown.entries, hit=hit)
     for _, run in groupby(made, lambda card: card.entry.kind == "note" or card.entry.id):
         members = list(run)
         first = members[0].entry
-        new_day = previous is None or previous.created_at.date() != first.created_at.date()
+        # An import puts notes after their turn, with their earlier times.
+        date = first.created_at.date()
+        new_day = day is None or (date > day if first.kind == "note" else date != day)
+        day = date if new_day else day
         new_turn = first.kind == "message" and first.advancement_key != turn
         blocks.append(Block(members, new_day, new_turn))
-        previous, turn = members[-1].entry, first.advancement_key if new_turn else turn
+        turn = first.advancement_key if new_turn else turn
     keys = [block.cards[0].entry.advancement_key or "" for block in blocks if block.new_turn]
+    last = shown.entries[-1] if shown.entries else previous
     steps: list[Card] = []
     if draft:
         steps += cards.cards(
@@ -128,8 +158,9 @@ async def _log(
         "shown": shown,
         "blocks": blocks,
         "alternatives": await store.alternatives(key, keys) if keys else {},
-        "after": previous.id if previous else "",
-        "outdates": any(entry.kind in _CHANGES for entry in shown.entries),
+        "rewritten": await rewritten(store, key, shown.entries),
+        "after": last.id if last else "",
+        "outdates": previous and any(entry.kind in _CHANGES for entry in shown.entries),
         "draft": draft,
         "steps": steps,
         "partial": draft.partial[-cards.ROOM :] if draft else "",

@@ -28,6 +28,7 @@ async def summaries(store: Store, query: Query) -> Response:
         roots=roots,
         boxes=list(_boxes(roots, 0, 100)),
         sessions=cards.stored(key, began),
+        rewritten=await report.rewritten(store, key, began),
         more=more,
     )
 

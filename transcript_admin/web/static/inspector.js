@@ -5,6 +5,7 @@ const root = document.documentElement;
 const one = (selector, within = document) => within.querySelector(selector);
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
 const POLL = 1000; // milliseconds
+const PANEL = 5; // polls
 
 if (localStorage.theme) root.dataset.theme = localStorage.theme; // before the first paint
 
@@ -60,32 +61,77 @@ function onKey(event) {
 
 const toEnd = () => scrollTo(0, root.scrollHeight);
 
-async function catchUp(url) {
-  const log = one("#log");
-  const draft = one("#draft");
-  const position = new URLSearchParams({ after: log.dataset.after, draft: draft.dataset.stamp });
-  const response = await fetch(`${url}&${position}`);
-  if (response.status === 410) return location.reload(); // deleted, or restored from a backup
+// Null if there is nothing new.
+async function load(url) {
+  const response = await fetch(url);
+  if (response.status === 410) location.reload(); // deleted, or restored from a backup
   if (!response.ok) throw new Error(response.statusText);
-  if (response.status === 204) return;
-  const news = new DOMParser().parseFromString(await response.text(), "text/html");
-  const [added, newDraft] = [one("#log", news), one("#draft", news)];
-  if ("outdates" in added.dataset) return location.reload(); // entries on the page have changed
+  if (response.status === 204) return null;
+  return new DOMParser().parseFromString(await response.text(), "text/html");
+}
+
+// The element itself stays, and so do its focus and what the reader unfolded.
+function update(fresh) {
+  const old = document.getElementById(fresh.id);
+  if (!old) return;
+  const unfolded = all("details", old).map((fold) => fold.open);
+  all("details", fresh).forEach((fold, index) => (fold.open = unfolded[index]));
+  if (old.isEqualNode(fresh)) return;
+  Object.assign(old, { className: fresh.className, hidden: fresh.hidden });
+  Object.assign(old.dataset, fresh.dataset);
+  old.replaceChildren(...fresh.childNodes);
+}
+
+function keepingToEnd(change) {
   const wasAtEnd = innerHeight + scrollY > root.scrollHeight - 80;
-  const unfolded = all("details", draft).map((fold) => fold.open);
-  all("details", newDraft).forEach((fold, index) => (fold.open = unfolded[index]));
-  log.dataset.after = added.dataset.after;
-  log.append(...added.children);
-  draft.replaceWith(newDraft);
+  change();
   if (wasAtEnd) toEnd();
 }
 
-async function follow(url) {
+// Whether there was anything new.
+async function catchUp(chat) {
+  const log = one("#log");
+  const position = new URLSearchParams({ after: log.dataset.after, draft: one("#draft").dataset.stamp });
+  const news = await load(`/live${chat.dataset.live}&${position}`);
+  if (news) {
+    const added = one("#log", news);
+    keepingToEnd(() => {
+      Object.assign(log.dataset, added.dataset);
+      log.append(...added.children);
+      update(one("#draft", news));
+    });
+  }
+  if ("outdates" in log.dataset) await readAgain(log, Number(chat.dataset.first));
+  return Boolean(news);
+}
+
+// Entries on the page have changed, as by a rewrite or a regenerated reply.
+async function readAgain(log, from) {
+  const url = new URL(location);
+  while (from <= parseInt(log.dataset.after)) {
+    url.searchParams.set("from", from);
+    const again = one("#log", await load(url));
+    keepingToEnd(() => all("[id]", again).forEach(update));
+    from = parseInt(again.dataset.after) + 1;
+  }
+  delete log.dataset.outdates;
+}
+
+async function follow(chat) {
   const status = one("#status");
-  for (;;) {
+  for (let polls = 1; ; polls++) {
     await new Promise((resolve) => setTimeout(resolve, POLL));
     if (document.hidden) continue;
-    const lost = await catchUp(url).then(() => false, () => true);
+    let lost = false;
+    try {
+      // A fork or new metadata adds no entry, so the panel is also read now and then.
+      if ((await catchUp(chat)) || polls % PANEL === 0) {
+        const about = one("#about", await load(`/about${chat.dataset.live}`));
+        keepingToEnd(() => update(about));
+      }
+    } catch {
+      lost = true;
+    }
     if (lost === status.classList.contains("lost")) continue;
     status.classList.toggle("lost", lost);
     status.textContent = lost ? "Not connected; still trying" : "New turns appear here";
@@ -94,11 +140,13 @@ async function follow(url) {
 
 addEventListener("keydown", onKey);
 addEventListener("hashchange", reveal);
+// Until the page has loaded, the browser keeps scrolling to the top of the entry.
+addEventListener("load", () => one(":target mark.best")?.scrollIntoView({ block: "center" }));
 addEventListener("DOMContentLoaded", () => {
   one("#theme").addEventListener("click", switchTheme);
   one("#source").addEventListener("click", switchSource);
   const fresh = performance.getEntriesByType("navigation")[0].type === "navigate";
   if (!reveal() && fresh && one("[data-follows]")) toEnd();
   const live = one("[data-live]");
-  if (live) follow(live.dataset.live);
+  if (live) follow(live);
 });
