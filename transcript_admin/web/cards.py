@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from transcript import Entry, Message
 from transcript.messages import dialect_of, role_of
-from transcript_admin.reports.entries import fragments
+from transcript_admin.reports.entries import Fragment, fragments
 from transcript_admin.reports.search import divided
 from transcript_admin.text import safe
 from transcript_admin.web.query import link
@@ -20,6 +20,7 @@ _PIECES = 24
 _LEAST = 200  # characters of a piece, when the message's room is used up
 _GIST = 140
 
+Span = tuple[int, int]
 Address = Mapping[str, object]  # the parameters that name a message; see `pages.contents`
 
 
@@ -68,33 +69,19 @@ def cards(
         answered = (tools.get(result.call_id, "") for result in dialect.results(entry.message))
         card, left = Card(entry, address), room
         matches = hit.matches if hit and hit.seq == entry.seq else []
-        for number, (kind, text, subject, picture) in enumerate(fragments(entry)):
-            if kind in ("result", "error"):
-                subject = next(answered, "")
+        for number, fragment in enumerate(fragments(entry)):
+            if fragment.kind in ("result", "error"):
+                fragment = fragment._replace(subject=next(answered, ""))
             spans = [(start, end) for where, start, end in matches if where == number]
             is_best = bool(spans) and matches[0][0] == number
             if number >= _PIECES and not is_best:
                 card.hidden += 1
                 continue
-            most = max(_LEAST, left if kind in ("said", "summary") else left // 3)
-            most = room if is_best else most
-            first = max(0, spans[0][0] - most // 3) if spans and spans[0][1] > most else 0
-            shown = text[first : first + most]
-            left -= len(shown)
-            label = clip(subject, 80)
-            if any(start < 0 for start, _ in spans):
-                label = _marked(label, [(0, len(label))], is_best)
-            spans = [(max(0, start - first), max(0, end - first)) for start, end in spans]
-            piece = Piece(
-                kind="picture" if picture else kind,
-                label=label,
-                text=shown,
-                skipped=first,
-                hidden=len(text) - first - len(shown),
-                url=link("/image" if picture else "/text", **address, n=number),
-                marked=_marked(shown, spans, is_best) if spans else None,
-            )
+            share = left if fragment.kind in ("said", "summary") else left // 3
+            url = link("/image" if fragment.picture else "/text", **address, n=number)
+            piece = _piece(fragment, url, room if is_best else max(_LEAST, share), spans, is_best)
             card.pieces.append(piece)
+            left -= len(piece.text)
         yield card
 
 
@@ -104,7 +91,24 @@ def stored(
     return list(cards(((entry, {"key": key, "at": entry.id}) for entry in entries), room, hit))
 
 
-def _marked(text: str, spans: list[tuple[int, int]], is_best: bool) -> Markup:
+def _piece(fragment: Fragment, url: str, room: int, spans: list[Span], is_best: bool) -> Piece:
+    """Its beginning or, where that would miss the first of the spans, the stretch around it."""
+    first = max(0, spans[0][0] - room // 3) if spans and spans[0][1] > room else 0
+    text, label = fragment.text[first : first + room], clip(fragment.subject, 80)
+    within = [(max(0, start - first), max(0, end - first)) for start, end in spans]
+    is_named = any(start < 0 for start, _ in spans)
+    return Piece(
+        kind="picture" if fragment.picture else fragment.kind,
+        label=_marked(label, [(0, len(label))], is_best) if is_named else label,
+        text=text,
+        skipped=first,
+        hidden=len(fragment.text) - first - len(text),
+        url=url,
+        marked=_marked(text, within, is_best) if spans else None,
+    )
+
+
+def _marked(text: str, spans: list[Span], is_best: bool) -> Markup:
     """With `is_best`, the first of the spans is where the page opens."""
     html, done = Markup(), 0
     for part, is_match in divided(text, sorted(spans)):

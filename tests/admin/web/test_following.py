@@ -47,6 +47,15 @@ async def test_an_erasure_reaches_the_page_and_what_the_reader_unfolded_stays(si
     await expect(page.locator("#e1 details .source")).to_be_visible()
 
 
+async def test_a_turn_that_is_aborted_arrives_with_its_mark(site):
+    attempt = await site.store.drafts.admit("chat", [user("Go")], advancement_key="t", lease=60)
+    await site.page.goto("/chat?key=chat")
+
+    await attempt.abort()
+
+    await expect(site.page.locator("#e1 .tag")).to_have_text("aborted")
+
+
 async def test_the_side_panel_stays_current(site):
     store, panel = site.store, site.page.locator("aside")
     await fill(store, 1)
