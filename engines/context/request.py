@@ -7,7 +7,7 @@ from typing import Any
 from engines.context.caching import marked
 from engines.contract import ContextProjection
 from transcript import Json, Message, Model, SessionTarget
-from transcript.messages import DIALECTS, role_of, text_of
+from transcript.messages import DIALECTS, each_tool, role_of, text_of, tool_for
 
 CACHE_BOUNDARY = "<!-- cache boundary -->"
 
@@ -64,6 +64,9 @@ class Context(Model):
             tools, blocks, messages = marked(tools, blocks, stable, messages, cache=cache)
             has_marks = any("cache_control" in block for block in blocks)
             arguments = {"messages": messages, "system": blocks if has_marks else prompt}
+        elif self.dialect == "gemini":
+            config = {"system_instruction": prompt, "tools": _declared_together(tools)}
+            return {"contents": messages, "config": {k: v for k, v in config.items() if v}}
         else:
             system = [DIALECTS[self.dialect].system_message(prompt)] if prompt else []
             arguments = {"messages": system + messages}
@@ -106,6 +109,14 @@ def system_blocks(
 
 def text_of_blocks(blocks: Sequence[Json]) -> str | None:
     return "\n\n".join([block["text"] for block in blocks]) or None
+
+
+def _declared_together(tools: list[Json]) -> list[Json]:
+    """Gemini's functions as one tool, and then those that it runs itself."""
+    key, gemini = "functionDeclarations", DIALECTS["gemini"]
+    own = [found for tool in tools for each in each_tool(tool) if (found := tool_for(gemini, each))]
+    functions = [function for tool in own for function in tool.get(key, ())]
+    return [{key: functions}] * bool(functions) + [tool for tool in own if key not in tool]
 
 
 def _block(text: str) -> Json:

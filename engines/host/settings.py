@@ -6,7 +6,7 @@ from typing import Any, TypedDict, get_args
 
 from engines.contract import CitationsMode
 from transcript import InvalidInput, Json, limits
-from transcript.messages import DIALECTS, Dialect, plain
+from transcript.messages import DIALECTS, Dialect, each_tool, plain
 from transcript.validation import choice, listed, number
 
 
@@ -65,7 +65,11 @@ class Settings:
                 raise InvalidInput(f"There is no setting {name!r}. There are: {', '.join(known)}.")
             if name == "tools":
                 tools = listed(value or (), "tools", limits.TOOLS)
-                values[name] = [plain(each, f"tools[{n}]") for n, each in enumerate(tools)]
+                values[name] = [
+                    tool
+                    for n, each in enumerate(tools)
+                    for tool in each_tool(plain(each, f"tools[{n}]"))
+                ]
             elif name == "engine_tools":
                 if not isinstance(value, bool):
                     raise InvalidInput(f"engine_tools is {value!r}. Pass True or False.")

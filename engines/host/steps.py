@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from transcript import Attempt, InvalidInput, Message
-from transcript.messages import CachedMessage, Call, MessageCache, dialect_of, links_of, pair
+from transcript.messages import NO_ID, CachedMessage, Call, MessageCache, dialect_of, links_of, pair
 
 
 class Steps:
@@ -51,8 +51,11 @@ class Steps:
         )
         if asked is None:
             raise InvalidInput(f"Call {call.id!r} is not pending. Answer each call once.")
-        if isinstance(content, dict) and call.id in links_of(content).results:
-            return content
+        answered = links_of(content).results if isinstance(content, dict) else ()
+        if call.id in answered:
+            return dict(content)
+        if answered == (f"{NO_ID}1-{call.name}",):  # as Gemini's SDK makes them
+            return dialect_of(content).readdressed(content, call)
         text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
         return dialect_of(asked.value).result_message(call, text, is_error=is_error)
 

@@ -140,6 +140,29 @@ EXCHANGES = {
         {"type": "tool", "content": "blue", "tool_call_id": "c1", "additional_kwargs": {}},
         {"type": "ai", "content": "The sky.", "response_metadata": {"stop_reason": "end_turn"}},
     ],
+    "gemini": [
+        {
+            "role": "user",
+            "parts": [
+                {"text": "What is it?"},
+                {"inlineData": {"mimeType": "image/png", "data": "-__-" * 4}},
+            ],
+        },
+        {
+            "role": "model",
+            "parts": [
+                {"text": "Hmm.", "thought": True, "thoughtSignature": "SIG"},
+                {"functionCall": {"id": "c1", "name": "look", "args": {"at": "sky"}}},
+            ],
+        },
+        {
+            "role": "user",
+            "parts": [
+                {"function_response": {"id": "c1", "name": "look", "response": {"output": "blue"}}}
+            ],
+        },
+        {"role": "model", "parts": [{"text": "The "}, {"text": "sky."}]},
+    ],
 }
 each_family = pytest.mark.parametrize("name", DIALECTS)
 
@@ -206,8 +229,8 @@ def test_roles_are_normalised(message, role):
         ({"type": "system", "subtype": "informational", "content": "héllo"}, "other"),
         (said("assistant", {"text": "Wait."}, {"toolUse": {"toolUseId": "c1"}}), "assistant"),
         (said("user", {"toolResult": {"toolUseId": "c1", "content": [{"text": "x"}]}}), "user"),
-        ({"role": "model", "parts": [{"text": "hello"}]}, "other"),
-        ({"role": "user", "parts": [{"text": "hello"}]}, "user"),
+        ({"role": "agent", "parts": [{"kind": "text", "text": "hello"}]}, "other"),
+        ({"role": "user", "parts": [{"type": "text", "text": "hello"}]}, "user"),
     ],
 )
 def test_an_unfamiliar_message_is_its_json_and_passes_through(message, role):

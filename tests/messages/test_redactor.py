@@ -31,7 +31,8 @@ def test_a_function_that_changes_all_it_sees_leaves_structure_media_and_signed_b
         assert message == given and dialect_of(redacted) is dialect
         assert links_of(redacted) == links_of(message)
         assert dialect.images(redacted) == dialect.images(message)
-        assert dialect.signed(redacted) == dialect.signed(message)
+        whole = [] if dialect.signature_is_optional else dialect.signed(message)
+        assert dialect.signed(redacted) == whole
         assert dialect.is_final(redacted) == dialect.is_final(message)
         assert redacted.get("timestamp") == message.get("timestamp")
         assert text_of(redacted) == re.sub(r"\w", "x", text_of(message))

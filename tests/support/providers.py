@@ -1,4 +1,4 @@
-"""A server on loopback that answers the real OpenAI and Anthropic SDKs, and refuses as they do."""
+"""A server on loopback that answers the providers' real SDKs, and refuses as they do."""
 
 import json
 import threading
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.support import providers_claude, providers_openai
+from tests.support import providers_claude, providers_gemini, providers_openai
 from tests.support import providers_wire as wire
 from tests.support.providers_base import Request, rule
 from tests.support.providers_rules import faults
@@ -29,6 +29,7 @@ _WINDOWS = {
     "openai-chat": providers_openai.CHAT_WINDOW,
     "openai-responses": providers_openai.RESPONSES_WINDOW,
     "anthropic": providers_claude.WINDOW,
+    "gemini": providers_gemini.WINDOW,
 }
 _ERROR_TYPES = {400: "invalid_request_error", 413: "request_too_large", 500: "server_error"}
 
@@ -83,6 +84,8 @@ class Provider:
 
     async def send(self, dialect, *, stream=False, model="mock-1", beta=False, **request):
         """Call the dialect's SDK, and return its whole response or its stream's final one."""
+        if dialect == "gemini":
+            return await self._send_to_gemini(stream, model=model, **request)
         if dialect == "anthropic":
             client = self.anthropic.beta if beta else self.anthropic
             api, final = client.messages, "get_final_message"
@@ -96,15 +99,27 @@ class Provider:
         async with api.stream(model=model, **request) as events:
             return await getattr(events, final)()
 
+    async def _send_to_gemini(self, stream, **request):
+        from google.genai import Client  # of the `hosts` extra
+
+        options = {"base_url": self.url}
+        async with Client(api_key="mock", vertexai=False, http_options=options).aio as client:
+            if not stream:
+                return await client.models.generate_content(**request)
+            return [chunk async for chunk in await client.models.generate_content_stream(**request)]
+
     def model(self, *, stream=False):
         """A model function for a host's turn."""
         return lambda context: self.send(context.dialect, stream=stream, **context.request())
 
     def _answer(self, path, body, size):
-        messages = body.get("messages", body.get("input", []))
+        dialect, messages = ROUTES.get(path, "gemini"), body.get("messages", body.get("input", []))
+        if dialect == "gemini":
+            model, _, method = path.rpartition("/")[2].partition(":")
+            body, messages = body | {"model": model, "stream": "stream" in method}, body["contents"]
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
-        request = Request(ROUTES[path], body, messages, limit=self.limit, size=size)
+        request = Request(dialect, body, messages, limit=self.limit, size=size)
         request.tokens = self._count(request)
         broken = ((each, fault) for each in self._rules(request) for fault in each.check(request))
         request.rule, request.refusal = next(broken, (None, None))
@@ -123,14 +138,18 @@ class Provider:
         return _valid_history, _WINDOWS[request.dialect]
 
     def _count(self, request):
-        apart = map(request.body.get, ("system", "instructions", "tools"))
+        apart = map(request.body.get, ("system", "instructions", "systemInstruction", "tools"))
         return self.count([request.messages, *apart])
 
     def _reply(self, say, request, *head):
+        if request.dialect == "gemini":
+            return providers_gemini.reply(say, request, *head)
         return _REPLIES[request.dialect](say, *head)
 
 
 def _error(request):
+    if request.dialect == "gemini":
+        return {"error": {"code": 400, "message": request.refusal, "status": "INVALID_ARGUMENT"}}
     code = request.rule.code
     error = {"type": _ERROR_TYPES[request.rule.status], "message": request.refusal}
     if request.dialect != "anthropic":

@@ -6,6 +6,7 @@ The test providers share no code with the product, so that they can judge it.
 import json
 
 from tests.support import providers_claude as claude
+from tests.support import providers_gemini as gemini
 from tests.support import providers_openai as openai
 from tests.support.providers_base import Request, blocks_of, is_blank, rule, whole_characters
 
@@ -142,4 +143,5 @@ RULES = {
     "openclaw": (_openclaw,),
     "pydantic-ai": (_pydantic_ai,),
     "langchain": (_langchain,),
+    "gemini": gemini.HISTORY,
 }

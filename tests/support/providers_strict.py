@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tests.support import providers_claude as claude
+from tests.support import providers_gemini as gemini
 from tests.support import providers_openai as openai
 from tests.support import providers_wire as wire
 from tests.support.providers import Provider
@@ -23,7 +24,9 @@ RESPONSES = Family("responses", "openai-responses", ("gpt-5", "gpt-5-mini"), ope
 DEEPSEEK = Family("deepseek", "openai-chat", ("deepseek-v4-pro", "deepseek-flash"), openai.DEEPSEEK)
 TEMPLATE = Family("template", "openai-chat", ("devstral-small-2", "qwen3.6-27b"), openai.TEMPLATE)
 FAMILIES = CLAUDE, CHAT, RESPONSES, DEEPSEEK, TEMPLATE
-FAMILY_OF = {model: family for family in FAMILIES for model in family.models}
+# Its SDK is in the `hosts` extra, so only tests/hosts asks it.
+GEMINI = Family("gemini", "gemini", ("gemini-3-pro", "gemini-2.5-flash"), gemini.RULES)
+FAMILY_OF = {model: family for family in (*FAMILIES, GEMINI) for model in family.models}
 
 
 class StrictProviders(Provider):

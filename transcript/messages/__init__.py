@@ -15,13 +15,13 @@ from transcript.messages.dialects import (
 )
 from transcript.messages.dialects.base import CUT_OFF, NOT_RUN, SUMMARY
 from transcript.messages.extractive import extract, key_identifiers
-from transcript.messages.mending import UNNAMED, portable_id, tool_name, valid_text
+from transcript.messages.mending import NO_ID, UNNAMED, portable_id, tool_name, valid_text
 from transcript.messages.pairing import Links, Pairing, groups, links_of, pair
 from transcript.messages.parts import Call, Extra, Image, Media, RawCall, Result, Text, as_text
 from transcript.messages.replies import Reply, Usage, read_reply
 from transcript.messages.text import abridge, clip, shorten
 from transcript.messages.tokens import TokenCounter, count_text, count_tokens
-from transcript.messages.tools import tool_for
+from transcript.messages.tools import each_tool, tool_for
 from transcript.messages.traits import PLAIN, Traits
 
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
     "DIALECTS",
     "HISTORY",
     "NOT_RUN",
+    "NO_ID",
     "PLAIN",
     "SUMMARY",
     "UNNAMED",
@@ -56,6 +57,7 @@ __all__ = [
     "decode",
     "dialect_for",
     "dialect_of",
+    "each_tool",
     "encode",
     "extract",
     "groups",

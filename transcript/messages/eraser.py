@@ -34,7 +34,8 @@ _FORMAT = """role system developer user assistant content type input_text output
 reasoning summary message parts part_kind request response tool_calls tool_call_id tool_use_id
 tool_result function_call_output toolCallId toolResult toolName tool_name tool-call tool-return
 user-prompt arguments args name signature image_url value lossless first last level dates children
-source base64 media_type mimeType human additional_kwargs invalid_tool_calls
+source base64 media_type mimeType human additional_kwargs invalid_tool_calls model
+functionCall functionResponse function_response thoughtSignature inlineData inline_data
 """.split()  # noqa: SIM905
 
 
@@ -110,16 +111,16 @@ class Eraser(Walk):
 
     def message(self, message: Message) -> Message:
         """A signed block cannot be edited, so it goes whole. A call stays, for its result."""
-        files = files_of(message)
-        for block in dialect_of(message).signed(message):
+        files, dialect = files_of(message), dialect_of(message)
+        for block in dialect.signed(message):
             if self.value(block, spared=files) == block:
                 continue
             if block is message:
                 return {"type": "reasoning", "summary": [{"type": "summary_text", "text": MARKER}]}
             stand_in = [{"type": "text", "text": MARKER}] if block.get("type") == "text" else []
             without = _swapped(message, block, stand_in)
-            paired = links_of(without) == links_of(message)
-            message = without if paired else _swapped(message, block, [_unsigned(block)])
+            goes = not dialect.signature_is_optional and links_of(without) == links_of(message)
+            message = without if goes else _swapped(message, block, [_unsigned(block)])
         erased: Message = self.value(message, spared=files)
         return erased
 

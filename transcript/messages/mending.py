@@ -5,11 +5,14 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from transcript.messages.parts import Call, Media, RawCall, as_text, mapping, objects, string
+from transcript.messages.parts import Call, Media, RawCall, as_text, first, mapping, objects, string
 from transcript.models import Json
 
 NO_OUTPUT = "(no output)"
 UNNAMED = "unnamed_tool"  # stands in until a translated result meets its call
+NO_ID = "no-id-"  # begins an id that was made up, for a call or a result that has none
+SKIP_SIGNATURE = "skip_thought_signature_validator"  # for Gemini, on a call that it did not make
+DECLARATIONS = ("functionDeclarations", "function_declarations")  # in one of Gemini's tools
 
 _TOOL_NAME = re.compile(r"[\w:.-]+", re.ASCII)
 _UNPORTABLE = re.compile(r"[^\w-]", re.ASCII)
@@ -19,7 +22,9 @@ _LONGEST_ID = 40  # OpenAI's limit, the lowest
 def tool_name(definition: Json) -> str:
     """The name in a tool definition of any family. A provider's own tool may have only a type."""
     kind = string(definition.get("type"))
-    return string((mapping(definition.get(kind)) or definition).get("name")) or kind
+    declared = objects(first(definition, *DECLARATIONS))
+    tool = declared[0] if declared else mapping(definition.get(kind)) or definition
+    return string(tool.get("name")) or kind or next(iter(definition), "")
 
 
 def is_tool_name(name: str, longest: int) -> bool:

@@ -1,9 +1,11 @@
 """Which result answers which call, and so where a list of messages may be cut."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from transcript.messages.dialects import dialect_of
+from transcript.messages.mending import NO_ID
 from transcript.messages.parts import RawCall, RawResult
 from transcript.models import Message, Role
 
@@ -47,21 +49,37 @@ def is_fresh(previous: Links, current: Links) -> bool:
 
 
 def pair(links: Sequence[Links]) -> Pairing:
-    """Give each result to the nearest earlier open call with its id, since ids are reused."""
+    """Give each result to the nearest earlier open call with its id, since ids are reused.
+
+    Where a call or a result came with no id, it is the first open call of the newest reply.
+    """
     answers: dict[tuple[int, int], int] = {}
     orphans: list[tuple[int, str]] = []
     waiting: dict[str, list[tuple[int, int]]] = {}
+    newest = deque[tuple[tuple[int, int], str]]()  # the newest reply's calls, with their ids
     for index, current in enumerate(links):
         if waiting and is_fresh(links[index - 1], current):
             waiting = {}
+        if newest and current.role == "assistant" != links[index - 1].role:
+            newest.clear()
         for call_id in current.results:
-            if occurrences := waiting.get(call_id):
+            occurrences = waiting.get(call_id)
+            while not occurrences and newest and newest[0][0] in answers:
+                newest.popleft()
+            if not occurrences and newest:
+                due = newest[0][1]
+                if due.startswith(NO_ID) or call_id.startswith(NO_ID):
+                    occurrences = waiting[due]
+            if occurrences:
                 answers[occurrences.pop()] = index
             else:
                 orphans.append((index, call_id))
-        # Stacked last first, so that one message's calls with the same id are answered in order.
-        for position in reversed(range(len(current.calls))):
-            waiting.setdefault(current.calls[position], []).append((index, position))
+        if current.calls:
+            made = [((index, position), each) for position, each in enumerate(current.calls)]
+            newest += made
+            # Stacked last first, so that a message's calls with the same id are answered in order.
+            for call, call_id in reversed(made):
+                waiting.setdefault(call_id, []).append(call)
     unanswered = [
         (index, call_id)
         for index, current in enumerate(links)

@@ -168,6 +168,15 @@ def inline_file(file_data: Any) -> Media:
     return file if file.data else Media(data=file.url)
 
 
+def from_url_safe(base64: str) -> str:
+    """pydantic writes bytes in the other alphabet."""
+    return base64.replace("-", "+").replace("_", "/")
+
+
+def to_url_safe(base64: str) -> str:
+    return base64.replace("+", "-").replace("/", "_")
+
+
 def _object_or_text(written: str) -> Json | str:
     """An object only if a message could hold it, as deep down as any family keeps arguments."""
     try:

@@ -8,6 +8,7 @@ from typing import Any
 from transcript import limits
 from transcript.errors import InvalidInput
 from transcript.messages.dialects import dialect_of
+from transcript.messages.dialects.gemini import SIGNATURE, WRAPPERS
 from transcript.messages.pairing import links_of
 from transcript.messages.parts import ARGUMENT_FIELDS, RawResult
 from transcript.messages.walk import DATA_URL, Spared, Walk, files_of, is_encoded, parsed
@@ -26,16 +27,9 @@ _NAMED = 1_000  # characters of a value that may be a secret only by its name or
 _WORD = re.compile(r"[A-Za-z][A-Za-z_-]{0,39}|base64")
 _KINDS = ("type", "kind", "part_kind")
 # These may name no kind.
-_FRAMES: tuple[str, ...] = (
-    "tool_calls",
-    "function",
-    "function_call",
-    "custom",
-    "audio",
-    "extra_content",
-    "google",
-)
-_FRAMES += ("response_metadata",)
+_FRAMES = """tool_calls function function_call custom audio extra_content google response_metadata
+parts functionCall functionResponse function_response inlineData inline_data fileData file_data
+""".split()  # noqa: SIM905
 _FREE = (*ARGUMENT_FIELDS, "action", "details", "metadata", "artifact")  # anybody's JSON
 _LABEL = re.compile(
     r"(.*_)?(id|name|kind|type|signature)|.*(Id|Name|Type|Signature|Reason|_reason)|encrypted_.*"
@@ -106,10 +100,16 @@ class Redactor(Walk):
     def message(self, message: Message) -> Message:
         dialect, links = dialect_of(message), links_of(message)
         outputs = {id(p.content) for p in dialect.parts(message) if isinstance(p, RawResult)}
-        spared = {*files_of(message), *links.calls, *links.results}
+        spared: set[str | int] = {*files_of(message), *links.calls, *links.results}
         spared.update(_structure(message, outputs, True))
-        signed = map(id, dialect.signed(message))
-        redacted: Message = self.value(message, spared={*spared, *signed})
+        signed = dialect.signed(message)
+        if not dialect.signature_is_optional:
+            spared.update(map(id, signed))
+        redacted: Message = self.value(message, spared=spared)
+        for before, after in zip(signed, signed and dialect.signed(redacted), strict=False):
+            if after != before:
+                for name in SIGNATURE:
+                    after.pop(name, None)
         return redacted
 
     def within(self, holder: Json, *names: str) -> Json:
@@ -144,6 +144,8 @@ def _structure(holder: Json, outputs: set[int], ours: bool) -> Iterator[str]:
             is_kind = name in _KINDS and (ours or _WORD.fullmatch(value))
             if is_kind or (ours and _LABEL.fullmatch(name)):
                 yield value
+        elif name == "response":  # Gemini's, which has these around anybody's JSON
+            yield from WRAPPERS
         elif name not in _FREE:
             is_frame = name in _FRAMES or name == holder.get("type")
             for block in value if isinstance(value, list) else [value]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 from transcript.errors import InvalidMessage
+from transcript.messages import candidates
 from transcript.messages.codec import plain
 from transcript.messages.dialects import dialect_of, role_of
 from transcript.messages.objects import dumped
@@ -57,18 +58,24 @@ def read_reply(response: Any) -> Reply:
     if response is None or isinstance(response, str | AsyncIterable):
         raise InvalidMessage(
             f"The reply is {type(response).__name__}, not a message. Give the SDK's response, "
-            'once any stream has ended, or a dict such as {"role": "assistant", "content": "..."}.'
+            "once any stream has ended (for Gemini, the list of its chunks), or a dict "
+            'such as {"role": "assistant", "content": "..."}.'
         )
-    if isinstance(response, list | tuple):
+    several = isinstance(response, list | tuple)
+    if several:
         messages = [_dumped(each, f"reply[{n}]") for n, each in enumerate(response)]
+    else:
+        messages = [_dumped(response, "reply")]
+    if any(map(candidates.is_response, messages)):
+        messages, stop, whole = candidates.opened(messages, streamed=several)
+    elif several:
         last = next((each for each in reversed(messages) if role_of(each) == "assistant"), {})
         whole = dialect_of(last).report(last)
         cut = any(each.get("status") == "incomplete" for each in messages if "type" in each)
         stop = stop_of(whole) or "incomplete" * cut
     else:
-        whole = _dumped(response, "reply")
-        messages, stop = _opened(whole)
-        whole = dialect_of(whole).report(whole)
+        whole = dialect_of(messages[0]).report(messages[0])
+        messages, stop = _opened(messages[0], stop_of(whole))
     if not messages or stop in _VOID:
         cause = string(mapping(whole.get("error")).get("message")) or stop
         raise InvalidMessage(
@@ -93,7 +100,7 @@ def _dumped(value: Any, name: str) -> Json:
     return plain(value, name)
 
 
-def _opened(whole: Json) -> tuple[list[Message], str]:
+def _opened(whole: Json, stop: str) -> tuple[list[Message], str]:
     if "role" not in whole and "choices" in whole:
         choice = (objects(whole["choices"]) or [{}])[0]
         if "delta" in choice:
@@ -114,7 +121,7 @@ def _opened(whole: Json) -> tuple[list[Message], str]:
     if whole.get("type") == "message" and whole.get("stop_reason", "") is None:
         return [], "cut off"  # Anthropic's stream ended before its last events
     failed = whole.get("error") and whole.keys() <= {"error", "type", "request_id"}
-    return [whole] if whole and not failed else [], stop_of(dialect_of(whole).report(whole))
+    return [whole] if whole and not failed else [], stop
 
 
 def _usage(usage: Json) -> Usage | None:

@@ -7,7 +7,15 @@ from transcript.messages.mending import map_strings
 from transcript.messages.parts import ARGUMENT_FIELDS, RawCall, as_text, string
 
 _SPOKEN = ("content", "text", "refusal", "summary", "command", "output")
-_HOLDERS = ("parts", "tool_calls", "invalid_tool_calls", "function", "function_call", "custom")
+_HOLDERS: tuple[str, ...] = (
+    "parts",
+    "tool_calls",
+    "invalid_tool_calls",
+    "function",
+    "function_call",
+    "custom",
+)
+_HOLDERS += ("functionCall", "functionResponse", "function_response")
 _FROM_THE_PROVIDER = ("reasoning", "server_tool_use", "mcp_tool_use")
 
 
@@ -25,6 +33,8 @@ def shortened(value: Any, shorten: Callable[[str], str], spared: Collection[int]
     for key, item in value.items():
         if key in _SPOKEN or key in _HOLDERS:
             changed[key] = shortened(item, shorten, spared)
+        elif key == "response":
+            changed[key] = map_strings(item, shorten)
         elif key in ARGUMENT_FIELDS:
             written = isinstance(item, str) and key != "input"  # a textual `input` is not JSON
             changed[key] = _written(item, shorten) if written else map_strings(item, shorten)

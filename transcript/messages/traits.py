@@ -11,7 +11,9 @@ Fault = Literal["length", "refusal", "error"]
 # Servers keep coining stop reasons, so these go by what the word says.
 _FAULTS: dict[Fault, re.Pattern[str]] = {
     "length": re.compile("length|max_|window|deadline|steered|timeout|incomplete", re.I),
-    "refusal": re.compile("refus|filter|safety|sensitive|block|prohibited|recitation", re.I),
+    "refusal": re.compile(
+        "refus|filter|safety|sensitive|block|prohibited|recitation|spii|armor", re.I
+    ),
     "error": re.compile("error|fail|abort|cancel|resource|malformed", re.I),
 }
 

@@ -7,7 +7,7 @@ from collections.abc import Container
 from typing import Any, ClassVar
 
 from transcript.messages.dialects import dialect_of
-from transcript.messages.parts import Media
+from transcript.messages.parts import Media, to_url_safe
 from transcript.models import Json, Message
 
 DATA_URL = r"data:[\w.+-]+/[\w.+;=-]+;base64,[\w+/=-]*"
@@ -51,7 +51,8 @@ def files_of(message: Message) -> set[str]:
     """The contents and types of a message's media, which are not text."""
     parts = dialect_of(message).all_parts(message)
     files = [part for part in parts if isinstance(part, Media) and BASE64.fullmatch(part.data)]
-    return {each for file in files for each in (file.data, file.media_type) if each}
+    spellings = ((file.data, to_url_safe(file.data), file.media_type) for file in files)
+    return {each for some in spellings for each in some if each}
 
 
 def is_encoded(run: str) -> bool:

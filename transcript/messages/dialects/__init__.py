@@ -5,6 +5,7 @@ from types import MappingProxyType
 
 from transcript.messages.dialects.anthropic import Anthropic
 from transcript.messages.dialects.base import ROLES, Dialect
+from transcript.messages.dialects.gemini import Gemini
 from transcript.messages.dialects.langchain import LangChain
 from transcript.messages.dialects.openai_chat import OpenAIChat
 from transcript.messages.dialects.openai_responses import OpenAIResponses
@@ -20,7 +21,7 @@ __all__ = ["DIALECTS", "Dialect", "dialect_for", "dialect_of", "role_of", "text_
 
 _CHAT, _RESPONSES, _ANTHROPIC = OpenAIChat(), OpenAIResponses(), Anthropic()
 _OPENCLAW, _PYDANTIC_AI, _UNFAMILIAR = OpenClaw(), PydanticAI(), Unfamiliar()
-_LANGCHAIN = LangChain()
+_LANGCHAIN, _GEMINI = LangChain(), Gemini()
 
 # Where marks overlap the earlier family wins: OpenClaw has Anthropic's thinking blocks, and an
 # Anthropic reply is of type "message" like a Responses item.
@@ -31,7 +32,7 @@ _PLAIN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", "refusal", "an
 DIALECTS: Mapping[str, Dialect] = MappingProxyType(
     {
         each.name: each
-        for each in (_CHAT, _RESPONSES, _ANTHROPIC, _OPENCLAW, _PYDANTIC_AI, _LANGCHAIN)
+        for each in (_CHAT, _RESPONSES, _ANTHROPIC, _OPENCLAW, _PYDANTIC_AI, _LANGCHAIN, _GEMINI)
     }
 )
 
@@ -64,9 +65,10 @@ def role_of(message: Message) -> Role:
         return "tool"
     if role == "user":
         content = message.get("content")
-        if not isinstance(content, list) or not content:
+        if type(content) is str:
             return "user"
-        if isinstance(block := content[0], dict) and block.get("type") != "tool_result":
+        block = content[0] if content and isinstance(content, list) else None
+        if isinstance(block, dict) and block.get("type") != "tool_result":
             return "user"
     elif role == "system":
         return "system"
@@ -100,6 +102,8 @@ def _claimant(message: Message) -> Dialect | None:
     bare = len(message) == 2 and type(message.get("content")) is str
     if bare and message.get("role") in ("user", "assistant"):  # the commonest, which has no mark
         return None
+    if "content" not in message and _GEMINI.claims(message):  # its results may have the role "tool"
+        return _GEMINI
     for dialect in _WITH_ROLE if "role" in message else _WITHOUT_ROLE:
         if dialect.claims(message):
             return dialect

@@ -79,6 +79,7 @@ class Dialect(ABC):
     most_images: ClassVar[tuple[int, int]] = 50, 20
     most_images_in_long_window: ClassVar[int | None] = None  # of over 200,000 tokens, if more
     pages_count_as_images: ClassVar[bool] = False  # those of PDFs, towards these limits
+    signature_is_optional: ClassVar[bool] = False  # a signed block may be edited, and go without
     _longest_tool_name: ClassVar[int] = 64
     _passes_unfamiliar: ClassVar[bool] = True  # else its SDK would raise, so they go as text
 

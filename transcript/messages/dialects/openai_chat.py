@@ -14,6 +14,7 @@ from transcript.messages.dialects.base import (
 )
 from transcript.messages.mending import (
     NO_OUTPUT,
+    SKIP_SIGNATURE,
     as_object,
     data_url,
     joined,
@@ -57,10 +58,7 @@ _MAKERS = re.compile(
     "(?P<deepseek>deepseek-(?!ai/|r1|coder|llm|v2))|(?P<google>gemini-[3-9])|(?P<openai>gpt-\\d)"
     "|(?P<mistral>(?:mi[sx]|minis|magis|devs|codes|pix)tral)"
 )
-# What Gemini takes in place of a signature, on a call that it did not make.
-_FOREIGN_CALL = {
-    "extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}
-}
+_FOREIGN_CALL = {"extra_content": {"google": {"thought_signature": SKIP_SIGNATURE}}}
 _FUNCTION, _CUSTOM = ("function", "arguments"), ("custom", "input")
 
 

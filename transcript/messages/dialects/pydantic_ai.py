@@ -23,9 +23,11 @@ from transcript.messages.parts import (
     Thinking,
     as_text,
     first,
+    from_url_safe,
     mapping,
     objects,
     string,
+    to_url_safe,
 )
 from transcript.messages.traits import Traits
 from transcript.models import Json, Message, Role
@@ -249,8 +251,7 @@ def _is_file(value: Any) -> bool:
 def _file(block: Json) -> Media:
     media_type = string(block.get("media_type"))
     kind = Image if block["kind"] == "image-url" or media_type.startswith("image/") else Media
-    data = string(block.get("data")).replace("-", "+").replace("_", "/")  # from URL-safe base64
-    return kind(media_type, data, string(block.get("url")))
+    return kind(media_type, from_url_safe(string(block.get("data"))), string(block.get("url")))
 
 
 def _request(part: Json) -> Message:
@@ -262,5 +263,4 @@ def _content_item(part: Text | Media) -> str | Json:
         return part.text
     if not part.data:
         return {"kind": "image-url", "url": part.url}
-    data = part.data.replace("+", "-").replace("/", "_")
-    return {"kind": "binary", "data": data, "media_type": part.media_type}
+    return {"kind": "binary", "data": to_url_safe(part.data), "media_type": part.media_type}
