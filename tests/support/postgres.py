@@ -19,7 +19,7 @@ def find_binaries():
     """The folder that holds `initdb`, or None. Debian keeps it off the PATH."""
     debian = Path("/usr/lib/postgresql").glob("*/bin/initdb")
     newest = max(debian, key=lambda path: float(path.parts[-3]), default=None)
-    found = newest or shutil.which("initdb")
+    found = shutil.which("initdb") or newest
     return found and Path(found).resolve().parent
 
 
