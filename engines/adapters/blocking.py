@@ -43,6 +43,14 @@ class Blocking:
 
     def run(self, function: Callable[[Host], Awaitable[T]]) -> T:
         """Await `function(host)`. Blocking work inside it belongs in `asyncio.to_thread`."""
+        result = self.submit(function)
+        try:
+            return result.result()
+        finally:
+            result.cancel()  # if this thread was interrupted, as by a task's time limit
+
+    def submit(self, function: Callable[[Host], Awaitable[T]]) -> Future[T]:
+        """Start `function(host)`, and do not wait for it."""
         running = self._start()
         if threading.current_thread() is running.thread:
             raise InvalidInput("run() was called from inside run(). Await the host directly there.")
@@ -50,11 +58,7 @@ class Blocking:
         async def call() -> T:
             return await function(running.host)
 
-        result = asyncio.run_coroutine_threadsafe(call(), running.loop)
-        try:
-            return result.result()
-        finally:
-            result.cancel()  # if this thread was interrupted, as by a task's time limit
+        return asyncio.run_coroutine_threadsafe(call(), running.loop)
 
     def close(self) -> None:
         """Close this process's host and store. Using it again opens new ones."""

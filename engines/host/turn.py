@@ -137,6 +137,10 @@ class Turn:
         self._idle_replies = 0 if called or self._steps.has_final_reply else self._idle_replies + 1
         return [*map(self._scope.store.redacted, reply.messages)]
 
+    def configure(self, **overrides: Unpack[Overrides]) -> None:
+        """Change settings, such as the tools or the system prompt, for the rest of the turn."""
+        self._scope.settings = self._scope.settings.overridden(overrides)
+
     def interruptible(self) -> AbstractAsyncContextManager[None]:
         """For a model call of your own: a block that a stop cancels, with `TurnAborted`."""
         return self._attempt.interruptible()
@@ -173,7 +177,7 @@ class Turn:
         Settings given here hold for the rest of the turn.
         """
         self._check_open()
-        self._scope.settings = self._scope.settings.overridden(overrides)
+        self.configure(**overrides)
         await self._answer_engine_calls()
         await self._attempt.end_call(_UNHEARD)
         # A window taken on a step's word is checked as the call starts, and read again if need be.
