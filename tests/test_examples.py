@@ -48,6 +48,16 @@ def test_pydantic_ai(sqlite_path, tmp_path):
     ]
 
 
+def test_langchain(sqlite_path, tmp_path):
+    assert output_of("with_langchain", sqlite_path, tmp_path) == [
+        "Looking up Oslo.",
+        "Failed: cut off.",
+        "It snows.",
+        "It snows.",
+        "Stored: user assistant tool assistant",
+    ]
+
+
 def test_threads_and_forked_workers_store_each_turn_once(location, tmp_path):
     lines = output_of("from_sync_code", location, tmp_path)
     assert lines == ["Retries got the same answers: True", "Stored: 16"]

@@ -24,6 +24,7 @@ IN_THE_LIBRARY = {
     "vectors": "asyncio.run(assemble(engine='retrieval', config='embed.toml'))",
     "openai-agents": "import engines.adapters.openai_agents",
     "pydantic-ai": "import engines.adapters.pydantic_ai",
+    "langchain": "import engines.adapters.langchain",
     "web": "import transcript_admin.web",
     "mcp": "import transcript_admin.mcp",
 }
