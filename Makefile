@@ -57,6 +57,7 @@ chaos: .venv/has-dev
 
 # Hosts whose packages are not our own extras. It needs micromamba, for Temporal's server.
 test-hosts: .venv/has-hosts .hosts-test/temporalio-cli/installed
+	$(BIN)/mypy examples/with_temporal.py
 	$(BIN)/pytest $(PARALLEL) tests/hosts $(ARGS)
 
 .hosts-test/temporalio-cli/installed: tests/hosts/servers.txt
@@ -89,10 +90,11 @@ $(REAL)/model.gguf: tests/real_server/convert.py tests/real_server/converter.txt
 	mv $@.part $@
 	rm -r $@.f32 $@.log $(REAL)/converter
 
+# The Temporal example needs a package that `dev` lacks, so `test-hosts` checks its types.
 lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --exclude examples/with_temporal.py
 	$(BIN)/lint-imports
 
 bench: .venv/has-bench
