@@ -79,17 +79,20 @@ def upgrade() -> None:
 def _shut_out_the_old_version() -> None:
     """0.1.0 checks the schema only as it opens, and would go on writing by its own rules.
 
-    Each of its writes names one of these columns, or reads a conversation's flag first. That table
-    comes first, so on PostgreSQL the writes under way end before anything else is locked.
+    Each write that it could get wrong names one of these columns, so that it now fails. The
+    conversations come first: on PostgreSQL, writes under way then end before more is locked.
     """
     for table, old, new in (
         ("conversations", "changed", "unswept"),
+        ("removals", "pending", "unpurged"),
         ("totals", "messages", "documents"),
         ("notices", "live_until", "lease_until"),
     ):
         op.execute(f"ALTER TABLE transcript_{table} RENAME COLUMN {old} TO {new}")
     op.drop_index("transcript_conversations_changed")
     partial_index("conversations_unswept", "conversations", "(unswept)", "id")
+    op.drop_index("transcript_removals_pending")
+    partial_index("removals_unpurged", "removals", "(unpurged)", "id")
 
 
 def _consumers() -> None:
