@@ -525,6 +525,7 @@ SHAPES = [
     {"role": "bashExecution", "command": "ls", "output": "x"},
     {"type": "ai", "data": {"content": "", "invalid_tool_calls": [{"id": "a", "args": "{"}]}},
     {"lc": 1, "id": ["ToolMessage"], "kwargs": {"content": "x", "tool_call_id": "a"}},
+    {"type": "user", "parentUuid": None, "message": {"role": "user", "content": [text("x")]}},
     {"type": "chat", "role": "critic", "content": "x"},
     {"kind": "request", "parts": [{"part_kind": "retry-prompt", "tool_name": "f", "content": []}]},
 ]

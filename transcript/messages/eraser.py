@@ -36,6 +36,7 @@ tool_result function_call_output toolCallId toolResult toolName tool_name tool-c
 user-prompt arguments args name signature image_url value lossless first last level dates children
 source base64 media_type mimeType human additional_kwargs invalid_tool_calls model
 functionCall functionResponse function_response thoughtSignature inlineData inline_data
+parentUuid sessionId
 """.split()  # noqa: SIM905
 
 
@@ -186,7 +187,7 @@ def _swapped(message: Message, block: Json, others: list[Json]) -> Message:
         if value is block or isinstance(value, list):
             items = [value] if value is block else value
             swapped[name] = [new for item in items for new in instead(item)]
-        elif name in ("data", "kwargs") and isinstance(value, dict):  # LangChain's wrappers
+        elif name in ("data", "kwargs", "message") and isinstance(value, dict):  # a wrapper
             swapped[name] = _swapped(value, block, others)
     return swapped
 

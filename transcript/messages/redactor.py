@@ -29,12 +29,14 @@ _KINDS = ("type", "kind", "part_kind")
 # These may name no kind.
 _FRAMES = """tool_calls function function_call custom audio extra_content google response_metadata
 parts functionCall functionResponse function_response inlineData inline_data fileData file_data
+message
 """.split()  # noqa: SIM905
-_FREE = (*ARGUMENT_FIELDS, "action", "details", "metadata", "artifact")  # anybody's JSON
+# Anybody's JSON.
+_FREE = (*ARGUMENT_FIELDS, "action", "details", "metadata", "artifact", "toolUseResult")
 _LABEL = re.compile(
     r"(.*_)?(id|name|kind|type|signature)|.*(Id|Name|Type|Signature|Reason|_reason)|encrypted_.*"
     r"|role|api|model|provider|status|state|outcome|phase|timestamp|namespace|server_label|detail"
-    r"|format|ttl"
+    r"|format|ttl|uuid|.*(Uuid|UUID|ID)"
 )
 
 

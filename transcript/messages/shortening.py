@@ -15,7 +15,7 @@ _HOLDERS: tuple[str, ...] = (
     "function_call",
     "custom",
 )
-_HOLDERS += ("functionCall", "functionResponse", "function_response")
+_HOLDERS += ("functionCall", "functionResponse", "function_response", "message")
 _FROM_THE_PROVIDER = ("reasoning", "server_tool_use", "mcp_tool_use")
 
 

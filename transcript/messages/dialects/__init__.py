@@ -5,6 +5,7 @@ from types import MappingProxyType
 
 from transcript.messages.dialects.anthropic import Anthropic
 from transcript.messages.dialects.base import ROLES, Dialect
+from transcript.messages.dialects.claude_code import ClaudeCode
 from transcript.messages.dialects.gemini import Gemini
 from transcript.messages.dialects.langchain import LangChain
 from transcript.messages.dialects.openai_chat import OpenAIChat
@@ -21,12 +22,12 @@ __all__ = ["DIALECTS", "Dialect", "dialect_for", "dialect_of", "role_of", "text_
 
 _CHAT, _RESPONSES, _ANTHROPIC = OpenAIChat(), OpenAIResponses(), Anthropic()
 _OPENCLAW, _PYDANTIC_AI, _UNFAMILIAR = OpenClaw(), PydanticAI(), Unfamiliar()
-_LANGCHAIN, _GEMINI = LangChain(), Gemini()
+_LANGCHAIN, _GEMINI, _CLAUDE_CODE = LangChain(), Gemini(), ClaudeCode()
 
 # Where marks overlap the earlier family wins: OpenClaw has Anthropic's thinking blocks, and an
 # Anthropic reply is of type "message" like a Responses item.
 _WITH_ROLE = (_OPENCLAW, _CHAT, _ANTHROPIC, _RESPONSES, _LANGCHAIN)
-_WITHOUT_ROLE = (_RESPONSES, _PYDANTIC_AI, _LANGCHAIN)
+_WITHOUT_ROLE = (_RESPONSES, _PYDANTIC_AI, _CLAUDE_CODE, _LANGCHAIN)
 _PLAIN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", "refusal", "annotations"}
 
 DIALECTS: Mapping[str, Dialect] = MappingProxyType(
@@ -50,7 +51,7 @@ def dialect_for(messages: Sequence[Message], default: Dialect = _CHAT) -> Dialec
     """The dialect in which to continue these messages: that of the newest one that shows it."""
     for message in reversed(messages):
         if dialect := _claimant(message):
-            return dialect
+            return _ANTHROPIC if dialect is _CLAUDE_CODE else dialect
     if messages and all(_is_plain(message) and _is_stamped(message) for message in messages):
         return _OPENCLAW
     return default
