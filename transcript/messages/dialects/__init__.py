@@ -14,7 +14,7 @@ from transcript.messages.dialects.openclaw import OpenClaw
 from transcript.messages.dialects.pydantic_ai import PydanticAI
 from transcript.messages.dialects.unfamiliar import Unfamiliar
 from transcript.messages.mending import valid_text
-from transcript.messages.parts import as_text, objects, string
+from transcript.messages.parts import as_text, string
 from transcript.messages.traits import PLAIN, Traits
 from transcript.models import Message, Role
 
@@ -114,9 +114,9 @@ def _claimant(message: Message) -> Dialect | None:
 def _is_plain(message: Message) -> bool:
     """Blocks that name no type, as Bedrock's do not, are of a family that is not read here."""
     content = message.get("content")
-    blocks = objects(content) if type(content) is list else ()
-    typed = not blocks or any("type" in block for block in blocks)
-    return typed and string(message.get("role")) in ROLES and "content" in message
+    if type(content) is list and content and type(content[0]) is dict and "type" not in content[0]:
+        return False
+    return string(message.get("role")) in ROLES and "content" in message
 
 
 def _is_stamped(message: Message) -> bool:

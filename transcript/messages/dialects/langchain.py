@@ -54,11 +54,11 @@ class LangChain(Dialect):
     _passes_unfamiliar = False
 
     def claims(self, message: Message) -> bool:
+        if "role" in message:
+            return message.get("type") in ("chat", "ChatMessageChunk") and "content" in message
         fields = _fields(message)
         if "content" not in fields or _kind(message) not in _ROLES:
             return False
-        if "role" in message:
-            return message.get("type") in ("chat", "ChatMessageChunk")
         return fields is not message or "additional_kwargs" in fields or fields.keys() <= _FIELDS
 
     def role(self, message: Message) -> Role:
