@@ -25,6 +25,7 @@ IN_THE_LIBRARY = {
     "openai-agents": "import engines.adapters.openai_agents",
     "pydantic-ai": "import engines.adapters.pydantic_ai",
     "langchain": "import engines.adapters.langchain",
+    "claude-agent-sdk": "import engines.adapters.claude_agent_sdk",
     "web": "import transcript_admin.web",
     "mcp": "import transcript_admin.mcp",
 }
