@@ -141,11 +141,16 @@ class Drafts:
         keys = [*map(validation.key, validation.listed(advancement_keys, "advancement_keys"))]
         return await self._backend.read(turns.unrun, validation.session_key(conversation), keys)
 
-    async def list(self, *, prefix: str = "", after: str = "", limit: int = 100) -> list[Draft]:
-        """Drafts in the order of their session keys, from the one that follows `after`."""
+    async def list(
+        self, *, prefix: str = "", after: str = "", running: bool | None = None, limit: int = 100
+    ) -> list[Draft]:
+        """Drafts in the order of their session keys, from the one that follows `after`.
+
+        `running` keeps to those that an attempt holds or, if False, to those that wait.
+        """
         after = validation.key(after, "session key", may_be_empty=True)
         prefix, limit = validation.closed_prefix(prefix), validation.limit(limit)
-        return await self._backend.read(watching.listing, prefix, after, limit)
+        return await self._backend.read(watching.listing, prefix, after, running, limit)
 
     async def _claim(
         self,

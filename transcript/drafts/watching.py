@@ -29,10 +29,15 @@ def find(connection: Connection, session_key: str) -> Draft | None:
     return seen and seen.draft
 
 
-def listing(connection: Connection, prefix: str, after: str, limit: int) -> list[Draft]:
+def listing(
+    connection: Connection, prefix: str, after: str, running: bool | None, limit: int
+) -> list[Draft]:
     # Driven by the drafts, which are few, however many conversations there are.
     key = select(conversations.c.session_key).where(conversations.c.id == drafts.c.conversation_id)
-    keys = select(key.scalar_subquery().label("key")).select_from(drafts).subquery().c.key
+    chosen = select(key.scalar_subquery().label("key")).select_from(drafts)
+    if running is not None:
+        chosen = chosen.where(turns.RUNNING if running else ~turns.RUNNING)
+    keys = chosen.subquery().c.key
     found = connection.scalars(
         select(keys).where(under(keys, prefix), keys > after).order_by(keys).limit(limit)
     )

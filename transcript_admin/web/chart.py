@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from transcript import Entry, ModelCall, Store, seq_of
 
 _FEWEST = 24  # columns, so that a few calls do not make giant bars
+_LOWEST = 4  # a bar's height, so that the smallest call is seen
 
 
 @dataclass(slots=True)
@@ -28,18 +29,20 @@ async def chart(store: Store, key: str, calls: list[ModelCall]) -> Chart | None:
     """Of calls given newest first."""
     if not calls:
         return None
+    [previous] = await store.calls.list(key, before=calls[-1].number, limit=1) or calls[-1:]
     most = max(1, *(max(call.tokens, call.budget) for call in calls))
     power = 10 ** max(0, math.floor(math.log10(most)) - 1)
     step = next(power * each for each in (1, 2, 5, 10, 20, 50) if power * each * 5 >= most)
     scale, width = 100 / (most * 1.08), 100 / max(len(calls), _FEWEST)
     bars: list[Bar] = []
-    known = await _compactions(store, key, calls)
+    known = await _compactions(store, key, [*calls, previous])
     for index, call in enumerate(reversed(calls)):
         began = None
         # A retraction goes back to an older session, which is no compaction.
-        if bars and _start(call) > _start(bars[-1].call):
+        if _start(call) > _start(previous):
             began = known.get(call.session_id) or await store.entry(key, call.session_id)
-        bars.append(Bar(call, index * width, call.tokens * scale, call.budget * scale, began))
+        height, previous = max(_LOWEST, call.tokens * scale), call
+        bars.append(Bar(call, index * width, height, call.budget * scale, began))
     ticks = [(_short(tick), tick * scale) for tick in range(0, most + 1, step)]
     return Chart(bars, width, ticks)
 

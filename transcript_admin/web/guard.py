@@ -2,14 +2,13 @@
 
 from base64 import b64encode
 from secrets import compare_digest
-from urllib.parse import quote
 
 from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp
 
-from transcript_admin.web.rendering import problem
+from transcript_admin.web.rendering import problem, render
 
 USER = "inspector"
 HOSTS = ["127.0.0.1", "localhost"]  # on any port, for a tunnel; other names may have been rebound
@@ -31,6 +30,7 @@ class Guard(BaseHTTPMiddleware):
     """The token comes once in a link and then as a password, so that no later link holds it.
 
     A browser keeps a password for one port. A cookie would go to every server on this host.
+    The link's page hands the password over in a request of its own, so no address ever holds it.
     """
 
     def __init__(self, app: ASGIApp, token: str) -> None:
@@ -39,17 +39,19 @@ class Guard(BaseHTTPMiddleware):
         self._proofs = f"Bearer {token}", f"Basic {b64encode(f'{USER}:{token}'.encode()).decode()}"
 
     async def dispatch(self, request: Request, call_next: RequestResponseEndpoint) -> Response:
-        url, asked = request.url.remove_query_params(["token", "enter"]), request.query_params
+        asked = request.query_params
         response: Response
-        linked = _same(asked.get("token", ""), self._token)
-        if linked and "text/html" not in request.headers.get("accept", ""):  # no browser
-            response = await call_next(request)
-        elif linked:
-            signed = url.replace(username=USER, password=quote(self._token, safe=""))
-            response = RedirectResponse(signed.include_query_params(enter=1), 303)
+        if _same(asked.get("token", ""), self._token):
+            if "text/html" in request.headers.get("accept", ""):
+                onward = request.url.remove_query_params("token")
+                response = render("sign_in", user=USER, onward=onward.include_query_params(enter=1))
+            else:  # no browser
+                response = await call_next(request)
         elif self._may_read(request):
-            response = RedirectResponse(url, 303) if "enter" in asked else await call_next(request)
-        elif "enter" in asked:  # a browser offers the password in a link only when challenged
+            onward = request.url.remove_query_params(["token", "enter"])
+            entering = "enter" in asked
+            response = RedirectResponse(onward, 303) if entering else await call_next(request)
+        elif "enter" in asked:  # a browser offers a password only when challenged
             response = problem(401, _SIGN_IN)
             response.headers["WWW-Authenticate"] = 'Basic realm="inspector"'
         else:

@@ -59,7 +59,7 @@ async def test_doctor_sees_a_quarantine_in_another_process_while_it_lasts(store,
     assert during.returncode == Exit.PROBLEMS
     assert f"failed in factory in process {os.getpid()}" in during.stdout
     assert r"no \x1b[2J index" in during.stdout
-    assert await findings("--db", location) == [("warning", "quarantine")]
+    assert await findings("--db", location) == [("note", "quarantine")]
 
 
 async def test_a_failing_consumer_is_a_warning_and_a_parked_one_a_fault(chat):

@@ -64,6 +64,7 @@ async def site(browser, sqlite_path):
     ):
         page, errors, requests = await context.new_page(), [], []
         await page.goto(f"/?token={TOKEN}")
+        await page.wait_for_url("/")
         page.on("pageerror", lambda error: errors.append(error))
         page.on("console", lambda message: errors.append(message.text))
         page.on("request", lambda request: requests.append(request.url))

@@ -4,46 +4,16 @@ import re
 
 import pytest
 from playwright.async_api import expect
-from starlette.responses import Response
 
 from engines import Host
 from engines.testing import tool_call
-from tests.admin.web.conftest import TOKEN, listening
 from tests.admin.web.support import PIXEL, converse, picture, reply, user
 from tests.support.stores import fill
 from transcript import Replacement
-from transcript_admin.web.app import inspector
 from transcript_admin.web.query import link
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 expect.set_options(timeout=20_000)
-
-
-async def test_the_token_leaves_the_address_and_reaches_no_other_local_server(site, browser):
-    heard, app = [], inspector(site.store, TOKEN)
-
-    async def neighbour(scope, receive, send):
-        heard.append(dict(scope["headers"]))
-        await Response("hello", media_type="text/plain")(scope, receive, send)
-
-    async def restartable(scope, receive, send):
-        await app(scope, receive, send)
-
-    async with (
-        listening(restartable) as origin,
-        listening(neighbour) as other,
-        await browser.new_context() as context,
-    ):
-        page = await context.new_page()
-        assert (await page.goto(f"{origin}/health?prefix=a&token={TOKEN}")).status == 200
-        assert await page.evaluate("document.URL") == f"{origin}/health?prefix=a"
-        await page.goto(other)
-        assert (await page.goto(f"{origin}/")).status == 200
-
-        app = inspector(site.store, "after-a-restart")
-        assert (await page.goto(f"{origin}/")).status == 403
-        assert (await page.goto(f"{origin}/?token=after-a-restart")).status == 200
-    assert heard and not any({b"cookie", b"authorization"} & set(each) for each in heard)
 
 
 async def test_hostile_text_stays_text_on_every_page(site):

@@ -254,7 +254,13 @@ async def test_health_shows_workers_work_drafts_and_quarantines(web, store):
 
     health = words(await web.get("/health"))
     assert "1quarantined 1parked or failing 1drafts waiting 1workers live" in health
-    for expected in ("it hung", "cannot digest", "newheldwaiting", "7 on boxlive", "chatindexdue"):
+    for expected in (
+        "it hung",
+        "cannot digest",
+        "Turn 'held' in 'new' has been idle",
+        "boxlive",
+        "chatindexdue",
+    ):
         assert expected in health
     assert "Approve?" in words(await web.get("/chat?key=new"))
 

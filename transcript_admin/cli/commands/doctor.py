@@ -13,11 +13,13 @@ from transcript_admin.text import safe_line
 if TYPE_CHECKING:
     from transcript_admin.reports.doctor import Diagnosis
 
+_COLOURS = {"fault": "red", "warning": "yellow"}
+
 
 @click.command()
 @host_options
 def doctor(**folders: str | None) -> None:
-    """Check plugins, consumers and drafts. Exits with 6 on a fault."""
+    """Check plugins, workers, their work and drafts. Exits with 6 on a fault."""
     from transcript_admin.reports.doctor import diagnose
 
     diagnosis = running_plugins(lambda store: diagnose(store, given_config(), **folders))
@@ -41,7 +43,8 @@ def _print(diagnosis: "Diagnosis") -> None:
         click.echo(safe_line(f"Engine: {status.active} ({why})"))
         click.echo(safe_line(f"Memory: {memory}"))
     for finding in diagnosis.findings:
-        label = click.style(finding.level, fg="red" if finding.level == "fault" else "yellow")
+        label = click.style(finding.level, fg=_COLOURS.get(finding.level))
         click.echo(f"{label} ({finding.topic}): {safe_line(finding.text)}")
+        click.echo(f"  {safe_line(finding.advice)}")
     if diagnosis.ok:
         click.secho("No faults.", fg="green")

@@ -138,7 +138,13 @@ async function follow(chat) {
   }
 }
 
+// A bar's tooltip is for the pointer alone, so the caption repeats it for the keyboard.
+function readOut({ target }) {
+  if (target.matches(".bar")) one(".readout", target.closest("figure")).textContent = target.ariaLabel;
+}
+
 addEventListener("keydown", onKey);
+document.addEventListener("focusin", readOut);
 addEventListener("hashchange", reveal);
 // Until the page has loaded, the browser keeps scrolling to the top of the entry.
 addEventListener("load", () => one(":target mark.best")?.scrollIntoView({ block: "center" }));
