@@ -15,7 +15,7 @@ def ends_turn(step: list[Message]) -> bool:
 def answer_of(messages: list[Message]) -> str | None:
     """The text of the last reply, if it is final. A reply may span several messages."""
     newest_first = dropwhile(lambda each: role_of(each) != "assistant", reversed(messages))
-    reply = [*takewhile(lambda each: role_of(each) == "assistant", newest_first)][::-1]
+    reply = [*takewhile(_is_of_one_reply, newest_first)][::-1]
     if not reply or not ends_turn(reply):
         return None
     return "\n".join(dialect_of(m).spoken(m) for m in reply if dialect_of(m).is_final(m))
@@ -54,6 +54,13 @@ def failure_of(reply: Reply) -> Exception | None:
     if reply.stop_reason != "error":
         return None
     return RuntimeError(reply.messages[-1].get("errorMessage") or "The reply is an error.")
+
+
+def _is_of_one_reply(message: Message) -> bool:
+    """A call that was cut off gets no stored result, and what follows it is a new reply."""
+    dialect = dialect_of(message)
+    cut_off = dialect.calls(message) and dialect.traits(message).broken
+    return dialect.role(message) == "assistant" and not cut_off
 
 
 def _is_unreadable(message: Message) -> bool:

@@ -62,6 +62,11 @@ async def test_a_call_that_was_cut_off_never_runs_and_the_model_is_told(store, o
     assert shown(context).count(CUT_OFF) == 1 and faults(context.dialect, context.messages) == []
 
 
+async def test_the_answer_that_follows_a_cut_off_call_is_the_turns_reply(host):
+    turn = await run(host, "k", "Go", ScriptedModel(claude_reply("max_tokens"), "Done."), tool=None)
+    assert turn.reply == "Done."
+
+
 async def test_a_model_that_is_always_cut_off_is_not_called_for_ever(host):
     with pytest.raises(TurnStalled):
         await run(host, "k", "Go", ScriptedModel(*[chat_reply("length")] * 5), tool=None)
