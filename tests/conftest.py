@@ -37,10 +37,12 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip("it needs a file that shows its text"))
 
 
-def pytest_collection_finish():
+def pytest_collection_finish(session):
     """Or each full collection of garbage would walk the imports of every SDK."""
     gc.collect()
     gc.freeze()
+    # On Python 3.14 that hides from Hypothesis what keeps its generator alive.
+    session.config.addinivalue_line("filterwarnings", "ignore:It looks like `register_random`")
 
 
 def unavailable(reason):
