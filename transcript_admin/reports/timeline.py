@@ -1,10 +1,10 @@
-"""A stretch of a conversation, with the model call behind each reply."""
+"""Places in a conversation: a stretch with the call behind each reply, a time, a fork's start."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from transcript import Entry, ModelCall, Store
+from transcript import Conversation, Entry, ModelCall, Store
 
 _CALLS_PER_REPLY = 6  # looked at; failed calls leave no entry
 _READS = 8  # on each side, which bounds the notes that a stretch takes in
@@ -48,6 +48,21 @@ async def message_at(store: Store, key: str, moment: datetime) -> Entry | None:
     if not page.entries:
         page = await store.read(key, limit=1, kinds="message", newest_first=True)
     return next(iter(page.entries), None)
+
+
+async def has_parent(store: Store, fork: Conversation) -> bool:
+    """Whether the key that it was forked from still holds that log, for a key can be used again.
+
+    A copy keeps each entry's time, to the microsecond, whatever is rewritten or erased.
+    """
+    parent = await store.conversation(fork.forked_from) if fork.forked_from else None
+    seq = fork.forked_at_seq or 0
+    if parent is None or parent.entries < seq:
+        return False
+    if not seq:
+        return parent.created_at <= fork.created_at
+    ours, theirs = [await store.entry(each.session_key, seq) for each in (fork, parent)]
+    return ours.created_at == theirs.created_at
 
 
 async def producers(store: Store, key: str, entries: Sequence[Entry]) -> dict[int, ModelCall]:

@@ -112,6 +112,23 @@ async def test_the_diff_of_a_long_rewrite_shows_each_edit(site):
     await expect(site.page.locator("ins")).to_have_text(["edit50", "edit1500", "edit2900"])
 
 
+@pytest.mark.parametrize("age", [0, 3600], ids=["new", "imported with earlier times"])
+async def test_a_fork_never_leads_to_a_stranger_that_took_its_parents_key(site, clock, age):
+    store, page = site.store, site.page
+    await fill(store, 1, key="parent")
+    await store.fork("parent", "fork")
+    await page.goto("/chat?key=fork")
+    await expect(page.locator("#about a")).to_have_text(["parent"])
+
+    await store.delete("parent")
+    clock.seconds += 1 - age
+    await fill(store, 1, key="parent")
+    await page.reload()
+
+    await expect(page.locator("#about")).to_contain_text("parent at #2, which is no longer in")
+    await expect(page.locator("#about a")).to_have_count(0)
+
+
 async def test_each_summary_of_a_fork_leads_to_what_it_was_made_from(site):
     page = site.page
     await inspector_demo.fill(site.store)

@@ -12,7 +12,7 @@ from transcript_admin.reports.changes import Change, changes
 from transcript_admin.reports.entries import fragments, require
 from transcript_admin.reports.search import matches
 from transcript_admin.reports.summaries import rewritten
-from transcript_admin.reports.timeline import Stretch, message_at, producers, stretch
+from transcript_admin.reports.timeline import Stretch, has_parent, message_at, producers, stretch
 from transcript_admin.web import cards
 from transcript_admin.web.cards import Card, Found
 from transcript_admin.web.chart import chart
@@ -116,6 +116,7 @@ async def _about(
     return {
         "conversation": conversation,
         "chart": await chart(store, key, calls),
+        "has_parent": conversation and await has_parent(store, conversation),
         "forks": await store.forks(key, limit=_RELATIVES),
         "subagents": await store.subagents.children(key),
         "spawned": await store.subagents.get(key),
