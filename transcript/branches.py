@@ -35,8 +35,9 @@ _FLAG_ONE = Query(_flag.where(_e.seq == bindparam("place")))
 def of_turn(connection: Connection, session_key: str, key: str) -> list[Branch]:
     head = heads.get(connection, session_key)
     first = turns.require(connection, head, key).first_seq
-    found = _siblings(connection, head, {key: first})
-    return found.get(key) or [_branch(_marks(connection, head, [first])[first])]
+    tree = Tree(connection, head)
+    found = _siblings(connection, head, tree, {key: first})
+    return found.get(key) or [_branch(tree, _marks(connection, head, [first])[first])]
 
 
 def alternatives(
@@ -46,14 +47,14 @@ def alternatives(
     if head is None or not entries.exist(connection, head.id, 0, entries.END, "retraction"):
         return {}
     spans = turns.spans(connection, head, keys)
-    return _siblings(connection, head, {key: spans[key].first_seq for key in keys if key in spans})
+    firsts = {key: spans[key].first_seq for key in keys if key in spans}
+    return _siblings(connection, head, Tree(connection, head), firsts)
 
 
 def _siblings(
-    connection: Connection, head: Head, firsts: dict[str, int]
+    connection: Connection, head: Head, tree: Tree, firsts: dict[str, int]
 ) -> dict[str, list[Branch]]:
     """Of those turns that have any, given with their first messages."""
-    tree = Tree(connection, head)
     parents = tree.parents([*firsts.values()])
     children = tree.children(parents.values())
     wanted = [seq for parent, some in children.items() for seq in (parent, *some)]
@@ -63,7 +64,7 @@ def _siblings(
         own = marks[parent][1] if parent in marks else None  # the rest of that turn is no turn
         rows = [marks[seq] for seq in children.get(parent, ()) if marks[seq][1] != own]
         if len(rows) > 1:
-            found[key] = [*map(_branch, rows)]
+            found[key] = [_branch(tree, row) for row in rows]
     return found
 
 
@@ -72,15 +73,15 @@ def _marks(connection: Connection, head: Head, seqs: list[int]) -> dict[int, Row
     return {row[0]: row for row in rows}
 
 
-def _branch(marks: Row) -> Branch:
+def _branch(tree: Tree, marks: Row) -> Branch:
     seq, key, retracted, aborted, created_at = marks
-    return Branch(key, not retracted, seq, bool(aborted), to_datetime(created_at))
+    return Branch(key, tree.is_live(seq, retracted), seq, bool(aborted), to_datetime(created_at))
 
 
 def switch(connection: Connection, target: SessionTarget, key: str) -> bool:
     head = heads.enter(connection, target)
     first = turns.require(connection, head, key).first_seq
-    if entries.ids_at(connection, head.id, [first], visible=True):
+    if _branch(Tree(connection, head), _marks(connection, head, [first])[first]).live:
         return False
     if (draft := turns.draft(connection, head)) and draft.running:
         raise DraftBusy(head.session_key, draft.advancement_key)
@@ -95,6 +96,7 @@ def switch(connection: Connection, target: SessionTarget, key: str) -> bool:
     for is_hidden, ranges, summaries in ((True, hidden, outdated), (False, revived, restored)):
         _FLAG_MESSAGES.many(connection, [(is_hidden, head.id, *each) for each in ranges])
         _FLAG_ONE.many(connection, [(is_hidden, head.id, seq) for seq in summaries])
+    _FLAG_ONE.many(connection, [(True, head.id, seq) for seq in tree.alone if seq >= start])
     retractions.restate(connection, head)
     what = {
         "from_seq": start,
@@ -116,10 +118,11 @@ def _summaries(
     """The compactions to hide and those to revive, for the path to `tip`, which parts at `start`.
 
     The newest in force is the live session, so none may stay that covers less than an older one.
-    Nor does one return after an erasure, which can make a summary again only from the live branch.
+    Nor does one return after an erasure, which can make a summary again only from the live branch,
+    or after a message was hidden alone.
     """
     erasures = entries.scan(connection, head.id, kinds="erasure", newest_first=True, limit=1)
-    erased_at = erasures[0][SEQ] if erasures else 0
+    erased_at = max([0, *tree.alone.values(), *(row[SEQ] for row in erasures)])
     cuts, hidden, spoilt = {}, set(), set()
     for row in entries.walk(connection, head.id, after=start, kinds="compaction"):
         seq, what = row[SEQ], events.of_row(row)

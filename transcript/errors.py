@@ -60,7 +60,7 @@ class Conflict(TranscriptError):
 
 
 class KeyConflict(Conflict):
-    """An advancement key was used again for a turn that opens differently."""
+    """An advancement key was used again for another write, or a turn that opens differently."""
 
     def __init__(self, session_key: str, advancement_key: str) -> None:
         super().__init__(session_key, advancement_key)
@@ -68,8 +68,8 @@ class KeyConflict(Conflict):
 
     def __str__(self) -> str:
         return (
-            f"Key {self.advancement_key!r} of {self.session_key!r} already names a turn with "
-            "another opening message. Give each turn a key of its own."
+            f"Key {self.advancement_key!r} of {self.session_key!r} already names another write, "
+            "or a turn with another opening message. Give each a key of its own."
         )
 
 

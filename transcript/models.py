@@ -529,3 +529,14 @@ class Notice(Model):
     details: Json
     posted_at: datetime
     live: bool
+
+
+@dataclass(slots=True)
+class Token(Model):
+    """What a bearer token may do. Its secret begins with `tsk_` and this `id`."""
+
+    id: str
+    name: str
+    prefix: str
+    read_only: bool
+    created_at: datetime

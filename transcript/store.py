@@ -30,6 +30,7 @@ from transcript.log import (
     conversations,
     cursors,
     forks,
+    hiding,
     lineage,
     retractions,
     rewrites,
@@ -84,6 +85,7 @@ from transcript.redaction.gate import Gate
 from transcript.search.indexer import Index
 from transcript.search.searching import Search
 from transcript.subagents import Subagents
+from transcript.tokens import Tokens
 from transcript.validation import Place
 from transcript.windows.window import Window, Windows
 
@@ -111,6 +113,7 @@ class Store:
         self.calls = Calls(backend)
         self.subagents = Subagents(backend)
         self.notices = Notices(backend, gate)
+        self.tokens = Tokens(backend)
         self.index = Index(backend)
         self.search = Search(backend, self.index)
 
@@ -221,10 +224,23 @@ class Store:
         own = await self.gate.value(codec.decode(body), size)
         return await self.backend.write(append.add_note, target, own, key, size=size)
 
-    async def update_metadata(self, conversation: Place, changes: Mapping[str, Any]) -> Json:
-        """Merge into the conversation's metadata, where None removes a name. Returns the whole."""
+    async def update_metadata(
+        self,
+        conversation: Place,
+        changes: Mapping[str, Any],
+        *,
+        replace: bool = False,
+        advancement_key: str | None = None,
+    ) -> Json:
+        """Merge into the conversation's metadata, where None removes a name. Returns the whole.
+
+        With `replace`, no other name stays. With a key, a late retry undoes no later change.
+        """
+        key = validation.optional_key(advancement_key)
         target, (own, size) = validation.target(conversation), await self._own(changes)
-        return await self.backend.write(conversations.update_metadata, target, own, size=size)
+        return await self.backend.write(
+            conversations.update_metadata, target, own, key, bool(replace), size=size
+        )
 
     # Reading
 
@@ -376,13 +392,21 @@ class Store:
     # Maintenance
 
     async def rewrite_transcript_entries(
-        self, conversation: Place, replacements: Iterable[Replacement]
+        self,
+        conversation: Place,
+        replacements: Iterable[Replacement],
+        *,
+        advancement_key: str | None = None,
     ) -> RewriteResult:
-        """Replace messages, all or none. Ids and positions stay, and old revisions are kept."""
+        """Replace messages, all or none. Ids and positions stay, and old revisions are kept.
+
+        With a key, a late retry undoes no later rewrite.
+        """
+        key = validation.optional_key(advancement_key)
         target, planned = validation.target(conversation), rewrites.changes(replacements)
         planned = await self.gate.records(planned)
         size = sum([change.size for change in planned])
-        return await self.backend.write(rewrites.rewrite, target, planned, size=size)
+        return await self.backend.write(rewrites.rewrite, target, planned, key, size=size)
 
     async def revisions(self, conversation: Place, entry_id: str) -> list[Revision]:
         """Every revision of an entry, from the first to the current one."""
@@ -451,6 +475,13 @@ class Store:
         target = validation.target(conversation)
         return await self.backend.write(retractions.retract, target, from_entry_id)
 
+    async def hide(self, conversation: Place, entry_id: str) -> bool:
+        """Retract one message alone, and any summary of it. False means that it was hidden before.
+
+        No switch of branches brings it back.
+        """
+        return await self.backend.write(hiding.hide, validation.target(conversation), entry_id)
+
     async def pop(self, conversation: Place) -> Entry | None:
         """Retract the newest message since the last reset, and return it. A retry takes another."""
         return await self.backend.write(retractions.pop, validation.target(conversation))
@@ -506,14 +537,17 @@ class Store:
         forks: bool = False,
         subagents: bool = False,
         dry_run: bool = False,
+        advancement_key: str | None = None,
     ) -> DeleteResult:
         """Remove for good a conversation, or all under a prefix, with drafts and queued input.
 
-        Their forks and subagents, at any distance, go on request and are otherwise named.
+        Their forks and subagents, at any distance, go on request and are otherwise named. With
+        a key, a late retry spares a conversation that has taken the name since.
         """
+        key = validation.optional_key(advancement_key)
         scope, follow = _narrow(conversation, prefix), Follow(bool(forks), bool(subagents))
         target = None if conversation is None else validation.target(conversation)
-        result = await deletion.remove_all(self.backend, target, scope, follow, bool(dry_run))
+        result = await deletion.remove_all(self.backend, target, scope, follow, bool(dry_run), key)
         for session_key in result.deleted:
             self._windows.forget(session_key)
         if not dry_run:

@@ -1,4 +1,4 @@
-"""Writes the pages of this folder from the code: `python docs/reference/generate.py`.
+"""Writes this folder, but for tuning.md, from the code: `python docs/reference/generate.py`.
 
 Signatures are read from the source, since Python versions print annotations differently.
 """
@@ -53,6 +53,8 @@ BUILT_IN = {
     "engines.builtin.retrieval": ["Retrieval", "Recall"],
     "engines.builtin.jobs": ["shrink"],
     "engines.adapters.blocking": ["Blocking"],
+    "engines.adapters.claude_agent_sdk": ["TranscriptSessionStore"],
+    "engines.adapters.langchain": ["Transcripts"],
     "engines.adapters.openai_agents": ["TranscriptSession"],
     "engines.adapters.pydantic_ai": ["Transcripts"],
 }
@@ -91,6 +93,8 @@ TABLES = {
     "subagents": "A child conversation's link to its parent.",
     "notices": "What running processes tell operators, such as a quarantine.",
     "removals": "Conversations that are being purged, and the record of pruned ones.",
+    "deletions": "A hash for each keyed deletion, so that its retry deletes nothing more.",
+    "tokens": "The hashes of the HTTP service's tokens, and what each may reach.",
     "documents": "What the search index knows of each message: hashes of its terms.",
     "keys": "The ids of the encryption keys that rows may need, and of those retired.",
     "totals": "The sums of a conversation's documents, for ranking.",

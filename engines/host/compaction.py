@@ -14,6 +14,7 @@ from transcript import (
     Model,
     NotFound,
     SessionTarget,
+    event_of,
     telemetry,
 )
 
@@ -33,6 +34,22 @@ class CompactOutcome(Model):
     tokens_after: int | None = None
     summary: str | None = None
     details: Any = None
+
+
+async def compacted_under(scope: Scope, key: str) -> CompactOutcome | None:
+    """The first try leaves a note. A compaction that follows that note has done its work."""
+    store = scope.store
+    if await store.conversation(scope.key) is None:
+        return None
+    note = await store.add_note(scope.key, {"asked": "compaction"}, advancement_key=key)
+    later = await store.read(
+        scope.key, store.cursor_at(scope.key, note.id), kinds="compaction", limit=1
+    )
+    if not later.entries:
+        return None
+    await scope.refresh()
+    summary = event_of(later.entries[0])["summary"]
+    return CompactOutcome(True, True, "done before, under this key", scope.target, summary=summary)
 
 
 async def compact_on_request(

@@ -16,7 +16,7 @@ from engines.context.request import Context
 from engines.contract import CAPABILITIES, Capability, ContextMode, EndReason, EngineTool
 from engines.host import delivery, pruning_state, subagents, tools
 from engines.host.assembly import Assembly
-from engines.host.compaction import CompactOutcome, compact_on_request
+from engines.host.compaction import CompactOutcome, compact_on_request, compacted_under
 from engines.host.pruning_state import StandingRepair
 from engines.host.scheduler import Scheduler
 from engines.host.scope import Runtime, Scope
@@ -295,15 +295,19 @@ class Host:
         force: bool = False,
         instructions: str | None = None,
         share: float | None = None,
+        advancement_key: str | None = None,
         **overrides: Unpack[Overrides],
     ) -> CompactOutcome:
         """Compact if the session is over its budget or, with `force`, anyway.
 
         `instructions` tell the summariser what to keep. `share` covers only that oldest fraction.
+        With a key, a retry compacts nothing more.
         """
         settings = self._settings.overridden(overrides)
         scope = await self._scope("manual-compact", conversation, settings)
         self.store.check_writable()
+        if advancement_key and (done := await compacted_under(scope, advancement_key)):
+            return done
         return await compact_on_request(
             scope, self._scheduler.maintained, force, instructions, share
         )

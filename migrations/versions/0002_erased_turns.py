@@ -72,6 +72,7 @@ def upgrade() -> None:
         sqlite_with_rowid=False,
     )
     _consumers()
+    _service()
     upgrade_from_1(op.get_bind())
     copied_passages.refer(op.get_bind())
 
@@ -93,6 +94,26 @@ def _shut_out_the_old_version() -> None:
     partial_index("conversations_unswept", "conversations", "(unswept)", "id")
     op.drop_index("transcript_removals_pending")
     partial_index("removals_unpurged", "removals", "(unpurged)", "id")
+
+
+def _service() -> None:
+    """What the HTTP service needs: its tokens, and the keys of deletions."""
+    op.create_table(
+        "transcript_tokens",
+        sa.Column("digest", KEY, primary_key=True),
+        sa.Column("id", KEY, nullable=False),
+        sa.Column("name", sa.Text, nullable=False),
+        sa.Column("prefix", KEY, nullable=False),
+        sa.Column("read_only", sa.Boolean, nullable=False),
+        sa.Column("created_at", sa.BigInteger, nullable=False),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "transcript_deletions",
+        sa.Column("digest", KEY, primary_key=True),
+        sa.Column("entries", sa.BigInteger, nullable=False),
+        sqlite_with_rowid=False,
+    )
 
 
 def _consumers() -> None:

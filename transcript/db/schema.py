@@ -289,6 +289,26 @@ removals = Table(  # conversations that are gone. Only a pruned one stays here o
     Column("unpurged", Boolean, nullable=False, key="pending"),  # whether rows of it may remain
 )
 
+deletions = Table(  # those made under a key; see `maintenance.deletion`
+    "transcript_deletions",
+    metadata,
+    _part_of_key("digest", Key),
+    _required("entries", BigInteger),
+    sqlite_with_rowid=False,
+)
+
+tokens = Table(
+    "transcript_tokens",
+    metadata,
+    _part_of_key("digest", Key),
+    _required("id", Key),
+    _required("name", Text),
+    _required("prefix", Key),
+    _required("read_only", Boolean),
+    _required("created_at", BigInteger),
+    sqlite_with_rowid=False,
+)
+
 keys = Table(  # see `db.keys`
     "transcript_keys",
     metadata,

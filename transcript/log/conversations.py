@@ -9,9 +9,10 @@ from transcript import limits, validation
 from transcript.db.query import Row
 from transcript.db.schema import conversations, drafts
 from transcript.db.steps import lookup
-from transcript.errors import InvalidCursor
+from transcript.errors import InvalidCursor, KeyConflict
 from transcript.ids import tag
-from transcript.log import heads, queue, scopes
+from transcript.log import entries, heads, queue, scopes
+from transcript.log.append import append_event
 from transcript.log.heads import Head
 from transcript.messages.codec import decode
 from transcript.messages.quoting import brief
@@ -84,9 +85,24 @@ def listing(
     return Listing(list(map(_describe, page)), _cursor(prefix, below, listed), len(rows) > limit)
 
 
-def update_metadata(connection: Connection, target: SessionTarget, changes: Json) -> Json:
-    ours = _c.id == heads.enter(connection, target, create=True).id
-    merged = decode(connection.scalar(select(_c.metadata).where(ours)) or "{}") | changes
+def update_metadata(
+    connection: Connection,
+    target: SessionTarget,
+    changes: Json,
+    key: str | None = None,
+    replace: bool = False,
+) -> Json:
+    """With a key, a note of the changes tells a retry that they were made."""
+    head = heads.enter(connection, target, create=True)
+    ours, note = _c.id == head.id, {"metadata": changes}
+    held = decode(connection.scalar(select(_c.metadata).where(ours)) or "{}")
+    if key and (first := entries.keyed(connection, head.id, "note", key)):
+        if decode(first[entries.BODY]) != note:
+            raise KeyConflict(head.session_key, key)
+        return held
+    if key:
+        append_event(connection, head, "note", note, key=key)
+    merged = changes if replace else held | changes
     merged = {name: value for name, value in merged.items() if value is not None}
     connection.execute(
         update(conversations).where(ours).values(metadata=validation.metadata(merged))

@@ -7,10 +7,11 @@ from sqlalchemy import BigInteger, Connection, Table, func, insert, literal, sel
 from transcript.db import schema
 from transcript.errors import Conflict, InvalidInput
 from transcript.ids import new_nonce, now
-from transcript.log import conversations, entries, heads, retractions, turns
+from transcript.log import conversations, entries, heads, hiding, retractions, turns
 from transcript.log.append import append_event
 from transcript.log.entries import RETRACTED, SEQ
 from transcript.log.heads import Head
+from transcript.log.tree import Tree
 from transcript.models import Conversation, SessionTarget
 
 _c = schema.conversations.c
@@ -68,7 +69,7 @@ def fork(
     retractions.restate(connection, child)
     heads.save(connection, child)
     if through_key is not None:
-        _account_for_tail(connection, child, through_key)
+        _account_for_hidden(connection, parent, child, through_key)
     connection.execute(
         update(schema.conversations)
         .where(_c.id == child.id)
@@ -86,10 +87,13 @@ def fork(
     return forked
 
 
-def _account_for_tail(connection: Connection, child: Head, key: str) -> None:
-    """If the end of its last turn is hidden, the retraction that says so was not copied."""
+def _account_for_hidden(connection: Connection, parent: Head, child: Head, key: str) -> None:
+    """Retractions that came after its last turn were not copied, but what they hid was."""
+    alone, through = Tree(connection, parent).alone, child.head_seq
+    if untold := sorted(seq for seq, event in alone.items() if seq <= through < event):
+        append_event(connection, child, "retraction", hiding.event(untold))
     rows = turns.rows_of(connection, child, turns.require(connection, child, key))
-    if hidden := [row[SEQ] for row in rows if row[RETRACTED]]:
+    if hidden := [row[SEQ] for row in rows if row[RETRACTED] and row[SEQ] not in alone]:
         what = {"from_seq": hidden[0], "messages": len(hidden)}
         append_event(connection, child, "retraction", what)
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 from sqlalchemy import Connection, bindparam, func, select, true, update
 
 from transcript.db import schema
-from transcript.db.query import Query
+from transcript.db.query import Query, Row
 from transcript.errors import InvalidInput
 from transcript.log import entries, heads, lineage, provisional, sources, tree
 from transcript.log.append import append_event
-from transcript.log.entries import KEY, KIND, RETRACTED, SEQ
+from transcript.log.entries import END, KEY, KIND, RETRACTED, SEQ
 from transcript.log.heads import Head
-from transcript.models import Entry, SessionTarget
+from transcript.models import Entry, Json, SessionTarget
 
 _seq = schema.entries.c.seq
 _retract = update(schema.entries).values(retracted=true()).where(entries.OURS)
@@ -23,11 +23,16 @@ _RETRACT_ONE = Query(_retract.where(_seq == bindparam("start")))
 
 def retract(connection: Connection, target: SessionTarget, entry_id: str) -> int:
     head = heads.enter(connection, target)
+    row = message(connection, head, entry_id)
+    # A retry finds its entry retracted, and must spare the turns committed since.
+    return 0 if row[RETRACTED] else retract_from(connection, head, row[SEQ])
+
+
+def message(connection: Connection, head: Head, entry_id: str) -> Row:
     row = entries.get(connection, head.id, entry_id)
     if row[KIND] != "message":
         raise InvalidInput(f"Entry {entry_id} is a {row[KIND]}. Retract from a message.")
-    # A retry finds its entry retracted, and must spare the turns committed since.
-    return 0 if row[RETRACTED] else retract_from(connection, head, row[SEQ])
+    return row
 
 
 def pop(connection: Connection, target: SessionTarget) -> Entry | None:
@@ -52,14 +57,26 @@ def retract_from(connection: Connection, head: Head, start: int, at: int | None 
     if not hidden:
         return 0
     _RETRACT_MESSAGES.run(connection, conversation=head.id, start=start)
-    for row in entries.walk(connection, head.id, after=start, kinds="compaction"):
-        if lineage.first_kept(row) > start:
-            _RETRACT_ONE.run(connection, conversation=head.id, start=row[SEQ])
+    retract_summaries(connection, head, start)
+    record(connection, head, {"from_seq": start, "messages": hidden}, at)
+    return hidden
+
+
+def retract_one(connection: Connection, head: Head, seq: int) -> None:
+    _RETRACT_ONE.run(connection, conversation=head.id, start=seq)
+
+
+def retract_summaries(connection: Connection, head: Head, of: int, before: int = END) -> None:
+    for row in entries.walk(connection, head.id, after=of, before=before, kinds="compaction"):
+        if lineage.first_kept(row) > of:
+            retract_one(connection, head, row[SEQ])
+
+
+def record(connection: Connection, head: Head, what: Json, at: int | None = None) -> None:
+    """Append the event of a retraction whose rows are flagged."""
     restate(connection, head)
-    what = {"from_seq": start, "messages": hidden}
     append_event(connection, head, "retraction", what, at=at)
     sources.invalidate(connection, head, what)
-    return hidden
 
 
 def restate(connection: Connection, head: Head) -> None:

@@ -8,9 +8,9 @@ from sqlalchemy import BigInteger, Connection, bindparam, insert, select, update
 from transcript import validation
 from transcript.db import schema
 from transcript.db.query import Query, Row
-from transcript.errors import InvalidInput, NotFound, RewriteRefused, StaleRewrite
+from transcript.errors import InvalidInput, KeyConflict, NotFound, RewriteRefused, StaleRewrite
 from transcript.ids import now
-from transcript.log import entries, heads, sources
+from transcript.log import entries, events, heads, sources
 from transcript.log.append import append_event
 from transcript.log.entries import BODY, KIND, PINNED, REVISION, ROLE, SEQ, SIZE
 from transcript.log.heads import Head
@@ -65,20 +65,31 @@ def changes(replacements: Iterable[Replacement]) -> list[Planned]:
     return list(planned.values())
 
 
-def rewrite(connection: Connection, target: SessionTarget, planned: list[Planned]) -> RewriteResult:
+def rewrite(
+    connection: Connection, target: SessionTarget, planned: list[Planned], key: str | None = None
+) -> RewriteResult:
     head = heads.enter(connection, target)
+    if key and (first := entries.keyed(connection, head.id, "rewrite", key)):
+        for change in planned:
+            held = history(connection, head.session_key, change.entry_id)
+            if decode(change.body) not in [each.message for each in held]:
+                raise KeyConflict(head.session_key, key)
+        what = events.of_row(first)
+        return RewriteResult(True, len(what["seqs"]), what["bytes_freed"])
     heads.check_not_erased(connection, head, target)
-    return rewrite_locked(connection, head, planned)
+    return rewrite_locked(connection, head, planned, key)
 
 
-def rewrite_locked(connection: Connection, head: Head, planned: list[Planned]) -> RewriteResult:
+def rewrite_locked(
+    connection: Connection, head: Head, planned: list[Planned], key: str | None = None
+) -> RewriteResult:
     pairs = [(_message(connection, head, change.entry_id), change) for change in planned]
     for row, change in pairs:
         if change.body != row[BODY]:
             _check_revision(row, change)
             if reason := _objection(decode(row[BODY]), decode(change.body)):
                 raise RewriteRefused(change.entry_id, reason)
-    return _apply(connection, head, pairs)
+    return _apply(connection, head, pairs, key)
 
 
 def restore(
@@ -149,7 +160,9 @@ def _check_revision(row: Row, change: Planned) -> None:
         raise StaleRewrite(change.entry_id, change.expected_revision, row[REVISION])
 
 
-def _apply(connection: Connection, head: Head, pairs: list[tuple[Row, Planned]]) -> RewriteResult:
+def _apply(
+    connection: Connection, head: Head, pairs: list[tuple[Row, Planned]], key: str | None = None
+) -> RewriteResult:
     # An entry that holds its replacement already is left alone, so a retry does no harm.
     pairs = [(row, change) for row, change in pairs if change.body != row[BODY]]
     if not pairs:
@@ -163,6 +176,6 @@ def _apply(connection: Connection, head: Head, pairs: list[tuple[Row, Planned]])
     freed = sum(max(0, row[SIZE] - change.size) for row, change in pairs)
     changed = sorted(row[SEQ] for row, _ in pairs)
     what: Json = {"from_seq": changed[0], "seqs": changed, "bytes_freed": freed}
-    append_event(connection, head, "rewrite", what)
+    append_event(connection, head, "rewrite", what, key=key)
     sources.invalidate(connection, head, what)
     return RewriteResult(True, len(pairs), freed)

@@ -2,7 +2,8 @@
 
 A message's parent is the last one that was visible when it was committed. The visible messages
 are one path from the root, in the order of their `seq`, so its last message, the tip, names it.
-Nothing is stored for this, and working it out costs in proportion to those events alone.
+One that was hidden alone keeps its place on that path. Nothing is stored for this, and working
+it out costs in proportion to those events alone.
 """
 
 from bisect import bisect_left, bisect_right
@@ -65,11 +66,14 @@ class Tree:
         self._connection, self._head = connection, head
         self._before: dict[int, int] = {}
         self.runs, self.moves, self.tip = [Run(ROOT, ROOT, ROOT)], list[Move](), ROOT
-        happened = sorted(
+        found = sorted(
             (row[SEQ], row[KIND], events.of_row(row))
             for kind in ("retraction", "switch")
             for row in entries.scan(connection, head.id, kinds=kind)
         )
+        # Each message that was hidden alone, with the event that says so.
+        self.alone = {each: seq for seq, _, what in found for each in what.get("seqs", ())}
+        happened = [event for event in found if "seqs" not in event[2]]
         ends = [*(seq for seq, *_ in happened), head.head_seq + 1]
         # Where nothing lies between two events, a lookup would pass over all those before them.
         starts = {end: after + 1 for after, end in zip([0, *ends], ends, strict=False)}
@@ -99,6 +103,9 @@ class Tree:
 
     def leads_through(self, tip: int, seq: int) -> bool:
         return next((last for first, last in self.path(tip) if first <= seq), ROOT) >= seq
+
+    def is_live(self, seq: int, retracted: bool) -> bool:
+        return not retracted or (seq in self.alone and self.leads_through(self.tip, seq))
 
     def last_under(self, seq: int) -> int | None:
         """The tip as it was when this hidden message was last visible."""

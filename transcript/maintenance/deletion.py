@@ -4,6 +4,8 @@ One short transaction removes its row, and so makes all the rest unreachable: id
 again. It leaves a pending removal, whose rows any process may then purge a step at a time.
 """
 
+from hashlib import sha256
+
 from sqlalchemy import (
     Connection,
     Table,
@@ -22,6 +24,7 @@ from transcript.consumers.due import record_deletion
 from transcript.db import schema
 from transcript.db.backend import Backend
 from transcript.db.schema import IS_PENDING, removals
+from transcript.errors import InvalidInput
 from transcript.ids import now
 from transcript.log import heads
 from transcript.log.heads import Head
@@ -37,7 +40,7 @@ OWNED = [table for table in schema.metadata.tables.values() if "conversation_id"
 _AT_ONCE = [schema.drafts, schema.consumers, schema.subagents, schema.totals]
 _IN_STEPS = [table for table in OWNED if table not in _AT_ONCE]
 
-_c, _r, _s = schema.conversations.c, removals.c, schema.subagents.c
+_c, _r, _s, _d = schema.conversations.c, removals.c, schema.subagents.c, schema.deletions.c
 
 
 def remove(
@@ -59,14 +62,38 @@ def remove(
     return [*doomed.values()]
 
 
+def remove_once(connection: Connection, target: SessionTarget, key: str) -> int | None:
+    """Returns how many entries went under this key, now or before, or None if nothing did.
+
+    Nothing of the conversation is left to hold the key, so a hash of both stays on record.
+    """
+    digest = sha256(f"{target.session_key}\0{key}".encode()).hexdigest()
+    heads.find(connection, target.session_key, locked=True)
+    entries: int | None = connection.scalar(select(_d.entries).where(_d.digest == digest))
+    if entries is None and (gone := remove(connection, target, False, False)):
+        entries = gone[0].head_seq
+        connection.execute(insert(schema.deletions).values(digest=digest, entries=entries))
+    return entries
+
+
 async def remove_all(
-    backend: Backend, target: SessionTarget | None, scope: Scope, follow: Follow, dry_run: bool
+    backend: Backend,
+    target: SessionTarget | None,
+    scope: Scope,
+    follow: Follow,
+    dry_run: bool,
+    key: str | None,
 ) -> DeleteResult:
     """One conversation at a time, so after a kill the same call removes the rest."""
     backend.check(writing=not dry_run)
+    if key and (target is None or any(follow)):
+        raise InvalidInput("A key is for deleting one conversation alone. Delete each under one.")
     chosen = await gather(backend, scope, follow)
     keys, entries = chosen.keys, chosen.entries
-    if not dry_run:
+    if key and target and not dry_run:
+        once = await backend.write(remove_once, target, key)
+        keys, entries = [] if once is None else [target.session_key], once or 0
+    elif not dry_run:
         targets = [target] if target else map(SessionTarget, keys)
         gone = [head for each in targets for head in await backend.write(remove, each, *follow)]
         keys, entries = [head.session_key for head in gone], sum(head.head_seq for head in gone)

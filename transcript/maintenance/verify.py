@@ -30,9 +30,9 @@ from transcript.log.heads import Head
 from transcript.log.scopes import EVERYWHERE, Member, Scope, pages
 from transcript.log.tree import Tree
 from transcript.maintenance import deletion, derived
-from transcript.messages import role_of
+from transcript.messages import Dialect, dialect_of
 from transcript.messages.codec import readable
-from transcript.models import Json, Kind, Problem, Verification
+from transcript.models import Json, Kind, Message, Problem, Verification
 from transcript.search import search_index
 from transcript.validation import Place
 
@@ -121,8 +121,15 @@ def _log(connection: Connection, head: Head) -> Iterator[str]:
             yield f"Entry {seq} cannot be read."
         elif row[SIZE] != len(row[BODY].encode()):
             yield f"Entry {seq} is not of the size at which it was stored."
-        elif row[ROLE] != (role_of(message or {}) if row[KIND] == "message" else None):
+        elif row[ROLE] not in (_roles(message or {}) if row[KIND] == "message" else [None]):
             yield f"Entry {seq} is not of the role with which it was stored."
+
+
+def _roles(message: Message) -> list[str]:
+    """0.1.0 did not read these families, and stored the role that a message names, or `other`."""
+    dialect = dialect_of(message)
+    is_new = dialect.name in ("langchain", "gemini", "claude-code")
+    return [dialect.role(message), *[Dialect.role(dialect, message)] * is_new]
 
 
 def _head(connection: Connection, head: Head) -> Iterator[str]:
@@ -200,7 +207,7 @@ def _branches(connection: Connection, head: Head) -> Iterator[str]:
         while path[-1][1] < seq:
             path.pop()
         live = path[-1][0] <= seq
-        if live and hidden and seq > copied:
+        if live and hidden and seq > copied and seq not in tree.alone:
             yield f"Entry {seq} is hidden, and no retraction or switch says so."
         elif not live and not hidden:
             yield f"Entry {seq} is visible, and is not on the live branch."

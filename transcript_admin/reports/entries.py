@@ -88,6 +88,8 @@ def fragments(entry: Entry) -> Iterator[Fragment]:
         yield Fragment(
             "summary", message["summary"], f"(keeping from #{message['first_kept_seq']})"
         )
+    elif entry.kind == "retraction" and "seqs" in message:
+        yield Fragment("hides", _numbered(message["seqs"]))
     elif entry.kind == "retraction":
         yield Fragment("hides", f"{message['messages']:,} from #{message['from_seq']} on")
     elif entry.kind == "switch":
