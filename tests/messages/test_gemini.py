@@ -1,7 +1,10 @@
+import sqlite3
+from contextlib import closing
+
 import pytest
 
 from tests.engines.context.test_prepare import prepared
-from transcript import InvalidMessage
+from transcript import InvalidMessage, Store
 from transcript.messages import (
     DIALECTS,
     Usage,
@@ -67,6 +70,17 @@ def test_redaction_reaches_every_field_of_a_tools_response():
     result = {"name": "look", "response": {"type": "a", "id": "hunter2"}}
     message = {"role": "user", "parts": [{"functionResponse": result}]}
     assert "hunter2" not in str(Redactor(lambda t: t.replace("hunter2", "*")).message(message))
+
+
+@pytest.mark.parametrize(("stored", "problems"), [("other", 0), ("user", 1)])
+async def test_a_role_that_was_stored_before_gemini_was_read_is_no_damage(
+    sqlite_path, stored, problems
+):
+    async with Store.open(sqlite_path) as store:
+        await store.commit_turn("chat", [GEMINI.assistant_message("Hi")], advancement_key="1")
+        with closing(sqlite3.connect(sqlite_path)) as connection, connection:
+            connection.execute("UPDATE transcript_entries SET role = ?", [stored])
+        assert len((await store.verify()).problems) == problems
 
 
 def test_usage_counts_thoughts_as_output():

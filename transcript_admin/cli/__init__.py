@@ -3,6 +3,7 @@
 import click
 
 from transcript_admin.cli.commands import (
+    api,
     browse,
     calls,
     context,
@@ -31,7 +32,7 @@ _COMMANDS = [
     *(workers.worker, workers.jobs),
     *(upkeep.stats, upkeep.verify, upkeep.backup, upkeep.migrate, upkeep.vacuum, upkeep.rekey),
     *(scan.scan, removal.erase, removal.delete, removal.prune),
-    *(serve.serve, serve.mcp, openclaw.openclaw),
+    *(serve.serve, api.api, api.token, serve.mcp, openclaw.openclaw),
 ]
 
 

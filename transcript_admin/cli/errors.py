@@ -1,5 +1,6 @@
 """How a command fails: one line on standard error, and an exit code that tells the kind."""
 
+import errno
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +28,16 @@ class Failure(click.ClickException):
 
 def unconfirmed() -> Failure:
     return Failure("Nothing was changed. Add --yes to go ahead.", Exit.USAGE)
+
+
+@contextmanager
+def port_in_use(port: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        raise Failure(f"Port {port} is in use. Pass another, or --port 0 for any.") from error
 
 
 @contextmanager

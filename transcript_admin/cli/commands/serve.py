@@ -1,12 +1,11 @@
 """Serving a store: to people in the web inspector, and to agents over MCP."""
 
-import errno
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import click
 
-from transcript_admin.cli.errors import Failure
+from transcript_admin.cli.errors import port_in_use
 from transcript_admin.cli.options import not_empty, shared_options
 from transcript_admin.cli.output import print_json, wants_json
 from transcript_admin.cli.stores import with_store
@@ -33,12 +32,8 @@ def serve(port: int) -> None:
     async def job(store: "Store") -> None:
         from transcript_admin import web
 
-        try:
+        with port_in_use(port):
             await web.serve(store, port, announce)
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
-                raise
-            raise Failure(f"Port {port} is in use. Pass another, or --port 0 for any.") from error
 
     with suppress(KeyboardInterrupt):
         with_store(job)

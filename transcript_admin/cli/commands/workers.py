@@ -2,14 +2,13 @@
 
 import asyncio
 import logging
-import pkgutil
 import signal
-import sys
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from transcript_admin.cli.errors import Exit, Failure
+from transcript_admin.cli.functions import function, summariser_of, summary_options
 from transcript_admin.cli.options import (
     given_config,
     host_options,
@@ -37,8 +36,7 @@ if TYPE_CHECKING:
 @click.option("--engine", help="The engine to serve. Default: the configured one.")
 @click.option("--job", "jobs", multiple=True, metavar="MODULE:FUNCTION", help="A job to run.")
 @click.option("--feed", "feeds", multiple=True, metavar="MODULE:FUNCTION", help="A feed to run.")
-@click.option("--summariser", metavar="MODULE:FUNCTION", help="Default: extractive summaries.")
-@click.option("--summary-model", metavar="PROVIDER:MODEL", help="Instead of --summariser.")
+@summary_options
 @click.option(
     "--context-window",
     type=click.IntRange(1),
@@ -52,17 +50,13 @@ def worker(
     once: bool,
     jobs: tuple[str, ...],
     feeds: tuple[str, ...],
-    summariser: str | None,
-    summary_model: str | None,
     **options: Any,
 ) -> None:
     """Index, deliver turns, maintain and run jobs and feeds, until SIGTERM or Ctrl-C."""
-    if summariser and summary_model:
-        raise click.UsageError("Give --summariser or --summary-model, not both.")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    options["jobs"] = [_function(name) for name in jobs]
-    options["feeds"] = [_function(name) for name in feeds]
-    options["summariser"] = _function(summariser) if summariser else summary_model
+    options["jobs"] = [function(name) for name in jobs]
+    options["feeds"] = [function(name) for name in feeds]
+    options["summariser"] = summariser_of(options)
 
     async def work(store: "Store") -> tuple[int, int]:
         from engines import Worker
@@ -129,17 +123,3 @@ def jobs(
         [(c.state, c.lag, c.name, c.session_key, c.failures, c.error) for c in found],
         empty="No work is due.",
     )
-
-
-def _function(name: str) -> Any:
-    if "" not in sys.path:
-        sys.path.append("")  # as `python -m` would find it
-    try:
-        found = pkgutil.resolve_name(name)
-    except Exception as error:
-        raise Failure(
-            f"Cannot load {name}: {error}. Name it as module:function.", Exit.USAGE
-        ) from error
-    if not callable(found):
-        raise Failure(f"{name} is not a function. Name it as module:function.", Exit.USAGE)
-    return found

@@ -1,0 +1,1 @@
+"""OpenAI's Conversations and Responses, over the same log."""
