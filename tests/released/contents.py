@@ -42,7 +42,7 @@ async def check(store, recorded, sections=None):
         store, f"UPDATE transcript_notices SET lease_until = {time.time() - 60:.0f}000000"
     )
     found = await of(store)
-    for section in sections or recorded.keys() - {"cursors", "listing cursors"}:
+    for section in sections or recorded.keys() - {"cursors", "listing cursors", "secrets"}:
         for now, then in zip(found[section], recorded[section], strict=True):
             # As text, since a message keeps the order of its keys. A result may gain fields.
             assert json.dumps({name: now[name] for name in then}) == json.dumps(then), section
@@ -60,6 +60,7 @@ async def of(store):
     found["drafts"] = [each.to_json() for each in await store.drafts.list()]
     found["pruned"] = [each.to_json() for each in await store.pruned()]
     found["notices"] = [each.to_json() for each in await store.notices.list(NOTICE)]
+    found["tokens"] = [each.to_json() for each in await store.tokens.list()]
     for query in QUERIES:
         hits = await store.search(query, everywhere=True, limit=100)
         places = sorted([hit.session_key, hit.entry.id] for hit in hits)

@@ -91,7 +91,7 @@ async def test_every_key_is_still_known(store, recorded):
     note = await store.add_note(VARIED, {"ticket": 17}, advancement_key="note-1")
     reset = await store.reset(VARIED, advancement_key="reset-1")
 
-    ids = {entry["kind"]: entry["id"] for entry in entries_of(recorded, VARIED)}
+    ids = {entry["kind"]: entry["id"] for entry in reversed(entries_of(recorded, VARIED))}
     assert (note.id, reset.session_id) == (ids["note"], ids["reset"])
     assert await dump(store) == before
 
@@ -178,6 +178,20 @@ async def test_its_feed_goes_on_and_its_steering_is_neither_lost_nor_taken_twice
         async with host.resume("ops/streaming") as turn:
             await turn.call_model(ScriptedModel("Deployed."))
     assert list(map(text_of, turn.messages)) == ["Deploy it.", "To staging.", "Deployed."]
+
+
+@pytest.mark.parametrize("version", FOLDERS[1:], ids=lambda folder: folder.name)
+async def test_its_token_is_accepted_and_a_late_retry_undoes_nothing(store, recorded):
+    [secret], [token] = recorded["secrets"], recorded["tokens"]
+    await store.commit_turn(write.DELETED, exchange(1), advancement_key="again")
+    await store.update_metadata(VARIED, {"title": "Later"})
+    before = await dump(store)
+
+    await store.delete(write.DELETED, advancement_key="forget")
+    await store.update_metadata(VARIED, {"title": "Key rotation"}, advancement_key="title")
+
+    assert await dump(store) == before
+    assert (await store.tokens.check(secret)).id == token["id"]
 
 
 async def test_the_script_for_the_next_release_fills_every_table(sqlite_path):

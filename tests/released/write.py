@@ -37,7 +37,7 @@ def unreachable(_):
 
 
 async def fill(store):
-    """The inspector's demo, and then each kind of record that it lacks."""
+    """The inspector's demo, and then each kind of record that it lacks. Returns a token."""
     await inspector_demo.fill(store)
 
     async def commit(name, messages, **options):
@@ -50,11 +50,13 @@ async def fill(store):
     await store.erase(text=SECRET, conversation=key)
     await commit("awkward", [each | AWKWARD for each in turn("Keep 日本語.", "Kept.")], pinned=[0])
     await store.add_note(key, {"ticket": 17}, advancement_key="note-1")
+    aside = await commit("aside", turn("Is it raining?", "I cannot tell."))
+    await store.hide(key, aside.entries[0].id)
     await commit("first-try", turn("Rotate it today.", "Done."))
     await commit("edited", turn("Rotate it tomorrow.", "I will."), replaces="first-try")
     await commit("regretted", turn("Never rotate it.", "As you wish."), replaces="edited")
     await store.switch_branch(key, "edited")
-    await store.update_metadata(key, {"title": "Key rotation"})
+    await store.update_metadata(key, {"title": "Key rotation"}, advancement_key="title")
     with suppress(ConnectionError):
         async with Host(store) as host, host.turn(key, "Is it done?", advancement_key="cut") as cut:
             await cut.call_model(ScriptedModel(unreachable))
@@ -75,7 +77,8 @@ async def fill(store):
     await store.index()
     # Consumers and the feed trail these.
     await commit("last", turn("Who holds the pool now?", "Nobody."))
-    await store.delete(DELETED)
+    await store.delete(DELETED, advancement_key="forget")
+    return await store.tokens.create(prefix="ops/", read_only=True, name="dashboard")
 
 
 async def heard(store):
@@ -106,10 +109,11 @@ async def left_in_mid_reply(store, key):
 
 async def write(location, record, keys):
     async with Store.open(location, encryption_keys=keys) as store:
-        await fill(store)
+        token = await fill(store)
     async with Store.open(location, encryption_keys=keys, read_only=True) as store:
         found = await contents.of(store)
         found["cursors"] = await contents.cursors(store)
+        found["secrets"] = [token]
         places = [n for n, c in enumerate((await store.conversations()).items, 1) if c.entries]
         found["listing cursors"] = [
             (await store.conversations(limit=n)).cursor for n in places[:-1]

@@ -40,7 +40,7 @@ Rowid = BigInteger().with_variant(Integer, "sqlite")  # as a table's key, it nee
 IS_EVENT: ColumnClause[bool] = literal_column("(kind <> 'message')")
 IS_UNSWEPT: ColumnClause[bool] = literal_column("(unswept)")
 IS_FAILING: ColumnClause[bool] = literal_column("(failures > 0)")
-IS_PENDING: ColumnClause[bool] = literal_column("(unpurged)")
+IS_UNPURGED: ColumnClause[bool] = literal_column("(unpurged)")
 IS_QUEUED: ColumnClause[bool] = literal_column("(seq IS NULL)")
 IS_STANDING: ColumnClause[bool] = literal_column("(pinned OR role = 'system')")
 
@@ -286,7 +286,7 @@ removals = Table(  # conversations that are gone. Only a pruned one stays here o
     _required("updated_at", BigInteger),
     _required("removed_at", BigInteger),
     Column("rule", Text),  # by which it was pruned
-    Column("unpurged", Boolean, nullable=False, key="pending"),  # whether rows of it may remain
+    _required("unpurged", Boolean),  # whether rows of it may remain
 )
 
 deletions = Table(  # those made under a key; see `maintenance.deletion`
@@ -386,6 +386,6 @@ _partial(
     subagents.c.ancestor_key,
     where=subagents.c.ancestor_key.is_not(None),
 )
-_partial("transcript_removals_unpurged", removals.c.id, where=IS_PENDING)
+_partial("transcript_removals_unpurged", removals.c.id, where=IS_UNPURGED)
 
 TABLES = (*metadata.tables, VERSION_TABLE)  # the names of all that are ours

@@ -23,7 +23,7 @@ from transcript import limits
 from transcript.consumers.due import record_deletion
 from transcript.db import schema
 from transcript.db.backend import Backend
-from transcript.db.schema import IS_PENDING, removals
+from transcript.db.schema import IS_UNPURGED, removals
 from transcript.errors import InvalidInput
 from transcript.ids import now
 from transcript.log import heads
@@ -143,7 +143,7 @@ async def vacuum(backend: Backend, *, full: bool = False) -> bool:
 
 def purge_some(connection: Connection) -> bool:
     """Delete some rows of a pending removal. Returns False once there is none."""
-    pending = select(_r.id).where(IS_PENDING).order_by(_r.id).limit(1).with_for_update()
+    pending = select(_r.id).where(IS_UNPURGED).order_by(_r.id).limit(1).with_for_update()
     conversation = connection.scalar(pending)
     if conversation is None:
         return False
@@ -151,7 +151,7 @@ def purge_some(connection: Connection) -> bool:
         _purge(connection, table, conversation) for table in _IN_STEPS
     ):
         connection.execute(delete(removals).where(_r.id == conversation, _r.rule.is_(None)))
-        connection.execute(update(removals).where(_r.id == conversation).values(pending=false()))
+        connection.execute(update(removals).where(_r.id == conversation).values(unpurged=false()))
     return True
 
 

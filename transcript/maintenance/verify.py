@@ -22,7 +22,7 @@ from transcript.calls.requests import with_fills
 from transcript.db import schema, upkeep
 from transcript.db.paging import Paged
 from transcript.db.query import Query
-from transcript.db.schema import IS_PENDING
+from transcript.db.schema import IS_UNPURGED
 from transcript.errors import Damaged, StoreError
 from transcript.log import entries, events, heads, lineage, turns
 from transcript.log.entries import BODY, KEY, KIND, RETRACTED, ROLE, SEQ, SIZE
@@ -104,7 +104,7 @@ def orphans(connection: Connection) -> list[str]:
         kept = schema.consumers.c.deleted_key.is_(None) if table is schema.consumers else true()
         owners = select(owner.label("id")).where(kept).distinct().subquery()
         owned = exists().where(schema.conversations.c.id == owners.c.id)
-        leaving = exists().where(schema.removals.c.id == owners.c.id, IS_PENDING)
+        leaving = exists().where(schema.removals.c.id == owners.c.id, IS_UNPURGED)
         if count := connection.scalar(select(func.count(owners.c.id)).where(~owned, ~leaving)):
             found.append(f"{table.name} has rows of {count:,} conversations that do not exist.")
     return found
