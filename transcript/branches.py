@@ -83,13 +83,19 @@ def switch(connection: Connection, target: SessionTarget, key: str) -> bool:
     first = turns.require(connection, head, key).first_seq
     if _branch(Tree(connection, head), _marks(connection, head, [first])[first]).live:
         return False
+    revive(connection, head, first)
+    return True
+
+
+def revive(connection: Connection, head: Head, seq: int) -> None:
+    """Make live the branch of a hidden message, as that was when it was left."""
     if (draft := turns.draft(connection, head)) and draft.running:
         raise DraftBusy(head.session_key, draft.advancement_key)
     head = commit.abort_any(connection, head)  # or it would end on a branch that it never saw
 
     tree = Tree(connection, head)
-    if (tip := tree.last_under(first)) is None:
-        raise Damaged(f"Turn {key!r} of {head.session_key!r}")
+    if (tip := tree.last_under(seq)) is None:
+        raise Damaged(f"Entry {seq} of {head.session_key!r}")
     hidden, revived = tree.apart(tree.tip, tip)
     start = min(hidden + revived)[0]
     outdated, restored = _summaries(connection, head, tree, tip, start)
@@ -109,7 +115,6 @@ def switch(connection: Connection, target: SessionTarget, key: str) -> bool:
     sources.invalidate(connection, head, what)
     indexing.rewind(connection, head, start - 1)
     positions.rewind(connection, head, start - 1)
-    return True
 
 
 def _summaries(

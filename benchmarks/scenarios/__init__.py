@@ -60,6 +60,7 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[list[Line]]]] = {
     "session": sessions.through_the_sdk,
     "memory": memory.footprint,
     "import": imports.large_file,
+    "formats": imports.formats,
     "migration": migration.first_opening,
     "inspector": inspector.operating,
     "redaction": redaction.ready_redactor,

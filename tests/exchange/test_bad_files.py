@@ -122,8 +122,19 @@ async def test_a_rollback_that_cannot_be_read_is_reported(store, tmp_path):
     assert problem_lines(await load(store, jsonl(tmp_path / "r.jsonl", [event]))) == [1]
 
 
-async def test_a_session_log_saved_as_one_list_is_not_read_without_its_branches(store, tmp_path):
-    (tmp_path / "a.json").write_text(json.dumps([*chain("u1", "a1"), said("a2", "u1")], indent=1))
+@pytest.mark.parametrize(
+    "first",
+    [
+        said("u1", None),
+        {"type": "response_item", "payload": {}},
+        {"sessionId": "s", "projectHash": "p"},
+    ],
+    ids=["pi", "codex", "gemini-cli"],
+)
+async def test_a_session_log_saved_as_one_list_is_not_read_without_its_branches(
+    store, tmp_path, first
+):
+    (tmp_path / "a.json").write_text(json.dumps([first], indent=1))
     result = await load(store, tmp_path / "a.json")
     assert result.status == "refused" and "one record on each line" in result.reason
 

@@ -3,7 +3,20 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tests.exchange.files import HEADER, chain, jsonl, load, log, problem_lines, said, window
+from tests.exchange.files import (
+    HEADER,
+    chain,
+    check_settled,
+    jsonl,
+    load,
+    log,
+    problem_lines,
+    said,
+    sent,
+    title,
+    turns,
+    window,
+)
 from tests.support.messages import exchange
 from tests.support.stores import dump
 from transcript.exchange import batches
@@ -14,7 +27,7 @@ def session(store, tmp_path):
     return lambda *records: load(store, jsonl(tmp_path / "s.jsonl", [HEADER, *records]))
 
 
-def event(kind, name, parent, **fields):
+def event(kind, name, parent, /, **fields):
     return {"type": kind, "id": name, "parentId": parent, **fields}
 
 
@@ -151,7 +164,13 @@ async def test_unknown_and_unstorable_records_are_reported_by_line(store, sessio
     deep = said("u2", "u1")
     for _ in range(200):
         deep["message"] = {"inner": deep["message"]}
-    result = await session(said("u1", None), {"type": ["new"]}, "7", deep, said("u3", "u2"))
+    result = await session(
+        said("u1", None),
+        {"type": ["new"], "m": said("u", None)["message"]},
+        "7",
+        deep,
+        said("u3", "u2"),
+    )
     assert problem_lines(result) == [3, 4, 5]
     assert await window(store) == ["u1", "u3"]
 
@@ -281,3 +300,75 @@ async def test_an_abandoned_branch_can_be_switched_to_and_the_file_does_not_go_o
     await store.switch_branch("chat", "import:u3")
     await session(*records)
     assert await window(store) == ["u1", "a1", "u3", "a3", "u4"]
+
+
+def edit(name, parent, target, content=None):
+    replacement = content and {"content": content}
+    return event("context_edit", name, parent, targetId=target, replacement=replacement)
+
+
+@pytest.mark.parametrize("stored_first", [0, 4])
+async def test_what_pi_removed_or_replaced_is_not_sent(store, session, tmp_path, stored_first):
+    records = chain("u1", "a1", "u2", "a2")
+    await session(*records[:stored_first])
+    records += [edit("e1", "a2", "a2"), event("usage", "n", "e1"), *chain("a3", after="n")]
+    records += [edit("e2", "a3", "a1", "first"), edit("e3", "e2", "a1", "second")]
+
+    result = await session(*records)
+
+    assert (result.retracted, result.problems) == (1, [])
+    assert await window(store) == ["u1", "second", "u2", "a3"]
+    assert "a2" not in await sent(store)
+    await check_settled(store, tmp_path / "s.jsonl", key="chat")
+
+
+@pytest.mark.parametrize("content", [None, "shorter"])
+async def test_an_edit_holds_only_on_its_own_branch(store, session, tmp_path, content):
+    records = [*chain("u1", "a1", "u2", "a2"), edit("e", "a2", "a1", content), said("u3", "e")]
+    await session(*records, said("u4", "a2"))
+    assert await window(store) == ["u1", "a1", "u2", "a2", "u4"]
+    await session(*records, said("u4", "a2"), said("a3", "u3", "assistant"))
+    assert await window(store) == ["u1", *[content] * bool(content), "u2", "a2", "u3", "a3"]
+    await check_settled(store, tmp_path / "s.jsonl", key="chat")
+
+
+async def test_a_branch_that_begins_with_a_removed_message_is_left_whole(store, session):
+    await session(
+        *chain("u1", "a1"), edit("e", "a1", "a1"), *chain("a2", after="e"), said("u2", "u1")
+    )
+    assert await window(store) == ["u1", "u2"]
+
+
+async def test_a_compaction_that_names_itself_keeps_nothing(store, session):
+    result = await session(*chain("u1", "a1"), compaction("c", "a1", "c"), said("u2", "c"))
+    assert (await window(store), result.problems) == (["u2"], [])
+
+
+async def test_a_turn_that_ends_in_an_aborted_reply_is_marked(store, session):
+    records = chain("u1", "a1", "u2", "a2", "u3", "a3")
+    records[3]["message"]["stopReason"] = "aborted"
+    await session(*records)
+    assert await turns(store) == [
+        (["u1", "a1"], False),
+        (["u2", "a2"], True),
+        (["u3", "a3"], False),
+    ]
+
+
+async def test_the_title_follows_the_file_until_it_is_changed_here(store, session):
+    names = [event("session_info", f"n{n}", None, name=f"Name {n}") for n in range(3)]
+    await session(*names[:1])
+    await session(*names[:2])
+    assert await title(store) == "Name 1"
+    await store.update_metadata("chat", {"title": "Mine"})
+    await session(*names)
+    assert await title(store) == "Mine"
+
+
+async def test_erased_text_returns_neither_in_a_title_nor_in_an_edit(store, session):
+    records = [*chain("u1", "a1"), event("session_info", "n", "a1", name="Key sk-leaked")]
+    await session(*records)
+    await store.erase(text="sk-leaked", conversation="chat")
+    await session(*records, edit("e", "n", "a1", "It is sk-leaked"))
+    assert (await title(store), await window(store)) == ("Key [erased]", ["u1", "It is [erased]"])
+    assert "leaked" not in repr(await dump(store))

@@ -5,8 +5,21 @@ from datetime import UTC, datetime
 
 import pytest
 import zstandard
+from langchain_core import messages as lc
+from langchain_core.load import dumpd
 
-from tests.exchange.files import HEADER, chain, jsonl, load, log, problem_lines, run, window
+from tests.exchange.files import (
+    HEADER,
+    chain,
+    claude,
+    jsonl,
+    load,
+    log,
+    problem_lines,
+    run,
+    sent,
+    window,
+)
 from transcript import InvalidInput, Store
 from transcript.exchange import batches
 
@@ -95,12 +108,6 @@ async def test_an_import_leaves_work_for_consumers_and_a_turn_can_follow(store, 
     assert await store.backend.read(lambda connection: connection.exec_driver_sql(flag).scalar())
     await store.commit_turn("chat", CHAT[:2], advancement_key="next", after_key="import:#2")
     assert (await store.conversation("chat")).turns == 3
-
-
-def claude(name, parent, content=None):
-    role = "assistant" if name[0] == "a" else "user"
-    message = {"role": role, "content": content or name}
-    return {"type": role, "uuid": name, "parentUuid": parent, "sessionId": "s", "message": message}
 
 
 async def test_claude_code_branches_only_where_a_prompt_goes_back(store, tmp_path):
@@ -241,3 +248,58 @@ async def test_no_list_of_a_document_is_passed_over_in_silence(store, tmp_path):
     path.write_text(json.dumps({"one": {"messages": CHAT}, "two": {"messages": CHAT}}))
     result = await load(store, path)
     assert (result.messages, result.notes, result.problem_count) == (4, 1, 1)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"content": [{"type": "text", "value": "Where?"}]},
+        {"content": [{"type": "input_text", "text": {"value": "Where?"}}]},
+        {"content": [{"type": "markdown", "body": "Where?"}]},
+        {"content": "", "text": "Where?"},
+    ],
+    ids=range(4),
+)
+async def test_text_that_would_read_as_empty_is_reported(sqlite_path, tmp_path, message):
+    picture = {"type": "image_url", "image_url": {"url": "https://example.com/a.png"}}
+    fine = {"role": "user", "content": [picture, {"type": "text", "text": ""}]}
+    async with Store.open(sqlite_path) as store:
+        result = await load(store, jsonl(tmp_path / "a.jsonl", [fine, {"role": "user"} | message]))
+    assert (result.messages, problem_lines(result)) == (2, [2])
+
+
+async def test_sharegpt_becomes_chat_with_its_calls_answered(store, tmp_path):
+    call = json.dumps({"name": "weather", "arguments": {"city": "Oslo"}})
+    said = {"human": "Rain?", "function_call": call, "observation": "Wet", "gpt": "Yes."}
+    turns = [{"from": speaker, "value": value} for speaker, value in said.items()]
+    payments = [{"from": "0x1", "to": "0x2", "value": "5"}]
+    items = [{"conversations": turns, "system": "Be brief."}, {"conversations": turns[2:]}]
+    (tmp_path / "set.json").write_text(json.dumps(items))
+    (tmp_path / "other.json").write_text(json.dumps(payments))
+
+    results = await run(store, tmp_path / "set.json", tmp_path / "other.json")
+
+    assert [(each.status, each.problems) for each in results] == [("imported", [])] * 2 + [
+        ("refused", [])
+    ]
+    assert await window(store, "set/1") == ["Be brief.", "Rain?", "", "Wet", "Yes."]
+    request = await sent(store, "set/1")
+    assert "Oslo" in request and '"role": "tool"' in request
+    assert "Wet" in await sent(store, "set/2")
+
+
+@pytest.mark.parametrize("form", [lc.message_to_dict, dumpd, lc.BaseMessage.model_dump])
+async def test_each_of_langchains_dumps_is_stored_exactly(store, tmp_path, form):
+    messages = [
+        lc.HumanMessage("Rain?"),
+        lc.AIMessage("", tool_calls=[{"id": "c", "name": "weather", "args": {}}]),
+        lc.ToolMessage("Wet", tool_call_id="c"),
+        lc.AIMessage("Yes."),
+    ]
+    dumped = list(map(form, messages))
+
+    result = await load(store, jsonl(tmp_path / "a.json", [{"messages": dumped}]))
+
+    assert (result.turns, result.problems) == (1, [])
+    assert (await store.window("chat")).messages == dumped
+    assert '"role": "tool"' in await sent(store)

@@ -24,6 +24,7 @@ COUNTS = {
     "claude-code/growing-turn-2.jsonl": (20, 2, 2, 0, 0),
     "codex/rollout-full-text.jsonl": (249, 102, 102, 0, 0),
     "codex/rollout-compacted-redacted.jsonl": (1302, 365, 365, 1, 0),
+    "gemini-cli/tool-call.jsonl": (6, 1, 1, 0, 0),  # a reply's words and its calls are two
     "openai-chat/tau-airline-tasks-0-9.json": (1238, 274, 274, 0, 0),
     "openai-chat/swe-agent-marshmallow.traj": (24, 11, 11, 0, 0),
     "openclaw/openclaw-agent.sqlite": (101, 9, 11, 1, 10),
@@ -109,8 +110,11 @@ async def test_claude_code_brings_its_summary_and_its_subagents(store, samples):
 
 async def test_a_catalogue_of_odd_records_loses_none(store, samples):
     result = await load(store, samples / "codex/record-catalogue.jsonl")
-    assert (result.compactions, len(await log(store))) == (6, 118)
-    assert [problem["line"] for problem in result.problems] == [32, 33, 116]
+    assert (result.compactions, len(await log(store))) == (
+        6,
+        118 + 2,
+    )  # an agent's message is a note too
+    assert result.problems == []
 
 
 async def test_an_openclaw_store_reads_as_openclaw_reads_it(store, samples, tmp_path):

@@ -7,10 +7,9 @@ from array import array
 from collections.abc import Callable, Iterator
 
 from transcript.errors import LimitExceeded
-from transcript.exchange.steps import Problem, Step
+from transcript.exchange.steps import ROOT, Problem, Step
 from transcript.models import Json
 
-ROOT = -1
 REREAD, REREAD_TIMES = 50_000, 20  # records stored again: so many, and so many times the file's
 _NEAR = 256  # records searched before an index of them all is worth its memory
 
@@ -28,6 +27,7 @@ class Branches:
         self._names, self._lines, self._places = array("q"), array("q"), array("q")
         self._starts = array("q")  # the message steps before a node's own
         self._active, self._spoke, self._open = bytearray(), bytearray(), bytearray()
+        self._edits: dict[int, int] = {}  # the node whose message each of these has changed
         self._fence = ROOT
         self._reread = 0
         self._index: dict[int, int] = {}
@@ -57,6 +57,10 @@ class Branches:
         """The `start` of a step that keeps from this node, if that is on the active branch."""
         return self._starts[node] if node is not None and self._active[node] else None
 
+    def edits(self, target: int) -> None:
+        """The leaf changes the message of an earlier node, but only for its own descendants."""
+        self._edits[self.leaf] = target
+
     def fence(self) -> None:
         """From now on only the newest node, and what descends from it, is `open`."""
         self._fence = len(self.parents) - 1
@@ -85,6 +89,9 @@ class Branches:
             target = self.parents[target]
         start = None
         while self.leaf != target:
+            while target >= self._edits.get(self.leaf, self.leaf):  # to store it as it was
+                entering.append(target)
+                target = self.parents[target]
             if self._spoke[self.leaf]:
                 start = self._starts[self.leaf]
             self._active[self.leaf] = False
@@ -93,10 +100,11 @@ class Branches:
             yield Step("retraction", cause, line, at, {}, start=start)
         for node in reversed(entering):
             record = self.record(node)
+            again = bool(self._spoke[node])
             name = str(record.get("id") or record.get("uuid") or f"#{node}")
             for step in self.enter(node, record, name):
                 if isinstance(step, Step) and step.kind != "note":
-                    step.id += f"@{cause}"
+                    step.id, step.optional = f"{step.id}@{cause}", step.optional or again
                     yield step
 
     def record(self, node: int) -> Json:

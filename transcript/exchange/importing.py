@@ -2,25 +2,30 @@
 
 import asyncio
 import os
-import sqlite3
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from types import ModuleType
 
 from transcript import validation
-from transcript.errors import Conflict, InvalidInput, NotFound
+from transcript.errors import InvalidInput, NotFound
 from transcript.exchange import report, restore, writer
-from transcript.exchange.files import File
+from transcript.exchange.files import File, bare
 from transcript.exchange.readers import (
+    chatgpt,
+    claude_ai,
     claude_code,
     codex,
+    gemini_cli,
     message_lists,
     openai_agents,
     openclaw,
     pi,
 )
 from transcript.exchange.report import Imported
-from transcript.exchange.steps import LeftOut
+from transcript.exchange.steps import Source
+from transcript.log import conversations
 from transcript.store import Store
 
 # The first that `claims` a file reads it.
@@ -31,10 +36,15 @@ _FORMATS: dict[str, ModuleType] = {
     "pi": pi,
     "claude-code": claude_code,
     "codex": codex,
+    "gemini-cli": gemini_cli,
+    "chatgpt": chatgpt,
+    "claude-ai": claude_ai,
     "messages": message_lists,
 }
-_SUFFIXES = {".jsonl", ".ndjson", ".json", ".traj", ".sqlite", ".sqlite3", ".db"}
-_UNREADABLE = (InvalidInput, OSError, sqlite3.Error, RecursionError, UnicodeError)
+_SUFFIXES = (
+    *(".jsonl", ".ndjson", ".json", ".traj", ".sqlite", ".sqlite3", ".db"),
+    *(".zip", ".json.gz", ".json.zst"),
+)
 
 
 async def import_paths(
@@ -57,9 +67,11 @@ async def import_paths(
     files = await asyncio.to_thread(list, _find(given, key, prefix, store.backend.path))
     done, total = 0, sum(file.size for file in files)
     named = set(given)
+    learnt: dict[object, object] = {}
     files.reverse()
     while files:
         file = files.pop()  # and so let go of its first lines afterwards
+        file.learnt = learnt
 
         def tick(file: File = file, done: int = done) -> None:
             progress(done + min(file.position, file.size), total)
@@ -87,8 +99,10 @@ async def _import(
                 yield result
         if empty:
             whole.status, whole.reason = "refused" if named else "skipped", _why_not(file)
-    except _UNREADABLE as error:
+    except report.UNREADABLE as error:
         report.fail(whole, error)
+    finally:
+        file.close()
     if whole.reason:
         yield whole
 
@@ -97,19 +111,22 @@ async def _write(
     store: Store, file: File, name: str, tick: Callable[[], None]
 ) -> AsyncIterator[Imported]:
     sources = _FORMATS[name].read(file)
-    while source := await asyncio.to_thread(next, sources, None):
-        result = Imported(str(file.path), name, source.session_key)
-        try:
-            if isinstance(source, LeftOut):
-                result.status, result.reason = "skipped", source.reason
-            else:
-                await writer.write(store, source, result, tick)
-        except (Conflict, *_UNREADABLE) as error:
-            report.fail(result, error)
-        yield result
+    if first := await asyncio.to_thread(next, sources, None):
+        if isinstance(first, Source) and first.apart and await _holds(store, first.apart):
+            first = first.apart
+        blank = partial(Imported, str(file.path), name)
+        async for result in writer.write(store, chain([first], sources), blank, tick):
+            yield result
+
+
+async def _holds(store: Store, source: Source) -> bool:
+    found = await store.backend.read(conversations.find, validation.session_key(source.session_key))
+    return found is not None and found.metadata.get("imported_from") == source.origin
 
 
 def _recognise(file: File) -> str | None:
+    if file.start[257:262] == b"ustar":  # whose lines would pass for those of one file
+        raise InvalidInput("It is a tar archive. Unpack it, and import the folder.")
     return next((name for name, reader in _FORMATS.items() if reader.claims(file)), None)
 
 
@@ -118,10 +135,17 @@ def _why_not(file: File) -> str:
         return "The file is empty."
     if "transcript_entries" in file.tables:
         return "It is a transcript store. Run `transcript export` on it, and import the result."
-    return (
-        "It holds no conversation in UTF-8 JSON or SQLite, of a format that "
-        "`transcript import --help` lists."
-    )
+    if file.is_zip:
+        return (
+            "It is a zip file, but no data export of ChatGPT or Claude.ai with conversations in "
+            "it. Unpack it, and import the folder."
+        )
+    if not (file.is_database or file.start.startswith((b"{", b"["))):
+        return (
+            "It holds no conversation, and does not begin as JSON or SQLite. If a comment or a "
+            "Markdown fence stands before the JSON, remove that."
+        )
+    return "It holds no conversation in a format that `transcript import --help` lists."
 
 
 def _find(paths: list[Path], key: str | None, prefix: str, store: Path | None) -> Iterator[File]:
@@ -132,9 +156,9 @@ def _find(paths: list[Path], key: str | None, prefix: str, store: Path | None) -
 
     def within(folder: Path, parent: str | None = None) -> Iterator[File]:
         for path in sorted(folder.rglob("*"), key=str):
-            wanted = path.suffix.lower() in _SUFFIXES or ".jsonl." in path.name
+            name = bare(path.relative_to(folder)).as_posix()
+            wanted = path.name.lower().endswith(_SUFFIXES) or ".jsonl." in path.name
             if wanted and path.is_file() and not is_store(path):
-                name = path.relative_to(folder).with_suffix("").as_posix()
                 yield File(path, path.stat().st_size, name, None, prefix, parent)
 
     for path in paths:
@@ -147,5 +171,5 @@ def _find(paths: list[Path], key: str | None, prefix: str, store: Path | None) -
         elif is_store(path):
             raise InvalidInput(f"{path} is the store itself. Name the transcript to import.")
         else:
-            yield File(path, path.stat().st_size, path.stem, key, prefix)
-            yield from within(path.with_suffix("") / "subagents", key or path.stem)
+            yield File(path, path.stat().st_size, bare(path).name, key, prefix)
+            yield from within(bare(path) / "subagents", key or bare(path).name)

@@ -10,18 +10,29 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from msgspec import structs
-from sqlalchemy import Connection, bindparam, literal_column, select
+from sqlalchemy import Connection, bindparam, literal_column, select, true, update
 
-from transcript import validation
+from transcript import branches, validation
 from transcript.db import bulk, schema
 from transcript.db.expressions import Among, array_of
 from transcript.db.query import Query, Row
-from transcript.errors import Conflict
+from transcript.errors import Conflict, RewriteRefused
 from transcript.exchange.batches import PREFIX, Ready
 from transcript.exchange.erased import Content, Erased
-from transcript.exchange.steps import Problem
+from transcript.exchange.steps import ROOT, Problem, Step
 from transcript.ids import new_nonce, seq_of
-from transcript.log import entries, events, heads, lineage, retractions, sessions, tree, turns
+from transcript.log import (
+    entries,
+    events,
+    heads,
+    hiding,
+    lineage,
+    retractions,
+    rewrites,
+    sessions,
+    tree,
+    turns,
+)
 from transcript.log.entries import KEY, KIND, RETRACTED, SEQ
 from transcript.messages.codec import decode, encode
 from transcript.models import Json, Kind, Role, SessionTarget
@@ -47,6 +58,11 @@ _INSERT_TURNS = bulk.Insert(schema.turns, {"erased": False, "unrun": False})
 _INSERT_ENTRIES = bulk.Insert(
     schema.entries, {"revision": 1, "aborted": False, "retracted": False, "pinned": False}
 )
+_ABORT = Query(
+    update(schema.entries)
+    .values(aborted=true())
+    .where(entries.OURS, _e.seq.between(bindparam("first"), bindparam("last")))
+)
 
 
 @dataclass
@@ -56,7 +72,10 @@ class Progress:
     seqs: "array[int]" = field(default_factory=lambda: array("q"))
     last: int = 0  # the highest of them
     at: int | None = None
+    grew: bool = False  # by a message
     erased: Erased = field(default_factory=Erased)  # a write that is run again learns the same
+    hidden: set[int] = field(default_factory=set)  # alone, so that no branch begins with one
+    titles: set[str] = field(default_factory=set)  # that the file has had
 
 
 class Merge:
@@ -67,9 +86,12 @@ class Merge:
         self.seqs, self.last, self.at = array("q"), before.last, at
         self.added: Counter[str] = Counter()
         self.problems: list[Problem] = []
+        self.title = ""  # the newest that the batch gives
         self._messages: dict[str, tuple[int, str]] = {}  # the `seq` and first body, by key
         self._events: dict[str, tuple[int, str, Json]] = {}  # the `seq`, kind and value, by key
         self._ids: list[str] = []  # of the turn being gathered, whose key is `head.last_key`
+        self._injected: list[str] = []
+        self._tip: int | None = None  # of a tree, once this batch has made it so
         self._entry_rows: list[tuple[object, ...]] = []
         self._turn_rows: list[tuple[int, str, int, int, str]] = []
         stored = entries.walk(connection, head.id, kinds="message", newest_first=True)
@@ -81,10 +103,22 @@ class Merge:
         for ready in batch:
             step = ready.step
             self.at = step.at or self.at
+            if step.kind == "abort":
+                self._abort()
+                continue
             if ready.opens or step.kind != "message":
                 self._end_turn()
             if step.kind == "message":
-                self.seqs.append(self._message(ready) if ready.body else 0)
+                self.seqs.append(self._message(ready) if ready.body else self._seq_of(step.start))
+            elif step.kind in ("hide", "rewrite"):
+                self._edit(ready)
+            elif step.kind == "title":
+                self._before.titles.add(self.title)
+                self.title = validation.label(self._without_erased(ready).step.summary)
+            elif step.kind == "switch":
+                # With nothing new, it would only undo a switch that was made here.
+                if self._before.grew or self.added["messages"]:
+                    self._go_to(step)
             elif step.kind == "retraction":
                 self._retract(ready)
             elif known := self._events.get(ready.key):
@@ -106,11 +140,14 @@ class Merge:
         others = [ready.key for ready in batch if ready.step.kind != "message"]
         self._events = {row[KEY]: _event(row) for row in known(_KNOWN_EVENTS, others)}
         # Past the newest stored message, only a repeated id can be known, and only as a turn's key.
-        behind = self.last < self._newest
+        starts = {r.step.start for r in batch if r.step.kind == "message"} - {None}
+        behind = self.last < self._newest or bool(starts and self._newest)
         keys = [r.key for r in batch if r.step.kind == "message" and (behind or r.opens)]
         found = [key for (key,) in known(_KNOWN_TURNS, [*keys, batch[0].key])]
-        if behind and (previous := entries.at(self.connection, self.head.id, self.last)):
-            found.append(previous[KEY])  # its turn may reach into this batch
+        earlier = (n for n in starts if n is not None and n < len(self._before.seqs))
+        for seq in {self.last, *map(self._seq_of, earlier)} if behind else ():
+            if previous := entries.at(self.connection, self.head.id, seq):
+                found.append(previous[KEY])  # its turn may reach into this batch
         for key in found:
             first, last, metadata, _ = turns.require(self.connection, self.head, key)
             ids = decode(metadata or "{}").get("source_ids", ())
@@ -125,21 +162,80 @@ class Merge:
                 self._differs(ready, seq, Content(True, decode(body)))
             self.last = max(self.last, seq)
             return seq
-        if self.last < self._newest:
+        in_tree = ready.step.start is not None
+        if self.last < self._newest and not in_tree:
             self._keep_late(ready)
             return 0
         if not (self._ids or ready.opens) and turns.span(self.connection, self.head, ready.key):
             self.problems.append(Problem(ready.step.line, "repeats an earlier id; skipped"))
             return 0
-        if self._switched and self.last == self._newest:
+        if in_tree:
+            self._go_to(ready.step)
+        elif self._switched and self.last == self._newest:
             self._check_branch(ready.step.line)
         head, ready = self.head, self._without_erased(ready)
         if not self._ids:
             head.last_key, head.head_nonce = ready.key, new_nonce()
         self._ids.append(ready.step.id)
-        self.last = seq = self._append("message", ready.role, head.last_key, ready.size, ready.body)
+        self._injected += [ready.step.id] * ready.step.injected
+        seq = self._append("message", ready.role, head.last_key, ready.size, ready.body)
+        self.last = self._tip = seq
         self._messages[ready.key] = seq, ready.body
         return seq
+
+    def _seq_of(self, number: int | None) -> int:
+        """Of a message step, or 0."""
+        if number is None or number == ROOT:
+            return 0
+        earlier = self._before.seqs
+        return earlier[number] if number < len(earlier) else self.seqs[number - len(earlier)]
+
+    def _go_to(self, step: Step) -> None:
+        """Make the message that a step of a tree names the last of the file's that is visible."""
+        connection, seq = self.connection, self._seq_of(step.start)
+        if seq == self._tip or not (self._newest or self.last):
+            return
+        self._flush()
+        row = entries.at(connection, self.head.id, seq)
+        if row and row[RETRACTED] and not tree.Tree(connection, self.head).is_live(seq, True):
+            self._check_ours(0, step.line)
+            branches.revive(connection, self.head, seq)
+            self.head = heads.get(connection, self.head.session_key)
+        following = entries.walk(connection, self.head.id, after=seq)
+        if first := next((row[SEQ] for row in following if row[KEY].startswith(PREFIX)), 0):
+            self._retract_from(first, step.line)
+        self._tip = seq
+
+    def _abort(self) -> None:
+        """A turn that an earlier import stored stays as it is, like every entry."""
+        if count := len(self._ids):
+            self._flush()
+            span = {"first": self.head.head_seq - count + 1, "last": self.head.head_seq}
+            _ABORT.run(self.connection, conversation=self.head.id, **span)
+
+    def _edit(self, ready: Ready) -> None:
+        """What a summary covers is left alone, since no model is sent it."""
+        self._flush()
+        connection, step, seq = self.connection, ready.step, self._seq_of(ready.step.start)
+        if step.kind == "hide":
+            self._before.hidden.add(seq)
+        elif ready.key in self._events:
+            return
+        row = entries.at(connection, self.head.id, seq)
+        if row is None or row[RETRACTED] or seq < self._floor():
+            return
+        key, name = self.head.session_key, entries.id_of(row)
+        if step.kind == "hide":
+            self.added["retracted"] += hiding.hide(connection, SessionTarget(key), name)
+            self.head = heads.get(connection, key)
+            return
+        new = self._without_erased(ready)
+        try:
+            change = rewrites.Planned(name, None, new.body, new.size)
+            rewrites.rewrite_locked(connection, self.head, [change])
+        except RewriteRefused as refusal:
+            self.problems.append(Problem(step.line, f"the edit was not applied. {refusal}"))
+        self._note(ready.key, *encode({"type": "edited", "seq": seq}))  # so it is made only once
 
     def _check_branch(self, line: int) -> None:
         """What the file adds must not go on from a branch that it had left."""
@@ -176,7 +272,7 @@ class Merge:
         if seq in self._erased:
             erased.learn(_content(ready), stored)
             return
-        if erased and erased.applied_to(_content(ready)) == stored:
+        if step.optional or (erased and erased.applied_to(_content(ready)) == stored):
             return
         if step.kind == "message" and "#" in step.id:  # all that follows is in doubt too
             raise Conflict(
@@ -191,7 +287,7 @@ class Merge:
         ready = self._without_erased(ready)
         step = ready.step
         known = entries.keyed(self.connection, self.head.id, "note", ready.key)
-        if known is None and ready.key not in self._events:
+        if known is None and ready.key not in self._events and not step.optional:
             what = {"late": step.kind, "after_seq": self.last, "record": decode(ready.body)}
             self._note(
                 ready.key, *encode(what | ({"summary": step.summary} if step.summary else {}))
@@ -205,13 +301,13 @@ class Merge:
             return
         head, length = self.head, len(self._ids)
         span = head.head_seq - length + 1, head.head_seq
-        self._turn_rows.append(
-            (head.id, head.last_key, *span, encode({"source_ids": self._ids})[0])
-        )
+        metadata = {"source_ids": self._ids}
+        metadata |= {"injected_ids": self._injected} if self._injected else {}
+        self._turn_rows.append((head.id, head.last_key, *span, encode(metadata)[0]))
         head.messages, head.turns = head.messages + length, head.turns + 1
         self.added["messages"] += length
         self.added["turns"] += 1
-        self._ids = []
+        self._ids, self._injected = [], []
 
     def _note(self, key: str, body: str, size: int) -> None:
         self.head.head_nonce = new_nonce()
@@ -236,11 +332,9 @@ class Merge:
 
     def _row_from(self, start: int | None) -> Row | None:
         """The entry of the first message step, from this number on, that has one."""
-        earlier, before = self._before.seqs, len(self._before.seqs)
-        count = before + len(self.seqs)
+        count = len(self._before.seqs) + len(self.seqs)
         for number in range(count if start is None else start, count):
-            seq = earlier[number] if number < before else self.seqs[number - before]
-            if seq:
+            if (seq := self._seq_of(number)) and seq not in self._before.hidden:
                 return entries.at(self.connection, self.head.id, seq)
         return None
 
@@ -254,19 +348,26 @@ class Merge:
             if not self._switched:  # which may have revived what this step once hid
                 self.problems.append(Problem(line, reason))
             return
-        following = entries.walk(self.connection, self.head.id, after=row[SEQ])
+        self._retract_from(row[SEQ], line)
+
+    def _retract_from(self, seq: int, line: int) -> None:
+        self._check_ours(seq, line)
+        hidden = retractions.retract_from(self.connection, self.head, seq, self.at)
+        self.added["retracted"] += hidden
+
+    def _check_ours(self, after: int, line: int) -> None:
+        following = entries.walk(self.connection, self.head.id, after=after)
         if not all(each[KEY].startswith(PREFIX) for each in following):
             raise Conflict(
                 f"Line {line} goes back to before turns that were added to "
                 f"{self.head.session_key!r} in this store. {ELSEWHERE}"
             )
-        hidden = retractions.retract_from(self.connection, self.head, row[SEQ], self.at)
-        self.added["retracted"] += hidden
 
     def _start_session(self, ready: Ready) -> None:
         self._flush()
         step, target = ready.step, SessionTarget(self.head.session_key)
-        if step.kind == "reset":
+        kind: Kind = "reset" if step.kind == "reset" else "compaction"
+        if kind == "reset":
             sessions.reset(self.connection, target, step.value, ready.key, self.at)
         else:
             new = sessions.Compaction(
@@ -274,16 +375,20 @@ class Merge:
             )
             sessions.create_successor(self.connection, target, new)
         self.head = heads.get(self.connection, target.session_key)
-        if row := entries.keyed(self.connection, self.head.id, step.kind, ready.key):
+        if row := entries.keyed(self.connection, self.head.id, kind, ready.key):
             self._events[ready.key] = _event(row)
-            self.added[f"{step.kind}s"] += 1
+            self.added[f"{kind}s"] += 1
         else:  # it repeats the live summary and cut
             self._note(ready.key, ready.body, ready.size)
 
+    def _floor(self) -> int:
+        """The first position of the live session."""
+        began = seq_of(self.head.session_id) or 0
+        return lineage.first_kept(entries.at(self.connection, self.head.id, began))
+
     def _kept(self, ready: Ready) -> str | None:
         """The id of a compaction's first kept entry, which cannot lie before the live session."""
-        connection, head = self.connection, self.head
-        floor = lineage.first_kept(entries.at(connection, head.id, seq_of(head.session_id) or 0))
+        connection, head, floor = self.connection, self.head, self._floor()
         row = self._row_from(ready.step.start)
         if row is None:  # it summarises the file's messages, and no turn added here since
             own = entries.scan(connection, head.id, after=max(self.last, floor - 1), limit=1)
@@ -300,4 +405,6 @@ def _event(row: Row) -> tuple[int, str, Json]:
 
 
 def _content(ready: Ready) -> Content:
-    return Content(ready.step.kind == "message", decode(ready.body), ready.step.summary)
+    return Content(
+        ready.step.kind in ("message", "rewrite"), decode(ready.body), ready.step.summary
+    )

@@ -1,11 +1,14 @@
 """What an import did."""
 
+import sqlite3
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from transcript.errors import Conflict
+from transcript.errors import Conflict, InvalidInput
 from transcript.models import Json, Model
+
+UNREADABLE = (InvalidInput, OSError, sqlite3.Error, RecursionError, UnicodeError)
 
 _LISTED = 1000
 _TOO_DEEP = "A record is nested hundreds of levels deep. Remove it, and import the file again."

@@ -1,107 +1,199 @@
-"""Writing one source, a batch to a transaction.
+"""Writing a file's sources, a batch to a transaction. Short ones share theirs.
 
 Each step has a key, so an import saves no state and can be repeated.
 """
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 
-from sqlalchemy import BigInteger, Connection, case, literal, update
+from sqlalchemy import Connection, bindparam, insert, select, update
 
 from transcript import subagents, validation
 from transcript.db import schema
-from transcript.errors import Conflict
+from transcript.db.query import Query
+from transcript.errors import Conflict, TranscriptError
 from transcript.exchange import report
-from transcript.exchange.batches import Ready, batches
+from transcript.exchange.batches import Ready, batches, is_full
 from transcript.exchange.merging import ELSEWHERE, Merge, Progress
 from transcript.exchange.report import Imported
-from transcript.exchange.steps import Source
+from transcript.exchange.steps import LeftOut, Source
 from transcript.ids import now
-from transcript.log import conversations, heads, turns
-from transcript.models import SessionTarget
+from transcript.log import heads, turns
+from transcript.messages.codec import decode
+from transcript.models import Json
 from transcript.store import Store
 
+_TOGETHER = 200  # conversations in one transaction
+
 _c = schema.conversations.c
+_ours = _c.id == bindparam("conversation")
+_DETAILS = Query(select(_c.created_at, _c.metadata).where(_ours))
+_DESCRIBE = Query(
+    update(schema.conversations)
+    .values({name: bindparam(name) for name in ("created_at", "updated_at", "metadata")})
+    .where(_ours)
+)
 
 
-async def write(store: Store, source: Source, result: Imported, tick: Callable[[], None]) -> None:
-    """Store what the log lacks of a source, counting in `result` as each batch is committed."""
-    validation.session_key(source.session_key)
-    source = source._replace(metadata=await store.gate.value(source.metadata, 0))
-    progress, pending = Progress(), batches(source.steps, result, store.gate)
-    batch = await asyncio.to_thread(next, pending, None)
-    while batch:
-        applied = threading.Event()
-        following = asyncio.ensure_future(asyncio.to_thread(_next_after, applied, pending))
+@dataclass
+class _Job:
+    source: Source
+    result: Imported
+    pending: Iterator[list[Ready]]
+    batch: list[Ready]  # the next to be written
+    progress: Progress = field(default_factory=Progress)
+
+    def count(self, done: Merge) -> None:
+        self.progress.seqs += done.seqs
+        self.progress.last, self.progress.at = done.last, done.at
+        self.progress.grew |= done.added["messages"] > 0
+        report.count(self.result, done.added)
+        for problem in done.problems:
+            report.problem(self.result, *problem)
+
+
+async def write(
+    store: Store,
+    sources: Iterator[Source | LeftOut],
+    blank: Callable[[str], Imported],
+    tick: Callable[[], None],
+) -> AsyncIterator[Imported]:
+    """Store what the log lacks of each source, and yield what it added once that is committed."""
+
+    def gather(results: list[Imported], jobs: list[_Job]) -> bool:
+        """Read on until there is a transaction's worth. Only the last job can have more batches."""
+        steps = size = 0
+        for source in sources:
+            results.append(result := blank(source.session_key))
+            if isinstance(source, LeftOut):
+                result.status, result.reason = "skipped", source.reason
+            elif job := _begin(store, source, result):
+                jobs.append(job)
+                steps, size = steps + len(job.batch), size + sum(each.size for each in job.batch)
+            if is_full(steps, size) or len(results) == _TOGETHER:
+                return True
+        return False
+
+    more = True
+    while more:
+        results: list[Imported] = []
+        jobs: list[_Job] = []
+        failure = None
         try:
-            done = await store.backend.write(_apply, source, progress, batch, applied)
+            more = await asyncio.to_thread(gather, results, jobs)
+        except report.UNREADABLE as error:  # what came before it is sound
+            failure = error
+        if len(jobs) > 1:
+            with suppress(TranscriptError, *report.UNREADABLE):  # then each is written alone
+                done = await store.backend.write(_apply_all, jobs[:-1])
+                for job, merge in zip(jobs, done, strict=False):
+                    job.count(merge)
+                del jobs[:-1]
+        for job in jobs:
+            try:
+                await _finish(store, job, tick)
+            except (Conflict, *report.UNREADABLE) as error:
+                report.fail(job.result, error)
+        for result in results:
+            yield result
+        if failure:
+            raise failure
+
+
+def _begin(store: Store, source: Source, result: Imported) -> _Job | None:
+    try:
+        validation.session_key(source.session_key)
+        if store.gate.redactor:
+            source = source._replace(metadata=store.gate.redactor.value(source.metadata))
+        pending = batches(source.steps, result, store.gate)
+        return _Job(source, result, pending, batch) if (batch := next(pending, None)) else None
+    except report.UNREADABLE as error:
+        report.fail(result, error)
+        return None
+
+
+async def _finish(store: Store, job: _Job, tick: Callable[[], None]) -> None:
+    while job.batch:
+        applied = threading.Event()
+        following = asyncio.ensure_future(asyncio.to_thread(_next_after, applied, job.pending))
+        try:
+            done = await store.backend.write(_apply, job, applied.set)
         finally:
             applied.set()
             await asyncio.gather(following, return_exceptions=True)
-        progress.seqs += done.seqs
-        progress.last, progress.at = done.last, done.at
-        report.count(result, done.added)
-        for problem in done.problems:
-            report.problem(result, *problem)
+        job.count(done)
         tick()
-        batch = following.result()
+        job.batch = following.result()
 
 
-def _next_after(applied: threading.Event, pending: Iterator[list[Ready]]) -> list[Ready] | None:
+def _next_after(applied: threading.Event, pending: Iterator[list[Ready]]) -> list[Ready]:
     """Parse while the last batch goes to disk. Any sooner, the two would fight over the GIL."""
     applied.wait()
-    return next(pending, None)
+    return next(pending, [])
 
 
-def _apply(
-    connection: Connection,
-    source: Source,
-    progress: Progress,
-    batch: list[Ready],
-    applied: threading.Event,
-) -> Merge:
-    at = progress.at or next((ready.step.at for ready in batch if ready.step.at), now())
+def _apply_all(connection: Connection, jobs: list[_Job]) -> list[Merge]:
+    return [_apply(connection, job) for job in jobs]
+
+
+def _apply(connection: Connection, job: _Job, applied: Callable[[], None] = lambda: None) -> Merge:
+    source, progress = job.source, job.progress
+    times = [ready.step.at for ready in job.batch if ready.step.at]
+    at = progress.at or next(iter(times), now())
     head = heads.lock(connection, source.session_key, create_at=at)
-    _claim(connection, source, head, batch)
+    [(created_at, stored)] = _DETAILS.rows(connection, conversation=head.id)
+    held = decode(stored or "{}")
+    metadata = _claim(connection, job, head, held)
     if progress.last > head.head_seq:
         raise Conflict(f"{head.session_key!r} was deleted during the import. Run it again.")
-    before = replace(head)
+    _link(connection, source, head)
+    length, updated_at = head.head_seq, head.updated_at
     merge = Merge(connection, head, progress, at)
-    merge.apply(batch)
-    if merge.head.head_seq > before.head_seq:
-        _widen(connection, before, [at, *(ready.step.at for ready in batch if ready.step.at)])
-    applied.set()
+    merge.apply(job.batch)
+    # A title that the file never had was given here, or erased here, and stays.
+    if merge.title and str(metadata.get("title", "")) in progress.titles:
+        metadata = metadata | {"title": merge.title}
+    progress.titles.add(merge.title)
+    # A source's times step back, and date filters and pruning need the earliest and the latest.
+    if grew := merge.head.head_seq > length:
+        created_at = min(at, created_at, *times)
+        updated_at = max(at, updated_at if length else 0, *times)
+    if grew or metadata != held:
+        _DESCRIBE.run(
+            connection,
+            conversation=head.id,
+            created_at=created_at,
+            updated_at=updated_at,
+            metadata=validation.metadata(metadata),
+        )
+    applied()
     return merge
 
 
-def _widen(connection: Connection, before: heads.Head, times: list[int]) -> None:
-    """A source's times step back, and date filters and pruning need the earliest and the latest."""
-    ours, first = _c.id == before.id, min(times)
-    created_at = case((_c.created_at < first, _c.created_at), else_=literal(first, BigInteger))
-    updated_at = max(*times, before.updated_at if before.head_seq else 0)
-    widened = update(schema.conversations).values(created_at=created_at, updated_at=updated_at)
-    connection.execute(widened.where(ours))
-
-
-def _claim(connection: Connection, source: Source, head: heads.Head, batch: list[Ready]) -> None:
-    key, origin = source.session_key, validation.label(source.origin)
-    existing = conversations.find(connection, key)
-    held = existing and existing.metadata.get("imported_from")
-    if held == origin:
-        return
+def _claim(connection: Connection, job: _Job, head: heads.Head, held: Json) -> Json:
+    """The conversation's metadata, once it is known to be this source's."""
+    origin, theirs = validation.label(job.source.origin), held.get("imported_from")
+    if theirs == origin:
+        return held
     # A header that was damaged left the origin without an id, so a shared turn has to vouch.
-    repaired = held == origin.partition(":")[0] + ":" and any(
-        turns.span(connection, head, ready.key) for ready in batch if ready.opens
+    repaired = theirs == origin.partition(":")[0] + ":" and any(
+        turns.span(connection, head, ready.key) for ready in job.batch if ready.opens
     )
     if head.head_seq and not repaired:
-        raise Conflict(f"{key!r} holds another conversation. {ELSEWHERE}")
-    if source.parent_key is not None and not existing:
-        subagents.spawn(
-            connection, validation.session_key(source.parent_key), key, "isolated", None
-        )
-        subagents.end(connection, key, "completed")
-        subagents.acknowledge(connection, key, "")  # no engine saw it start
-    metadata = {**(source.metadata or {}), "imported_from": origin}
-    conversations.update_metadata(connection, SessionTarget(key), metadata)
+        raise Conflict(f"{head.session_key!r} holds another conversation. {ELSEWHERE}")
+    given = {
+        name: value for name, value in (job.source.metadata or {}).items() if value is not None
+    }
+    return held | given | {"imported_from": origin}
+
+
+def _link(connection: Connection, source: Source, head: heads.Head) -> None:
+    """As a subagent that has ended, with nothing due: no engine saw it start."""
+    key = source.session_key
+    if source.parent_key not in (None, key) and subagents.find(connection, key) is None:
+        parent = validation.key(source.parent_key, "session key")
+        link = {"parent_key": parent, "mode": "isolated", "reason": "completed"}
+        connection.execute(insert(schema.subagents).values(conversation_id=head.id, **link))

@@ -6,8 +6,8 @@ from contextlib import closing
 
 import zstandard
 
-from tests.exchange.files import HEADER, chain, said
-from tests.exchange.test_readers import claude
+from tests.exchange import test_claude_code, test_data_exports, test_gemini_cli, test_pi
+from tests.exchange.files import HEADER, chain, claude, said
 from tests.faults.fuzz.mangling import raw
 from tests.support.messages import tool_turn
 
@@ -22,6 +22,7 @@ PI = [
     {"type": "reset", "id": "r", "parentId": "l", "firstKeptEntryId": "u2"},
     {"type": "label", "id": "n", "parentId": "r", "appendMode": "side"},
     *chain("u4", "a4", after="r"),
+    *(test_pi.edit("e1", "a4", "a4"), test_pi.edit("e2", "e1", "u4", "Less")),
 ]
 CLAUDE_CODE = [
     claude("u1", None) | AT | {"isSidechain": False, "agentId": "x"},
@@ -31,21 +32,42 @@ CLAUDE_CODE = [
     claude("u5", "u4") | {"isCompactSummary": True},
     {"type": "summary", "leafUuid": "u5"},
     claude("u6", "a3"),
+    test_claude_code.queued("q", "u6", "Typed"),
+    claude("a7", "q", isApiErrorMessage=True),
+    *test_claude_code.compacted(preservedMessages={"anchorUuid": "summary", "uuids": ["u6"]}),
+    {"type": "custom-title", "customTitle": "Sky"},
 ]
 _ASKED = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "sky"}]}
 CODEX = [
     {"type": kind, "payload": payload, **AT}
     for kind, payload in [
-        ("session_meta", {"id": "s"}),
+        ("session_meta", {"id": "s", "parent_thread_id": "p", "history_base": {"thread_id": "p"}}),
+        ("response_item", {"type": "agent_message", "content": _ASKED["content"]}),
+        ("event_msg", {"type": "turn_aborted"}),
         *[("response_item", _ASKED), ("event_msg", {"type": "user_message"})] * 2,
         ("response_item", {"type": "function_call", "call_id": "c", "name": "f", "arguments": ""}),
         ("compacted", {"message": "So far.", "replacement_history": [_ASKED]}),
         ("event_msg", {"type": "thread_rolled_back", "num_turns": 1}),
     ]
 ]
+GEMINI_CLI = [
+    test_gemini_cli.HEADER,
+    *test_gemini_cli.TOOLS,
+    {"$patch": {"removeIds": ["u1"], "orderIds": ["a2", "a1"]}},
+    {"$set": {"messages": test_gemini_cli.TALK}},
+    {"$rewindTo": "u2"},
+]
+_BLOCKS = [{"type": "tool_use", "name": "f"}, {"type": "tool_result", "content": [{"text": "x"}]}]
+_TREE = {"u1": None, "a1": "u1", "a2": "u1", "t1": "a2"}
+CHATGPT = [test_data_exports.chatgpt(_TREE, "a1", a2={"recipient": "python"})]
+CLAUDE_AI = [test_data_exports.claude_ai(_TREE, "a1", a2={"content": _BLOCKS})]
+_TURNS = {"human": "sky", "function_call": '{"name": "f"}', "observation": "blue"}
+SHAREGPT = [{"conversations": [{"from": who, "value": what} for who, what in _TURNS.items()]}]
 WRAPPER = {"model": "m", "system": "Be kind.", "messages": tool_turn(0)}
 LINES = [PI, CLAUDE_CODE, CODEX, [{"message": each, **AT} for each in tool_turn(0)], [WRAPPER] * 2]
 DOCUMENTS = [tool_turn(0), WRAPPER, {"train": [WRAPPER] * 2, "test": [{"request": WRAPPER}]}]
+LINES += [GEMINI_CLI]
+DOCUMENTS += [CHATGPT, CLAUDE_AI, SHAREGPT]
 
 # Tables as lists of rows. A cell that is a list or a dict is stored as `_cell` writes it.
 AGENTS_SDK = {

@@ -21,8 +21,8 @@ from tests.support.children import child
 from tests.support.messages import calls, exchange, result, user
 from tests.support.stores import dump, fill
 from transcript import InvalidInput, Replacement, Store, limits
+from transcript.exchange.documents import VALUE_SIZE
 from transcript.exchange.files import LINE_BYTES
-from transcript.exchange.readers.message_lists import DOCUMENT_BYTES
 from transcript.limits import MIB
 
 MEMORY, CPU_SECONDS = 3072 * MIB, 90
@@ -115,7 +115,7 @@ def packed_in(table, column, data):
 
 
 async def files_are_refused(store, folder):
-    for name, size in (("line.jsonl", LINE_BYTES + 1), ("document.json", DOCUMENT_BYTES + 1)):
+    for name, size in (("line.jsonl", LINE_BYTES + 1), ("document.json", VALUE_SIZE + 1)):
         with (folder / name).open("wb") as sparse:
             sparse.write(b'[\n{"role":\n' if name == "document.json" else b"{")
             sparse.truncate(size)

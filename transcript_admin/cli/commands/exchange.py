@@ -33,8 +33,9 @@ _FORMATS = {".jsonl": "jsonl", ".json": "messages", ".md": "markdown", ".html": 
 def import_(paths: tuple[Path, ...], key: str | None, prefix: str) -> None:
     """Import files and folders. A repeat adds only what is new.
 
-    It reads OpenClaw (SQLite and JSONL), pi, Claude Code, Codex, lists of OpenAI or Anthropic
-    messages in JSON or JSONL, openai-agents session databases, and `transcript export` files.
+    It reads the logs of Claude Code, Codex, Gemini CLI, pi and OpenClaw; the data exports of
+    ChatGPT and Claude.ai; lists of OpenAI, Anthropic, Gemini, LangChain or ShareGPT messages in
+    JSON or JSONL; openai-agents session databases; and `transcript export` files.
     """
     for path in paths:
         if not path.exists():  # before a store is made for nothing
