@@ -1,6 +1,7 @@
 """A transcript store for AI agents: each turn is stored once, whole and in order."""
 
 from transcript.calls.recorder import CallOutcome
+from transcript.calls.usage import CallTotals, UsageReport
 from transcript.consumers.due import INDEX
 from transcript.consumers.runs import Lease, Progress
 from transcript.consumers.state import State
@@ -43,7 +44,7 @@ from transcript.ids import seq_of
 from transcript.leases import LEASE
 from transcript.log.events import event_of
 from transcript.log.provisional import SUMMARISER
-from transcript.maintenance.stats import CallTotals, Large, Stats
+from transcript.maintenance.stats import Large, Stats
 from transcript.models import (
     Branch,
     Change,
@@ -64,12 +65,14 @@ from transcript.models import (
     ModelRequest,
     Notice,
     Page,
+    Passage,
     Problem,
     Pruned,
     PruneResult,
     Quote,
     RekeyResult,
     Replacement,
+    Returned,
     Revision,
     RewriteResult,
     Role,
@@ -138,6 +141,7 @@ __all__ = [
     "Notice",
     "Overtaken",
     "Page",
+    "Passage",
     "Place",
     "Problem",
     "Progress",
@@ -147,6 +151,7 @@ __all__ = [
     "ReadOnly",
     "RekeyResult",
     "Replacement",
+    "Returned",
     "Revision",
     "RewriteRefused",
     "RewriteResult",
@@ -175,6 +180,7 @@ __all__ = [
     "TurnConflict",
     "Unavailable",
     "Unreached",
+    "UsageReport",
     "Verification",
     "Waits",
     "Window",

@@ -488,14 +488,41 @@ class ModelCall(Model):
 
 
 @dataclass(slots=True)
+class Passage(Model):
+    """Recalled words in the message at `index` of a request, and the entry that they came from.
+
+    `length` is that of all that the entry said, of which `text` may be a part.
+    """
+
+    index: int
+    session_key: str
+    entry_id: str
+    text: str
+    length: int
+
+
+@dataclass(slots=True)
+class Returned(Model):
+    """A message as a model returned it, at a `position` in its turn. A draft's has no `seq`."""
+
+    message: Message
+    position: int
+    seq: int | None
+
+
+@dataclass(slots=True)
 class ModelRequest(Model):
-    """Exactly what a model was sent. `sources` has each message's `seq` in the log, if any."""
+    """Exactly what a model was sent. `sources` has each message's `seq` in the log, if any.
+
+    `passages` has what was recalled into it, for as long as the source is stored.
+    """
 
     call: ModelCall
     system_prompt: str | None
     tools: list[Json]
     messages: list[Message]
     sources: list[int | None]
+    passages: list[Passage] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -522,7 +549,10 @@ class Subagent(Model):
 
 @dataclass(slots=True)
 class Notice(Model):
-    """Something that a process tells operators. It is `live` while that process stands by it."""
+    """Something that a process tells operators. It is `live` while that process stands by it.
+
+    `posted_at` is when its details were last posted.
+    """
 
     kind: str
     name: str

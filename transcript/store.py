@@ -612,7 +612,7 @@ class Store:
         return await verify.rebuild(self, conversation, prefix, bool(state))
 
     async def stats(self, conversation: Place | None = None, *, prefix: str = "") -> Stats:
-        """The sizes and usage of one conversation, or of all under a prefix. It reads them all."""
+        """The sizes of one conversation, or of all under a prefix. It reads them all."""
         key = None if conversation is None else validation.session_key(conversation)
         return await self.backend.read(measure, Scope(key, validation.prefix(prefix)))
 

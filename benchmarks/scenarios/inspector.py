@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import partial
 
 import httpx
@@ -95,6 +96,7 @@ async def _fill(location: str, entries: int) -> dict[str, str]:
             await record_call(store, "chat", budget=8000)
             if number % 2:
                 await store.create_successor(result.target, summary="Steps were taken.")
+        lately = datetime.now(UTC).isoformat()
         async with Host(store, "lossless", token_budget=8_000) as host:
             for number, (ask, call, output, reply) in enumerate(make_turns(_RECENT)):
                 model = ScriptedModel(call, reply)
@@ -122,5 +124,7 @@ async def _fill(location: str, entries: int) -> dict[str, str]:
         "calls": chat("/calls"),
         "one call": chat("/call", call=newest.number),
         "summaries": chat("/summaries"),
+        "usage of a period": link("/usage", since=lately),
+        "one conversation's usage": chat("/usage", since=lately),
         "health": "/health",
     }

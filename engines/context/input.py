@@ -15,7 +15,7 @@ from transcript.messages import CachedMessage, Dialect, MessageCache, text_of
 
 _T = TypeVar("_T")
 
-_PROGRESS = "Steps already taken for the request that follows:\n{}"
+PROGRESS = "Steps already taken for the request that follows:\n"
 
 
 class once(Generic[_T]):
@@ -143,7 +143,7 @@ class AssemblyInput:
         else:
             history = self._with_request(history)
         if fold.through:
-            progress = self.items.of(self.dialect.summary_message(_PROGRESS.format(fold.summary)))
+            progress = self.items.of(self.dialect.summary_message(PROGRESS + fold.summary))
             wanted = set(fold.carried)
             kept = [
                 piece if piece.protection else structs.replace(piece, carried=True)

@@ -16,7 +16,7 @@ from transcript.messages import said
 from transcript.messages.codec import decode
 from transcript.messages.eraser import MARKER
 from transcript.messages.parts import strings
-from transcript.models import Json, Message, Quote
+from transcript.models import Json, Message, Passage, Quote
 
 OPENING, CLOSING = "<recalled>\n", "</recalled>"  # the host breaks up a closing in a passage
 _PRIVATE_USE = range(0xF0000, 0x110000)
@@ -38,22 +38,29 @@ def take_out(message: Message, passages: Iterable[tuple[str, Source]]) -> Json:
         return {}
     used = {character for holder, name in strings(message) for character in set(holder[name])}
     marks = (mark for mark in map(chr, _PRIVATE_USE) if mark not in used)
-    sources = dict(passages)
-    longest_first = [*zip(sorted(sources, key=len, reverse=True), marks, strict=False)]
+    longest_first = sorted(dict.fromkeys(passages), key=lambda passage: -len(passage[0]))
+    last, marked = dict(longest_first), [*zip(longest_first, marks, strict=False)]
     taken = {}
     for holder, name in places:
         before, _, recalled = holder[name].partition(OPENING)
-        for text, mark in longest_first:
-            if text in recalled:
-                recalled, taken[mark] = recalled.replace(text, mark), [*sources[text]]
+        for (text, source), mark in marked:
+            if text in recalled:  # sources that say the same get one place each; the last, the rest
+                recalled = recalled.replace(text, mark, -1 if source == last[text] else 1)
+                taken[mark] = [*source]
         holder[name] = before + OPENING + recalled
     return taken
 
 
-def put_back(connection: Connection, head: Head, message: Message, taken: Json) -> None:
-    passages = {ord(mark): _passage(connection, head, Source(*at)) for mark, at in taken.items()}
-    for holder, name in strings(message) if passages else ():
-        holder[name] = holder[name].translate(passages)
+def put_back(connection: Connection, head: Head, message: Message, taken: Json) -> list[Passage]:
+    """Returns the passages that still have a source, in the message's order, with no `index`."""
+    found = {mark: _passage(connection, head, Source(*at)) for mark, at in taken.items()}
+    texts = {ord(mark): each.text if each else MARKER for mark, each in found.items()}
+    passages = []
+    for holder, name in strings(message) if found else ():
+        marks = sorted((mark for mark in found if mark in holder[name]), key=holder[name].index)
+        passages += [passage for mark in marks if (passage := found[mark])]
+        holder[name] = holder[name].translate(texts)
+    return passages
 
 
 def located(quotes: Sequence[Quote], own_key: str) -> Iterator[tuple[str, Source]]:
@@ -65,12 +72,16 @@ def located(quotes: Sequence[Quote], own_key: str) -> Iterator[tuple[str, Source
                 yield text, Source(key, entry.id, entry.revision, at, at + len(text), len(whole))
 
 
-def _passage(connection: Connection, own: Head, source: Source) -> str:
+def _passage(connection: Connection, own: Head, source: Source) -> Passage | None:
     head = own if source.session_key is None else heads.find(connection, source.session_key)
     seq = seq_of(source.entry_id)
     if head is None or not seq or not heads.holds(connection, head, source.entry_id):
-        return MARKER
+        return None
     whole = said(decode(entries.bodies(connection, head.id, seq, seq, source.revision)[0]))
     if len(whole) == source.length:
-        return whole[source.start : source.end]
-    return whole if source.end - source.start == source.length else MARKER
+        text = whole[source.start : source.end]
+    elif source.end - source.start == source.length:
+        text = whole
+    else:
+        return None
+    return Passage(0, head.session_key, source.entry_id, text, len(whole))

@@ -13,6 +13,7 @@ A request is stored as JSON that names its parts:
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -29,7 +30,16 @@ from transcript.log import entries, turns
 from transcript.log.heads import Head
 from transcript.messages.codec import decode, encode
 from transcript.messages.parts import strings
-from transcript.models import Json, Message, Quote, StoredEntry, StoredMessage
+from transcript.models import (
+    Json,
+    Message,
+    ModelCall,
+    ModelRequest,
+    Passage,
+    Quote,
+    StoredEntry,
+    StoredMessage,
+)
 from transcript.redaction.gate import Gate
 
 _LONG = 1_000  # characters of a string that is worth a reference
@@ -136,16 +146,20 @@ _TEXT = Query(
 )
 
 
-def read(
-    connection: Connection, head: Head, number: int
-) -> tuple[str | None, list[Json], list[Message], list[int | None]]:
-    """A call's system prompt, tools and messages, and each message's `seq`, if it has one."""
+class _Seen(NamedTuple):
+    seq: int | None
+    message: Message
+    passages: Sequence[Passage] = ()
+
+
+def read(connection: Connection, head: Head, call: ModelCall) -> ModelRequest:
+    number = call.number
     chain = [_request(connection, head, number)]
     while "base" in chain[-1]:
         if not 0 < chain[-1]["base"] < number:  # or the chain might never end
             raise Damaged(f"The request of call {number}")
         chain.append(_request(connection, head, number := chain[-1]["base"]))
-    seen: list[tuple[int | None, Message]] = []
+    seen: list[_Seen] = []
     for link in reversed(chain):
         del seen[link.get("shared", 0) :]
         for part in link["parts"]:
@@ -154,8 +168,14 @@ def read(
     def value(name: str) -> Any:
         return _text(connection, head, chain[0][name])["value"] if name in chain[0] else None
 
-    messages, sources = [message for _, message in seen], [seq for seq, _ in seen]
-    return value("system_prompt"), value("tools") or [], messages, sources
+    return ModelRequest(
+        call,
+        value("system_prompt"),
+        value("tools") or [],
+        [each.message for each in seen],
+        [each.seq for each in seen],
+        [replace(one, index=index) for index, each in enumerate(seen) for one in each.passages],
+    )
 
 
 def with_fills(part: Json) -> list[Json]:
@@ -174,7 +194,7 @@ def detach(connection: Connection, head: Head, key: str) -> None:
                 parts.append(part)
                 continue
             quoted = {"quotes": part.pop("quotes")} if "quotes" in part else {}  # which stay out
-            for _, message in _messages(connection, head, part):
+            for _, message, _ in _messages(connection, head, part):
                 parts.append({"text": keep_text(connection, head, encode(message)[0])} | quoted)
         changed = update(schema.calls).values(request=encode(stored | {"parts": parts})[0])
         connection.execute(changed.where(ours, _c.number == number))
@@ -217,16 +237,14 @@ def _keep(texts: dict[str, str], text: Text) -> str:
     return text.digest
 
 
-def _messages(
-    connection: Connection, head: Head, part: Json
-) -> Iterator[tuple[int | None, Message]]:
+def _messages(connection: Connection, head: Head, part: Json) -> Iterator[_Seen]:
     first, last = part.get("from"), part.get("to")
     if "turn" in part and (span := turns.span(connection, head, part["turn"])):
         first, last = span.first_seq + part["from"], span.first_seq + part["to"]
     elif "turn" in part:
         first = last = None
     if "text" in part:
-        yield first, _filled(connection, head, part)
+        yield _Seen(first, *_filled(connection, head, part))
         return
     if first is None or last is None:
         steps = turns.draft_records(connection, head)[part["from"] : part["to"] + 1]
@@ -236,18 +254,18 @@ def _messages(
     without = part.get("without", ())
     for offset, body in enumerate(bodies):
         message = {name: value for name, value in decode(body).items() if name not in without}
-        yield None if first is None else first + offset, message
+        yield _Seen(None if first is None else first + offset, message)
 
 
-def _filled(connection: Connection, head: Head, part: Json) -> Message:
+def _filled(connection: Connection, head: Head, part: Json) -> tuple[Message, list[Passage]]:
     message = _text(connection, head, part["text"])
-    quotes.put_back(connection, head, message, part.get("quotes", {}))
+    passages = quotes.put_back(connection, head, message, part.get("quotes", {}))
     gaps = [*strings(message)] if "fills" in part else []
     for place, source, place_there in part.get("fills", ()):
-        [(_, original)] = _messages(connection, head, source)
+        [(_, original, _)] = _messages(connection, head, source)
         (holder, name), (there, at) = gaps[place], [*strings(original)][place_there]
         holder[name] += _split(there[at])[1]
-    return message
+    return message, passages
 
 
 def _split(string: str) -> tuple[str, str]:

@@ -3,22 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import (
-    BigInteger,
-    ColumnElement,
-    Connection,
-    Table,
-    cast,
-    func,
-    literal_column,
-    select,
-)
+from sqlalchemy import BigInteger, ColumnElement, Connection, Table, cast, func, select
 
 from transcript.db import schema, upkeep
 from transcript.db.expressions import Bytes
 from transcript.db.paging import Paged
 from transcript.log.scopes import Scope
-from transcript.models import Model, to_datetime
+from transcript.models import Model
 
 
 def _sum(table: Table, size: ColumnElement[Any]) -> ColumnElement[int]:
@@ -39,28 +30,10 @@ _first, *_others = PARTS.values()
 WHOLE: ColumnElement[int] = sum(_others, _first)
 
 
-_DAY = 86_400_000_000  # microseconds
 _LARGEST = 5
 _PAGE = 1_000
 
-_v, _c = schema.conversations.c, schema.calls.c
-
-
-@dataclass(slots=True)
-class CallTotals(Model):
-    """The calls of one model, or of one day in UTC.
-
-    `counted_tokens` is the hosts' own count of their requests. The others are the providers'.
-    """
-
-    name: str | None
-    calls: int
-    failed: int
-    counted_tokens: int
-    input_tokens: int
-    output_tokens: int
-    cache_read_tokens: int
-    cache_write_tokens: int
+_v = schema.conversations.c
 
 
 @dataclass(slots=True)
@@ -82,23 +55,16 @@ class Stats(Model):
     sizes: dict[str, int]
     database_size: int
     largest: list[Large]
-    by_model: list[CallTotals]
-    by_day: list[CallTotals]
     window_tokens: int | None = None  # of the live session, for one conversation
 
 
 def measure(connection: Connection, scope: Scope) -> Stats:
     """It reads every row in its scope."""
-    inside = scope.inside
-    day = _c.started_at // literal_column(str(_DAY), _c.started_at.type)
-    by_day = _usage(connection, inside, day)
-    for usage in by_day:
-        usage.name = f"{to_datetime(int(usage.name or 0) * _DAY):%F}"
-    by_model = sorted(_usage(connection, inside, _c.model), key=lambda usage: -usage.calls)
     empty = dict.fromkeys(PARTS, 0)
-    found = Stats(0, 0, 0, 0, empty, upkeep.size(connection), [], by_model, by_day)
+    found = Stats(0, 0, 0, 0, empty, upkeep.size(connection), [])
     rows = select(*_v["session_key", "turns", "messages", "head_seq"], *PARTS.values())
-    for key, turns, messages, entries, *parts in Paged(rows.where(inside), _PAGE).rows(connection):
+    rows = rows.where(scope.inside)
+    for key, turns, messages, entries, *parts in Paged(rows, _PAGE).rows(connection):
         found.conversations += 1
         found.turns += turns
         found.messages += messages
@@ -108,16 +74,3 @@ def measure(connection: Connection, scope: Scope) -> Stats:
         largest = [*found.largest, Large(key, sum(parts))]
         found.largest = sorted(largest, key=lambda each: -each.size)[:_LARGEST]
     return found
-
-
-def _usage(connection: Connection, inside: ColumnElement[bool], by: Any) -> list[CallTotals]:
-    counts = (_c.tokens, *_c[tuple(CallTotals.__dataclass_fields__)[4:]])
-    rows = (
-        select(by, func.count(), func.count(_c.error), *map(func.sum, counts))
-        .join_from(schema.conversations, schema.calls, _c.conversation_id == _v.id)
-        .where(inside)
-    )
-    return [
-        CallTotals(name, *(int(count or 0) for count in totals))
-        for name, *totals in connection.execute(rows.group_by(by).order_by(by))
-    ]

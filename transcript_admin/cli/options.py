@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
 import click
@@ -52,6 +53,20 @@ def destructive(command: F) -> F:
     yes = click.option("--yes", is_flag=True, help="Do it. Without this, nothing is changed.")
     dry_run = click.option("--dry-run", is_flag=True, help="Only show what would be done.")
     return yes(dry_run(command))
+
+
+def _moment(text: str) -> datetime:
+    if (days := {"today": 0, "yesterday": 1}.get(text)) is not None:
+        text = f"{datetime.now(UTC) - timedelta(days):%F}"
+    moment = datetime.fromisoformat(text)
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def period_options(command: F) -> F:
+    for name, side in (("--until", "Before"), ("--since", "From")):
+        meaning = f"{side} this ISO date or time (UTC), or the start of today or yesterday."
+        command = click.option(name, type=_moment, metavar="TIME", help=meaning)(command)
+    return command
 
 
 def descendant_options(command: F) -> F:

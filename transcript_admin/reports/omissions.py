@@ -1,11 +1,13 @@
 """What the log held that a model call was not sent, or was sent only in part."""
 
 from bisect import bisect_right
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
+from engines.context.input import PROGRESS
 from engines.context.recall import cursor_before
-from transcript import Entry, Message, Model, ModelRequest, Page, Store, event_of, seq_of
+from transcript import Entry, Message, Model, ModelRequest, NotFound, Page, Store, event_of, seq_of
 from transcript.messages import dialect_of, links_of, portable_id, text_of
 from transcript_admin.text import counted
 
@@ -68,7 +70,10 @@ async def omissions(store: Store, key: str, request: ModelRequest) -> Omissions:
     if not seqs or (await store.entry(key, head)).advancement_key != request.call.advancement_key:
         head = max(head, await store.seq_at(key, request.call.started_at))  # its turn is a draft
     starts, reasons = await _reasons(store, key, request.call.session_id, head)
-    edges = sorted([*seqs, *starts, head + 1])  # where a gap may end
+    if first := await _summarised_turn(store, key, request):
+        starts, reasons = [*starts, first], [*reasons, "summarised"]
+    recalled = _recalled(key, request)
+    edges = sorted([*seqs, *recalled, *starts, head + 1])  # where a gap may end
 
     found = Omissions(head, [], [])
     done, joins = 0, False
@@ -79,20 +84,43 @@ async def omissions(store: Store, key: str, request: ModelRequest) -> Omissions:
         for entry in entries:
             reason = reasons[bisect_right(starts, entry.seq) - 1]
             before = sent[seqs[at - 1]][-1] if (at := bisect_right(seqs, entry.seq)) else None
-            if entry.seq not in sent and before and not joins and _is_within(entry, before):
+            apart = entry.seq in sent or entry.seq in recalled or joins
+            if before and not apart and _is_within(entry, before):
                 sent[entry.seq] = [before]  # it was joined to the message before it
             if entry.seq in sent:
                 found.cuts += await _cut(store, key, entry, sent[entry.seq])
+            elif entry.seq in recalled:
+                if (part := recalled[entry.seq]).sent < part.stored:
+                    found.cuts.append(part)
             elif joins and found.gaps[-1].reason == reason:
                 found.gaps[-1].last = entry.seq
             else:
                 found.gaps.append(Gap(entry.seq, entry.seq, reason))
-            joins = entry.seq not in sent
+            joins = entry.seq not in sent and entry.seq not in recalled
         done = entries[-1].seq if entries else head
         if entries and joins:
             done = max(done, edges[bisect_right(edges, done)] - _PAGE)
             found.gaps[-1].last = done
     return found
+
+
+def _recalled(key: str, request: ModelRequest) -> dict[int, Cut]:
+    """How much was recalled of each of the conversation's own messages, by its `seq`."""
+    found: dict[int, Cut] = {}
+    for passage in request.passages:
+        if passage.session_key == key and (seq := seq_of(passage.entry_id)):
+            found.setdefault(seq, Cut(seq, 0, passage.length, ["text"])).sent += len(passage.text)
+    return found
+
+
+async def _summarised_turn(store: Store, key: str, request: ModelRequest) -> int | None:
+    """Where the call's turn begins, if a summary stood for its first steps and it is in the log."""
+    turn = request.call.advancement_key
+    if any(PROGRESS in text_of(message) for message in request.messages):
+        with suppress(NotFound):
+            branches = await store.branches(key, turn)
+            return next(branch.seq for branch in branches if branch.advancement_key == turn)
+    return None
 
 
 async def _reasons(

@@ -13,7 +13,7 @@ from starlette.staticfiles import StaticFiles
 
 from transcript import InvalidInput, NotFound, StaleCursor, Store, TranscriptError, Unavailable
 from transcript_admin.web.guard import HOSTS, Guard
-from transcript_admin.web.pages import calls, chat, contents, health, home, summaries
+from transcript_admin.web.pages import calls, chat, contents, health, home, summaries, usage
 from transcript_admin.web.query import Query
 from transcript_admin.web.rendering import problem
 
@@ -29,6 +29,7 @@ PAGES: dict[str, Page] = {
     "/calls": calls.calls,
     "/call": calls.call,
     "/summaries": summaries.summaries,
+    "/usage": usage.usage,
     "/health": health.health,
     "/text": contents.text,
     "/json": contents.json,

@@ -200,6 +200,8 @@ TABLE = [
     Op("store.calls.list", "long", f.ROW, lambda s: s.store.calls.list(KEY, limit=1)),
     Op("store.calls.number_at", "long", f.ROW, lambda s: s.store.calls.number_at(KEY, s.entry.created_at)),
     Op("store.calls.request", "long chinese images steps", f.newest(WINDOW), lambda s: s.store.calls.request(KEY, s.ready.number), newest_call),
+    Op("store.calls.reply", "long steps", f.MESSAGE, lambda s: s.store.calls.reply(KEY, s.ready.number), newest_call),
+    Op("store.calls.usage", "long", f.ROW, lambda s: s.store.calls.usage(since=s.ready.started_at), newest_call),
     Op("store.consumers.get", HISTORY, f.ROW, lambda s: s.store.consumers.get(KEY, "index")),
     Op("store.consumers.failing", "many", f.ROW, lambda s: s.store.consumers.failing()),
     Op("store.work.due", "many", f.ROW, lambda s: s.store.work.due(["index"])),

@@ -33,4 +33,4 @@ async def test_the_command_finds_filters_and_escapes_without_writing(store, loca
     assert await dump(store) == before
 
     assert "no conversation" in (await run(location, "x", "--conversation", "typo")).stderr
-    assert (await run(location, "x", "--since", "yesterday")).exit_code == 2
+    assert (await run(location, "x", "--since", "soon")).exit_code == 2

@@ -39,7 +39,7 @@ async def test_hostile_text_stays_text_on_every_page(site):
     await store.notices.post("quarantine", "q", {"reason": hostile}, live_for=60)
 
     urls = [link(path, key=tags, at=4, call=2) for path in ("/entry", "/calls", "/call")]
-    urls += ["/", "/health", link("/", q="onerror", key=tags), link("/", prefix=tags)]
+    urls += ["/", "/health", "/usage", link("/", q="onerror", key=tags), link("/", prefix=tags)]
     for url in (*urls, link("/summaries", key=tags), link("/chat", key=tags)):
         await page.goto(url)
         await page.keyboard.press("e")

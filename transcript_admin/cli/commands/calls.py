@@ -7,7 +7,7 @@ import click
 from transcript_admin.cli.options import shared_options
 from transcript_admin.cli.output import listing, print_json, wants_json
 from transcript_admin.cli.stores import key_argument, with_store
-from transcript_admin.text import counted, safe_line
+from transcript_admin.text import counted, cut, safe_line
 
 if TYPE_CHECKING:
     from transcript import ModelCall, ModelRequest, Store
@@ -58,11 +58,10 @@ async def _seen(store: "Store", key: str, number: int) -> "tuple[ModelRequest, O
 
 
 def _row(call: "ModelCall") -> list[object]:
-    outcome = _outcome(call)
     return [
         *(str(call.number), f"{call.started_at:%F %T}", call.advancement_key, call.engine),
         *(call.model, call.tokens, call.budget, call.input_tokens, call.output_tokens),
-        outcome if len(outcome) <= 50 else f"{outcome[:49]}…",
+        cut(_outcome(call), 49),
     ]
 
 
@@ -73,6 +72,7 @@ def _outcome(call: "ModelCall") -> str:
 
 
 def _print_request(request: "ModelRequest", missing: "Omissions") -> None:
+    from transcript import seq_of
     from transcript_admin.cli.printer import Printer
 
     call, printer = request.call, Printer(full=True)
@@ -87,10 +87,15 @@ def _print_request(request: "ModelRequest", missing: "Omissions") -> None:
     for gap in missing.gaps:
         span = f"#{gap.first}" + f" to #{gap.last}" * (gap.last > gap.first)
         click.echo(f"  Messages {span} {gap.explained}.")
-    for cut in missing.cuts:
-        click.echo(f"  Message #{cut.seq} was sent {cut.explained}.")
+    for each in missing.cuts:
+        click.echo(f"  Message #{each.seq} was sent {each.explained}.")
     if not (missing.gaps or missing.cuts):
         click.echo("  Nothing that the log held.")
+    if request.passages:
+        click.secho("\nRecalled", bold=True)
+    for passage in request.passages:
+        source = f"#{seq_of(passage.entry_id)} of {passage.session_key}"
+        click.echo(safe_line(f"  {source}: {cut(passage.text, 80)}"))
     printer.preamble(request.system_prompt, request.tools)
     for message, seq in zip(request.messages, request.sources, strict=True):
         printer.message(message, "(not in the log)" if seq is None else f"#{seq}")

@@ -1,23 +1,17 @@
 """Searching conversations."""
 
 import re
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from transcript_admin.cli.options import one_scope, prefix_option, shared_options
+from transcript_admin.cli.options import one_scope, period_options, prefix_option, shared_options
 from transcript_admin.cli.output import print_json, wants_json
 from transcript_admin.cli.stores import complete_key, with_store
 from transcript_admin.text import safe_line
 
 if TYPE_CHECKING:
     from transcript import Hit, Store
-
-
-def _moment(text: str) -> datetime:
-    moment = datetime.fromisoformat(text)
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 @click.command()
@@ -32,8 +26,7 @@ def _moment(text: str) -> datetime:
     type=click.Choice(["system", "user", "assistant", "tool", "other"]),
     help="Only its messages.",
 )
-@click.option("--since", type=_moment, metavar="TIME", help="From this ISO date or time (UTC).")
-@click.option("--until", type=_moment, metavar="TIME", help="Before this ISO date or time (UTC).")
+@period_options
 @click.option("--current", is_flag=True, help="Leave out what precedes the last reset.")
 @click.option("--limit", type=click.IntRange(1, 1000), default=20, help="The most hits to print.")
 @shared_options

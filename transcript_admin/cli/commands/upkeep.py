@@ -1,34 +1,78 @@
 """Looking after the store as a whole."""
 
+from dataclasses import astuple, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from transcript_admin.cli.errors import Exit, Failure, unconfirmed
-from transcript_admin.cli.options import one_scope, prefix_option, shared_options
+from transcript_admin.cli.options import one_scope, period_options, prefix_option, shared_options
 from transcript_admin.cli.output import entry_count, print_json, size, table, wants_json
 from transcript_admin.cli.stores import changing, key_argument, with_store
 from transcript_admin.text import counted, safe_line
 
 if TYPE_CHECKING:
-    from transcript import CallTotals, RekeyResult, Store, Verification
+    from transcript import CallTotals, RekeyResult, Stats, Store, UsageReport, Verification
 
 
 @click.command()
 @key_argument(required=False)
 @prefix_option
-@click.option("--days", type=click.IntRange(1), default=14, show_default=True, help="Of usage.")
+@period_options
+@click.option(
+    "--sort",
+    type=click.Choice(["name", "calls", "tokens", "input", "output", "cached", "cost"]),
+    help="Default: days in order, and the rest by tokens.",
+)
+@click.option(
+    "--limit", type=click.IntRange(1, 10_000), default=10, help="The most conversations to list."
+)
+@click.option(
+    "--days",
+    type=click.IntRange(1),
+    help="List only so many of the latest days. Default: 14, or all of a period.",
+)
 @shared_options
-def stats(key: str | None, prefix: str, days: int) -> None:
-    """Show sizes, and tokens by model and by day."""
-    from transcript_admin.reports.stats import stats as measure
+def stats(key: str | None, prefix: str, days: int | None, **choice: Any) -> None:
+    """Show sizes, and tokens and cost by conversation, model and day.
+
+    With --since or --until it shows that period's usage alone.
+    """
+    from transcript_admin.reports import stats as report
+    from transcript_admin.reports.entries import require
 
     one_scope(key, prefix)
-    found = with_store(lambda store: measure(store, key, prefix=prefix))
+    period = choice["since"] or choice["until"]
+
+    async def job(store: "Store") -> "tuple[Stats | None, UsageReport]":
+        usage = await store.calls.usage(key, prefix=prefix, **choice)
+        if key is not None and not usage.total.calls:
+            await require(store, key)
+        return None if period else await report.stats(store, key, prefix=prefix), usage
+
+    sizes, usage = with_store(job)
     if wants_json():
-        print_json(found.to_json())
+        print_json((sizes.to_json() if sizes else {}) | usage.to_json())
         return
+    if sizes:
+        _print_sizes(key, sizes)
+    if not usage.total.calls:
+        click.echo(f"No model calls are recorded{' in that period' if period else ''}.")
+        return
+    latest = sorted(each.name or "" for each in usage.by_day)
+    latest = latest[-(days or (len(latest) if period else 14)) :]
+    if key is None:
+        _print_usage("Conversation", usage.by_conversation, usage.callers, "--limit")
+    _print_usage(
+        "Day (UTC)", [d for d in usage.by_day if d.name in latest], len(usage.by_day), "--days"
+    )
+    _print_usage("Model", [*usage.by_model, replace(usage.total, name="Total")])
+    note = "Sent is the host's count of tokens. The others are the provider's."
+    click.echo("\n".join(map(safe_line, [*report.caveats(usage), note])))
+
+
+def _print_sizes(key: str | None, found: "Stats") -> None:
     counts = [counted(found.turns, "turn"), counted(found.messages, "message")]
     whose = counted(found.conversations, "conversation") if key is None else safe_line(key)
     click.echo(f"{whose}: {', '.join(counts)}, {entry_count(found.entries)}.")
@@ -36,23 +80,19 @@ def stats(key: str | None, prefix: str, days: int) -> None:
         click.echo(f"Its live session takes {counted(found.window_tokens, 'token')}.")
     parts = ", ".join(f"{name} {size(count)}" for name, count in found.sizes.items() if count)
     click.echo(f"Text: {size(sum(found.sizes.values()))}" + f" ({parts})" * bool(parts) + ".")
-    click.echo(f"The whole store takes {size(found.database_size)} on disk.")
+    click.echo(f"The whole store takes {size(found.database_size)} on disk.\n")
     if found.conversations > 1:
-        click.echo()
         table([">Size", "Largest"], [(size(each.size), each.session_key) for each in found.largest])
-    if not found.by_model:
-        click.echo("\nNo model calls are recorded.")
-        return
-    _print_usage("Model", found.by_model)
-    _print_usage("Day (UTC)", found.by_day[-days:])
-    click.secho("\nSent is the host's count of tokens. The others are the provider's.", dim=True)
+        click.echo()
 
 
-def _print_usage(by: str, usage: "list[CallTotals]") -> None:
-    counts = ("Calls", "Failed", "Sent", "Input", "Output", "Cache read", "Cache write")
-    rows = [[each.name or "(not named)", *[*each.to_json().values()][1:]] for each in usage]
-    click.echo()
+def _print_usage(by: str, usage: "list[CallTotals]", of: int = 0, option: str = "") -> None:
+    from transcript_admin.reports.stats import cost
+
+    counts = ("Calls", "Failed", "Sent", "Input", "Output", "Cache read", "Cache write", "Cost")
+    rows = [[each.name or "(not named)", *astuple(each)[1:8], cost(each)] for each in usage]
     table([by, *(f">{name}" for name in counts)], rows)
+    click.echo(f"{of - len(usage):,} more: raise {option}.\n" if of > len(usage) else "")
 
 
 @click.command()

@@ -2,10 +2,9 @@
 
 from starlette.responses import Response
 
-from transcript import Store
+from transcript import Entry, ModelCall, Store, seq_of
 from transcript.messages import tool_name
 from transcript_admin.reports.omissions import Gap, omissions
-from transcript_admin.reports.timeline import stretch
 from transcript_admin.web import cards
 from transcript_admin.web.chart import chart
 from transcript_admin.web.pages.common import PAGE, described
@@ -13,7 +12,6 @@ from transcript_admin.web.query import Query
 from transcript_admin.web.rendering import render
 
 _CALLS = 100
-_REPLY = 20  # entries in which to look for what a call returned
 
 
 async def calls(store: Store, query: Query) -> Response:
@@ -37,12 +35,6 @@ async def call(store: Store, query: Query) -> Response:
     missing = await omissions(store, key, request)
     around = await store.calls.list(key, before=number + _CALLS // 4, limit=_CALLS // 2)
 
-    reply = []
-    if missing.head:
-        after = await stretch(store, key, await store.entry(key, missing.head), 0, _REPLY)
-        ours = {seq for seq, producer in after.calls.items() if producer.number == number}
-        reply = cards.stored(key, [entry for entry in after.entries if entry.seq in ours])
-
     start = query.number("from") or 0
     sent = list(enumerate(request.messages))[start : start + PAGE]
     shown = cards.cards(
@@ -58,13 +50,29 @@ async def call(store: Store, query: Query) -> Response:
         missing=missing,
         cuts={cut.seq: cut for cut in missing.cuts},
         gaps=_places(missing.gaps, request.sources),
-        reply=reply,
+        reply=await _reply(store, key, request.call),
         sent=list(zip([index for index, _ in sent], shown, strict=True)),
         start=start,
+        seq_of=seq_of,
         size=PAGE,
         chart=await chart(store, key, around),
         is_last=around[0].number == number,
     )
+
+
+async def _reply(store: Store, key: str, call: ModelCall) -> list[tuple[cards.Card, Entry | None]]:
+    """Each message as it came, with its entry as that is now, once its turn is committed."""
+    returned = await store.calls.reply(key, call.number)
+    shown = cards.cards(
+        (
+            cards.unstored(each.message, call.started_at),
+            {"key": key}
+            | ({"at": each.seq, "revision": 1} if each.seq else {"draft": each.position}),
+        )
+        for each in returned
+    )
+    entries = [await store.entry(key, each.seq) if each.seq else None for each in returned]
+    return list(zip(shown, entries, strict=True))
 
 
 def _places(gaps: list[Gap], sources: list[int | None]) -> dict[int, list[Gap]]:
