@@ -94,7 +94,7 @@ $(REAL)/model.gguf: tests/real_server/convert.py tests/real_server/converter.txt
 lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --exclude examples/with_temporal.py
+	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 bench: .venv/has-bench

@@ -1,6 +1,7 @@
 """The manual is true: its code runs, its commands exist, and its links lead somewhere."""
 
 import json
+import os
 import re
 import runpy
 import shlex
@@ -15,6 +16,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from engines.plugins.config import load_config
+from tests.support.providers import Provider, Say
 from transcript_admin.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -44,8 +46,9 @@ with asyncio.Runner() as runner:
 """
 
 
-def run(*arguments, cwd):
-    done = subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
+def run(*arguments, cwd, **variables):
+    command, environment = [sys.executable, *arguments], os.environ | variables
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -82,14 +85,25 @@ def name(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [each for each in PAGES if blocks(each, RUNNABLE)], ids=name)
+@pytest.mark.parametrize("page", [each for each in MANUAL if blocks(each, RUNNABLE)], ids=name)
 def test_the_code_of_a_page_runs(page, tmp_path):
     run("-c", RUNNER, json.dumps(blocks(page, RUNNABLE)), cwd=tmp_path)
 
 
-def test_the_readme_has_code_and_links_to_every_page():
+@pytest.mark.slow
+async def test_the_readmes_agent_uses_its_tool_and_a_second_run_asks_nothing(tmp_path):
+    [(_, code)] = blocks(ROOT / "README.md", RUNNABLE)
+    async with Provider(Say(calls=[("weather", {"city": "Oslo"})]), Say("It is sunny.")) as server:
+        local = {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": "none"}
+        for _ in range(2):
+            assert run("-c", code, cwd=tmp_path, **local) == "It is sunny.\n"
+
+    assert [request.refusal for request in server.requests] == [None, None]
+    assert "Oslo" in server.requests[1].messages[-1]["content"]
+
+
+def test_the_readme_links_to_every_page():
     readme = ROOT / "README.md"
-    assert blocks(readme, "python")
     linked = {ROOT / link.partition("#")[0] for link in links(readme)}
     assert set(PAGES) - linked == {readme}
 

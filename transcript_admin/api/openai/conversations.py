@@ -63,6 +63,8 @@ async def create_items(caller: Calling, id: str, asked: NewItems, key: Key = Non
         if not taken.start:
             taken.turn.finish()
     turn, stored = taken.turn.advancement_key, taken.turn.messages
+    if not taken.start and len(stored) != len(new):
+        raise KeyConflict(taken.turn.session_key, turn)
     return _listed([Item(stored[n], turn, n) for n in range(taken.start, taken.end)], False)
 
 
