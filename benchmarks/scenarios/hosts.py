@@ -4,6 +4,7 @@ import asyncio
 import math
 import uuid
 from collections.abc import Callable
+from functools import cache, partial
 from importlib import import_module
 from itertools import cycle, islice
 from typing import Any
@@ -23,7 +24,7 @@ _FILLER = 100  # messages in each turn of the distant past
 
 
 async def warm_assembly(bench: Bench) -> list[Line]:
-    """The history just fits, which is the peer's best case: it loads nothing that it then drops."""
+    """The peer's best case: it loads nothing that it then drops, and it too keeps its counts."""
     budget = bench.size(BUDGET, quick=10_000)
     history: list[Turn] = []
     for turn in make_turns(400):
@@ -31,6 +32,7 @@ async def warm_assembly(bench: Bench) -> list[Line]:
             break
         history.append(turn)
     messages = flatten(history)
+    trim = _trimmer(messages, budget)
 
     async with bench.contenders() as contenders:
         for contender in contenders.values():
@@ -43,7 +45,7 @@ async def warm_assembly(bench: Bench) -> list[Line]:
                 if contender is ours:
                     return (await host.assemble("chat", token_budget=budget)).messages
                 await contender.load("chat")  # in its own types, whose conversion is not timed
-                return _trim(messages, budget)
+                return trim()
 
             async def sample(contender: Contender, _: int) -> list[float]:
                 runs = [
@@ -98,13 +100,12 @@ async def play(
     return model
 
 
-def _trim(messages: list[Message], budget: int) -> list[Any]:
-    langchain = import_module("langchain_core.messages")
+def _trimmer(messages: list[Message], budget: int) -> Callable[[], list[Any]]:
+    langchain, counted = import_module("langchain_core.messages"), cache(count_text)
 
     def tokens(some: list[Any]) -> int:
-        return sum(count_text(each.content) for each in some)  # under our count, so all of it fits
+        return sum(counted(each.content) for each in some)  # under our count, so all of it fits
 
-    trim: Callable[..., list[Any]] = langchain.trim_messages
-    return trim(
-        messages, max_tokens=budget, token_counter=tokens, strategy="last", start_on="human"
-    )
+    options = {"max_tokens": budget, "token_counter": tokens, "strategy": "last"}
+    converted = langchain.convert_to_messages(messages)
+    return partial(langchain.trim_messages, converted, start_on="human", **options)
