@@ -106,6 +106,13 @@ async def test_later_exports_add_each_message_once_on_whatever_branch(
     await check_settled(store, path)
 
 
+@pytest.mark.parametrize("site", SITES)
+@pytest.mark.parametrize(("parent", "cause"), [("gone", "missing"), ("a2", "circle")])
+async def test_a_broken_link_is_reported(export, site, parent, cause):
+    [result] = await export(MAKE[site]({"u1": None, "a1": "u1", "u2": parent, "a2": "u2"}, "a2"))
+    assert [cause in each["reason"] for each in result.problems] == [True]
+
+
 async def test_a_later_export_never_hides_turns_that_were_added_here(store, export):
     await export(chatgpt({"u1": None, "a1": "u1"}, "a1"))
     await store.commit_turn("chatgpt/c", exchange(1), advancement_key="mine")

@@ -57,6 +57,9 @@ def _steps(tree: Tree, line: int) -> Iterator[Step | Problem]:
             yield Step("note", name, line, node.at, node.rest, optional=True)
         if node.problem:
             yield Problem(line, f"message {name:.60}: {node.problem}")
+    # The sites name the root in several ways, but each conversation in only one.
+    if len({str(node.parent) for node in tree.nodes.values()} - tree.nodes.keys()) > 1:
+        yield Problem(line, "a message follows one that is missing, so it begins a branch")
     if lost := len(tree.nodes) - len(ends):
         yield Problem(line, f"{lost} of its messages follow each other in a circle; skipped")
     yield Step("switch", "#current", line, None, {}, start=ends.get(str(tree.current), last))
