@@ -53,6 +53,13 @@ def run(*arguments, cwd, **variables):
     return done.stdout
 
 
+async def run_blocks(found, folder, *script):
+    """OpenAI's SDK finds a local server. Returns what was printed, and that server's requests."""
+    async with Provider(*script) as server:
+        local = {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": "none"}
+        return run("-c", RUNNER, json.dumps(found), cwd=folder, **local), server.requests
+
+
 @cache
 def tokens(page):
     parsed = MarkdownIt().enable("table").parse(page.read_text(encoding="utf-8"))
@@ -86,20 +93,18 @@ def name(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [each for each in MANUAL if blocks(each, RUNNABLE)], ids=name)
-def test_the_code_of_a_page_runs(page, tmp_path):
-    run("-c", RUNNER, json.dumps(blocks(page, RUNNABLE)), cwd=tmp_path)
+async def test_the_code_of_a_page_runs(page, tmp_path):
+    await run_blocks(blocks(page, RUNNABLE), tmp_path)
 
 
 @pytest.mark.slow
 async def test_the_readmes_agent_uses_its_tool_and_a_second_run_asks_nothing(tmp_path):
-    [(_, code)] = blocks(ROOT / "README.md", RUNNABLE)
-    async with Provider(Say(calls=[("weather", {"city": "Oslo"})]), Say("It is sunny.")) as server:
-        local = {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": "none"}
-        for _ in range(2):
-            assert run("-c", code, cwd=tmp_path, **local) == "It is sunny.\n"
+    code = blocks(ROOT / "README.md", RUNNABLE)
+    script = Say(calls=[("weather", {"city": "Oslo"})]), Say("It is sunny.")
+    printed, requests = await run_blocks(code, tmp_path, *script)
 
-    assert [request.refusal for request in server.requests] == [None, None]
-    assert "Oslo" in server.requests[1].messages[-1]["content"]
+    assert printed == "It is sunny.\n" and "Oslo" in requests[1].messages[-1]["content"]
+    assert await run_blocks(code, tmp_path) == (printed, [])
 
 
 def test_the_readme_links_to_every_page():

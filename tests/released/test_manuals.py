@@ -11,7 +11,7 @@ import pytest
 from engines import Host
 from tests.released import manual
 from tests.support.messages import reply
-from tests.test_docs import ROOT, RUNNER, run
+from tests.test_docs import ROOT, run, run_blocks
 
 MANUALS = {path.stem: json.loads(path.read_text()) for path in sorted(manual.FOLDER.glob("*.json"))}
 PRINTED = {
@@ -57,8 +57,8 @@ def test_every_name_of_its_reference_takes_the_arguments_that_it_took(version):
     ("version", "page"),
     [(version, page) for version in MANUALS for page in MANUALS[version]["pages"]],
 )
-def test_the_code_of_its_page_runs(version, page, tmp_path):
-    run("-c", RUNNER, json.dumps(MANUALS[version]["pages"][page]), cwd=tmp_path)
+async def test_the_code_of_its_page_runs(version, page, tmp_path):
+    await run_blocks(MANUALS[version]["pages"][page], tmp_path)
 
 
 @pytest.mark.slow
