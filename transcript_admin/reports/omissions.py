@@ -143,8 +143,12 @@ async def _reasons(
         while page.has_more:
             page = await store.read(key, page.cursor or None, kinds=kind)
             events += [event for event in page.entries if event.seq <= head]
+    alone: list[int] = []
     for event in sorted(events, key=lambda event: event.seq):
         what = event_of(event)
+        if "seqs" in what:  # hidden for good, whatever becomes of their branch
+            alone += [seq for seq in what["seqs"] if seq >= kept]
+            continue
         start = max(kept, what["from_seq"])
         while stretches[-1][0] > start:
             stretches.pop()
@@ -153,6 +157,9 @@ async def _reasons(
             if last >= kept:
                 stretches += [(max(kept, first), "dropped"), (last + 1, "retracted")]
         stretches.append((event.seq, "dropped"))
+    for seq in alone:
+        at = bisect_right(stretches, seq, key=lambda stretch: stretch[0])
+        stretches[at:at] = [(seq, "retracted"), (seq + 1, stretches[at - 1][1])]
     return [start for start, _ in stretches], [reason for _, reason in stretches]
 
 

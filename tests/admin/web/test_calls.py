@@ -59,6 +59,21 @@ async def test_the_summarised_steps_of_a_long_turn_are_called_summarised(site):
     assert len(gaps) > 60 and {*gaps.values()} == {"had been compacted into a summary."}
 
 
+async def test_a_hidden_message_alone_is_called_retracted(site):
+    store = site.store
+    for number in range(70):
+        await say(store, words(30, number), "Noted.")
+    for seq in (4, 3, 70):
+        await store.hide("chat", (await store.entry("chat", seq)).id)
+    async with Host(store, "retrieval", strict=True, token_budget=1_000) as host:
+        await converse(host, "t", "Hello", "Hi")
+    await site.page.goto("/call?key=chat&call=1")
+
+    gaps = await left_out(site.page)
+    assert {2, 5, 69, 71} <= gaps.keys()
+    assert [seq for seq, reason in gaps.items() if "retracted" in reason] == [3, 4, 70]
+
+
 async def test_a_reply_is_shown_as_it_came_in_a_draft_and_after_a_rewrite(site):
     store, page, came = site.store, site.page, site.page.locator("#reply article")
     model = ScriptedModel(tool_call("look") | {"content": "Looking."}, "Found it.")
