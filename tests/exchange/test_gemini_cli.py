@@ -55,6 +55,25 @@ async def test_each_call_and_result_comes_once_however_often_it_was_written(stor
     assert await title(store) == "Reading"
 
 
+@pytest.mark.parametrize("stops", [[], [len(TOOLS)]], ids=["whole", "growing"])
+async def test_a_masked_result_is_a_revision_and_a_patch_that_repeats_is_none(
+    store, session, stops
+):
+    masked = {"functionResponse": {"id": "c1", "name": "read", "response": {"output": "masked"}}}
+    results = [masked, *call("c2")["result"]]
+    calls = [{"id": name, "result": results} for name in ("c1", "c2")]
+    updates = [
+        {"id": "a1", "content": [{"text": "a1"}, {"functionCall": {}}], "toolCalls": calls},
+        {"id": "u9", "content": results},
+        {"id": "unknown", "content": "nothing"},
+    ]
+    for stop in [*stops, None]:
+        await session(*[*TOOLS, {"$patch": {"updates": updates}}][:stop])
+
+    assert await window(store) == ["u1", "a1", "", "masked", "", "c2 out", "a2"]
+    assert [entry.revision for entry in await log(store, kinds="message")] == [1, 1, 1, 2, 1, 1, 1]
+
+
 async def test_a_later_reply_may_use_a_calls_id_again(store, session):
     await session(said("u1"), *(said(name, toolCalls=[call("c")]) for name in ("a1", "a2")))
     assert await window(store) == ["u1", "a1", "", "c out", "a2", "", "c out"]
@@ -66,7 +85,9 @@ async def test_a_later_reply_may_use_a_calls_id_again(store, session):
         ({"$rewindTo": "u2"}, ["u1", "a1"]),
         ({"$rewindTo": "unknown"}, []),
         ({"$patch": {"removeIds": ["a1"]}}, ["u1", "u2", "a2"]),
-        ({"$patch": {"id": "a1", "content": "masked"}}, ["u1", "a1", "u2", "a2"]),
+        ({"$patch": {"id": "a1", "content": "masked"}}, ["u1", "masked", "u2", "a2"]),
+        (said("a2", content="again"), ["u1", "a1", "u2", "again"]),
+        ({"$set": {"messages": [said("u1", content="less"), TALK[1]]}}, ["less", "a1"]),
         ({"$set": {"messages": TALK[:2]}}, ["u1", "a1"]),
         ({"$set": {"messages": [*TALK, said("a5")]}}, ["u1", "a1", "u2", "a2", "a5"]),
     ],

@@ -20,6 +20,7 @@ from tests.exchange.files import (
 from tests.support.messages import exchange
 from tests.support.stores import dump
 from transcript.exchange import batches
+from transcript.messages import text_of
 
 
 @pytest.fixture
@@ -372,3 +373,12 @@ async def test_erased_text_returns_neither_in_a_title_nor_in_an_edit(store, sess
     await session(*records, edit("e", "n", "a1", "It is sk-leaked"))
     assert (await title(store), await window(store)) == ("Key [erased]", ["u1", "It is [erased]"])
     assert "leaked" not in repr(await dump(store))
+
+
+async def test_a_system_messages_sections_are_its_text(store, session):
+    sections = {"preamble": "Be brief.", "gone": None, "rules": "Use tabs."}
+    prompt = {"role": "system", "content": "", "sections": sections, "timestamp": 1}
+    result = await session(event("message", "s", None, message=prompt), said("u1", "s"))
+
+    assert result.problems == []
+    assert text_of((await log(store, kinds="message"))[0].message) == "Be brief.\nUse tabs."

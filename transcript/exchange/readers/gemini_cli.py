@@ -58,6 +58,7 @@ class _Session:
         self._live: list[_Said] = []
         self._known: dict[str, list[_Said]] = {}  # by record, whether in force or not
         self._order: dict[str, None] = {}  # the records in force, with the notices among them
+        self._numbers: dict[str, int] = {}  # of each message's newest copy, by its first id
         self._calls: set[tuple[str, str]] = set()  # those given so far, by record and id
         self._answered: set[str] = set()
         self._messages = 0
@@ -83,6 +84,8 @@ class _Session:
             order, target = [*self._order], record["$rewindTo"]
             yield from self._become(order[: order.index(target)] if target in order else [], at)
         elif patch:
+            for update in [patch, *objects(patch.get("updates"))]:
+                yield from self._revise(update, at)
             gone, last = (
                 dict.fromkeys(map(str, _list(patch.get(f)))) for f in ("removeIds", "orderIds")
             )
@@ -92,7 +95,27 @@ class _Session:
             yield from self._become([name for name in order if name not in gone], at)
         elif "messages" in fields:
             given = {str(each.get("id")): each for each in objects(fields["messages"])}
+            for each in given.values():
+                yield from self._revise(each, at)
             yield from self._become([*given], at, given)
+
+    def _revise(self, record: Json, at: int | None) -> Iterator[Step]:
+        """Rewrite the words and results that a known record now gives otherwise."""
+        name, content = str(record.get("id")), _parts(record.get("content"))
+        given = [p for call in objects(record.get("toolCalls")) for p in _parts(call.get("result"))]
+        results = {_id(part[_RESULT]): part for part in content + given if _RESULT in part}
+        for place, said in enumerate(self._known.get(name, ())):
+            old = said.message["parts"]
+            new = [results.get(_id(part[_RESULT]), part) for part in old if _RESULT in part]
+            if said.id == name and "content" in record:
+                new += _words(content, [part for part in old if part.get("thought")])
+            else:
+                new += [part for part in old if _RESULT not in part]
+            if new and new != old:
+                message, number = said.message | {"parts": new}, self._numbers[said.id]
+                self._known[name][place] = said._replace(message=message)
+                own = f"{self._name}:edit:{said.id}"
+                yield Step("rewrite", own, self._line, at, message, start=number)
 
     def _become(
         self, order: list[str], at: int | None, given: Json | None = None
@@ -118,7 +141,7 @@ class _Session:
                 yield from self._record((given or {})[name], f"{self._name}:{name}")
             elif name not in self._order:
                 for said in self._known[name]:
-                    yield self._step(said._replace(id=f"{said.id}@{self._name}"))
+                    yield self._step(said, f"@{self._name}")
         self._order = dict.fromkeys(order)
 
     def _record(self, record: Json, note: str) -> Iterator[Step | Problem]:
@@ -132,9 +155,8 @@ class _Session:
                 yield unknown(self._line, kind)
             return
         parts, calls = _parts(record.get("content")), objects(record.get("toolCalls"))
-        words = [part for part in parts if _CALL not in part and _RESULT not in part]
-        if not any(part.get("thought") for part in words):
-            words = [*map(_thought, objects(record.get("thoughts"))), *words]
+        words = _words(parts, [*map(_thought, objects(record.get("thoughts")))])
+        yield from self._revise(record, at)
         parts += [{_CALL: {f: call.get(f) for f in ("id", "name", "args")}} for call in calls]
         results = [part for call in calls for part in _results(call)]
         groups = [
@@ -167,10 +189,11 @@ class _Session:
         self._answered.update(new)
         return [*new.values()]
 
-    def _step(self, said: _Said) -> Step:
+    def _step(self, said: _Said, copy: str = "") -> Step:
         self._live.append(said._replace(number=self._messages))
+        self._numbers[said.id] = self._messages
         self._messages += 1
-        return Step("message", said.id, self._line, said.at, said.message)
+        return Step("message", said.id + copy, self._line, said.at, said.message)
 
 
 def _id(call: object) -> str:
@@ -184,6 +207,12 @@ def _list(value: object) -> list[Any]:
 
 def _parts(content: object) -> list[Json]:
     return [part if type(part) is dict else {"text": str(part)} for part in _list(content) if part]
+
+
+def _words(parts: list[Json], thoughts: list[Json]) -> list[Json]:
+    """All but calls and results, after the thoughts that were noted apart, if it has none."""
+    words = [part for part in parts if _CALL not in part and _RESULT not in part]
+    return words if any(part.get("thought") for part in words) else thoughts + words
 
 
 def _thought(thought: Json) -> Json:

@@ -28,6 +28,7 @@ from transcript.messages.parts import (
     Text,
     Thinking,
     first,
+    mapping,
     objects,
     string,
 )
@@ -78,6 +79,10 @@ class OpenClaw(Dialect):
                 yield Text(string(message.get("output")))
             case "compactionSummary" | "branchSummary":
                 yield Text(string(message.get("summary")))
+            case "system":  # which may give its prompt in named sections, where null removes one
+                yield from super().parts(message)
+                sections = map(string, mapping(message.get("sections")).values())
+                yield from map(Text, filter(None, sections))
             case _:
                 yield from super().parts(message)
 
