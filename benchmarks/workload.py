@@ -6,6 +6,7 @@ import json
 import os
 import random
 import sysconfig
+import uuid
 from collections.abc import Iterable
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -84,7 +85,7 @@ async def record_call(
 ) -> None:
     """Record a model call that was sent the `last` messages, in a turn that is then discarded."""
     attempt = await store.drafts.admit(
-        key, [{"role": "user", "content": ""}], advancement_key="call"
+        key, [{"role": "user", "content": ""}], advancement_key=uuid.uuid4().hex
     )
     window = await store.window(key, last=last)
     about = {"engine": "legacy", "model": None, "tokens": 1000, "budget": BUDGET} | about

@@ -184,9 +184,11 @@ def with_fills(part: Json) -> list[Json]:
 
 
 def detach(connection: Connection, head: Head, key: str) -> None:
-    """Copy what calls saw of a draft that is about to be discarded."""
+    """Copy what calls saw of a draft that is about to be discarded. Its calls are the newest."""
     ours = _c.conversation_id == head.id
-    recent = select(*_c["number", "request"]).where(ours, _c.advancement_key == key)
+    others = select(_c.number).where(ours, _c.advancement_key != key).order_by(_c.number.desc())
+    before = connection.scalar(others.limit(1)) or 0
+    recent = select(*_c["number", "request"]).where(ours, _c.number > before)
     for number, body in connection.execute(recent).all():
         stored, parts = decode(body), []
         for part in stored["parts"]:

@@ -7,15 +7,10 @@ from transcript.messages.mending import map_strings
 from transcript.messages.parts import ARGUMENT_FIELDS, RawCall, as_text, string
 
 _SPOKEN = ("content", "text", "refusal", "summary", "command", "output")
-_HOLDERS: tuple[str, ...] = (
-    "parts",
-    "tool_calls",
-    "invalid_tool_calls",
-    "function",
-    "function_call",
-    "custom",
+_HOLDERS = (
+    *("parts", "message", "tool_calls", "invalid_tool_calls", "function", "custom"),
+    *("function_call", "function_response", "functionCall", "functionResponse"),
 )
-_HOLDERS += ("functionCall", "functionResponse", "function_response", "message")
 _FROM_THE_PROVIDER = ("reasoning", "server_tool_use", "mcp_tool_use")
 
 

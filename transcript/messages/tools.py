@@ -27,11 +27,8 @@ def tool_for(dialect: Dialect, definition: Json) -> Json | None:
     family = _family(definition)
     if family in (None, dialect.name):
         return definition
-    if dialect.name == "langchain" and family not in (
-        "pydantic-ai",
-        "gemini",
-    ):  # its model may be anybody's
-        return definition
+    if dialect.name == "langchain" and family not in ("pydantic-ai", "gemini"):
+        return definition  # its model may be anybody's
     declared = objects(first(definition, *DECLARATIONS))
     tool = declared[0] if declared else mapping(definition.get("function")) or definition
     if definition.get("type", "function") not in ("function", "custom") or "name" not in tool:
