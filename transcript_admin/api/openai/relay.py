@@ -13,10 +13,11 @@ from typing import Any
 from engines import Context
 from transcript import Json, Message
 from transcript_admin.api.errors import UpstreamError
+from transcript_admin.api.openai.mending import ENDS
 from transcript_admin.api.openai.upstream import Upstream
 from transcript_admin.api.wire import Events
 
-_ENDS = ("response.completed", "response.incomplete", "response.failed")
+_ADDED = "response.output_item.added"
 
 
 class Relay:
@@ -77,28 +78,23 @@ class Relay:
         return response
 
     async def _stream(self, request: Json, context: Context) -> Json:
-        places: dict[Any, int | None] = {}  # by upstream's index or id; None for a hidden item
-        place, done, ended = None, list[Message](), False
+        places: dict[int, int] = {}  # of the items that are shown, by upstream's index
+        response: Json | None = None
         async with aclosing(self._upstream.events(request)) as events:
             async for event in events:
-                kind, item = event.get("type"), event.get("item") or {}
-                if "response" in event:
-                    self._last, ended = event["response"], kind in _ENDS
+                if event["type"] in ENDS:
+                    response = event["response"]
                     continue  # to the end of the stream, or its connection could not be used again
-                name = event.get("output_index", event.get("item_id", item.get("id")))
-                if kind == "response.output_item.added":
-                    place = None if self.is_hidden(item) else self._shown
-                    self._shown += place is not None
-                    places[name] = place
-                elif kind == "response.output_item.done":
-                    done.append(item)
-                elif kind == "response.output_text.delta":
+                if event["type"] == "response.output_text.delta":
                     context.emit(event["delta"])
-                if kind and (at := places.get(name, place)) is not None:
+                elif event["type"] == _ADDED and not self.is_hidden(event["item"]):
+                    places[event["output_index"]] = self._shown
+                    self._shown += 1
+                if (at := places.get(event["output_index"])) is not None:
                     await self._send(event | {"output_index": at})
-        if not ended:
+        if response is None:
             raise UpstreamError("The model's server ended its stream early. Ask again.")
-        return self._last | {"output": self._last.get("output") or done}
+        return response
 
     async def _send(self, event: Json) -> None:
         """Nothing goes before the first item, so until then a refusal can be recovered from."""
@@ -127,12 +123,12 @@ def _events_of(item: Message) -> Iterator[Json]:
     """An item as a stream would have brought it, for clients that read only the deltas."""
     about, parts = {"item_id": item.get("id")}, item.get("content")
     if item.get("type") == "function_call":
-        yield {"type": "response.output_item.added", "item": item | {"arguments": ""}}
+        yield {"type": _ADDED, "item": item | {"arguments": ""}}
         arguments = item.get("arguments")
         yield {"type": "response.function_call_arguments.delta", "delta": arguments, **about}
         yield {"type": "response.function_call_arguments.done", "arguments": arguments, **about}
     elif item.get("type") == "message" and isinstance(parts, list):
-        yield {"type": "response.output_item.added", "item": item | {"content": []}}
+        yield {"type": _ADDED, "item": item | {"content": []}}
         for index, part in enumerate(parts):
             at, text = about | {"content_index": index}, part.get("text")
             empty = part if text is None else part | {"text": ""}
@@ -142,5 +138,5 @@ def _events_of(item: Message) -> Iterator[Json]:
                 yield {"type": "response.output_text.done", "text": text, "logprobs": [], **at}
             yield {"type": "response.content_part.done", "part": part, **at}
     else:
-        yield {"type": "response.output_item.added", "item": item}
+        yield {"type": _ADDED, "item": item}
     yield {"type": "response.output_item.done", "item": item}

@@ -1,8 +1,8 @@
 """The operator's server of models. Nothing that a client sends chooses its address or its key."""
 
 import json
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Self
 
 import httpx2
@@ -10,6 +10,7 @@ import httpx2
 from transcript import InvalidInput, Json, limits
 from transcript.messages import clip
 from transcript_admin.api.errors import UpstreamError, log
+from transcript_admin.api.openai.mending import Mender, with_ids
 
 SILENCE = 600  # seconds without a byte, as OpenAI's SDKs wait
 
@@ -40,13 +41,19 @@ class Upstream:
 
     async def whole(self, request: Json) -> Json:
         async with self._post(request) as response:
-            return self._checked(await response.aread())
+            text = await response.aread()
+        with _as_responses():
+            return with_ids(self._checked(text))
 
     async def events(self, request: Json) -> AsyncGenerator[Json, None]:
+        mend = Mender()
         async with self._post(request | {"stream": True}) as response:
             async for event in httpx2.EventSource(response, limits.MESSAGE_BYTES):
                 if event.data not in ("", "[DONE]"):
-                    yield self._checked(event.data)
+                    with _as_responses():
+                        mended = [*mend(self._checked(event.data))]
+                    for each in mended:
+                        yield each
 
     @asynccontextmanager
     async def _post(self, request: Json) -> AsyncIterator[httpx2.Response]:
@@ -72,11 +79,8 @@ class Upstream:
 
     def _checked(self, text: str | bytes) -> Json:
         """A response or an event, unless it reports a failure."""
-        try:
-            value: Json = json.loads(text)
-            error = value.get("response", value).get("error")
-        except (ValueError, AttributeError):
-            raise UpstreamError("The model's server does not answer as Responses does.") from None
+        value: Json = json.loads(text)
+        error = value.get("response", value).get("error")
         if error := error or (value.get("type") == "error" and value):
             is_refusal = "invalid_request_error" in str(error)
             raise self._error(error, 400 if is_refusal else 502)
@@ -89,3 +93,11 @@ class Upstream:
 
     def _without_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if self._key else text
+
+
+@contextmanager
+def _as_responses() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, AttributeError, LookupError, TypeError):
+        raise UpstreamError("The model's server does not answer as Responses does.") from None
