@@ -11,6 +11,7 @@ PAGE = 1_000  # entries, hits or conversations
 Limit = Annotated[int, Field(ge=1, le=PAGE)]
 
 
+# No field states a default but null, since generated clients would then require it.
 class Asked(BaseModel):
     """A misspelt field is refused, since ignoring `after_key` would lose its protection."""
 
@@ -25,7 +26,9 @@ class Commit(Asked):
     after_key: str | None = Field(None, description="Refuse if a turn has followed this one.")
     replaces: str | None = Field(None, description="Retract this turn and later ones.")
     metadata: Json | None = None
-    pinned: list[int] = Field([], description="The indexes of messages to keep in every context.")
+    pinned: list[int] = Field(
+        default_factory=list, description="The indexes of messages to keep in every context."
+    )
 
 
 class Budgeted(Asked):
@@ -43,7 +46,7 @@ class Assemble(Budgeted):
 
 
 class Compact(Budgeted):
-    force: bool = Field(False, description="Compact even if the session fits its budget.")
+    force: bool | None = Field(None, description="Compact even if the session fits its budget.")
     instructions: str | None = Field(None, description="What the summariser is to keep.")
 
 
