@@ -18,6 +18,14 @@ define from-conda-forge
 	touch $@
 endef
 
+# Installs the packages that the first prerequisite pins, into the target's folder.
+define from-npm
+	mkdir -p $(@D)
+	npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund --loglevel=error \
+		$$(sed "s/PLATFORM/$$(node -p 'process.platform + "-" + process.arch')/" $<)
+	touch $@
+endef
+
 .PHONY: demo test test-slow test-encrypted test-package test-lowest test-faults chaos \
 	test-hosts test-openclaw test-real-server lint bench lock
 
@@ -68,19 +76,20 @@ test-openclaw: .venv/has-dev .openclaw-test/installed
 	$(BIN)/python -m tests.openclaw.offline $(BIN)/pytest tests/openclaw $(ARGS)
 
 .openclaw-test/installed: tests/openclaw/versions.txt
-	mkdir -p $(@D)
-	npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund --loglevel=error \
-		$$(sed "s/PLATFORM/$$(node -p 'process.platform + "-" + process.arch')/" $<)
-	touch $@
+	$(from-npm)
 
-# llama.cpp and Ollama, serving a small model. It needs micromamba, and 1.2 GB in .real-server-test.
+# llama.cpp and Ollama, serving a small model, and the clients in TypeScript.
+# It needs micromamba, npm, and 1.3 GB in .real-server-test.
 REAL := .real-server-test
-test-real-server: $(REAL)/model.gguf $(REAL)/ollama/installed .venv/has-dev
+test-real-server: $(REAL)/model.gguf $(REAL)/ollama/installed $(REAL)/node/installed .venv/has-dev
 	$(BIN)/python -m tests.openclaw.offline $(BIN)/pytest tests/real_server $(ARGS)
 
 # Each server has a prefix of its own, or Ollama loads llama.cpp's libggml and crashes.
 $(REAL)/llama.cpp/installed $(REAL)/ollama/installed: $(REAL)/%/installed: tests/real_server/servers.txt
 	$(from-conda-forge)
+
+$(REAL)/node/installed: tests/real_server/node.txt
+	$(from-npm)
 
 $(REAL)/model.gguf: tests/real_server/convert.py tests/real_server/converter.txt $(REAL)/llama.cpp/installed
 	$(PYTHON) -m venv --clear $(REAL)/converter

@@ -32,11 +32,13 @@ def llama_cpp(home, template=None):
 
 
 @contextmanager
-def ollama(home):
+def ollama(home, template=None):
     program, address = INSTALLED / "ollama/bin/ollama", f"127.0.0.1:{free_port()}"
     env = environment(home) | {"OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
     parameters = {"num_ctx": WINDOW, "num_thread": 1, "temperature": 0}
     lines = [f"FROM {WEIGHTS}", *(f"PARAMETER {n} {value}" for n, value in parameters.items())]
+    if template:
+        lines.append(f'TEMPLATE """{template.read_text()}"""')
     (home / "Modelfile").write_text("\n".join(lines))
     with running([program, "serve"], env, f"http://{address}", "/api/version") as url:
         subprocess.run([program, "create", MODEL], cwd=home, env=env, check=True)
