@@ -26,10 +26,7 @@ async def violations(location, history, chats):
             with suppress(TimeoutError):
                 await asyncio.wait_for(_finish_due_work(store, chats), PATIENCE)
         for chat in chats:
-            log = await Log.read(store, chat, history)
-            for check in _CHECKS:
-                wrong = [f"{chat}: {text}" async for text in check(log)]
-                found[check.__name__] += wrong[:_MOST]
+            await apply(await Log.read(store, chat, history), _CHECKS, found)
         for _, child in history.records["deletion"]:
             if await store.conversation(child):
                 found["maintenance"].append(f"{child} was deleted, and is there")
@@ -38,6 +35,12 @@ async def violations(location, history, chats):
     if not history.acknowledged:
         found["progress"].append("no turn was acknowledged")
     return {name: wrong for name, wrong in found.items() if wrong}
+
+
+async def apply(log, checks, found):
+    for check in checks:
+        wrong = [f"{log.chat}: {text}" async for text in check(log)]
+        found.setdefault(check.__name__, []).extend(wrong[:_MOST])
 
 
 async def _finish_due_work(store, chats):
@@ -144,6 +147,14 @@ async def receipts(log):
         ids = [entry.id for entry in stored.get(key, ())]
         if ids and (ids != [id for id, *_ in seen] or not log.bears_out(seen)):
             yield f"{name} was shown turn {key} as {seen}, and the log has {sights(stored[key])}"
+
+
+async def answers(log):
+    """Over HTTP, every try of a request was given the same answer."""
+    first = {}
+    for name, request, answer in log.told("answer"):
+        if first.setdefault(request, answer) != answer:
+            yield f"{name} was given two answers to {request}"
 
 
 async def whole(log):

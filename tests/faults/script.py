@@ -5,11 +5,13 @@ race for each. Every message names its key and its author, so that no two attemp
 """
 
 import asyncio
+import json
 import zlib
 
 from engines import ContextEngine, EngineInfo
 from tests.faults.history import digest, record
 from tests.support.messages import calls, reply, result, user
+from transcript.messages import text_of
 
 PREFIX = "chat/"
 DIRECT = "commit_turn"  # begins the author of a turn that had no draft
@@ -52,6 +54,23 @@ def message(key, position, author):
     if position % 2:
         return {**calls(f"call_{position}"), "content": label}
     return result(f"call_{position - 1}", label + " and so on" * 40)
+
+
+def item(key, position, author):
+    """The same message, as an item of OpenAI's Responses."""
+    said, call = message(key, position, author), {"call_id": f"call_{key}_{(position - 1) // 2}"}
+    if said["role"] == "tool":
+        return {"type": "function_call_output", "output": said["content"], **call}
+    if "tool_calls" in said:
+        arguments = json.dumps({"label": said["content"]})
+        return {"type": "function_call", "name": "read", "arguments": arguments, **call}
+    return {"type": "message", **said}
+
+
+def as_chat(item):
+    """Enough of an item for `label_of`."""
+    is_call = item.get("type") == "function_call"
+    return {"content": json.loads(item["arguments"])["label"] if is_call else text_of(item)}
 
 
 def label_of(message):
