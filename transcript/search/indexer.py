@@ -46,6 +46,7 @@ _CONVERSATIONS = 256  # to a batch
 _CLAIMED = 128  # conversations
 _WORTH_HALVING = 16
 _CROWD = 8  # writes under way in this process
+_CROWD_LASTS = 0.1  # seconds; a server's writes come in waves, and it parses between them
 
 
 class Index:
@@ -53,6 +54,7 @@ class Index:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
+        self._crowded_until = 0.0
 
     async def __call__(self, session_keys: Iterable[Place] | None = None) -> int:
         """Index these conversations, or all that are due. Returns how many messages it indexed.
@@ -144,6 +146,8 @@ class Index:
     def _give_way(self) -> None:
         """A thread that keeps the GIL makes a writer wait 5 ms each time that it needs it back."""
         if self._backend.writing.operations >= _CROWD:
+            self._crowded_until = time.monotonic() + _CROWD_LASTS
+        if time.monotonic() < self._crowded_until:
             time.sleep(0.001)
 
     async def _isolate(self, suspects: list[IndexPosition], damage: Damaged) -> int:

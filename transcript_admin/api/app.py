@@ -13,6 +13,7 @@ from transcript_admin.api.errors import Unsupported
 from transcript_admin.api.guard import TOO_LARGE, Guard
 from transcript_admin.api.openai import conversations, responses
 from transcript_admin.api.openai.upstream import Upstream
+from transcript_admin.api.shortcut import Shortcut
 from transcript_admin.api.wire import Streams, answer, refusal
 
 
@@ -38,6 +39,7 @@ def application(host: Host, upstream: Upstream | None = None) -> FastAPI:
         exception_handlers={RequestValidationError: _malformed, HTTPException: _unserved},
     )
     app.state.streams, app.state.upstream = Streams(), upstream
+    app.add_middleware(Shortcut)  # the last added is the first to run
     app.add_middleware(Guard, host=host, streams=app.state.streams)
     for routes in (verbs, responses, conversations):
         app.include_router(routes.router)

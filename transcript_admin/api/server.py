@@ -1,6 +1,7 @@
 """Running the service until a signal, and then draining it."""
 
 import asyncio
+import gc
 import signal
 import socket
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from fastapi import FastAPI
 
 DRAIN = 25  # seconds; Kubernetes kills a pod after 30
 _IDLE = 75  # seconds; longer than the 60 for which load balancers keep a connection
+_YOUNG_OBJECTS = 50_000
 
 
 class _Server(uvicorn.Server):
@@ -38,6 +40,9 @@ async def serve(app: FastAPI, address: str, port: int, announce: Callable[[str],
         server.should_exit = True
         app.state.streams.closing.set()
 
+    # Each request under way holds hundreds of objects, which a collection would walk in vain.
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, drain)
     family = socket.AF_INET6 if ":" in address else socket.AF_INET

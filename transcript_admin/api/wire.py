@@ -5,11 +5,13 @@ import json
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from transcript import Json
+from transcript.messages import encode
 from transcript_admin.api.errors import TooManyStreams, failure_of
 
 STREAMS, STREAMS_OF_A_TOKEN = 2_000, 1_000  # on one replica
@@ -20,11 +22,11 @@ _HEADERS = [
     (b"cache-control", b"no-store"),
     (b"x-accel-buffering", b"no"),  # nginx
 ]
-_encode = json.JSONEncoder(separators=(",", ":")).encode  # ASCII, so any stored text can go
+_encode = json.JSONEncoder(separators=(",", ":")).encode  # ASCII: clients split at U+2028
 
 
-def answer(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(_encode(value), status, headers, "application/json")
+def answer(value: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(encode(value)[0], status, headers, "application/json")
 
 
 def refusal(error: Exception, scope: Scope) -> Response:
@@ -81,7 +83,7 @@ class Events:
 class Attended(Response):
     """Runs `work` while the client stays. It returns a value for JSON, or sends events."""
 
-    def __init__(self, work: Callable[[Events], Awaitable[object]]) -> None:
+    def __init__(self, work: Callable[[Events], Awaitable[Any]]) -> None:
         super().__init__()
         self._work = work
 

@@ -8,7 +8,7 @@ from typing import Self
 import httpx2
 
 from transcript import InvalidInput, Json, limits
-from transcript.messages import clip
+from transcript.messages import clip, encode
 from transcript_admin.api.errors import UpstreamError, log
 from transcript_admin.api.openai.mending import Mender, with_ids
 
@@ -57,8 +57,9 @@ class Upstream:
 
     @asynccontextmanager
     async def _post(self, request: Json) -> AsyncIterator[httpx2.Response]:
+        body, _ = encode(request)
         try:
-            async with self._client.stream("POST", self._url, content=json.dumps(request)) as got:
+            async with self._client.stream("POST", self._url, content=body) as got:
                 if not got.is_success:
                     await got.aread()
                     raise self._refusal(got)
