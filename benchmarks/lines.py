@@ -54,6 +54,6 @@ def share(name: str, rate: float, whole: float, baseline: str, target: float) ->
     return Line(name, RATE, rate, target, True, baseline, ratio, {baseline: whole})
 
 
-def growth(name: str, large: float, small: float, baseline: str, target: float) -> Line:
+def growth(name: str, large: float, small: float, baseline: str, target: float | None) -> Line:
     """The large case may take `target` times as long as the small one."""
     return Line(name, "ms", large, target, False, baseline, large / small, {baseline: small})

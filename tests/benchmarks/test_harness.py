@@ -130,3 +130,10 @@ async def test_a_refusal_is_set_against_the_same_commits_without_one(tmp_path):
 @pytest.mark.parametrize("name", ["distance", "overload"])
 async def test_a_scenario_about_a_server_has_no_lines_on_sqlite(tmp_path, name):
     assert await SCENARIOS[name](Bench(tmp_path, quick=True)) == []
+
+
+@pytest.mark.slow
+async def test_the_service_is_set_against_its_upstream_and_a_bare_route(tmp_path):
+    short, long, commits, *_ = await SCENARIOS["http"](Bench(tmp_path, quick=True))
+    assert (short.target, long.target) == (10, 10)
+    assert (commits.against, commits.target) == ("a bare route", 0.5)
