@@ -135,3 +135,11 @@ async def test_a_prefix_that_could_take_a_neighbour_removes_nothing(store, prefi
             await store.delete(**scope)
     assert await dump(store) == before
     assert (await store.conversations(prefix=prefix)).items
+
+
+async def test_a_late_retry_of_a_delete_that_found_nothing_spares_a_new_conversation(store):
+    first = await store.delete("chat", advancement_key="k")
+    await store.commit_turn("chat", exchange("new"), advancement_key="t")
+
+    assert await store.delete("chat", advancement_key="k") == first
+    assert first.deleted == [] and await store.conversation("chat")

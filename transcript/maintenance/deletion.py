@@ -23,6 +23,7 @@ from transcript import limits
 from transcript.consumers.due import record_deletion
 from transcript.db import schema
 from transcript.db.backend import Backend
+from transcript.db.expressions import Upsert
 from transcript.db.schema import IS_UNPURGED, removals
 from transcript.errors import InvalidInput
 from transcript.ids import now
@@ -34,6 +35,7 @@ from transcript.models import DeleteResult, SessionTarget
 from transcript.search import search_index
 
 STEP_ROWS, STEP_BYTES = 1_000, 16 * limits.MIB
+_NOTHING = -1  # the entries on record for a key that found no conversation
 
 OWNED = [table for table in schema.metadata.tables.values() if "conversation_id" in table.c]
 # These have few rows, and are read across conversations.
@@ -65,15 +67,17 @@ def remove(
 def remove_once(connection: Connection, target: SessionTarget, key: str) -> int | None:
     """Returns how many entries went under this key, now or before, or None if nothing did.
 
-    Nothing of the conversation is left to hold the key, so a hash of both stays on record.
+    Nothing of the conversation is left to hold the key, so a hash of both stays on record. It does
+    so where there was none to delete, too: a caller may be clearing the way for a new one.
     """
     digest = sha256(f"{target.session_key}\0{key}".encode()).hexdigest()
     heads.find(connection, target.session_key, locked=True)
     entries: int | None = connection.scalar(select(_d.entries).where(_d.digest == digest))
-    if entries is None and (gone := remove(connection, target, False, False)):
-        entries = gone[0].head_seq
-        connection.execute(insert(schema.deletions).values(digest=digest, entries=entries))
-    return entries
+    if entries is None:
+        gone = remove(connection, target, False, False)
+        entries = gone[0].head_seq if gone else _NOTHING
+        connection.execute(Upsert(schema.deletions).values(digest=digest, entries=entries))
+    return None if entries == _NOTHING else entries
 
 
 async def remove_all(

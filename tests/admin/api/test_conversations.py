@@ -1,5 +1,7 @@
 """OpenAI's own SDKs, with only `base_url` changed."""
 
+import json
+
 import openai
 import pytest
 from agents import Agent, OpenAIConversationsSession, OpenAIResponsesModel, RunConfig, Runner
@@ -121,6 +123,33 @@ async def test_every_write_under_a_key_happens_once(client, api, store):
     assert (await store.conversations()).items == []
 
 
+async def test_a_key_that_made_one_conversation_adds_nothing_to_it_for_another(client, api):
+    chat = (await api.create(metadata={"v": "0"}, extra_headers=once("k"))).id
+    with pytest.raises(openai.ConflictError):
+        await api.create(items=said("one"), metadata={"v": "1"}, extra_headers=once("k"))
+    assert await listed(client, chat) == []
+
+
+async def test_each_key_deletes_one_item_where_ids_repeat(client, api, chat):
+    items = said("one", "two", "three", id="same") + said("four", id="other")
+    await api.items.create(chat, items=items)
+    for key in "abab":
+        await api.items.delete("same", conversation_id=chat, extra_headers=once(key))
+    with pytest.raises(openai.ConflictError):
+        await api.items.delete("other", conversation_id=chat, extra_headers=once("a"))
+    assert words(await listed(client, chat)) == ["one", "four"]
+
+
+async def test_a_page_passes_over_deleted_items_in_few_reads(api, chat, store, monkeypatch):
+    key, reads, read = f"user-7/{chat}", [], store.read
+    first, *rest = (await store.commit_turn(key, said(*"x" * 60), advancement_key="t")).entries
+    await store.retract(key, from_entry_id=rest[0].id)
+    monkeypatch.setattr(store, "read", lambda *a, **k: reads.append(a) or read(*a, **k))
+
+    assert words((await api.items.list(chat, limit=1)).data) == [first.message["content"]]
+    assert len(reads) <= 3
+
+
 async def test_two_tenants_may_use_one_key(service, api):
     other = (await service.client("user-8/")).openai.conversations
     ours = await api.create(items=said("ours"), extra_headers=once("k"))
@@ -136,7 +165,13 @@ async def test_a_wider_token_reaches_a_conversation_by_the_rest_of_its_key(servi
 
 
 @pytest.mark.parametrize(
-    "body", [{"items": said(*"x" * 21)}, {"items": [{}]}, {"metadata": {"a": "x" * 513}}]
+    "body",
+    [
+        {"items": said(*"x" * 21)},
+        {"items": [{}]},
+        {"items": said("x", deep=json.loads("[" * 300 + "]" * 300))},
+        {"metadata": {"a": "x" * 513}},
+    ],
 )
 async def test_what_openai_would_refuse_is_refused(api, store, body):
     with pytest.raises(openai.BadRequestError):

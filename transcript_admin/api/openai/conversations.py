@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
 
-from transcript import Json, KeyConflict, NotFound, TurnAborted
+from transcript import Json, KeyConflict, NotFound, TurnAborted, validation
 from transcript_admin.api.guard import Caller, Calling, Key
 from transcript_admin.api.openai import items
 from transcript_admin.api.openai.items import Item
@@ -44,11 +44,12 @@ async def create_conversation(
 ) -> Response:
     asked, name = asked or NewConversation(), name_of("conversations", key)
     session_key = key_of(caller, id := f"conv_{name}")
-    first = items.checked(asked.items or [], "items")
-    if first and (await caller.store.commit_turn(session_key, first, advancement_key=name)).differs:
-        raise KeyConflict(session_key, name)
+    if first := items.checked(asked.items or [], "items"):
+        validation.records(first)  # so that a refusal leaves no conversation
     metadata = asked.metadata or {}
     await caller.store.update_metadata(session_key, metadata, advancement_key=key and name)
+    if first and (await caller.store.commit_turn(session_key, first, advancement_key=name)).differs:
+        raise KeyConflict(session_key, name)
     return await get_conversation(caller, id)
 
 
@@ -80,6 +81,8 @@ async def list_items(
     await require(store, session_key)
     last = await items.find(store, session_key, after, hidden=True) if after else None
     async for item in items.walk(store, session_key, last, order == "desc", limit + 1):
+        if item.is_hidden:
+            continue
         if len(found) == limit:
             return _listed(found, True)
         found.append(item)
@@ -95,11 +98,14 @@ async def get_item(caller: Calling, id: str, item_id: str) -> Response:
 async def delete_item(caller: Calling, id: str, item_id: str, key: Key = None) -> Response:
     """Hide this item alone. If its turn awaits results, that turn ends first."""
     store, session_key = caller.store, key_of(caller, id)
-    if key:  # ids may repeat, so the first try notes which item it meant
-        meant = {"deletes": (await items.find(store, session_key, item_id, hidden=True)).place}
-        note = await store.add_note(session_key, meant, advancement_key=name_of("delete", key))
-        item_id = note.message["deletes"]
     item = await items.find(store, session_key, item_id, hidden=bool(key))
+    if key:  # ids may repeat, so the first try notes which item it meant
+        name = name_of("delete", key)
+        first = await items.noted(store, session_key, name, item.turn, item.position)
+        if first != (item.turn, item.position):
+            item = await items.find(store, session_key, first.id, hidden=True)
+            if item.message.get("id") != item_id:
+                raise KeyConflict(session_key, key)
     if item.entry is None:
         await settled(caller.host, session_key)
         with suppress(TurnAborted):

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from transcript import Draft, Entry, InvalidInput, Json, Message, NotFound, Store
+from transcript import Draft, Entry, InvalidInput, Json, Message, NotFound, Store, limits
 from transcript.messages import role_of
 from transcript_admin.api.errors import Unsupported
 
@@ -21,6 +21,15 @@ _PLACE = re.compile(r"[a-z]*_t(\d{1,6})_([\w-]+)", re.ASCII)
 _WITH_STATUS = ("message", "function_call", "function_call_output", "computer_call_output")
 
 
+class Place(NamedTuple):
+    turn: str
+    position: int
+
+    @property
+    def id(self) -> str:
+        return f"_t{self.position}_{urlsafe_b64encode(self.turn.encode()).decode().rstrip('=')}"
+
+
 class Item(NamedTuple):
     message: Message
     turn: str
@@ -28,11 +37,14 @@ class Item(NamedTuple):
     entry: Entry | None = None  # none in a draft
 
     @property
+    def is_hidden(self) -> bool:
+        return self.entry is not None and self.entry.retracted
+
+    @property
     def place(self) -> str:
         kind = str(self.message.get("type", "message"))
         initials = "msg" if kind == "message" else "".join(re.findall(r"(?<![^_])[a-z]", kind))
-        turn = urlsafe_b64encode(self.turn.encode()).decode().rstrip("=")
-        return f"{initials}_t{self.position}_{turn}"
+        return initials + Place(self.turn, self.position).id
 
     def to_json(self) -> Json:
         item = {"type": "message", **self.message, "id": self.message.get("id") or self.place}
@@ -68,33 +80,46 @@ def is_answered(draft: Draft) -> bool:
 
 
 async def find(store: Store, session_key: str, id: str, *, hidden: bool = False) -> Item:
-    """By its place at once. By an id of its own, it is looked for from the newest back."""
+    """By its place at once. By an id of its own, it is the newest that is shown.
+
+    With `hidden`, one that was deleted will do.
+    """
+    deleted = None
+    async for item in _named(store, session_key, id):
+        if not item.is_hidden:
+            return item
+        deleted = deleted or item
+    if hidden and deleted:
+        return deleted
+    raise NotFound(f"The conversation has no item {id[:100]!r}. Use an id from its list.")
+
+
+async def _named(store: Store, session_key: str, id: str) -> AsyncIterator[Item]:
     if place := _place(id):
         key, position = place
         draft = await _waiting(store, session_key)
         if turn := await store.turn(session_key, key):
             for entry in turn.entries[position : position + 1]:
-                if hidden or not entry.retracted:
-                    return Item(entry.message, key, position, entry)
+                yield Item(entry.message, key, position, entry)
         elif draft and draft.advancement_key == key and position < len(draft.messages):
-            return Item(draft.messages[position], key, position)
+            yield Item(draft.messages[position], key, position)
     else:
-        async for item in walk(store, session_key, None, True, 200, hidden=hidden):
+        async for item in walk(store, session_key, None, True, 20):
             if item.message.get("id") == id:
-                return item
-    raise NotFound(f"The conversation has no item {id[:100]!r}. Use an id from its list.")
+                yield item
+
+
+async def noted(store: Store, session_key: str, name: str, turn: str, position: int) -> Place:
+    """The place that the first try under this name gave. A redactor would spoil it as text."""
+    place = {"turn": int.from_bytes(turn.encode()), "position": position}
+    first = (await store.add_note(session_key, place, advancement_key=name)).message
+    return Place(first["turn"].to_bytes(limits.KEY_BYTES).lstrip(b"\0").decode(), first["position"])
 
 
 async def walk(
-    store: Store,
-    session_key: str,
-    after: Item | None,
-    newest_first: bool,
-    batch: int,
-    *,
-    hidden: bool = False,
+    store: Store, session_key: str, after: Item | None, newest_first: bool, batch: int
 ) -> AsyncIterator[Item]:
-    """The draft is read before the log, so a turn that ends meanwhile comes once."""
+    """Hidden ones too. The draft is read first, so a turn that ends meanwhile comes once."""
     draft = await _waiting(store, session_key)
     key = draft.advancement_key if draft else ""
     drafted = [Item(each, key, n) for n, each in enumerate(draft.messages if draft else ())]
@@ -107,8 +132,7 @@ async def walk(
         yield item
     if newest_first or not after or after.entry:
         async for item in _logged(store, session_key, after and after.entry, newest_first, batch):
-            is_shown = hidden or not (item.entry and item.entry.retracted)
-            if is_shown and item.turn != key and item.message != NOTHING:
+            if item.turn != key and item.message != NOTHING:
                 yield item
     for item in () if newest_first else drafted:
         yield item
@@ -123,7 +147,8 @@ async def _logged(
         page = await store.read(
             session_key, cursor, limit=batch, kinds="message", newest_first=newest_first
         )
-        cursor, has_more = page.cursor, page.has_more
+        # A walk that goes on is passing over hidden items, or searching.
+        cursor, has_more, batch = page.cursor, page.has_more, min(batch * 8, 1_000)
         latest_first = page.entries if newest_first else page.entries[::-1]
         firsts = {entry.advancement_key: entry.seq for entry in latest_first}
         for oldest in latest_first[-1:]:  # whose turn may begin before the page
@@ -139,8 +164,8 @@ async def _waiting(store: Store, session_key: str) -> Draft | None:
     return draft if draft and is_answered(draft) else None
 
 
-def _place(id: object) -> tuple[str, int] | None:
+def _place(id: object) -> Place | None:
     with suppress(ValueError):
         if isinstance(id, str) and (parsed := _PLACE.fullmatch(id)):
-            return urlsafe_b64decode(parsed[2] + "==").decode(), int(parsed[1])
+            return Place(urlsafe_b64decode(parsed[2] + "==").decode(), int(parsed[1]))
     return None
