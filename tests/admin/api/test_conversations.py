@@ -10,6 +10,7 @@ from openai.types.conversations import Conversation, ConversationItemList
 from tests.admin.api.test_responses import CALL, WEATHER, ask, listed
 from tests.support.providers import Say
 from tests.support.service import once
+from transcript.exchange.dump import session_keys
 from transcript.messages import text_of
 
 
@@ -165,18 +166,18 @@ async def test_a_wider_token_reaches_a_conversation_by_the_rest_of_its_key(servi
 
 
 @pytest.mark.parametrize(
-    "body",
-    [
-        {"items": said(*"x" * 21)},
-        {"items": [{}]},
-        {"items": said("x", deep=json.loads("[" * 300 + "]" * 300))},
-        {"metadata": {"a": "x" * 513}},
-    ],
+    "body", [{"items": said(*"x" * 21)}, {"items": [{}]}, {"metadata": {"a": "x" * 513}}]
 )
 async def test_what_openai_would_refuse_is_refused(api, store, body):
     with pytest.raises(openai.BadRequestError):
         await api.create(**body)
     assert (await store.conversations()).items == []
+
+
+async def test_items_that_cannot_be_stored_leave_no_conversation(api, store):
+    with pytest.raises(openai.APIStatusError, match="nested"):
+        await api.create(items=said("x", deep=json.loads("[" * 300 + "]" * 300)))
+    assert await session_keys(store) == []
 
 
 async def test_the_agents_sdks_session_works(client, provider):
