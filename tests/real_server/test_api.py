@@ -45,7 +45,7 @@ async def service(path, upstream):
 
 async def tool_loop(sdk, client, folder, chat, questions, helper=True, **request):
     """Each response's events. A call is answered from CAPITALS, until the model makes none."""
-    request |= {"model": MODEL, "conversation": chat}
+    request |= {"model": MODEL, "conversation": chat, "temperature": 0}  # or Ollama takes 1
     if sdk == "node":
         given = {"request": request, "questions": questions, "capitals": CAPITALS, "helper": helper}
         where = {"OPENAI_BASE_URL": f"{client.url}/v1", "OPENAI_API_KEY": client.token}
