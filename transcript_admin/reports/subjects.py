@@ -13,7 +13,7 @@ from transcript_admin.text import cut
 _OPENINGS = (4, 32)  # messages in which to look for the first reply; the fewer mostly hold it
 _LONGEST = 200  # characters
 _TAG = r"<([A-Za-z][\w-]*+)(?: [^<>\n]*+)?>"
-_ELEMENT = re.compile(rf"^[ \t]*{_TAG}.*?(?:</\1>|\Z)", re.MULTILINE | re.DOTALL)
+_ELEMENT = re.compile(rf"^(?:[ \t]*{_TAG}.*?(?:</\1>|\Z))+", re.MULTILINE | re.DOTALL)
 _HEADING = re.compile(r"#+ .*")
 _TAGS = re.compile(rf"{_TAG}|</[\w-]++>")
 

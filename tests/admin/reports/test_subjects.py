@@ -21,6 +21,7 @@ async def listed(store):
         ([reply("How can I help?"), user("Fix it"), OK], "Fix it"),
         ([RULES, user("Fix it"), OK], "Fix it"),
         ([user("Fix it"), user("Please"), OK], "Fix it"),
+        ([user("<out>1</out><err>2</err>"), user("Fix it"), OK], "Fix it"),
         ([user("# Fix it"), user("Please")], "# Fix it"),
         ([RULES, *COMMAND, user("Fix it\n<log>\nFailed\n</log>"), user("Please"), OK], "Fix it"),
         ([*COMMAND * 5, user("Fix it"), OK], "Fix it"),
