@@ -74,6 +74,16 @@ async def test_a_masked_result_is_a_revision_and_a_patch_that_repeats_is_none(
     assert [entry.revision for entry in await log(store, kinds="message")] == [1, 1, 1, 2, 1, 1, 1]
 
 
+@pytest.mark.parametrize("repeated", [False, True], ids=["older", "newer"])
+async def test_what_came_with_a_result_is_kept_once(store, session, repeated):
+    parts = [*call("c")["result"], {"text": "the file"}]
+    reply = said("a1", toolCalls=[call("c") | {"result": parts}])
+    await session(said("u1"), reply, *[said("u9", content=parts)] * repeated, said("a2"))
+
+    assert await window(store) == ["u1", "a1", "", "c out\nthe file", "a2"]
+    assert (await sent(store)).count("the file") == 1
+
+
 async def test_a_later_reply_may_use_a_calls_id_again(store, session):
     await session(said("u1"), *(said(name, toolCalls=[call("c")]) for name in ("a1", "a2")))
     assert await window(store) == ["u1", "a1", "", "c out", "a2", "", "c out"]

@@ -61,6 +61,7 @@ class _Session:
         self._numbers: dict[str, int] = {}  # of each message's newest copy, by its first id
         self._calls: set[tuple[str, str]] = set()  # those given so far, by record and id
         self._answered: set[str] = set()
+        self._attached: list[Json] = []  # to the results of the newest reply
         self._messages = 0
         self._name, self._line = "", 0
 
@@ -158,11 +159,14 @@ class _Session:
         words = _words(parts, [*map(_thought, objects(record.get("thoughts")))])
         yield from self._revise(record, at)
         parts += [{_CALL: {f: call.get(f) for f in ("id", "name", "args")}} for call in calls]
-        results = [part for call in calls for part in _results(call)]
+        if any(_RESULT in part for part in parts):
+            words = [part for part in words if part not in self._attached]
+        elif is_new:
+            self._attached = []
         groups = [
             (name, _ROLES[kind], self._new_results(parts) + words * is_new),
             (f"{name}:calls", "model", self._new_calls(parts, name)),
-            (f"{name}:results", "user", self._new_results(results)),
+            (f"{name}:results", "user", self._new_answers(calls)),
         ]
         for own, role, some in groups:
             if some:
@@ -188,6 +192,16 @@ class _Session:
         new = {name: part for name, part in results.items() if name not in self._answered}
         self._answered.update(new)
         return [*new.values()]
+
+    def _new_answers(self, calls: list[Json]) -> list[Json]:
+        """The new results, and then the files and text that came with them."""
+        results, attached = list[Json](), list[Json]()
+        for parts in map(_results, calls):
+            if new := self._new_results(parts):
+                results += new
+                attached += [part for part in parts if _RESULT not in part]
+        self._attached += attached
+        return results + attached
 
     def _step(self, said: _Said, copy: str = "") -> Step:
         self._live.append(said._replace(number=self._messages))
