@@ -7,8 +7,7 @@ from html import escape
 from itertools import count
 
 from transcript import Entry, Store
-from transcript.messages import role_of
-from transcript_admin.reports.entries import fragments, heading, pages
+from transcript_admin.reports.entries import fragments, heading, pages, unstored
 from transcript_admin.text import safe, safe_line
 
 _HEAD = """<!doctype html>
@@ -94,8 +93,7 @@ async def _entries(store: Store, key: str) -> AsyncIterator[Entry]:
             yield entry
     if draft := await store.drafts.get(key):
         for message in draft.messages + draft.steering:
-            role, at = role_of(message), draft.updated_at
-            yield Entry("", 0, "message", role, message, 1, at, None, False, False, False)
+            yield unstored(message, draft.updated_at)
 
 
 def _heading(entry: Entry) -> str:

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import AsyncIterator, Iterator
+from datetime import datetime
 from itertools import groupby
 from typing import NamedTuple
 
 from transcript import Conversation, Entry, Message, NotFound, Page, Store
-from transcript.messages import Extra, Image, Media, RawCall, Text, as_text, dialect_of
+from transcript.messages import Extra, Image, Media, RawCall, Text, as_text, dialect_of, role_of
 
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # not SVG: it runs scripts
 
@@ -64,6 +65,11 @@ async def newest(
         return Page(found[::-1], page.cursor, False)
     earlier = store.cursor_at(key, found[limit - 1].id, newest_first=True)
     return Page(found[:limit][::-1], earlier, True)
+
+
+def unstored(message: Message, at: datetime) -> Entry:
+    """A message of a draft or of a request, in the form that reports read."""
+    return Entry("", 0, "message", role_of(message), message, 1, at, None, False, False, False)
 
 
 def heading(entry: Entry) -> str:

@@ -18,7 +18,7 @@ _EXPLAINED = {
     "reset": "came before a reset",
     "summarised": "had been compacted into a summary",
     "retracted": "had been retracted",
-    "dropped": "were in the session, but the engine or the host left them out",
+    "dropped": "{was} in the session, but the engine or the host left {them} out",
 }
 
 
@@ -32,7 +32,8 @@ class Gap(Model):
 
     @property
     def explained(self) -> str:
-        return _EXPLAINED[self.reason]
+        was, them = ("was", "it") if self.first == self.last else ("were", "them")
+        return _EXPLAINED[self.reason].format(was=was, them=them)
 
 
 @dataclass(slots=True)

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
 from typing import NamedTuple
 
 from markupsafe import Markup
 
-from transcript import Entry, Message
-from transcript.messages import dialect_of, role_of
+from transcript import Entry
+from transcript.messages import dialect_of
 from transcript_admin.reports.entries import Fragment, fragments
 from transcript_admin.reports.search import divided
 from transcript_admin.text import safe
@@ -52,11 +51,6 @@ class Card:
     address: Address
     pieces: list[Piece] = field(default_factory=list)
     hidden: int = 0  # pieces
-
-
-def unstored(message: Message, at: datetime) -> Entry:
-    """A message of a draft or of a request, in the form that reports read."""
-    return Entry("", 0, "message", role_of(message), message, 1, at, None, False, False, False)
 
 
 def cards(

@@ -23,7 +23,7 @@ async def left_out(page):
     """The `seq` of each message that the page says was not sent, with the reason."""
     found = {}
     for line in await page.locator("#omissions li").all_inner_texts():
-        if gap := re.fullmatch(r"Messages #(\d+)(?:\u2013(\d+))? (.*)", line):
+        if gap := re.fullmatch(r"Messages? #(\d+)(?:\u2013(\d+))? (?!was sent)(.*)", line):
             found |= dict.fromkeys(range(int(gap[1]), int(gap[2] or gap[1]) + 1), gap[3])
     return found
 
@@ -72,6 +72,7 @@ async def test_a_hidden_message_alone_is_called_retracted(site):
     gaps = await left_out(site.page)
     assert {2, 5, 69, 71} <= gaps.keys()
     assert [seq for seq, reason in gaps.items() if "retracted" in reason] == [3, 4, 70]
+    await expect(site.page.locator("#omissions")).to_contain_text("Message #70 had been retracted")
 
 
 async def test_a_reply_is_shown_as_it_came_in_a_draft_and_after_a_rewrite(site):

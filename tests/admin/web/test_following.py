@@ -5,6 +5,7 @@ from playwright.async_api import expect
 
 from engines import Host
 from tests.admin.web.support import converse, reply, user
+from tests.exchange.files import HEADER, chain, jsonl, load
 from tests.support.stores import fill
 from transcript import Replacement
 
@@ -67,3 +68,13 @@ async def test_the_side_panel_stays_current(site):
     await expect(panel.locator(".bar")).to_have_count(1)
     await store.fork("chat", "what-if")
     await expect(panel).to_contain_text("what-if")
+
+
+async def test_an_imported_turn_that_was_aborted_has_the_mark(site, tmp_path):
+    records = chain("u1", "a1", "u2", "a2")
+    records[1]["message"]["stopReason"] = "aborted"
+    await load(site.store, jsonl(tmp_path / "s.jsonl", [HEADER, *records]))
+    await site.page.goto("/chat?key=chat")
+
+    marked = site.page.locator("article:has(.tag:text-is('aborted')) .what")
+    await expect(marked).to_have_text(["u1", "a1"])

@@ -85,8 +85,8 @@ def _print_request(request: "ModelRequest", missing: "Omissions") -> None:
         click.echo(safe_line(f"Repairs: {', '.join(call.repairs)}"))
     click.secho("\nLeft out", bold=True)
     for gap in missing.gaps:
-        span = f"#{gap.first}" + f" to #{gap.last}" * (gap.last > gap.first)
-        click.echo(f"  Messages {span} {gap.explained}.")
+        span = f"s #{gap.first} to #{gap.last}" if gap.last > gap.first else f" #{gap.first}"
+        click.echo(f"  Message{span} {gap.explained}.")
     for each in missing.cuts:
         click.echo(f"  Message #{each.seq} was sent {each.explained}.")
     if not (missing.gaps or missing.cuts):

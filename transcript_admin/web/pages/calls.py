@@ -4,6 +4,7 @@ from starlette.responses import Response
 
 from transcript import Entry, ModelCall, Store, seq_of
 from transcript.messages import tool_name
+from transcript_admin.reports.entries import unstored
 from transcript_admin.reports.omissions import Gap, omissions
 from transcript_admin.web import cards
 from transcript_admin.web.chart import chart
@@ -38,7 +39,7 @@ async def call(store: Store, query: Query) -> Response:
     start = query.number("from") or 0
     sent = list(enumerate(request.messages))[start : start + PAGE]
     shown = cards.cards(
-        (cards.unstored(message, request.call.started_at), {"key": key, "call": number, "i": index})
+        (unstored(message, request.call.started_at), {"key": key, "call": number, "i": index})
         for index, message in sent
     )
     return render(
@@ -65,7 +66,7 @@ async def _reply(store: Store, key: str, call: ModelCall) -> list[tuple[cards.Ca
     returned = await store.calls.reply(key, call.number)
     shown = cards.cards(
         (
-            cards.unstored(each.message, call.started_at),
+            unstored(each.message, call.started_at),
             {"key": key}
             | ({"at": each.seq, "revision": 1} if each.seq else {"draft": each.position}),
         )

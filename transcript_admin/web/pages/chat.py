@@ -9,7 +9,7 @@ from starlette.responses import RedirectResponse, Response
 from transcript import Conversation, Draft, Entry, Message, Store
 from transcript.messages import text_of
 from transcript_admin.reports.changes import Change, changes
-from transcript_admin.reports.entries import fragments, require
+from transcript_admin.reports.entries import fragments, require, unstored
 from transcript_admin.reports.search import matches
 from transcript_admin.reports.summaries import rewritten
 from transcript_admin.reports.timeline import Stretch, has_parent, message_at, producers, stretch
@@ -152,7 +152,7 @@ async def _log(
     steps: list[Card] = []
     if draft:
         steps += cards.cards(
-            (cards.unstored(message, draft.updated_at), {"key": key, "draft": position})
+            (unstored(message, draft.updated_at), {"key": key, "draft": position})
             for position, message in list(enumerate(draft.messages))[-PAGE:]
         )
     return {

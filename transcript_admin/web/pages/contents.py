@@ -13,9 +13,8 @@ from typing import TypeVar
 from starlette.responses import PlainTextResponse, Response
 
 from transcript import Entry, NotFound, Store
-from transcript_admin.reports.entries import fragments
+from transcript_admin.reports.entries import fragments, unstored
 from transcript_admin.text import safe
-from transcript_admin.web import cards
 from transcript_admin.web.query import Query
 from transcript_admin.web.rendering import pretty
 
@@ -52,11 +51,11 @@ async def _message(store: Store, query: Query) -> Entry:
     key = query.key
     if number := query.number("call"):
         request = await store.calls.request(key, number)
-        return cards.unstored(_pick(request.messages, query, "i"), request.call.started_at)
+        return unstored(_pick(request.messages, query, "i"), request.call.started_at)
     if query.number("draft") is not None:
         if (draft := await store.drafts.get(key)) is None:
             raise NotFound("The draft has ended. Look for its turn in the conversation.")
-        return cards.unstored(_pick(draft.messages, query, "draft"), draft.updated_at)
+        return unstored(_pick(draft.messages, query, "draft"), draft.updated_at)
     entry = await store.entry(key, query.at)
     if (wanted := query.number("revision")) is None:
         return entry
