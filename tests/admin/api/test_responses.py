@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import openai
 import pytest
@@ -9,6 +10,7 @@ from agents import Agent, OpenAIResponsesModel, RunConfig, Runner, function_tool
 
 from tests.support.providers import Say
 from tests.support.service import once, serving
+from transcript import Replacement, Store
 from transcript.messages import NOT_RUN, text_of
 from transcript_admin.api.openai import responses
 
@@ -164,6 +166,66 @@ async def test_a_key_with_another_message_is_refused_and_not_retried(client, cha
     assert refused.value.response.headers["x-should-retry"] == "false"
 
 
+async def test_another_output_for_a_call_is_refused_and_not_passed_over(client, chat, provider):
+    provider.script += [CALL, Say("Half", breaks=True), Say("Sunny.")]
+    first, options = await ask(client, chat, "Weather?", tools=[WEATHER]), {"tools": [WEATHER]}
+    with pytest.raises(openai.APIError, match="ended its stream early"):
+        await ask(client, chat, results(first), stream=True, **options)
+    with pytest.raises(openai.ConflictError, match="other items"):
+        await ask(client, chat, results(first, "rain"), **options)
+
+    await ask(client, chat, results(first), key="k", **options)
+    with pytest.raises(openai.ConflictError, match="other items"):
+        await ask(client, chat, results(first, "rain"), key="k", **options)
+
+
+async def test_a_retry_is_answered_though_its_output_was_rewritten(client, chat, provider, store):
+    provider.script += [CALL, Say("Sunny.")]
+    given = results(await ask(client, chat, "Weather?", tools=[WEATHER]))
+    await ask(client, chat, given, key="k")
+    entry = (await store.read(f"user-7/{chat}")).entries[3]
+    shorter = Replacement(entry_id=entry.id, message=entry.message | {"output": "cut"})
+    await store.rewrite_transcript_entries(f"user-7/{chat}", [shorter])
+
+    assert (await ask(client, chat, given, key="k")).output_text == "Sunny."
+
+
+async def test_outputs_that_were_all_added_as_items_still_get_a_reply(client, chat, provider):
+    provider.script += [Say(calls=[("weather", {}), ("weather", {})]), Say("Both sunny.")]
+    both = results(await ask(client, chat, "Weather?", tools=[WEATHER]))
+    with pytest.raises(openai.BadRequestError, match="No tool output"):
+        await ask(client, chat, [], key="k")
+    await client.openai.conversations.items.create(chat, items=both)
+
+    for _ in range(2):
+        assert (await ask(client, chat, [], key="k")).output_text == "Both sunny."
+
+
+async def test_an_input_may_not_leave_a_call_open(client, chat, provider):
+    call = {"type": "function_call", "call_id": "c", "name": "weather", "arguments": "{}"}
+    with pytest.raises(openai.BadRequestError, match="No tool output"):
+        await ask(client, chat, [{"role": "user", "content": "Weather?"}, call])
+    assert not provider.requests
+
+
+async def test_keys_work_in_a_store_that_redacts(location, provider):
+    async with (
+        Store.open(location, redact=lambda text: re.sub(r"\d", "#", text)) as store,
+        serving(store, provider.url) as service,
+    ):
+        client = await service.client()
+        chat = (await client.openai.conversations.create()).id
+        provider.script += [CALL, Say("Sunny.")]
+        given = results(await ask(client, chat, "In 0150?", tools=[WEATHER], key="a"), "21 C")
+        question = (await listed(client, chat))[0].id
+        for _ in range(2):
+            assert (await ask(client, chat, given, key="b")).output_text == "Sunny."
+            await client.openai.conversations.items.delete(
+                question, conversation_id=chat, extra_headers=once("c")
+            )
+        assert (await texts(store, chat))[2:] == ["## C", "Sunny."]
+
+
 async def test_the_same_words_without_a_key_are_two_turns(client, chat, store):
     await asyncio.gather(*(ask(client, chat, "Yes") for _ in range(3)))
     assert await texts(store, chat) == ["Yes", "ok"] * 3
@@ -274,6 +336,19 @@ async def test_the_engines_own_tools_are_answered_out_of_sight(store, provider, 
     assert again.output == first.output and last.output_text == "4711."
     assert "4711" in provider.requests[2].messages[-1]["output"]
     assert first.usage.input_tokens == sum(request.tokens for request in provider.requests[1:3])
+
+
+async def test_outputs_may_be_sent_again_after_the_engines_tools_were_used(store, provider):
+    async with serving(store, provider.url, engine="lossless") as service:
+        client = await service.client()
+        chat = (await client.openai.conversations.create()).id
+        own = Say(calls=[((await service.host.tools())[0].name, {})])
+        provider.script += [CALL, own, Say("Half", breaks=True), Say("Sunny.")]
+        given = results(await ask(client, chat, "Weather?", tools=[WEATHER]))
+        with pytest.raises(openai.APIError, match="ended its stream early"):
+            await ask(client, chat, given, stream=True)
+        assert (await ask(client, chat, given)).output_text == "Sunny."
+    assert (await texts(store, chat)).count("sunny") == 1
 
 
 async def test_a_model_that_never_stops_using_the_engines_tools_is_stopped(

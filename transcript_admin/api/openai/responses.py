@@ -1,6 +1,6 @@
 """`POST /v1/responses`: the client sends what is new, and the host makes the request."""
 
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict
@@ -121,8 +121,9 @@ def _stored_reply(step: Step, relay: Relay) -> list[Message] | None:
     def is_reply(item: Message) -> bool:
         return role_of(item) in ("assistant", "other") or bool(hidden & {*links_of(item).results})
 
-    made = [*takewhile(is_reply, following)]
-    if turn.result or made != following or (made and (turn.done or turn.pending_calls)):
+    rest = [*dropwhile(lambda item: not is_reply(item), following)]  # past other requests' items
+    made = [*takewhile(is_reply, rest)]
+    if turn.result or made != rest or (made and (turn.done or turn.pending_calls)):
         return [item for item in made if role_of(item) != "tool" and not relay.is_hidden(item)]
     return None
 

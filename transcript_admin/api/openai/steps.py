@@ -20,8 +20,8 @@ from transcript import (
     TranscriptError,
     TurnAborted,
 )
-from transcript.messages import links_of, pair, role_of
-from transcript_admin.api.openai.items import NOTHING, is_answered
+from transcript.messages import links_of, pair, text_of
+from transcript_admin.api.openai.items import NOTHING, is_answered, noted
 
 _OURS = {"api": "openai"}  # a turn's metadata
 
@@ -67,17 +67,17 @@ async def step(
     **settings: Unpack[Overrides],
 ) -> AsyncIterator[Step]:
     """Store the items once, and hold their turn. If the block fails, a new turn leaves nothing."""
+    _, open_calls, results = pair([*map(links_of, items)])
+    if for_reply and open_calls:
+        raise _unanswered(open_calls[0][1])
     draft = await settled(host, session_key, name)
     await require(host.store, session_key)
-    results = pair([*map(links_of, items)]).orphans
     key, start = name, 0
     if results or not items:
         if draft:
             key, start = draft.advancement_key, _start(draft.messages, results)
         if keyed:  # a step has no key of its own, so the first try notes where it goes
-            place = {"turn": key, "position": start}
-            note = await host.store.add_note(session_key, place, advancement_key=name)
-            key, start = note.message["turn"], note.message["position"]
+            key, start = await noted(host.store, session_key, name, key, start)
     if start:
         held = host.resume(session_key, advancement_key=key, **settings)
     else:
@@ -90,7 +90,7 @@ async def step(
             taken = Step(turn, start, start + len(items))
             is_new = not start and not taken.following and turn.result is None
             try:
-                await _add(taken, items, for_reply)
+                await _add(host.store, taken, items, for_reply)
                 yield taken
             except BaseException as error:
                 if is_new and not isinstance(error, TurnAborted):
@@ -115,23 +115,24 @@ async def settled(host: Host, session_key: str, own: str = "") -> Draft | None:
 
 
 def _start(drafted: list[Message], results: list[tuple[int, str]]) -> int:
-    """The end of the draft, unless a try whose model failed has left these results there."""
+    """The end of the draft, unless an earlier try has left these results there."""
     for index in reversed(range(len(drafted)) if results else ()):
-        if role_of(drafted[index]) == "assistant":
+        links = links_of(drafted[index])
+        if results[0][1] in links.calls:
             break
-        if results[0][1] in links_of(drafted[index]).results:
+        if results[0][1] in links.results:
             return max(1, index - results[0][0])
     return len(drafted)
 
 
-async def _add(step: Step, items: list[Message], for_reply: bool) -> None:
+async def _add(store: Store, step: Step, items: list[Message], for_reply: bool) -> None:
     turn, links = step.turn, [*map(links_of, items)]
     if stored := turn.messages[step.start : step.end]:
-        if [*map(links_of, stored)] == links:
+        if [*map(links_of, stored)] == links and not _differs(store, step, items):
             return
         if not step.start:
             raise KeyConflict(turn.session_key, turn.advancement_key)
-        raise Conflict("Another request has continued this turn. List the items, and go on.")
+        raise Conflict("This turn was continued with other items. List them, and go on from there.")
     if step.following or (turn.result and not items):
         return
     pending = {call.id for call in turn.pending_calls}
@@ -139,12 +140,18 @@ async def _add(step: Step, items: list[Message], for_reply: bool) -> None:
     if unasked := results - pending:
         raise _unasked(min(unasked))
     if for_reply and (missing := pending - results):
-        raise InvalidInput(
-            f"No tool output found for function call {min(missing)}. Send every call's output, "
-            "or a new message alone."
-        )
+        raise _unanswered(min(missing))
     if items:
         await turn.add(items)
+
+
+def _differs(store: Store, step: Step, items: list[Message]) -> bool:
+    """The store itself compares a turn's input. What was rewritten since cannot be compared."""
+    turn, ours = step.turn, slice(step.start, step.end)
+    logged = turn.result.entries[ours] if turn.result else []
+    if not step.start or any(entry.revision > 1 for entry in logged):
+        return False
+    return [*map(text_of, turn.messages[ours])] != [text_of(store.redacted(it)) for it in items]
 
 
 async def _check_logged(store: Store, session_key: str, items: list[Message]) -> None:
@@ -153,6 +160,13 @@ async def _check_logged(store: Store, session_key: str, items: list[Message]) ->
     for index, call_id in pair([*map(links_of, before + items)]).orphans:
         if index >= len(before):
             raise _unasked(call_id)
+
+
+def _unanswered(call_id: str) -> InvalidInput:
+    return InvalidInput(
+        f"No tool output found for function call {call_id[:100]}. Send every call's output, "
+        "or a new message alone."
+    )
 
 
 def _unasked(call_id: str) -> InvalidInput:
