@@ -43,14 +43,15 @@ class Entry:
     revisions: list = field(default_factory=list)
     aborted: bool = False
     unrun: bool = False
-    retracted: bool = False
+    retracted: bool = False  # of a message: off the live branch
+    hidden_at: int = 0  # the event that hid this message alone. It keeps its place on its branch.
     pinned: bool = False
     summary: str | None = None
     remade_without: str | None = None  # until the first sight of the summary that the store chose
     cut: int = 1  # the first position that a session keeps
     predecessor: int = 0
     touches: tuple = ()  # the positions that an event changed
-    path: tuple = ()  # the positions of the messages that were visible before it
+    path: tuple = ()  # the positions of the messages on the live branch before it
     id: str | None = None  # the store's choice, kept from the first sight of it
 
     @property
@@ -59,7 +60,7 @@ class Entry:
 
     @property
     def visible(self):
-        return self.kind == "message" and not self.retracted
+        return self.kind == "message" and not self.retracted and not self.hidden_at
 
 
 @dataclass(eq=False)
@@ -113,7 +114,7 @@ class Log:
 
     @property
     def path(self):
-        return tuple(entry.seq for entry in self.visible())
+        return tuple(entry.seq for entry in self.of("message") if not entry.retracted)
 
     @property
     def listed(self):
@@ -154,12 +155,12 @@ class Log:
         seen = self.turn(after_key)
         if not seen:
             return bool(after_key or self.visible())
-        return not set(self.path) <= {*seen[-1].path, seen[-1].seq}
+        return not {each.seq for each in self.visible()} <= {*seen[-1].path, seen[-1].seq}
 
     def branches(self, key):
         path = self.turn(key)[0].path
         firsts = (self.turn(each)[0] for each in dict.fromkeys(e.key for e in self.of("message")))
-        return [(each.key, each.visible, each.seq) for each in firsts if each.path == path]
+        return [(each.key, not each.retracted, each.seq) for each in firsts if each.path == path]
 
     def retry(self, key, messages):
         """Whether the retry differs, or None if an erasure leaves nothing to compare with."""
@@ -201,9 +202,17 @@ class Log:
         hidden = self.visible(start)
         if hidden:
             self.append("retraction", touches=(start,))
-            for entry in hidden + [each for each in self.of("compaction") if each.cut > start]:
+            following = [each for each in self.of("message") if each.seq >= start]
+            for entry in following + [each for each in self.of("compaction") if each.cut > start]:
                 entry.retracted = True
         return len(hidden)
+
+    def hide_alone(self, entry):
+        """No summary reaches back past a reset."""
+        later = self.entries[entry.seq :] if entry.visible else ()
+        for each in takewhile(lambda each: each.kind != "reset", later):
+            each.retracted |= each.kind == "compaction" and each.cut > entry.seq
+        entry.hidden_at = self.append("retraction", touches=(entry.seq,)).seq
 
     def show(self, first):
         """Go back to the last moment at which that message was visible."""
@@ -212,7 +221,8 @@ class Log:
         self.append("switch", touches=(start,))
         for entry in self.of("message"):
             entry.retracted = entry.seq not in path
-        erased_at, floor = max((each.seq for each in self.of("erasure")), default=0), 1
+        erasures = [each.seq for each in self.of("erasure")]
+        erased_at, floor = max(erasures + [each.hidden_at for each in self.entries]), 1
         for each in self.of("compaction"):
             if each.seq > start:
                 fits = not any(seq < each.cut for seq in set(path) ^ set(each.path))
@@ -529,7 +539,13 @@ class Reference:
 
     def retract(self, target, entry):
         log = self._find(target, entry, NotFound)
-        return 0 if entry.retracted else log.hide(entry.seq)
+        return log.hide(entry.seq) if entry.visible else 0
+
+    def hide(self, target, entry):
+        log, is_new = self._find(target, entry, NotFound), not entry.hidden_at
+        if is_new:
+            log.hide_alone(entry)
+        return is_new
 
     def pop(self, target):
         if target.name not in self.logs:
@@ -548,7 +564,7 @@ class Reference:
     def switch(self, target, key):
         log = self.log(target.name)
         refuse(self.stale(target), (NotFound, not log.turn(key)))
-        if log.turn(key)[0].visible:
+        if not log.turn(key)[0].retracted:
             return False
         refuse((DraftBusy, log.running))
         log.abort()
@@ -616,8 +632,14 @@ class Reference:
             child.entries = deepcopy(log.entries[:through])
             for entry in child.entries:
                 entry.id = None
-            if tail := [entry.seq for entry in turn if entry.retracted]:
-                child.append("retraction", touches=(tail[0],), path=(*child.path, *tail))
+            tail = [entry.seq for entry in turn if entry.retracted]
+            path = (*child.path, *tail)
+            if untold := [entry for entry in child.entries if entry.hidden_at > through]:
+                event = child.append("retraction", touches=(untold[0].seq,), path=path)
+                for entry in untold:
+                    entry.hidden_at = event.seq
+            if tail:
+                child.append("retraction", touches=(tail[0],), path=path)
             child.parent, child.origin = log, (log.name, through)
             self.keep(child)
 

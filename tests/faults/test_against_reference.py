@@ -60,7 +60,7 @@ def same_entries(found, expected):
         facts = actual.id, actual.kind, actual.advancement_key
         assert facts == (entry.id, entry.kind, entry.key)
         marks = actual.aborted, actual.retracted, actual.pinned
-        assert marks == (entry.aborted, entry.retracted, entry.pinned), actual
+        assert marks == (entry.aborted, entry.retracted or entry.hidden_at > 0, entry.pinned)
         if entry.revisions:
             assert (actual.message, actual.revision) == (entry.message, len(entry.revisions))
         actual.message.clear()  # all that is returned is the caller's own
@@ -525,6 +525,20 @@ class Machine(RuleBasedStateMachine):
             same_entries([popped] if popped else [], [expected] if expected else [])
 
     @rule()
+    def hide(self):
+        if not any(self.messages.values()):
+            return
+        place, entry = self.message()
+        expected, hidden = self.agree(
+            f"hide {place.theirs} {entry.seq}",
+            lambda: self.reference.hide(place.ours, entry),
+            self.store.hide(place.theirs, entry.id),
+            place.ours.name,
+        )
+        assert hidden == expected
+        self.done["hidden alone"] += bool(hidden)
+
+    @rule()
     def switch(self):
         place = self.place()
         name = place.ours.name
@@ -544,7 +558,7 @@ class Machine(RuleBasedStateMachine):
     def branch_out(self):
         """Branches within branches take more edits and switches in a row than chance brings."""
         steps = (self.edit, self.switch, self.commit, self.succeed, self.search, self.window)
-        for step in self.random.choices(steps, (3, 3, 2, 2, 1, 1), k=12):
+        for step in self.random.choices((*steps, self.hide), (3, 3, 2, 2, 1, 1, 2), k=12):
             step()
 
     def edit(self):
