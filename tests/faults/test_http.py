@@ -38,7 +38,8 @@ async def test_replicas_killed_at_random_moments_lose_and_double_nothing(postgre
                 await replicas.restart(rng.randrange(2), how)
                 ended[how.name] += 1
             await progress(1)
-        assert await violations(replicas) == {}
+        found = await violations(replicas)
+    assert not found, "\n".join(f"{check}: {wrong}" for check, wrong in found.items())
     counts = replicas.history.counts
     assert counts["retry after RemoteProtocolError"] + counts["retry after ReadError"]
     print(f"{dict(ended)}; {dict(sorted(counts.items()))}")
@@ -90,7 +91,8 @@ async def violations(replicas):
             log = by_labels(await checks.Log.read(store, chat, history), Committer not in crew)
             own = OF_VERBS if Committer in crew else (checks.steps,)
             await checks.apply(log, (*OF_ALL, *own), found)
-            found.setdefault("ended", []).extend([*log.aborted, *filter(None, [log.draft])])
+            if log.draft or (log.aborted and len(crew) == 1):  # or another may have overtaken it
+                found.setdefault("unfinished", []).append((chat, log.draft, log.aborted))
     found["errors"] = history.records["error"]
     found["refused"] = [each.refusal for each in replicas.model.requests if each.refusal]
     return {name: wrong[:9] for name, wrong in found.items() if wrong}

@@ -60,13 +60,18 @@ async def create_conversation(
 async def create_items(caller: Calling, id: str, asked: NewItems, key: Key = None) -> Response:
     new, name = items.checked(asked.items, "items"), name_of("items", key)
     adding = step(caller.host, key_of(caller, id), new, name, keyed=bool(key), for_reply=False)
-    async with adding as taken:
-        if not taken.start:
-            taken.turn.finish()
-    turn, stored = taken.turn.advancement_key, taken.turn.messages
-    if not taken.start and len(stored) != len(new):
-        raise KeyConflict(taken.turn.session_key, turn)
-    return _listed([Item(stored[n], turn, n) for n in range(taken.start, taken.end)], False)
+    try:
+        async with adding as taken:
+            if not taken.start:
+                taken.turn.finish()
+        turn, stored, start = taken.turn.advancement_key, taken.turn.messages, taken.start
+    except TurnAborted as error:
+        if error.advancement_key != name:
+            raise
+        turn, stored, start = name, error.messages, 0  # overtaken, and yet stored whole
+    if not start and len(stored) != len(new):
+        raise KeyConflict(key_of(caller, id), turn)
+    return _listed([Item(stored[n], turn, n) for n in range(start, start + len(new))], False)
 
 
 @router.get("/{id:path}/items")
