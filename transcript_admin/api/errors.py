@@ -3,12 +3,16 @@
 import logging
 from typing import NamedTuple
 
+from starlette.datastructures import Headers
+from starlette.types import Scope
+
 from engines import ContextOverflow, TurnStalled
 from transcript import (
     Conflict,
     DraftBusy,
     InvalidInput,
     Json,
+    LeaseLost,
     LimitExceeded,
     NotFound,
     ReadOnly,
@@ -74,7 +78,7 @@ _STATUSES: dict[type[Exception], int] = {
 }
 
 
-def failure_of(error: Exception, path: str) -> Failure:
+def failure_of(error: Exception, scope: Scope) -> Failure:
     status = next((each for kind, each in _STATUSES.items() if isinstance(error, kind)), 500)
     name = type(error).__name__ if isinstance(error, TranscriptError) else "InternalError"
     message, retryable = str(error), isinstance(error, TranscriptError) and error.retryable
@@ -86,8 +90,11 @@ def failure_of(error: Exception, path: str) -> Failure:
         headers = {"retry-after": error.wait} if error.wait else {}
     elif isinstance(error, ContextOverflow):
         code = "context_length_exceeded"
-    elif isinstance(error, DraftBusy) and path.startswith("/v1/"):
+    elif isinstance(error, DraftBusy) and scope["path"].startswith("/v1/"):
         status, code = 400, "conversation_locked"
+    elif type(error) is LeaseLost and "idempotency-key" in Headers(scope=scope):
+        # Most often to its own retry. This holder must stop, but its client may ask again.
+        message, retryable = "This try has lost its turn. Retry, under the same key.", True
     elif status in (500, 503):  # its text may name the database, or another tenant
         log.error("%s failed: %r", name, error, exc_info=error if status == 500 else None)
         next_step = "Retry, under the same key." if retryable else "Its log has the cause."

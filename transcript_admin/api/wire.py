@@ -30,7 +30,7 @@ def answer(value: Json, status: int = 200, headers: dict[str, str] | None = None
 
 
 def refusal(error: Exception, scope: Scope) -> Response:
-    status, body, headers = failure_of(error, scope["path"])
+    status, body, headers = failure_of(error, scope)
     return answer({"error": body}, status, headers)
 
 
@@ -106,7 +106,7 @@ class Attended(Response):
         except Exception as error:
             if not events.begun:
                 raise
-            body = failure_of(error, scope["path"]).error
+            body = failure_of(error, scope).error
             # OpenAI's SDKs raise on an event that has `error`. Their types have its fields beside.
             await events.send("error", body | {"type": "error", "error": body})
         if events.begun:
