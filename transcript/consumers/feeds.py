@@ -63,7 +63,8 @@ async def parts(
 def _touched(event: Entry) -> Iterator[int]:
     what = event_of(event)
     if event.kind == "retraction":
-        return iter(what.get("seqs") or range(what["from_seq"], event.seq))
+        alone = what.get("seqs", []) + what.get("hidden_summaries", [])
+        return iter(alone or range(what["from_seq"], event.seq))
     if event.kind == "switch":
         ranges = sorted(what["hidden"] + what["revived"])
         messages = chain.from_iterable(range(first, last + 1) for first, last in ranges)

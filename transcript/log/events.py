@@ -38,6 +38,8 @@ def is_sound(kind: str, what: object) -> bool:
     fields = _PIN if kind == "rewrite" and "pinned" in what else _FIELDS.get(kind, {})
     if kind == "retraction" and "seqs" in what:  # of these messages alone
         fields = fields | _CHANGE
+    if kind == "retraction" and "hidden_summaries" in what:
+        fields = fields | {"hidden_summaries": list[_Seq]}
     if kind == "erasure" and "complete" in what:  # only the last of its batches says so
         fields = fields | {"complete": bool}
     try:

@@ -1,6 +1,6 @@
 """Hiding one message alone, for good. It keeps its place in the tree, so no branch begins there.
 
-The event is a retraction that lists its `seqs`.
+The event is a retraction that lists its `seqs`, and any `hidden_summaries` of them.
 """
 
 from sqlalchemy import Connection
@@ -17,11 +17,14 @@ def hide(connection: Connection, target: SessionTarget, entry_id: str) -> bool:
     seq = row[SEQ]
     if row[RETRACTED] and seq in Tree(connection, head).alone:
         return False
+    what = event([seq])
     if not row[RETRACTED]:  # or no summary in force has it
         resets = entries.scan(connection, head.id, after=seq, kinds="reset", limit=1)
         retractions.retract_one(connection, head, seq)
-        retractions.retract_summaries(connection, head, seq, resets[0][SEQ] if resets else END)
-    retractions.record(connection, head, event([seq]))
+        end = resets[0][SEQ] if resets else END
+        if summaries := retractions.retract_summaries(connection, head, seq, end):
+            what["hidden_summaries"] = summaries
+    retractions.record(connection, head, what)
     return True
 
 

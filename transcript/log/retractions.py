@@ -66,10 +66,12 @@ def retract_one(connection: Connection, head: Head, seq: int) -> None:
     _RETRACT_ONE.run(connection, conversation=head.id, start=seq)
 
 
-def retract_summaries(connection: Connection, head: Head, of: int, before: int = END) -> None:
-    for row in entries.walk(connection, head.id, after=of, before=before, kinds="compaction"):
-        if lineage.first_kept(row) > of:
-            retract_one(connection, head, row[SEQ])
+def retract_summaries(connection: Connection, head: Head, of: int, before: int = END) -> list[int]:
+    later = entries.walk(connection, head.id, after=of, before=before, kinds="compaction")
+    seqs = [row[SEQ] for row in later if lineage.first_kept(row) > of and not row[RETRACTED]]
+    for seq in seqs:
+        retract_one(connection, head, seq)
+    return seqs
 
 
 def record(connection: Connection, head: Head, what: Json, at: int | None = None) -> None:

@@ -70,6 +70,14 @@ async def test_a_feed_hears_each_kind_of_change_with_the_entries_that_it_touched
     assert feed.changes[0].entries[0].message == reply("[erased]")
 
 
+async def test_a_feed_hears_of_the_summaries_that_went_with_a_hidden_message(store, feed):
+    await store.create_successor("chat", summary="So far.")
+    await feed.run()
+    await store.hide("chat", (await store.entry("chat", 2)).id)
+
+    assert await feed.run() == [("retraction", [2, 5, 6])]
+
+
 async def test_a_turn_that_was_replaced_before_the_feed_ran_is_heard_all_the_same(store, feed):
     await fill(store, 1, start=2)
     await store.commit_turn("chat", exchange(9), advancement_key="edit", replaces="turn-2")
