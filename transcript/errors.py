@@ -138,7 +138,8 @@ class DraftBusy(Conflict):
     def __str__(self) -> str:
         return (
             f"Turn {self.advancement_key!r} of {self.session_key!r} is still running. "
-            "Wait for it, or interrupt it."
+            "Wait for it, or for its lease to end if its process died. "
+            'A host takes over at once with if_busy="interrupt".'
         )
 
 

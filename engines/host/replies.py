@@ -31,7 +31,8 @@ def checked(reply: Reply) -> list[Message]:
     if unread := next(filter(_is_unreadable, messages), None):
         raise InvalidMessage(
             f"The reply has a shape that no dialect reads, with the fields {sorted(unread)[:8]}. "
-            "Turn it into a message of OpenAI's or Anthropic's shape in the model function."
+            "Turn it into a message of OpenAI's or Anthropic's shape in the model function. "
+            "For a stream, return the whole reply, as from the SDK's `get_final_completion()`."
         )
     if reply.broken is None:
         return messages

@@ -225,7 +225,7 @@ class Turn:
         If the turn was stopped meanwhile, the result is stored and then `TurnAborted` is raised.
         """
         if not isinstance(content, str):
-            content = plain({"result": content}, "the tool's")["result"]
+            content = plain({"result": content}, "tool")["result"]
         async with self._answering:
             self._check_open()
             await self._step([self._steps.answer(call, content, is_error)])

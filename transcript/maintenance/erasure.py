@@ -34,7 +34,8 @@ _ADVICE = {
     "keys": "A key of {} holds the text, and keys cannot change. Delete the conversation, "
     "then erase again.",
     "feed": "The key of a deleted conversation holds the text, and stays until {} has heard of "
-    "that. Run that feed, or forget it with `transcript jobs --forget`. Then erase again.",
+    "that. Run that feed, or forget it with `transcript jobs --name NAME --forget --yes`. "
+    "Then erase again.",
     "numbers": "{} holds it as a number, or across fields. Rewrite or delete that conversation.",
     "writer": "The text is still being written to {}. Stop that, and erase again.",
     "relative": "{} is a relative outside the scope, and holds the text. Erase there.",

@@ -76,3 +76,24 @@ async def test_one_users_data_is_exported_and_deleted_by_prefix(store, call):
     deleted = await call("delete --prefix user-7/ --forks --yes")
     assert "These subagents stay (--subagents takes them too):\n  agents/1" in deleted.stdout
     assert await session_keys(store) == ["user-70/a", "agents/1"]
+
+
+async def test_deleting_a_prefix_names_the_tokens_that_were_made_for_it(store, call):
+    await fill(store, 1, key="user-7/a")
+    for prefix in ("user-7/", "user-7/work/", "user-70/", ""):
+        await store.tokens.create(prefix=prefix)
+
+    for flag in ("--dry-run", "--yes"):
+        said = (await call(f"delete --prefix user-7/ {flag}")).stdout
+        named = {token.prefix for token in await store.tokens.list() if token.id in said}
+        assert named == {"user-7/", "user-7/work/"}
+
+
+async def test_erasing_a_users_prefix_clears_their_keys_from_the_record_of_pruning(store, call):
+    for key in ("user-7/a", "user-70/a"):
+        await fill(store, 1, key=key)
+    await store.prune(max_bytes=1)
+
+    assert (await call("erase --prefix user-7/ --yes", input="user-7/")).exit_code == 0
+    record = (await call("prune --record")).stdout
+    assert "user-7/" not in record and "user-70/a" in record

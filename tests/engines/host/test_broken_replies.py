@@ -87,6 +87,7 @@ async def test_a_model_that_is_always_cut_off_is_not_called_for_ever(host):
         ({"candidates": [{"finishReason": "MALFORMED_FUNCTION_CALL"}]}, "MALFORMED"),
         ({"role": "agent", "parts": [{"kind": "text", "text": "Hi"}]}, "no dialect reads"),
         ({"message": reply("Hi"), "done": True}, "no dialect reads"),
+        ([{"object": "chat.completion.chunk", "choices": [{"delta": {}}]}], "For a stream"),
         (reply([{"toolUse": {"name": "look"}}]), "no dialect reads"),
     ],
 )

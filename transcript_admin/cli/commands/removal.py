@@ -137,6 +137,10 @@ def delete(
         ):
             hint = "" if really and key else f" (--{kind} takes them too)"
             _print_keys(f"These {kind} {fate}{hint}:", keys)
+        if prefix:
+            tokens = with_store(lambda store: store.tokens.list())
+            ids = [token.id for token in tokens if token.prefix.startswith(prefix)]
+            _print_keys("These tokens still work (`transcript token revoke ID` ends one):", ids)
     if not (yes or dry_run):
         raise unconfirmed()
 
