@@ -529,6 +529,8 @@ class Machine(RuleBasedStateMachine):
         if not any(self.messages.values()):
             return
         place, entry = self.message()
+        if entry.message.get("tool_calls"):  # the reference knows no result without its call
+            return
         expected, hidden = self.agree(
             f"hide {place.theirs} {entry.seq}",
             lambda: self.reference.hide(place.ours, entry),
