@@ -256,6 +256,27 @@ async def test_what_a_dead_replica_never_answered_is_dropped(client, chat, store
     assert await texts(store, chat) == ["Hello", "ok"]
 
 
+@pytest.mark.parametrize("key", [None, "k"])
+@pytest.mark.parametrize("write", ["message", "nothing", "metadata"])
+async def test_no_write_brings_back_a_conversation_that_is_deleted_meanwhile(
+    client, chat, store, monkeypatch, write, key
+):
+    find = store.conversation
+
+    async def found_and_then_deleted(session_key):
+        found = await find(session_key)
+        await store.delete(session_key)
+        return found
+
+    monkeypatch.setattr(store, "conversation", found_and_then_deleted)
+    with pytest.raises(openai.ConflictError, match="deleted"):
+        if write == "metadata":
+            await client.openai.conversations.update(chat, metadata={}, extra_headers=once(key))
+        else:
+            await ask(client, chat, "Hello" if write == "message" else [], key=key)
+    assert await find(f"user-7/{chat}") is None
+
+
 async def test_another_hosts_waiting_input_is_kept(client, chat, service, store):
     async with service.host.turn(f"user-7/{chat}", "Mine", advancement_key="a"):
         pass

@@ -105,8 +105,8 @@ async def delete_item(caller: Calling, id: str, item_id: str, key: Key = None) -
     store, session_key = caller.store, key_of(caller, id)
     item = await items.find(store, session_key, item_id, hidden=bool(key))
     if key:  # ids may repeat, so the first try notes which item it meant
-        name = name_of("delete", key)
-        first = await items.noted(store, session_key, name, item.turn, item.position)
+        name, target = name_of("delete", key), (await require(store, session_key)).target
+        first = await items.noted(store, target, name, item.turn, item.position)
         if first != (item.turn, item.position):
             item = await items.find(store, session_key, first.id, hidden=True)
             if item.message.get("id") != item_id:
@@ -134,10 +134,10 @@ async def update_conversation(
     caller: Calling, id: str, asked: NewMetadata, key: Key = None
 ) -> Response:
     """Replace the metadata."""
-    await require(caller.store, session_key := key_of(caller, id))
+    target = (await require(caller.store, key_of(caller, id))).target
     once = key and name_of("metadata", key)
     await caller.store.update_metadata(
-        session_key, asked.metadata or {}, replace=True, advancement_key=once
+        target, asked.metadata or {}, replace=True, advancement_key=once
     )
     return await get_conversation(caller, id)
 

@@ -10,7 +10,17 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from transcript import Draft, Entry, InvalidInput, Json, Message, NotFound, Store, limits
+from transcript import (
+    Draft,
+    Entry,
+    InvalidInput,
+    Json,
+    Message,
+    NotFound,
+    SessionTarget,
+    Store,
+    limits,
+)
 from transcript.messages import role_of
 from transcript_admin.api.errors import Unsupported
 
@@ -109,10 +119,10 @@ async def _named(store: Store, session_key: str, id: str) -> AsyncIterator[Item]
                 yield item
 
 
-async def noted(store: Store, session_key: str, name: str, turn: str, position: int) -> Place:
+async def noted(store: Store, target: SessionTarget, name: str, turn: str, position: int) -> Place:
     """The place that the first try under this name gave. A redactor would spoil it as text."""
     place = {"turn": int.from_bytes(turn.encode()), "position": position}
-    first = (await store.add_note(session_key, place, advancement_key=name)).message
+    first = (await store.add_note(target, place, advancement_key=name)).message
     return Place(first["turn"].to_bytes(limits.KEY_BYTES).lstrip(b"\0").decode(), first["position"])
 
 

@@ -71,20 +71,21 @@ async def step(
     if for_reply and open_calls:
         raise _unanswered(open_calls[0][1])
     draft = await settled(host, session_key, name)
-    await require(host.store, session_key)
+    # A write by the key alone would bring back a conversation that is deleted meanwhile.
+    target = (await require(host.store, session_key)).target
     key, start = name, 0
     if results or not items:
         if draft:
             key, start = draft.advancement_key, _start(draft.messages, results)
         if keyed:  # a step has no key of its own, so the first try notes where it goes
-            key, start = await noted(host.store, session_key, name, key, start)
+            key, start = await noted(host.store, target, name, key, start)
     if start:
         held = host.resume(session_key, advancement_key=key, **settings)
     else:
         if results and not await host.store.turn(session_key, key):
             await _check_logged(host.store, session_key, items)
         items = items or [NOTHING]
-        held = host.turn(session_key, items, advancement_key=key, metadata=_OURS, **settings)
+        held = host.turn(target, items, advancement_key=key, metadata=_OURS, **settings)
     with suppress(_HandedOut):
         async with held as turn:
             taken = Step(turn, start, start + len(items))
