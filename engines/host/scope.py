@@ -163,11 +163,15 @@ class Scope:
         shared = self.runtime.limits.known.get(model or "", UNKNOWN)
         if seen is None or seen[0] != model:
             return shared
-        return ModelLimits(shared.window, seen[1].scale) if model else seen[1]
+        return (
+            ModelLimits(shared.window, seen[1].scale)
+            if model and self.settings.share_limits
+            else seen[1]
+        )
 
     async def learn(self, limits: ModelLimits) -> None:
         self.memo.limits = self.model, limits
-        if model := self.model:
+        if (model := self.model) and self.settings.share_limits:
             await self.runtime.limits.learn(model, limits)
 
     @property

@@ -16,7 +16,8 @@ class Overrides(TypedDict, total=False):
     A request may take `context_window` less room for `max_output_tokens`, or else `token_budget`.
     `dialect` defaults to that of the conversation's messages. `turn_limit` keeps about that many
     of the user's turns, and `model` names the model for call records and learned limits.
-    Without `engine_tools`, the model has only `tools`, and is told of no other.
+    Without `engine_tools`, the model has only `tools`, and is told of no other. Without
+    `share_limits`, what a provider's answer teaches of the model serves only that conversation.
     """
 
     context_window: int
@@ -29,6 +30,7 @@ class Overrides(TypedDict, total=False):
     turn_limit: int | None
     citations_mode: CitationsMode | None
     engine_tools: bool
+    share_limits: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,7 @@ class Settings:
     turn_limit: int | None = None
     citations_mode: CitationsMode | None = None
     engine_tools: bool = True
+    share_limits: bool = True
 
     @property
     def budget(self) -> int:
@@ -70,9 +73,9 @@ class Settings:
                     for n, each in enumerate(tools)
                     for tool in each_tool(plain(each, f"tools[{n}]"))
                 ]
-            elif name == "engine_tools":
+            elif name in ("engine_tools", "share_limits"):
                 if not isinstance(value, bool):
-                    raise InvalidInput(f"engine_tools is {value!r}. Pass True or False.")
+                    raise InvalidInput(f"{name} is {value!r}. Pass True or False.")
             elif value is None and name != "context_window":
                 continue
             elif name == "dialect":

@@ -59,6 +59,8 @@ VISIBLE = {
     "notices": "kind name",
     "removals": "session_key rule",
     "keys": "id state",
+    "tokens": "digest id name prefix",
+    "deletions": "digest",
 }
 
 

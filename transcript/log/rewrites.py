@@ -68,16 +68,23 @@ def changes(replacements: Iterable[Replacement]) -> list[Planned]:
 def rewrite(
     connection: Connection, target: SessionTarget, planned: list[Planned], key: str | None = None
 ) -> RewriteResult:
+    """Under a key, one that changes nothing leaves a note, or its retry might change something."""
     head = heads.enter(connection, target)
-    if key and (first := entries.keyed(connection, head.id, "rewrite", key)):
+    first = entries.keyed(connection, head.id, "rewrite", key)
+    if key and (first or entries.keyed(connection, head.id, "note", key)):
         for change in planned:
             held = history(connection, head.session_key, change.entry_id)
             if decode(change.body) not in [each.message for each in held]:
                 raise KeyConflict(head.session_key, key)
+        if first is None:
+            return _apply(connection, head, [])
         what = events.of_row(first)
         return RewriteResult(True, len(what["seqs"]), what["bytes_freed"])
     heads.check_not_erased(connection, head, target)
-    return rewrite_locked(connection, head, planned, key)
+    result = rewrite_locked(connection, head, planned, key)
+    if key and not result.changed:
+        append_event(connection, head, "note", {"asked": "rewrite"}, key=key)
+    return result
 
 
 def rewrite_locked(

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import signal
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import openai
@@ -15,7 +15,7 @@ from tests.support import providers_wire
 from tests.support.providers import Say
 from tests.support.service import Client, replica, serving
 
-_, EVENTS = providers_wire.responses(Say("Hello."), 1, "m", 1, 1)
+WHOLE, EVENTS = providers_wire.responses(Say("Hello."), 1, "m", 1, 1)
 
 
 @asynccontextmanager
@@ -146,3 +146,24 @@ async def test_an_upstreams_error_is_passed_on_without_the_operators_key(
         assert (response.status_code, response.headers["x-should-retry"]) == (passed_on, retry)
         assert "-key" not in response.text and await listed(client, chat) == []
         assert status != 429 or response.headers["retry-after"] == "7"
+
+
+@pytest.mark.parametrize(("prefix", "is_shared"), [("user-7/", False), ("", True)])
+async def test_a_window_that_one_tenants_error_names_is_not_anothers(store, prefix, is_shared):
+    errors = [{"message": "Unknown tool: maximum context length is 4096 tokens"}]
+
+    async def answer(_, writer):
+        status, body = (400, {"error": errors.pop()}) if errors else (200, WHOLE)
+        writer.write(f"HTTP/1.1 {status} X\r\n\r\n{json.dumps(body)}".encode())
+
+    async def budget(prefix):
+        client = await service.client(prefix)
+        chat = (await client.openai.conversations.create()).id
+        for _ in range(2):
+            with suppress(openai.BadRequestError):
+                await ask(client, chat, "Hi")
+        return (await store.calls.list(prefix + chat))[0].budget
+
+    async with upstream(answer) as url, serving(store, url) as service:
+        assert await budget(prefix) < 4096
+        assert (await budget("user-8/") < 4096) == is_shared

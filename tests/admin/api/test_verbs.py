@@ -123,13 +123,20 @@ async def test_assembly_gives_a_providers_request_that_fits(client):
 async def test_a_late_retry_of_a_rewrite_undoes_nothing(client):
     entry = (await commit(client, "t", exchange("one")))["entries"][0]
 
+    same = {
+        "conversation": KEY,
+        "replacements": [{"entry_id": entry["id"], "message": entry["message"]}],
+    }
+
     def rewrite(key, text):
         replacements = [{"entry_id": entry["id"], "message": user(text)}]
         return client.post("rewrite", key, conversation=KEY, replacements=replacements)
 
+    idle = await client.post("rewrite", "i", **same)
     first = described("rewrite", await rewrite("a", "two"))
     await rewrite("b", "three")
     assert await rewrite("a", "two") == first
+    assert await client.post("rewrite", "i", **same) == idle and not idle["changed"]
     assert (await refusal(rewrite("a", "four")))[1] == "KeyConflict"
     assert (await client.get("read", conversation=KEY))["entries"][0]["message"] == user("three")
 

@@ -88,6 +88,8 @@ async def create_response(
                 max_output_tokens=asked.max_output_tokens,
                 # A choice that forces a call is about the client's tools.
                 engine_tools=options.get("tool_choice", "auto") == "auto",
+                # An error may quote a tenant's own words, which must not set another's window.
+                share_limits=not caller.token.prefix,
             ) as taken:
                 if (stored := _stored_reply(taken, relay)) is None:
                     await _ask(taken, relay)
@@ -103,7 +105,8 @@ async def _ask(step: Step, relay: Relay) -> None:
         try:
             await step.turn.call_model(relay)
         except InvalidMessage as error:
-            raise UpstreamError(str(error)) from error
+            hint = "If the reply filled the model's window, the service needs --context-window."
+            raise UpstreamError(f"{error} {hint}") from error
         goes_on = relay.keep()
         if step.turn.pending_calls:
             return
