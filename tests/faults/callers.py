@@ -109,7 +109,9 @@ class Committer(Caller):
     async def work(self, key):
         turn = [script.message(key, n, self.name) for n in range(script.length_of(key))]
         about = {"conversation": self.chat}
-        receipt = await self.write("/api/commit", key, about | {"messages": turn})
+        receipt = await self.write(
+            "/api/commit", key, about | {"messages": turn, "with_entries": True}
+        )
         if self.done % 4 == 1:
             new = turn[-1] | {"content": f"{turn[-1]['content']} rewritten"}
             change = {"entry_id": receipt["entries"][-1]["id"], "message": new}

@@ -29,6 +29,9 @@ class Commit(Asked):
     pinned: list[int] = Field(
         default_factory=list, description="The indexes of messages to keep in every context."
     )
+    with_entries: bool | None = Field(
+        None, description="Send the turn back, with its entries' ids."
+    )
 
 
 class Budgeted(Asked):
@@ -60,6 +63,13 @@ class Replacing(BaseModel):
 
 class Rewrite(Asked):
     replacements: list[Replacing]
+
+
+class Receipt(BaseModel):
+    status: Literal["committed", "duplicate"]
+    differs: bool = Field(description="Whether this retry carried another ending than is stored.")
+    entries: list[Entry] | None = Field(description="The stored turn, if asked for or a duplicate.")
+    target: SessionTarget
 
 
 class Window(BaseModel):

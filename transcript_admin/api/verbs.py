@@ -10,7 +10,6 @@ from pydantic import AwareDatetime
 
 from engines import CompactOutcome
 from transcript import (
-    CommitResult,
     DeleteResult,
     InvalidInput,
     Listing,
@@ -31,7 +30,7 @@ _POLLS = 0.05, 1  # seconds: after a page, and once a conversation is quiet
 router = APIRouter(prefix="/api", tags=["transcript"])
 
 
-@router.post("/commit", response_model=CommitResult)
+@router.post("/commit", response_model=shapes.Receipt)
 async def commit(caller: Calling, asked: shapes.Commit, key: Key = None) -> Response:
     """Store a turn whole and once. A known key writes nothing, and answers `duplicate`."""
     if not (key := asked.advancement_key or key):
@@ -45,7 +44,10 @@ async def commit(caller: Calling, asked: shapes.Commit, key: Key = None) -> Resp
         metadata=asked.metadata,
         pinned=asked.pinned,
     )
-    return answer(result.to_json())
+    is_wanted = asked.with_entries or result.status == "duplicate"
+    stored = [each.to_json() for each in result.entries] if is_wanted else None
+    receipt = {"status": result.status, "differs": result.differs, "entries": stored}
+    return answer(receipt | {"target": result.target.to_json()})
 
 
 @router.get("/read", response_model=Page)

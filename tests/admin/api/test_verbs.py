@@ -21,7 +21,9 @@ def described(verb, value):
 
 
 async def commit(client, key, messages, **options):
-    result = await client.post("commit", key, conversation=KEY, messages=messages, **options)
+    result = await client.post(
+        "commit", key, conversation=KEY, messages=messages, **{"with_entries": True} | options
+    )
     return described("commit", result)
 
 
@@ -44,7 +46,9 @@ async def test_a_turn_is_stored_once_and_comes_back_exactly(client):
     )
 
     assert (first["status"], retry["status"]) == ("committed", "duplicate")
-    page = described("read", await client.get("read", conversation=KEY))
+    plain = [await commit(client, key, odd, with_entries=None) for key in "tu"]
+    assert [each["entries"] for each in plain] == [first["entries"], None]
+    page = described("read", await client.get("read", conversation=KEY, limit=2))
     assert page["entries"] == first["entries"]
     assert [entry["message"] for entry in page["entries"]] == odd
 
