@@ -56,7 +56,7 @@ async def warm_assembly(bench: Bench) -> list[Line]:
                 return [elapsed for elapsed, _ in runs[1:]]
 
             figures = await interleave(contenders, bench.rounds, sample)
-    return [versus(f"assemble {budget:,} tokens, warm", "ms", figures, 10)]
+    return [versus(f"assemble {budget:,} tokens, warm", "ms", figures, 2)]
 
 
 async def whole_turns(bench: Bench) -> list[Line]:
