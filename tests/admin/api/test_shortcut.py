@@ -24,8 +24,8 @@ async def in_pieces(content):
 @pytest.mark.parametrize(
     ("content", "headers", "status"),
     [
-        (body(messages=[user("𝄞 \0") | {"n": [2**70, 0.1, -0.0]}]), JSON, 200),
-        (body(messages=[user("\ud800")]), JSON, 200),
+        (body(messages=[user("𝄞 \0") | {"n": [2**70, 0.1, -0.0]}], with_entries=True), JSON, 200),
+        (body(messages=[user("\ud800")], with_entries=True), JSON, 200),
         (body(messages=[user("x") | {"n": float("nan")}]), JSON, 400),
         (body(after="misspelt"), JSON, 400),
         (body(pinned=["0"]), JSON, 400),
