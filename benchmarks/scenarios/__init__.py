@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from benchmarks.bench import Bench
 from benchmarks.lines import Line
 from benchmarks.scenarios import (
+    adapters,
     background,
     beside,
     commits,
@@ -59,6 +60,7 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[list[Line]]]] = {
     "lossless": background.summaries_in_time,
     "workers": background.tormented_workers,
     "session": sessions.through_the_sdk,
+    "adapters": adapters.ways_in,
     "memory": memory.footprint,
     "import": imports.large_file,
     "formats": imports.formats,
