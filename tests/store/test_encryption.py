@@ -1,6 +1,7 @@
 import asyncio
 import base64
 import io
+import itertools
 import json
 import shutil
 import subprocess
@@ -276,9 +277,19 @@ async def test_turns_forks_and_searches_go_on_during_a_rekey(location, monkeypat
         opened(location, NEW, OLD) as other,
         Host(other, system_prompt="Be brief.") as host,
     ):
+        write, writes, second_turn = store.backend.write, itertools.count(1), asyncio.Event()
+
+        async def paced(*arguments, **options):
+            if next(writes) == 4:  # or a slow first turn might outlast the whole rekey
+                await second_turn.wait()
+            return await write(*arguments, **options)
+
+        monkeypatch.setattr(store.backend, "write", paced)
         rekey, turns = asyncio.create_task(store.rekey()), 0
         while not rekey.done():
             turns += 1
+            if turns == 2:
+                second_turn.set()
             await run(host, f"new-{turns}", CANARY, ScriptedModel("answer"), conversation="a")
             assert len(await other.search(CANARY, conversation="a", limit=999)) == 20 + turns
             if turns < 4:
