@@ -300,13 +300,17 @@ class Selection(Model):
 
 @dataclass(slots=True)
 class DeleteResult(Model):
-    """What was removed, or would be. Surviving forks hold copies of it, and subagents may."""
+    """What was removed, or would be. Surviving forks hold copies of it, and subagents may.
+
+    `pruned` are the keys under a prefix that only the record of pruning had, which loses them.
+    """
 
     deleted: list[str]
     entries: int
     surviving_forks: list[str]
     dry_run: bool
     surviving_subagents: list[str] = field(default_factory=list)
+    pruned: list[str] = field(default_factory=list)
 
 
 @dataclass(slots=True)

@@ -46,6 +46,27 @@ async def test_pruning_by_age_takes_everything_of_the_idle_and_is_recorded(store
     assert (await store.pruned())[0].session_key == "[erased]"
 
 
+@pytest.mark.parametrize("purged", [True, False])
+async def test_deleting_a_prefix_takes_its_keys_off_the_record(store, clock, monkeypatch, purged):
+    for key in ("user-7/old", "user-70/old"):
+        await fill(store, 1, key=key)
+    clock.seconds += 31 * DAY
+    with monkeypatch.context() as patch:
+        if not purged:  # as after a kill
+            patch.setattr(deletion, "purge_some", lambda connection: False)
+        await store.prune(older_than=MONTH)
+    before = await dump(store)
+
+    dry = await store.delete(prefix="user-7/", dry_run=True)
+    assert (dry.deleted, dry.pruned, await dump(store)) == ([], ["user-7/old"], before)
+    assert (await store.delete(prefix="user-7/")).pruned == ["user-7/old"]
+
+    assert [each.session_key for each in await store.pruned()] == ["user-70/old"]
+    left = await dump(store)
+    assert "user-7/" not in str(left)
+    assert left["transcript_entries"] == []
+
+
 async def test_pruning_by_size_takes_the_oldest_until_the_rest_fit(store, clock, monkeypatch):
     monkeypatch.setattr(retention, "_PAGE", 2)
     for key in "dcbae":

@@ -23,7 +23,7 @@ from transcript import limits
 from transcript.consumers.due import record_deletion
 from transcript.db import schema
 from transcript.db.backend import Backend
-from transcript.db.expressions import Upsert
+from transcript.db.expressions import Upsert, under
 from transcript.db.schema import IS_UNPURGED, removals
 from transcript.errors import InvalidInput
 from transcript.ids import now
@@ -103,7 +103,21 @@ async def remove_all(
         keys, entries = [head.session_key for head in gone], sum(head.head_seq for head in gone)
     elif target and target.session_id and keys:
         await backend.read(_check, target)
-    return DeleteResult(keys, entries, chosen.other_forks, dry_run, chosen.other_subagents)
+    result = DeleteResult(keys, entries, chosen.other_forks, dry_run, chosen.other_subagents)
+    if target is None:
+        run = backend.read if dry_run else backend.write
+        result.pruned = await run(_unrecord, scope.prefix, dry_run)
+    return result
+
+
+def _unrecord(connection: Connection, prefix: str, dry_run: bool) -> list[str]:
+    """One that is still to be purged only loses its rule, and so goes when that is done."""
+    ours = _r.rule.is_not(None), under(_r.session_key, prefix)
+    keys = sorted(set(connection.scalars(select(_r.session_key).where(*ours))))
+    if not dry_run:
+        connection.execute(update(removals).where(*ours, IS_UNPURGED).values(rule=None))
+        connection.execute(delete(removals).where(*ours))
+    return keys
 
 
 def _check(connection: Connection, target: SessionTarget) -> None:

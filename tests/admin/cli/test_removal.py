@@ -89,11 +89,13 @@ async def test_deleting_a_prefix_names_the_tokens_that_were_made_for_it(store, c
         assert named == {"user-7/", "user-7/work/"}
 
 
-async def test_erasing_a_users_prefix_clears_their_keys_from_the_record_of_pruning(store, call):
+async def test_deleting_a_users_prefix_clears_their_keys_from_the_record_of_pruning(store, call):
     for key in ("user-7/a", "user-70/a"):
         await fill(store, 1, key=key)
     await store.prune(max_bytes=1)
 
-    assert (await call("erase --prefix user-7/ --yes", input="user-7/")).exit_code == 0
+    for flag in ("--dry-run", "--yes"):
+        done = await call(f"delete --prefix user-7/ {flag}")
+        assert done.exit_code == 0 and "the record of pruning:\n  user-7/a\n" in done.stdout
     record = (await call("prune --record")).stdout
     assert "user-7/" not in record and "user-70/a" in record

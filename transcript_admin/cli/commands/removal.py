@@ -123,7 +123,7 @@ def delete(
         ),
         really=really,
     )
-    if not (result.deleted or result.surviving_forks or result.surviving_subagents):
+    if not any((result.deleted, result.pruned, result.surviving_forks, result.surviving_subagents)):
         missing = f"under {prefix!r}" if prefix else repr(key)
         raise Failure(f"There is no conversation {missing}. See `transcript list`.", Exit.NOT_FOUND)
     if wants_json():
@@ -131,6 +131,8 @@ def delete(
     else:
         what = f"{counted(len(result.deleted), 'conversation')} ({entry_count(result.entries)})"
         _print_keys(f"{'Deleted' if really else 'Would delete'} {what}:", result.deleted)
+        verb = "Took" if really else "Would take"
+        _print_keys(f"{verb} these off the record of pruning:", result.pruned)
         for kind, fate, keys in (
             ("forks", "keep their copies", result.surviving_forks),
             ("subagents", "stay", result.surviving_subagents),
