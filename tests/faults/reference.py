@@ -585,8 +585,8 @@ class Reference:
         [session] = [each for each in log.sessions if each.seq == target.session]
         cut = kept.seq if kept else target.head + 1
         refuse((InvalidInput, cut < session.cut))
-        while (ahead := log.visible(cut)) and ahead[0].message["role"] == "tool":
-            cut = ahead[0].seq - 1
+        if (ahead := log.visible(cut)) and ahead[0].message["role"] == "tool":
+            cut = max(e.seq for e in log.visible() if e.seq < cut and e.message["role"] != "tool")
         for first in log.of("compaction"):
             if (first.predecessor, first.cut, first.retracted) == (session.seq, cut, False):
                 return first
