@@ -1,10 +1,12 @@
 import gc
+import json
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from engines.context.preparation import prepare
+from transcript import StoredEntry
 from transcript.errors import InvalidMessage
 from transcript.messages import DIALECTS, MessageCache
 
@@ -57,6 +59,20 @@ def test_what_a_cache_lets_go_is_freed_without_the_cycle_collector():
         tracemalloc.stop()
         gc.enable()
     assert held < 2**21
+
+
+def test_a_text_that_many_conversations_have_stays_within_the_bound():
+    cache = MessageCache(len, max_bytes=2**20)
+    tracemalloc.start()
+    try:
+        for n in range(200):
+            body = json.dumps(note("x" * 50_000))
+            facts = "message", "user", "key", 0, 1, False, False, False
+            assert cache.copies([StoredEntry(n, 1, 0, *facts, len(body), body)])
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert held < 2**20
 
 
 def test_threads_get_the_same_items():

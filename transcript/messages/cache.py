@@ -150,10 +150,14 @@ class MessageCache:
         before, copiers = runs.get(stored[0].conversation_id, ([], []))
         start = bisect_left(before, stored[0].seq, key=attrgetter("seq"))
         copiers = copiers[start:] if before[start:] == stored[: len(before) - start] else []
-        new = stored[len(copiers) :]
-        copiers += [self.of_body(row.body).message for row in new]
+        kept = 0
+        for row in stored[len(copiers) :]:
+            cached = self.of_body(row.body)
+            copiers.append(cached.message)
+            # A row holds a second copy of a text that the cache had from elsewhere.
+            kept += _PER_ROW if row.body is cached.body else _PER_ROW + row.size
         runs[stored[0].conversation_id] = stored.copy(), copiers
-        self._charge(_PER_ROW * len(new))
+        self._charge(kept)
         return [copy() for copy in copiers]
 
     def is_quick(self, bodies: Sequence[str]) -> bool:
