@@ -95,7 +95,7 @@ class Recorder:
         shared = _shared(last.hashes, hashes) if last and last.depth < _CHAIN else 0
         base = last if shared else None
         arguments = base and base.number, shared
-        if sum(map(len, sent.messages[shared:])) > _INLINE:
+        if sent.size(shared) > _INLINE:
             request, texts = await asyncio.to_thread(sent.describe, *arguments)
         else:
             request, texts = sent.describe(*arguments)

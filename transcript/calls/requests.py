@@ -71,6 +71,11 @@ class Sent(NamedTuple):
     secret: bytes  # of digests
     gate: Gate
 
+    def size(self, shared: int) -> int:
+        """The characters that `describe` reads. A short message may be cut from a long one."""
+        originals = [self._at(each)[1] for each in self.sources[shared:] if each is not None]
+        return max(sum(map(len, self.messages[shared:])), sum(map(len, originals)))
+
     def describe(self, base: int | None = None, shared: int = 0) -> Described:
         texts = dict[str, str]()
         request: Json = {} if base is None else {"base": base, "shared": shared}

@@ -35,6 +35,7 @@ class CachedMessage:
         "__weakref__",
         "_cache",
         "_forms",
+        "_size",
         "_traits",
         "body",
         "counted",
@@ -56,6 +57,7 @@ class CachedMessage:
         self.counted: int = 0  # `tokens`, once known, for a hot loop
         self.facts: dict[Hashable, Any] = {}  # what `learn` has found, for a hot loop
         self._cache = cache
+        self._size = _OVERHEAD + 2 * body.__sizeof__() + _PER_VALUE * body.count(',"')
         self._forms: dict[Hashable, Sequence[CachedMessage] | None] = {}  # None for itself
 
     def __repr__(self) -> str:
@@ -112,8 +114,7 @@ class CachedMessage:
     def _weight(self) -> int:
         """Roughly its bytes: the text, the decoded message, and all that was derived from it."""
         derived = [form for forms in list(self._forms.values()) for form in forms or ()]
-        own = _OVERHEAD + 2 * self.body.__sizeof__() + _PER_VALUE * self.body.count(',"')
-        return own + sum(form._weight() for form in derived)
+        return self._size + sum(form._weight() for form in derived)
 
 
 class MessageCache:
