@@ -149,7 +149,7 @@ TABLE = [
     page("/health", "", HISTORY, f.ROW),
     page("/text", _AT, "long result", f.MESSAGE),
     page("/json", _AT, "long images result", f.MESSAGE),
-    page("/image", _AT, "images", f.MESSAGE),
+    page("/image", f"{_AT}&n=1", "images", f.MESSAGE),
     tool("list_conversations", "many", f.LISTING),
     tool("read", ALL, f.newest(20), key=KEY, newest_first=True),
     tool("search", f"{HISTORY} chinese result", f.newest(20), query="{s.input.query}"),
