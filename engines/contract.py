@@ -217,6 +217,7 @@ class RuntimeContext(WireModel):
     may_compact: bool = True  # whether the host can compact if this assembly is too long
     replies: int = 0  # the model's messages so far in the turn under way
     has_recalled: bool = False  # the turn keeps the passages of an earlier assembly
+    pruned: tuple[int, ...] = ()  # the `seq`s in the window that the host shortens or leaves out
     has_summariser: bool = False  # otherwise every summary is extractive
     trigger: str | None = None
     attempt: int | None = None

@@ -47,6 +47,13 @@ class Pruning:
                 raise InvalidInput(f"{name} is text. Pass a list, such as [{tools!r}].")
 
 
+class LongText(NamedTuple):
+    kind: Kind
+    text: str
+    call_id: str = ""
+    images: int = 0
+
+
 class PrunedTo(NamedTuple):
     """What the last round decided. Messages go by their digests, so it can reach no other ones."""
 
@@ -94,11 +101,11 @@ class Pruner:
         return int(self.context_window * _LARGEST)
 
     def _cut(self, turn: str | None, each: Iterable[int | None], message: Message) -> list[Message]:
-        images = "[image left out]\n" if dialect_of(message).images(message) else ""
         limits = iter(each)
 
-        def shorter(kind: Kind, text: str, call_id: str) -> str | None:
-            limit = next(limits, None)
+        def shorter(long: LongText) -> str | None:
+            limit, (kind, text, call_id, _) = next(limits, None), long
+            images = "[image left out]\n" if long.images else ""
             if kind != "result":
                 return None if limit is None else clip(text, limit or _STUB)
             source = f"This is call {call_id!r}" + (f" of turn {turn!r}." if turn else ".")
@@ -119,20 +126,19 @@ class Pruner:
         return len(start) * self._largest // tokens if tokens > self._largest else LONGEST
 
 
-def with_long_texts(message: Message, change: Callable[[Kind, str, str], str | None]) -> Message:
-    """A copy with what `change` makes of each long text, given its kind and its call's id."""
+def with_long_texts(message: Message, change: Callable[[LongText], str | None]) -> Message:
+    """A copy with what `change` makes of each long text. A result with an image counts as one."""
     dialect = dialect_of(message)
-    pictured = bool(dialect.images(message))
 
     def result(each: Result) -> str | None:
-        long = pictured or len(each.text) > LONG
-        return change("result", each.text, each.call_id) if long else None
+        long = each.images or len(each.text) > LONG
+        return change(LongText("result", each.text, each.call_id, each.images)) if long else None
 
     def argument(text: str) -> str:
-        return (text in owners and change("argument", text, owners[text])) or text
+        return (text in owners and change(LongText("argument", text, owners[text]))) or text
 
     def reasoning(text: str) -> str:
-        return (len(text) > LONG and change("reasoning", text, "")) or text
+        return (len(text) > LONG and change(LongText("reasoning", text))) or text
 
     if dialect.role(message) != "assistant":
         return dialect.shorten_results(message, result)

@@ -11,13 +11,22 @@ from typing import NamedTuple
 
 from engines.context.fit import tokens
 from engines.context.pieces import Protection, RequestMessage
-from engines.context.prune import LONGEST, Limits, PrunedTo, Pruner, replies, with_long_texts
+from engines.context.prune import (
+    LONGEST,
+    Limits,
+    LongText,
+    PrunedTo,
+    Pruner,
+    replies,
+    with_long_texts,
+)
 from engines.context.reasoning import digest_of
-from engines.context.worth import Kind, Made, Shown, Text, lines_of, rank, strings
+from engines.context.worth import Made, Shown, Text, lines_of, rank, strings
 from transcript.messages import PLAIN, dialect_of, groups
 
 _RECENT_REPLIES = 3  # stay whole with their results: as many as fit a third of the budget, or one
 _TRIM_ABOVE, _TRIM_TO = 4_000, 3_000  # characters
+_IMAGE = 5_000  # characters that take about as many tokens
 
 # The fuller a round leaves the request, the sooner the next is due, and each one costs the cache.
 _GOAL = 0.5  # of the budget less the system prompt and tools
@@ -41,6 +50,7 @@ class _Slot:
     index: int
     text: Text
     limit: int | None
+    images: int = 0
     tokens: float = 0
 
 
@@ -130,26 +140,27 @@ class Round:
             if item.links.calls or item.links.results or item.traits.reasoning == "plain":
                 with_long_texts(item.value, partial(self._note, index, by_id))
             if cut := [slot for slot in self._slots[index] if slot.limit is not None]:
-                sizes = [min(slot.text.length + 1, LONGEST) for slot in cut]
+                sizes = [min(s.text.length + 1, LONGEST) + _IMAGE * s.images for s in cut]
                 rate = (self._capped[index].tokens - self._size(index)) / sum(sizes)
                 for slot, size in zip(cut, sizes, strict=True):
                     slot.tokens = rate * size
 
-    def _note(self, index: int, calls: dict[str, Made], kind: Kind, said: str, id: str) -> None:
+    def _note(self, index: int, calls: dict[str, Made], long: LongText) -> None:
         """Give a text its slot, with the lowest limit that it may have."""
         piece, policy = self._pieces[index], self._pruner.policy
-        made = None if kind == "reasoning" else calls.get(id)
+        kind, said, call_id, images = long
+        made = None if kind == "reasoning" else calls.get(call_id)
         name = made.call.name if made else ""
         allowed = name not in policy.deny and (policy.allow is None or name in policy.allow)
         may_go = (
             (self._reasoning if kind == "reasoning" else allowed)
             and self._first <= index < self._recent
             and piece.protection is not Protection.VERBATIM
-            and (policy.hard_clear or len(said) > _TRIM_ABOVE or bool(piece.item.traits.images))
+            and (policy.hard_clear or len(said) > _TRIM_ABOVE or images > 0)
         )
         text = Text(kind, piece.place, made, len(said), lines_of(said[:LONGEST]))
         lowest = 0 if policy.hard_clear else _TRIM_TO
-        self._slots[index].append(_Slot(index, text, lowest if may_go else None))
+        self._slots[index].append(_Slot(index, text, lowest if may_go else None, images))
 
     def _find_steps(self) -> None:
         """A summarised step can be sent if it is whole, and no more than calls and results."""

@@ -22,7 +22,8 @@ _USE = 2  # what being named again counts for, beside being recent
 _WRITTEN, _QUOTED = 4, 0.2
 _BULK = 0.5  # a text four times as long is only twice as likely to be needed
 _REPEATED = 0.85  # of a text's lines
-_LINE = re.compile(r"[^\W\d].*")  # from its first letter: no number, indent or diff mark counts
+# A line, less its indent, its mark in a diff and its number in a listing.
+_LINE = re.compile(r"^[^\w\n]*+(?:\d++[^\w\n]++)?+(\w.*)", re.MULTILINE)
 
 
 class Made(NamedTuple):
@@ -61,6 +62,11 @@ def rank(texts: Sequence[Text], calls: Sequence[Made], end: int) -> list[Text]:
     """The likeliest first. Both lists are in order, and `end` is past their last place."""
     named = _subjects(calls)
     asked = {_question(made.call): made.place for made in calls}
+    again = {id(call) for place, call in calls if asked[_question(call)] > place}
+    lasts = {
+        id(call): max([named.get(each, place) for each in strings(call.arguments)], default=place)
+        for place, call in calls
+    }
     seen = set[str]()
     for text in texts:
         weight = 1 if text.kind != "argument" else _QUOTED if text.lines <= seen else _WRITTEN
@@ -68,9 +74,9 @@ def rank(texts: Sequence[Text], calls: Sequence[Made], end: int) -> list[Text]:
         if text.made is None:
             continue
         place, call = text.made
-        if text.kind == "result" and asked[_question(call)] > place:
+        if text.kind == "result" and id(call) in again:
             continue
-        last = max([named.get(each, place) for each in strings(call.arguments)], default=place)
+        last = lasts[id(call)]
         text.named_at = last if last > place else None
         text.worth = weight * (1 / (end - text.place) + _USE / (end - max(last, text.place)))
         text.worth /= max(text.length, LONG) ** _BULK

@@ -12,12 +12,13 @@ from engines.context.fit import newest_that_fit, tokens
 from engines.context.input import AssemblyInput, DraftSummary
 from engines.context.pieces import is_request
 from engines.context.plan import Plan, Prepared
-from engines.context.prune import Pruner
+from engines.context.prune import PrunedTo, Pruner
 from engines.context.reasoning import Origins, digest_of, first_reasoning
 from engines.context.request import Context, system_blocks, text_of_blocks
 from engines.contract import AssembleParams, AssembleResult
 from engines.errors import ContextOverflow, EngineError
 from engines.host import compaction, pruning_state, unrun
+from engines.host.held import Held
 from engines.host.memory import Memory
 from engines.host.scope import Scope, Trial
 from engines.plugins.guard import NOT_ITS_FAULT
@@ -84,10 +85,14 @@ class Assembly:
         self._memory = Memory(scope, before_key)
         self._state = state  # how far pruning has got, once that has been read
         self._fence = fence  # awaited after each reading of the window
-        self.quotes: Sequence[Quote] = ()  # the sources of what is recalled
         self.ceiling: int | None = None  # a lower budget, after the provider refused a request
-        self._recalled: tuple[str | None, str | None] | None = None  # with its session
+        self._held: Held | None = None
         self._carried: tuple[object, list[Entry]] = None, []  # and what they were read for
+
+    @property
+    def quotes(self) -> Sequence[Quote]:
+        """The sources of what is recalled."""
+        return self._held.quotes if self._held else ()
 
     @property
     def trial(self) -> Trial | None:
@@ -119,20 +124,26 @@ class Assembly:
             await compaction.compact(scope, force=True, token_budget=scope.budget)
         budget = min(scope.budget, self.ceiling or scope.budget)
         proposal = start = await self._propose(records, draft, budget)
-        if self._cache_lapsed(proposal.plan) and proposal.plan.tokens > budget / 2:
+        crowded_out = proposal.pressure > budget and proposal.plan.recalled_tokens > budget / 4
+        if self._held and crowded_out and budget <= _SMALL:  # fewer passages may spare a summary
+            self._held = None
+            proposal = await self._propose(records, draft, budget)
+        if proposal.plan.marks.limits and pruning_state.has_slack(
+            self._state or {}, self._filled(proposal.plan)
+        ):
+            proposal = await self._pruned(proposal)
+        elif self._cache_lapsed(proposal.plan) and proposal.plan.tokens > budget / 2:
             proposal = _smaller(await self._pruned(proposal), proposal)
         if proposal.pressure > budget and proposal.plan.least <= scope.budget:
             proposal = await self._relieve(proposal, budget)
         plan = proposal.plan
         if self._writable and (plan.marks, plan.fold) != (start.plan.marks, start.plan.fold):
             self._state = pruning_state.with_pruning(
-                self._state or {}, plan.scene, plan.marks, plan.fold
+                self._state or {}, plan.scene, plan.marks, plan.fold, self._filled(plan)
             )
             await pruning_state.save(scope.store, plan.scene.window.target, self._state)
-        if not self._recalled or self._recalled[0] != plan.scene.window.target.session_id:
-            result = proposal.result
-            self.quotes = result.quotes if result.recalled else self._memory.quotes
-        self._recalled = plan.scene.window.target.session_id, plan.recalled
+        chosen = self._held or (proposal.result if proposal.result.recalled else self._memory)
+        self._held = Held(plan.recalled, chosen.quotes, plan.scene.window.target)
         if plan.tokens <= budget:
             return self._finish(proposal, budget)
         try:
@@ -142,6 +153,9 @@ class Assembly:
                 raise
         scope.fall_back(f"what {scope.engine.id!r} adds leaves no room for the request")
         return await self._assemble(records, draft)
+
+    def _filled(self, plan: Plan) -> float:
+        return (plan.tokens - plan.recalled_tokens) / self._scope.budget
 
     async def _relieve(self, proposal: _Proposal, budget: int) -> _Proposal:
         """Prune if that is enough. Otherwise compact, and then summarise the turn so far."""
@@ -238,7 +252,14 @@ class Assembly:
         )
         scope.memo.dialect = scene.dialect
         prompt = None if scene.asked is None else text_of(draft[scene.asked].value)
-        await self._memory.prepare(prompt)
+        if self._held and not await self._held.stands(scope.store, window.target):
+            self._held = None
+            self._memory.forget()
+        held, unseen = self._held, tuple[int, ...]()
+        recalls = not held and (scope.engine.has("assemble") or scope.runtime.slots.memory)
+        if recalls and (pruned.limits or scene.turn_limit):
+            unseen = await asyncio.to_thread(_out_of_sight, scene, pruned)
+        await self._memory.prepare(prompt, unseen)
         fold = pruning_state.fold(self._state, scene)
         engine, tools = scope.engine, self._tools(scene)
         offered = frozenset(map(tool_name, tools))
@@ -247,13 +268,12 @@ class Assembly:
         pruner = Pruner(scope.runtime.pruning, scope.context_window, hint)
         on_trial = self.trial.rungs[0] if self.trial else ()
         repairs = pruning_state.repairs([*self._state.get("repairs", ()), *on_trial], scene)
-        held = self._recalled and self._recalled[0] == window.target.session_id and self._recalled
 
         def plan_for(result: AssembleResult, *, whole: bool = False) -> tuple[Plan, Any]:
             system = system_blocks(settings.system_prompt, result.system_prompt_addition)
             preamble = self._preamble(text_of_blocks(system[0]), tools)
             history = scene.history(None if whole else result.messages)
-            recalled = held[1] if held else result.recalled or self._memory.recalled
+            recalled = held.text if held else result.recalled or self._memory.recalled
             return Plan(scene, history, pruner, pruned, fold, recalled, preamble, repairs), system
 
         def room() -> int:
@@ -293,6 +313,7 @@ class Assembly:
                     "may_compact": self._may_compact,
                     "replaces": self._before_key,
                     "has_recalled": bool(held),
+                    "pruned": unseen,
                     "replies": sum(item.links.role == "assistant" for item in draft),
                 },
                 messages=summary + window.messages,
@@ -437,6 +458,13 @@ class Assembly:
 def _smaller(pruned: _Proposal, proposal: _Proposal) -> _Proposal:
     """Pruning that wins little would change the cached prefix again on every call."""
     return pruned if pruned.plan.tokens <= 0.9 * proposal.plan.tokens else proposal
+
+
+def _out_of_sight(scene: AssemblyInput, marks: PrunedTo) -> tuple[int, ...]:
+    """The window's messages that the last round shortened, or that the turn limit leaves out."""
+    whole = {p.place for p in scene.history(None) if digest_of(p.item) not in marks.limits}
+    rows = enumerate(scene.window.stored, 1)
+    return tuple(row.seq for place, row in rows if place not in whole and not row.pinned)
 
 
 def _begins_at_first(plan: Plan) -> bool:

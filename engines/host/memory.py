@@ -22,18 +22,23 @@ class Memory:
         self.recalled: str | None = None
         self.quotes: Sequence[Quote] = ()
 
-    async def prepare(self, prompt: str | None) -> None:
+    def forget(self) -> None:
+        """Drop its passages, if it gave any, so that they are chosen again."""
+        if self._recalled_for is not None:
+            self._prepared, self._recalled_for, self.recalled, self.quotes = False, None, None, ()
+
+    async def prepare(self, prompt: str | None, pruned: tuple[int, ...]) -> None:
         """A plugin that fails is quarantined, and the turn goes on without it."""
         scope, slots = self._scope, self._scope.runtime.slots
         plugin, choice = slots.memory, slots.memory_choice
-        # A compaction puts more of the history out of sight, so passages are then chosen again.
-        outdated = self._recalled_for not in (None, scope.target.session_id)
-        if plugin is None or choice is None or (self._prepared and not outdated):
+        if self._recalled_for != scope.target.session_id:
+            self.forget()  # a compaction puts more of the history out of sight
+        if plugin is None or choice is None or self._prepared:
             return
         self._prepared = True
         tools = [*map(tool_name, scope.settings.tools), *(t.name for t in scope.engine.tools)]
         params = MemoryParams(
-            **scope.fields(replaces=self._replaces),
+            **scope.fields(replaces=self._replaces, pruned=pruned),
             prompt=prompt,
             available_tools=frozenset(tools),
             citations_mode=scope.settings.citations_mode,

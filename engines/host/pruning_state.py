@@ -26,6 +26,7 @@ from transcript import (
 OWNER, NAME = "host", "context"
 _BUDGET = "budget"
 _MOST_REPAIRS = 64
+_SLACK = 0.6
 
 
 @dataclass(slots=True)
@@ -52,14 +53,24 @@ def last_round(stored: Json, window: Window) -> PrunedTo:
     return PrunedTo(**known | {"made_at": _place(window, known["made_at"])})
 
 
+def has_slack(stored: Json, filled: float) -> bool:
+    """Whether this share of the budget is far less than the last round left filled.
+
+    Between rounds a request only grows, unless history is withdrawn or the budget is raised.
+    """
+    return bool(filled < _SLACK * stored.get("filled", 0))
+
+
 def fold(stored: Json, scene: AssemblyInput) -> DraftSummary:
     ours = "fold" in stored and stored["draft"] == _identity(scene)
     return DraftSummary(*stored["fold"]) if ours else DraftSummary()
 
 
-def with_pruning(stored: Json, scene: AssemblyInput, marks: PrunedTo, fold: DraftSummary) -> Json:
+def with_pruning(
+    stored: Json, scene: AssemblyInput, marks: PrunedTo, fold: DraftSummary, filled: float
+) -> Json:
     known = marks._asdict() | {"made_at": _mark(scene.window, marks.made_at)}
-    value: Json = {"round": known, "session": scene.window.target.session_id}
+    value: Json = {"round": known, "session": scene.window.target.session_id, "filled": filled}
     if fold.through:
         value |= {"fold": fold, "draft": _identity(scene)}
     return value | {name: stored[name] for name in stored.keys() & {"repairs"}}

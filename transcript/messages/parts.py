@@ -28,11 +28,12 @@ class Call(Model):
 
 @dataclass(slots=True)
 class Result(Model):
-    """What a tool answered to the call with `call_id`, as text."""
+    """What a tool answered to the call with `call_id`, as text and a count of images."""
 
     call_id: str
     text: str
     is_error: bool = False
+    images: int = 0
 
 
 @dataclass(slots=True)

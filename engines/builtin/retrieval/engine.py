@@ -87,13 +87,18 @@ class Retrieval(ContextEngine):
             rows = rows[len(rows) - whole :]
         pinned = [entry.message for entry in window.pinned]
         pinned += [m for m, row in zip(window.messages, window.stored, strict=True) if row.pinned]
+        pruned, shown = set(context.pruned), messages
+        if pruned:  # the messages end with those of the rows
+            gone = {n for n, row in enumerate(rows, len(messages) - len(rows)) if row.seq in pruned}
+            shown = [message for n, message in enumerate(messages) if n not in gone]
         recalled = await self._passages.choose(
             store,
             key,
             None if context.has_recalled else params.prompt,
             before=await boundary(params, rows),
-            shown=pinned + messages,
+            shown=pinned + shown,
             budget=min(allowed, most),
+            pruned=pruned,
         )
         return AssembleResult.model_construct(
             messages=messages,

@@ -10,7 +10,7 @@ _LONGEST = 10_000  # messages; a longer session is about to be compacted
 
 
 class Recall(MemoryPlugin):
-    """Passages from before the session's messages, which follow the turn's input.
+    """Passages from what the model no longer sees, which follow the turn's input.
 
     In the system prompt they would void the provider's cache on every turn, and would give what a
     tool once printed the standing of an instruction. So its section there is empty.
@@ -29,11 +29,13 @@ class Recall(MemoryPlugin):
     async def prepare(self, params: MemoryParams) -> Recalled:
         store, key, budget = hosted(params)
         window = await store.window(key, last=_LONGEST, before_key=replaced(params))
+        pruned = set(params.runtime_context.pruned if params.runtime_context else ())
         return await self._passages.choose(
             store,
             key,
             params.prompt,
             before=await boundary(params, window.stored),
-            shown=[entry.message for entry in window.pinned + window.entries],
+            shown=[e.message for e in window.pinned + window.entries if e.seq not in pruned],
             budget=min(budget // 4, self._options.most(budget)),
+            pruned=pruned,
         )

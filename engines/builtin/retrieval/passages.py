@@ -3,20 +3,21 @@
 import asyncio
 import heapq
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from engines.base import Recalled
 from engines.builtin.retrieval.cutting import cut
-from engines.builtin.retrieval.worth import Matches, Nearness, Source
+from engines.builtin.retrieval.worth import Matches, Nearness, Place, Source
 from engines.builtin.retrieval.writing import Passage, written
 from engines.context import recall
 from engines.errors import ConfigError
 from transcript import Entry, Message, Store
 from transcript.limits import END
-from transcript.messages import said
+from transcript.messages import said, traits_of
 
 if TYPE_CHECKING:
     from engines.builtin.retrieval.vectors import Vectors
@@ -31,6 +32,10 @@ _BY_MEANING = 32  # conversations under a prefix, the last written to
 _WORD = re.compile(r"[\w./-]{4,200}", re.ASCII)
 _NAME = re.compile(r"[a-z][A-Z]|\w_\w|\w\w[./][a-z]{2}")  # getUser, ERR_4021, src/app.py
 _NAMES = 16  # of one prompt
+_NO_PHRASES = str.maketrans('"“”', "   ")  # a person's quotation marks ask for no exact match
+_REPEATS = (
+    32  # passages of one message that are shown already, after which the rest are taken to be
+)
 
 
 class Passages:
@@ -54,25 +59,31 @@ class Passages:
         before: int,
         shown: Iterable[Message],
         budget: int,
+        pruned: Collection[int] = (),
     ) -> Recalled:
-        """Passages from before a `seq` that are not `shown`, within `budget` once fenced."""
-        prefix = self.prefix_of(key)
-        if not prompt or not prompt.strip() or budget < _SMALLEST or (before <= 1 and not prefix):
+        """Passages that are not `shown`, within `budget` once fenced.
+
+        They are from before a `seq`, or from the later messages that are `pruned`.
+        """
+        prefix, end = self.prefix_of(key), max(before, max(pruned, default=0) + 1)
+        if not prompt or not prompt.strip() or budget < _SMALLEST or (end <= 1 and not prefix):
             return Recalled(None)
         count = min(budget // _SHORT_LINE + 16, 2_000)
         scope: dict[str, Any] = {"prefix": prefix} if prefix else {"conversation": key}
-        by_words = partial(store.search.scores, limit=count, before={key: before}, **scope)
+        by_words = partial(store.search.scores, limit=count, before={key: end}, **scope)
         # A name is in a few long messages, which lose to short ones with the prompt's other words.
         names = await asyncio.to_thread(_names, prompt)
         matches = Matches(
             *await asyncio.gather(
-                by_words(query=prompt),
+                by_words(query=prompt.translate(_NO_PHRASES)),
                 by_words(query=" ".join(f'"{name}"' for name in names)),
-                self._by_meaning(store, key, prefix, prompt, before, count),
+                self._by_meaning(store, key, prefix, prompt, end, count),
             )
         )
         worth = matches.messages()
-        places = [place for place in worth if place[0] != key or place[1] < before]
+        places = [
+            place for place in worth if place[0] != key or place[1] < before or place[1] in pruned
+        ]
         found = await store.search.entries(
             heapq.nlargest(count, places, key=lambda p: (worth[p], p))
         )
@@ -81,7 +92,7 @@ class Passages:
 
         def write() -> Recalled:
             seen = {prompt, *map(said, shown)}
-            best = matches.passages(list(_sources(found, seen, budget)))
+            best = matches.passages(list(_sources(_unrefused(found), seen, budget)))
             return written(_once(best, seen), key, budget, store.token_counter)
 
         return await asyncio.to_thread(write)
@@ -115,6 +126,17 @@ def _names(prompt: str) -> list[str]:
     return list(islice(filter(_NAME.search, words), _NAMES))
 
 
+def _unrefused(found: Sequence[tuple[str, Entry]]) -> list[tuple[str, Entry]]:
+    """Without a refusal and what led to it, which the model would go on refusing."""
+    roles, gone = {(key, entry.seq): entry.role for key, entry in found}, set[Place]()
+    for key, entry in found:
+        if entry.role == "assistant" and traits_of(entry.message).broken == "refusal":
+            gone.add((key, seq := entry.seq))
+            while roles.get((key, seq := seq - 1), "assistant") != "assistant":
+                gone.add((key, seq))
+    return [(key, entry) for key, entry in found if (key, entry.seq) not in gone]
+
+
 def _sources(found: Iterable[tuple[str, Entry]], seen: set[str], budget: int) -> Iterator[Source]:
     """Every short message, and the first of the long ones. What was said twice is taken once."""
     room = most = _SCANNED * budget
@@ -132,11 +154,12 @@ def _sources(found: Iterable[tuple[str, Entry]], seen: set[str], budget: int) ->
 
 def _once(passages: Iterable[Passage], seen: set[str]) -> Iterator[Passage]:
     """Without a part of a message that is there already, as of a file that was read again."""
-    given = "\n".join(seen)
+    given, repeats = "\n".join(seen), Counter[Place]()
     for source, number in passages:
-        text = source.passages[number].strip()
+        text, place = source.passages[number].strip(), (source.key, source.entry.seq)
         if len(source.passages) > 1:
-            if text in given:
+            if repeats[place] >= _REPEATS or text in given:
+                repeats[place] += 1
                 continue
             given += text
         yield source, number

@@ -11,6 +11,7 @@ Place = tuple[str, int]  # a session key and a `seq`
 Nearness = Mapping[Place, Mapping[int, float]]  # by the number of a passage
 
 _MEANING, _NAMED = 0.6, 6  # beside words, at 1. A name outweighs a whole run of other matches.
+_FEW = 12  # messages with a name, past which its weight falls
 _WHOLE = 0.4  # of the worth of words goes by the whole message, and the rest by the passage
 _NEAR, _FADE, _REACH = 0.4, 0.75, 4  # the next message's share; per passage between; in messages
 _DILUTION, _DILUTED = 1 / 6, 32  # worth is divided by that power of a message's passages, up to 32
@@ -45,14 +46,14 @@ class Matches(NamedTuple):
         whole = _scaled(self.words)
         words, names = _within(self.words, read), _within(self.names, read)
         meaning = _scaled({(p, n): x for p, some in self.meaning.items() for n, x in some.items()})
-        own, found = self._own(), {}
+        own, found, of_names = self._own(), {}, self._weight_of_names()
         for place, source in read.items():
             found[place] = [
                 (
                     _WHOLE * whole.get(place, 0)
                     + (1 - _WHOLE) * words.get((place, number), 0)
                     + _MEANING * meaning.get((place, number), 0),
-                    _NAMED * names.get((place, number), 0),
+                    of_names * names.get((place, number), 0),
                 )
                 for number in range(len(source.passages))
             ]
@@ -75,10 +76,15 @@ class Matches(NamedTuple):
     def _own(self) -> dict[Place, float]:
         nearest = {place: max(some.values()) for place, some in self.meaning.items()}
         own: dict[Place, float] = defaultdict(float)
-        for scores, weight in ((self.words, 1), (self.names, _NAMED), (nearest, _MEANING)):
+        weights = (self.words, 1), (self.names, self._weight_of_names()), (nearest, _MEANING)
+        for scores, weight in weights:
             for place, score in _scaled(scores).items():
                 own[place] += weight * score
         return own
+
+    def _weight_of_names(self) -> float:
+        """A name that is everywhere singles nothing out."""
+        return _NAMED * (_FEW / max(_FEW, sum(_scaled(self.names).values()))) ** 2
 
 
 def _scaled(scores: Mapping[K, float]) -> dict[K, float]:

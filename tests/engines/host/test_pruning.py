@@ -320,3 +320,56 @@ async def test_a_caller_that_sends_only_its_own_tools_decides_what_the_model_is_
     assert context.tools == tools and "[Cleared." in shown(context)
     assert ("history_result" in json.dumps(context.messages)) == given
     assert ("history_result" in (context.system_prompt or "")) == given
+
+
+async def test_what_was_cleared_comes_back_once_an_edit_has_made_room(store):
+    await commit(store, *looks(range(3)), key="one")
+    await commit(store, *looks(range(3, 26)), key="two")
+    assert whole(await assembled(store), range(3)) == []
+
+    async with Host(store, token_budget=BUDGET) as host:
+        model = ScriptedModel("It computes.")
+        await run(host, "edit", "Explain f2 instead.", model, replaces="two")
+
+    assert whole(model.contexts[0], range(3)) == [0, 1, 2]
+    assert whole(await assembled(store), range(3)) == [0, 1, 2]
+
+
+async def test_what_was_cleared_comes_back_in_a_far_larger_budget_only(store):
+    await commit(store, *looks(range(26)))
+    first = await assembled(store)
+
+    assert (await assembled(store, token_budget=BUDGET + 4_000)).messages == first.messages
+    assert whole(await assembled(store, token_budget=5 * BUDGET), range(26)) == [*range(26)]
+
+
+async def test_images_among_parallel_results_go_by_themselves(store):
+    def results(n):
+        image = {"type": "image", "source": {"type": "url", "url": f"https://example.com/{n}.png"}}
+        contents = {f"a{n}": [image], f"b{n}": code(f"f{n}", 20), f"c{n}": "exit 0"}
+        uses = [{"type": "tool_use", "id": id, "name": "t", "input": {"k": id}} for id in contents]
+        blocks = [
+            {"type": "tool_result", "tool_use_id": id, "content": content}
+            for id, content in contents.items()
+        ]
+        return [{"role": "assistant", "content": uses}, {"role": "user", "content": blocks}]
+
+    await commit(store, *(message for n in range(30) for message in results(n)))
+    async with Host(store, token_budget=30_000, dialect="anthropic") as host:
+        context = await host.assemble("chat", compact=False)
+
+    sent = [each for message in context.messages for each in dialect_of(message).results(message)]
+    assert context.left_out == 0 and context.estimated_tokens < 20_000
+    assert [each.text for each in sent[2::3]] == ["exit 0"] * 30
+    assert all(bool(each.images) != ("image left out" in each.text) for each in sent[::3])
+
+
+@pytest.mark.parametrize("row", ["2024-03-{day:02},{price},USD", "{day} | {price} | open"])
+async def test_tables_that_differ_only_in_their_numbers_are_no_repeats(store, row):
+    tables = ["\n".join(row.format(day=d, price=100 * n + d) for d in range(30)) for n in range(5)]
+    steps = [each for n, t in enumerate(tables) for each in step(f"t{n}", "prices", t, ticker=n)]
+    await commit(store, *looks(range(24)), *steps, *looks([30, 31], 1))
+
+    context = await assembled(store)
+
+    assert all(holds(context, table) for table in tables) and 0 not in whole(context, range(24))

@@ -406,8 +406,9 @@ class Dialect(ABC):
                 yield Text(as_text(block))
 
     def _results(self, part: RawResult) -> list[Result]:
-        text = _joined(self._result_content(part), Text)
-        return [Result(call_id, text, part.is_error) for call_id in part.call_ids]
+        content = [*self._result_content(part)]
+        text, images = _joined(content, Text), sum(isinstance(each, Image) for each in content)
+        return [Result(call_id, text, part.is_error, images) for call_id in part.call_ids]
 
 
 def has_block(
