@@ -124,15 +124,10 @@ class Assembly:
             await compaction.compact(scope, force=True, token_budget=scope.budget)
         budget = min(scope.budget, self.ceiling or scope.budget)
         proposal = start = await self._propose(records, draft, budget)
-        crowded_out = proposal.pressure > budget and proposal.plan.recalled_tokens > budget / 4
-        if self._held and crowded_out and budget <= _SMALL:  # fewer passages may spare a summary
-            self._held = None
+        if self._start_over(proposal, budget):
+            self._forget_passages()
             proposal = await self._propose(records, draft, budget)
-        if proposal.plan.marks.limits and pruning_state.has_slack(
-            self._state or {}, self._filled(proposal.plan)
-        ):
-            proposal = await self._pruned(proposal)
-        elif self._cache_lapsed(proposal.plan) and proposal.plan.tokens > budget / 2:
+        if self._cache_lapsed(proposal.plan) and proposal.plan.tokens > budget / 2:
             proposal = _smaller(await self._pruned(proposal), proposal)
         if proposal.pressure > budget and proposal.plan.least <= scope.budget:
             proposal = await self._relieve(proposal, budget)
@@ -153,6 +148,22 @@ class Assembly:
                 raise
         scope.fall_back(f"what {scope.engine.id!r} adds leaves no room for the request")
         return await self._assemble(records, draft)
+
+    def _start_over(self, proposal: _Proposal, budget: int) -> bool:
+        """Whether far more room undoes the last round, or fewer passages may spare a summary."""
+        plan, state = proposal.plan, self._state or {}
+        filled = self._filled(plan)
+        if self._writable and plan.marks.limits and pruning_state.has_slack(state, filled):
+            now = len(plan.scene.window.stored) + len(plan.scene.draft)
+            whole = plan.marks._replace(limits={}, made_at=now)
+            self._state = pruning_state.with_pruning(state, plan.scene, whole, plan.fold, filled)
+            return True
+        crowded = proposal.pressure > budget and plan.recalled_tokens > budget / 4
+        return self._held is not None and crowded and budget <= _SMALL
+
+    def _forget_passages(self) -> None:
+        self._held = None
+        self._memory.forget()
 
     def _filled(self, plan: Plan) -> float:
         return (plan.tokens - plan.recalled_tokens) / self._scope.budget
@@ -253,8 +264,7 @@ class Assembly:
         scope.memo.dialect = scene.dialect
         prompt = None if scene.asked is None else text_of(draft[scene.asked].value)
         if self._held and not await self._held.stands(scope.store, window.target):
-            self._held = None
-            self._memory.forget()
+            self._forget_passages()
         held, unseen = self._held, tuple[int, ...]()
         recalls = not held and (scope.engine.has("assemble") or scope.runtime.slots.memory)
         if recalls and (pruned.limits or scene.turn_limit):
@@ -461,8 +471,12 @@ def _smaller(pruned: _Proposal, proposal: _Proposal) -> _Proposal:
 
 
 def _out_of_sight(scene: AssemblyInput, marks: PrunedTo) -> tuple[int, ...]:
-    """The window's messages that the last round shortened, or that the turn limit leaves out."""
-    whole = {p.place for p in scene.history(None) if digest_of(p.item) not in marks.limits}
+    """The window's messages that the last round shortened, or that the turn limit leaves out.
+
+    This turn's own rounds do not count, or each would change the passages of a resumed turn.
+    """
+    cut = marks.limits if marks.made_at <= len(scene.window.stored) else {}
+    whole = {piece.place for piece in scene.history(None) if digest_of(piece.item) not in cut}
     rows = enumerate(scene.window.stored, 1)
     return tuple(row.seq for place, row in rows if place not in whole and not row.pinned)
 

@@ -27,6 +27,7 @@ Prefix = str | Callable[[str], str | None] | None
 _SHORT_LINE = 12  # tokens; a budget has candidates enough if they are all this short
 _SMALLEST = 60  # tokens worth searching for
 _SCANNED = 60  # characters of long messages that are read, for each token of the budget
+_MOST_HITS = 10_000  # that a search gives
 _LONG = 2_000  # characters
 _BY_MEANING = 32  # conversations under a prefix, the last written to
 _WORD = re.compile(r"[\w./-]{4,200}", re.ASCII)
@@ -70,16 +71,21 @@ class Passages:
             return Recalled(None)
         count = min(budget // _SHORT_LINE + 16, 2_000)
         scope: dict[str, Any] = {"prefix": prefix} if prefix else {"conversation": key}
-        by_words = partial(store.search.scores, limit=count, before={key: end}, **scope)
+        between = set(range(before, end)).difference(pruned)  # shown, but within the search
+        limit = min(count + len(between), _MOST_HITS)
+        by_words = partial(store.search.scores, limit=limit, before={key: end}, **scope)
         # A name is in a few long messages, which lose to short ones with the prompt's other words.
         names = await asyncio.to_thread(_names, prompt)
         matches = Matches(
             *await asyncio.gather(
                 by_words(query=prompt.translate(_NO_PHRASES)),
                 by_words(query=" ".join(f'"{name}"' for name in names)),
-                self._by_meaning(store, key, prefix, prompt, end, count),
+                self._by_meaning(store, key, prefix, prompt, end, limit),
             )
         )
+        for scores in matches:
+            for seq in between:
+                scores.pop((key, seq), None)
         worth = matches.messages()
         places = [
             place for place in worth if place[0] != key or place[1] < before or place[1] in pruned
@@ -128,11 +134,12 @@ def _names(prompt: str) -> list[str]:
 
 def _unrefused(found: Sequence[tuple[str, Entry]]) -> list[tuple[str, Entry]]:
     """Without a refusal and what led to it, which the model would go on refusing."""
-    roles, gone = {(key, entry.seq): entry.role for key, entry in found}, set[Place]()
+    asked = {(key, e.seq, e.advancement_key) for key, e in found if e.role != "assistant"}
+    gone = set[Place]()
     for key, entry in found:
         if entry.role == "assistant" and traits_of(entry.message).broken == "refusal":
             gone.add((key, seq := entry.seq))
-            while roles.get((key, seq := seq - 1), "assistant") != "assistant":
+            while (key, seq := seq - 1, entry.advancement_key) in asked:
                 gone.add((key, seq))
     return [(key, entry) for key, entry in found if (key, entry.seq) not in gone]
 

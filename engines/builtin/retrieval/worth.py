@@ -8,7 +8,7 @@ from transcript import Entry, Scores
 
 K = TypeVar("K")
 Place = tuple[str, int]  # a session key and a `seq`
-Nearness = Mapping[Place, Mapping[int, float]]  # by the number of a passage
+Nearness = dict[Place, dict[int, float]]  # by the number of a passage
 
 _MEANING, _NAMED = 0.6, 6  # beside words, at 1. A name outweighs a whole run of other matches.
 _FEW = 12  # messages with a name, past which its weight falls

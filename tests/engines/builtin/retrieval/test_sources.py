@@ -26,12 +26,19 @@ ACROSS = {
 WITHIN = {"engine": {"engine": "retrieval"}, "memory": {"memory": "recall"}}
 
 
-async def two_calls(host, between):
+async def read_much(store, first="", key="1"):
+    """One turn, of about twice as many tokens as a budget of 20,000."""
+    outputs = [f"{words(500, 99)}. {first} {words(500, 98)}", *(words(1_000, n) for n in range(30))]
+    steps = [m for n, text in enumerate(outputs) for m in (calls(f"c{n}"), result(f"c{n}", text))]
+    await store.commit_turn("chat", [user("Read."), *steps, reply("Done.")], advancement_key=key)
+
+
+async def two_calls(host, between, output="noon"):
     model = ScriptedModel(tool_call("clock", {}), "Done.")
     async with host.turn("u/new", ASKED, advancement_key="t") as turn:
         await turn.call_model(model)
         await between()
-        await turn.add_result(turn.pending_calls[0], "noon")
+        await turn.add_result(turn.pending_calls[0], output)
         await turn.call_model(model)
     return model.contexts
 
@@ -61,9 +68,7 @@ async def test_passages_hold_still_while_their_conversation_only_grows(store, sl
 
 @pytest.mark.parametrize("slot", WITHIN)
 async def test_a_result_that_pruning_cleared_is_recalled(store, slot):
-    outputs = [f"{words(500, 99)}. {FACT} {words(500, 98)}", *(words(1_000, n) for n in range(30))]
-    steps = [m for n, text in enumerate(outputs) for m in (calls(f"c{n}"), result(f"c{n}", text))]
-    await store.commit_turn("chat", [user("Read."), *steps, reply("Done.")], advancement_key="1")
+    await read_much(store, FACT)
 
     async with Host(store, token_budget=20_000, **WITHIN[slot]) as host:
         assert "4711" not in shown(await host.assemble("chat"))
@@ -106,7 +111,7 @@ async def test_neither_quotation_marks_nor_a_common_name_hide_the_answer(store, 
 
 async def test_a_refused_request_does_not_come_back_as_a_passage(store):
     refusal = reply([{"type": "text", "text": "No."}]) | {"stop_reason": "refusal"}
-    await say(store, FACT, "Noted.")
+    await say(store, FACT)
     await store.commit_turn("chat", [user("Crack a locker code."), refusal], advancement_key="r")
     await fill(store, 200)
 
@@ -126,3 +131,63 @@ async def test_in_a_small_budget_passages_give_way_to_a_step_before_anything_is_
     first, second = map(recalled, model.contexts)
     assert len(first) / 2 < len(second) < len(first)
     assert len(await store.sessions("chat")) == 1
+
+
+@pytest.mark.parametrize("slot", WITHIN)
+async def test_matches_that_are_shown_take_no_older_ones_place(store, slot):
+    await say(store, f"{FACT} I keep forgetting it when I am at the gym.", "Noted.")
+    await store.create_successor("chat", summary="Small talk.")
+    await say(store, *(f"Locker code ticket {n}." for n in range(200)))
+    await read_much(store)
+
+    async with Host(store, token_budget=24_000, **WITHIN[slot]) as host:
+        assert "[Cleared" in shown(await host.assemble("chat"))
+        assert FACT in recalled(await host.assemble("chat", prompt=ASKED))
+
+
+async def test_an_edit_that_brings_a_result_back_does_not_recall_it_too(store):
+    steps = [calls("c"), result("c", f"{words(500)}. {FACT}")]
+    await store.commit_turn("chat", [user("Look."), *steps, reply("Done.")], advancement_key="0")
+    await read_much(store)
+    model = ScriptedModel("Done.")
+
+    async with Host(store, "retrieval", token_budget=20_000) as host:
+        assert FACT not in shown(await host.assemble("chat"))
+        await run(host, "edit", ASKED, model, replaces="1")
+
+    assert shown(model.contexts[0]).count(FACT) == 1 and not recalled(model.contexts[0])
+
+
+async def test_a_resumed_turns_own_pruning_does_not_change_its_passages(store):
+    await say(store, FACT, "Noted.")
+    model = ScriptedModel(*(tool_call("look", {"at": n}) for n in range(24)))
+
+    async with Host(store, "retrieval", token_budget=20_000) as host:
+        await store.commit_turn(
+            "chat",
+            [user("Look."), calls("c"), result("c", f"{FACT} {words(1_000)}"), reply("Done.")],
+            advancement_key="0",
+        )
+        async with host.turn("chat", ASKED, advancement_key="t") as turn:
+            await turn.call_model(model)
+        for n in range(23):
+            async with host.resume("chat") as turn:
+                await turn.add_result(turn.pending_calls[0], words(1_000, n + 1))
+                await turn.call_model(model)
+
+    assert "[Cleared" in shown(model.contexts[-1])
+    assert not any(map(recalled, model.contexts))
+
+
+async def test_a_plugins_passages_that_the_engines_stood_in_for_are_not_sent_once_erased(store):
+    await say(store, "The locker code was 4711.", key="u/old")
+    await say(
+        store, *(f"The locker came up again at work on day {n}." for n in range(240)), key="u/new"
+    )
+    await store.create_successor("u/new", summary="Talk.")
+
+    async with Host(store, "retrieval", token_budget=3_000, **ACROSS["memory"]) as host:
+        # The result leaves the engine no room for passages of its own.
+        _, second = await two_calls(host, lambda: store.delete("u/old"), words(1_500))
+
+    assert "came up" in recalled(second) and "4711" not in shown(second)
