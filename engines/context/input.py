@@ -31,11 +31,13 @@ class once(Generic[_T]):
 
 
 class DraftSummary(NamedTuple):
-    """A summary that stands in for the first steps of a turn too long to send."""
+    """Summaries for one turn alone: of its first steps, and of history that it cannot compact."""
 
     through: int = 0  # messages of the draft
     summary: str = ""
     carried: Sequence[int] = ()  # the indexes of those that are sent all the same
+    history_through: int = 0  # messages of the window
+    history_summary: str = ""
 
 
 @dataclass
@@ -136,7 +138,13 @@ class AssemblyInput:
             else RequestMessage(item, first + index, True, self.turn)
             for index, item in enumerate(self.draft)
         ]
-        if carried:
+        if fold.history_through:
+            summary = self.items.of(self.dialect.summary_message(fold.history_summary))
+            history = [
+                RequestMessage(summary, 0, protection=Protection.SHORTENABLE),
+                *(piece for piece in history if piece.place > fold.history_through),
+            ]
+        elif carried:
             history = self._with_carried(history, set(carried))
         if self.asked is not None:
             draft[self.asked] = draft[self.asked].ranked(verbatim)

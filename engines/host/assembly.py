@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
-from engines.context.fit import newest_that_fit, tokens
+from engines.context.fit import tokens
 from engines.context.input import AssemblyInput, DraftSummary
 from engines.context.pieces import is_request
 from engines.context.plan import Plan, Prepared
@@ -17,12 +17,13 @@ from engines.context.reasoning import Origins, digest_of, first_reasoning
 from engines.context.request import Context, system_blocks, text_of_blocks
 from engines.contract import AssembleParams, AssembleResult
 from engines.errors import ContextOverflow, EngineError
-from engines.host import compaction, pruning_state, unrun
+from engines.host import compaction, folding, pruning_state, unrun
 from engines.host.held import Held
 from engines.host.memory import Memory
 from engines.host.scope import Scope, Trial
 from engines.plugins.guard import NOT_ITS_FAULT
 from transcript import Entry, InvalidInput, Json, Quote, StoredMessage, Window, telemetry
+from transcript.limits import END
 from transcript.messages import (
     CachedMessage,
     Dialect,
@@ -178,8 +179,13 @@ class Assembly:
             pruned = await self._pruned(
                 await self._propose(scene.records, scene.draft, budget, carry)
             )
+        compactor = self._scope.compactor
+        if self._before_key and self._writable and pruned.plan.tokens > budget:
+            fold = await folding.of_history(pruned.plan, compactor, budget)
+            pruned = await self._folded(pruned, fold)
         if (pruned.plan.tokens > _ROOMY * budget or pruned.plan.crowded) and self._writable:
-            pruned = await self._folded(pruned, budget)
+            fold = await folding.of_draft(pruned.plan, compactor, budget)
+            pruned = await self._folded(pruned, fold)
         return pruned if compacted else _smaller(pruned, proposal)
 
     async def _compact(self, proposal: _Proposal) -> bool:
@@ -208,22 +214,10 @@ class Assembly:
     async def _pruned(self, proposal: _Proposal) -> _Proposal:
         return await asyncio.to_thread(lambda: proposal.with_plan(proposal.plan.pruned()))
 
-    async def _folded(self, proposal: _Proposal, budget: int) -> _Proposal:
-        """No successor can cover a draft, which is outside the log. It gets its own summary."""
-        plan, compactor = proposal.plan, self._scope.compactor
-        scene, base = plan.scene, len(plan.scene.window.stored)
-        start = max(scene.opening, plan.fold.through)
-        through = start + newest_that_fit(scene.draft[start:], budget // 4)
-        size = tokens([p.item for p in plan.pieces if start < p.place - base <= through])
-        if size < budget // 10:
+    async def _folded(self, proposal: _Proposal, fold: DraftSummary | None) -> _Proposal:
+        if fold is None:
             return proposal
-        summary = await compactor.summarise(
-            [item.message() for item in scene.draft[start:through]],
-            min(compactor.summary_tokens, budget // 6, max(size // 2, len(plan.fold.summary) // 4)),
-            [plan.fold.summary] if plan.fold.through else [],
-        )
-        carried = [*plan.fold.carried, *range(start, through)] if plan.pruner.policy.enabled else []
-        folded = replace(plan, fold=DraftSummary(through, summary.text, carried))
+        folded = replace(proposal.plan, fold=fold)
         return await asyncio.to_thread(lambda: proposal.with_plan(folded.pruned()))
 
     async def _propose(
@@ -440,7 +434,11 @@ class Assembly:
         """Those of these entries that precede the window, read once for each head of the log."""
         if self._carried[0] != (wanted := (window.target.head, [*seqs])):
             key, rows = self._scope.key, window.stored
-            places = [(key, seq) for seq in reversed(seqs) if not rows or seq < rows[0].seq]
+            first = rows[0].seq if rows else END
+            if not rows and self._before_key:
+                replaced = await self._scope.store.turn(key, self._before_key)
+                first = replaced.entries[0].seq if replaced and replaced.entries else 0
+            places = [(key, seq) for seq in reversed(seqs) if seq < first]
             found = await self._scope.store.search.entries(places[:_MOST_CARRIED])
             self._carried = wanted, [entry for _, entry in reversed(found) if not entry.pinned]
         return self._carried[1]

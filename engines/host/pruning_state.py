@@ -71,7 +71,7 @@ def with_pruning(
 ) -> Json:
     known = marks._asdict() | {"made_at": _mark(scene.window, marks.made_at)}
     value: Json = {"round": known, "session": scene.window.target.session_id, "filled": filled}
-    if fold.through:
+    if fold.through or fold.history_through:
         value |= {"fold": fold, "draft": _identity(scene)}
     return value | {name: stored[name] for name in stored.keys() & {"repairs"}}
 
@@ -104,10 +104,12 @@ def with_repairs(stored: Json, window: Window, new: Sequence[Json]) -> Json:
 
 async def save(store: Store, read: SessionTarget, value: Json) -> None:
     state = store.consumers.state(read, OWNER)
-    if "fold" in value:  # its summary is the only text here
-        fold = DraftSummary(*value["fold"])
-        summary = store.redacted({"content": fold.summary})["content"]
-        value = value | {"fold": fold._replace(summary=summary)}
+    if "fold" in value:  # its summaries are the only text here
+        fold = [
+            store.redacted({"content": field})["content"] if isinstance(field, str) else field
+            for field in value["fold"]
+        ]
+        value = value | {"fold": fold}
     state.put(NAME, value, redact=False)
     with suppress(Conflict, NotFound):  # the next assembly works it out again
         await state.save()

@@ -7,7 +7,7 @@ import pytest
 
 from engines import Compaction, Host, Worker
 from engines.testing import ScriptedModel, tool_call
-from tests.support.agents import chat, words
+from tests.support.agents import chat, run, shown, words
 from tests.support.messages import calls, reply, result, user
 from tests.support.secrets import SECRET, holders
 from tests.support.stores import fill
@@ -229,3 +229,62 @@ async def test_the_summariser_reads_calls_and_results_as_far_as_a_model_was_sent
 
     [request] = model.contexts
     assert middle("asked") in request.prompt and middle("told") in request.prompt
+
+
+@pytest.mark.parametrize("choice", ["legacy", "lossless"])
+async def test_an_edit_summarises_once_the_history_that_it_cannot_send(store, choice):
+    for n in range(40):
+        await store.commit_turn("chat", talk(n), advancement_key=f"k{n}")
+    reader, model = Reader(), ScriptedModel(tool_call("look", {}), "Done.")
+    async with Host(store, choice, context_window=8000, summariser=reader) as host:
+        async with host.turn("chat", "Instead.", advancement_key="e", replaces="k35") as turn:
+            await turn.call_model(model)
+        async with host.resume("chat") as turn:
+            await turn.add_result(turn.pending_calls[0], "Seen.")
+            await turn.call_model(model)
+        # `lossless` also summarises the live session, in the background.
+        read = sorted(reader.facts if choice == "legacy" else set(reader.facts))
+
+    first, second = model.contexts
+    sent = [*map(int, re.findall(r"fact(\d+)x", shown(first)))]
+    assert "The gist." in shown(first) and sent == [*range(sent[0], 35)]
+    assert read[: sent[0]] == [*range(sent[0])]
+    assert second.messages[: len(first.messages)] == first.messages
+
+
+async def test_an_erasure_reaches_the_summary_of_a_waiting_edit(local):
+    await local.commit_turn("chat", [user(f"Keep {SECRET}."), reply("Kept.")], advancement_key="s")
+    for n in range(40):
+        await local.commit_turn("chat", talk(n), advancement_key=f"k{n}")
+
+    async def summariser(request):
+        knows = SECRET in request.prompt or reworded in request.prompt
+        return f"They kept {reworded if knows else 'nothing'}."
+
+    model, reworded = ScriptedModel(tool_call("look", {}), "Done."), SECRET[::-1]
+    async with Host(local, context_window=8000, summariser=summariser) as host:
+        async with host.turn("chat", "Instead.", advancement_key="e", replaces="k35") as turn:
+            await turn.call_model(model)
+        await local.erase(text=SECRET, conversation="chat")
+        async with host.resume("chat") as turn:
+            await turn.add_result(turn.pending_calls[0], "Seen.")
+            await turn.call_model(model)
+
+    records = [await local.calls.request("chat", c.number) for c in await local.calls.list("chat")]
+    assert [reworded in shown(each) for each in model.contexts] == [True, False]
+    assert reworded not in str(records) and await holders(local, reworded) == []
+
+
+async def test_an_edit_is_not_sent_the_steps_that_a_later_summary_carries(local):
+    async with Host(local, token_budget=16_000) as host:
+        n = 0
+        while n < 2 or len(await local.sessions("chat")) < 3:
+            model = ScriptedModel(tool_call("read", {"at": n}, call_id=f"c{n}"), words(700, n))
+            await run(host, f"k{n}", words(700, n), model, tool=lambda c: f"{c.id} {words(100)}")
+            n += 1
+        windows = {n: await local.window("chat", before_key=f"k{n}") for n in range(1, n)}
+        edited = next(n for n, window in windows.items() if not window.messages)
+        context = await chat(host, "edit", replaces=f"k{edited}")
+
+    sent = [int(each["tool_call_id"][1:]) for each in context.messages if each["role"] == "tool"]
+    assert all(n < edited for n in sent)
