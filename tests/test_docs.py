@@ -177,6 +177,7 @@ def test_the_reference_is_what_the_code_says():
         assert page.read_text(encoding="utf-8") == text, f"It is stale. Run: python {generator}"
 
 
+@pytest.mark.slow
 def test_the_demo_shows_what_it_promises(location, tmp_path):
     shown = " ".join(run(ROOT / "examples/demo.py", location, cwd=tmp_path).split())
 

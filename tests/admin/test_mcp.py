@@ -15,6 +15,7 @@ async def use(client, tool, **arguments):
     return result.content[0].text if result.is_error else json.loads(result.content[0].text)
 
 
+@pytest.mark.slow
 async def test_the_official_client_lists_reads_searches_and_expands_over_stdio(store, location):
     long = "".join(f"第{n}行 NUL \0 half \ud83d\n" for n in range(2000))
     entries = await fill(

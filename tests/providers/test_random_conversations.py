@@ -273,6 +273,7 @@ def cases(seeds):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "home", "seed", "loop"), [cases([0])[n] for n in (0, 4, 7, 8, 10, 11)]
 )

@@ -64,6 +64,7 @@ async def test_a_copy_outlives_its_source_and_is_deleted_by_uninstall(chat, tmp_
     assert not config_file().exists()
 
 
+@pytest.mark.slow
 async def test_an_installed_package_is_listed_selected_and_run(chat, tmp_path):
     code = plugin_package(tmp_path / "site", "acme_engine", "acme")
 

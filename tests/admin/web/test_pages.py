@@ -19,6 +19,7 @@ def pair(number):
     return [user(f"ask {number}"), reply(f"answer {number}")]
 
 
+@pytest.mark.slow
 async def test_every_kind_of_link_in_the_demo_leads_to_a_page_and_writes_nothing(web, store):
     await inspector_demo.fill(store)
     before = await dump(store)

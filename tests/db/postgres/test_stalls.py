@@ -10,6 +10,7 @@ from tests.support.stores import fill, stored, until
 from transcript import Busy, Store, Unavailable
 
 backend = pytest.importorskip("transcript.db.postgres.backend")
+pytestmark = pytest.mark.slow  # each waits out a timeout
 
 
 @pytest.fixture(params=["direct", "pooled"])

@@ -40,6 +40,7 @@ from tests.support.stores import fill, stored, until
 from transcript import InvalidInput, KeyConflict, Store
 from transcript.messages import text_of
 
+pytestmark = pytest.mark.slow
 either_way = pytest.mark.parametrize("build", ["async", "sync"], indirect=True)
 with_and_without_a_checkpointer = pytest.mark.parametrize(
     "saver", [InMemorySaver, lambda: None], ids=["checkpointer", "bare"]

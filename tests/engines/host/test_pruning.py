@@ -230,6 +230,7 @@ def long_task(count=90):
     return steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("choice", ENGINES)
 @pytest.mark.parametrize("per_turn", [10, 1_000], ids=["many turns", "one turn"])
 async def test_a_text_in_use_outlasts_the_summaries_that_cover_it(local, choice, per_turn):

@@ -223,6 +223,7 @@ async def test_a_conversation_that_is_only_assembled_is_maintained_within_that_w
     assert not maintained.lag and (await local.window("chat")).summary is None
 
 
+@pytest.mark.slow
 async def test_workers_killed_and_frozen_at_random_apply_each_turn_once(store, location):
     keys, turns = [f"c{n}" for n in range(100)], []
 
