@@ -242,7 +242,7 @@ async def every_step(store, key, name):
     await attempt.add([reply("so")], ends_call=CallOutcome())
     await start_call(store, attempt)
     for step in (emitting.EMIT, emitting.CLEAR):
-        piece = emitting._Emitted(key, attempt._hold.token, 1, 0, "{}")
+        piece = emitting._Emitted(key, attempt._hold.token, len(attempt.stored), 1, 0, "{}")
         await store.backend.step(step, piece if step is emitting.EMIT else attempt._hold)
     attempt.emitter()("so")
     await attempt.add([reply("so")], ends_call=CallOutcome())

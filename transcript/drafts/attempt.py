@@ -199,7 +199,7 @@ class Attempt:
 
         It raises once the turn is known to be stopped or lost, and does nothing after the call.
         """
-        self._emitter = self._emitter or Emitter(self._drafts._emitters, self._hold)
+        self._emitter = self._emitter or Emitter(self._drafts._emitters, self._hold, self.stored)
         return self._emitter
 
     def interruptible(self) -> AbstractAsyncContextManager[None]:

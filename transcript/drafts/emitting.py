@@ -1,7 +1,7 @@
 """Text on its way from a model call to watchers. A store's calls write theirs together."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 from msgspec import Struct
@@ -11,7 +11,7 @@ from transcript import limits
 from transcript.db import schema
 from transcript.db.backend import Backend
 from transcript.db.query import Row
-from transcript.db.steps import Conditions, Delete, Effect, Insert, Step
+from transcript.db.steps import Conditions, Delete, Effect, Insert, Step, lookup
 from transcript.drafts.steps import Hold, has_token
 from transcript.errors import InvalidInput, LimitExceeded, TranscriptError
 from transcript.ids import new_nonce
@@ -26,6 +26,7 @@ _PACE = 0.125  # seconds between writes
 class _Emitted(Struct):
     session_key: str
     token: int
+    length: int  # of the draft, as its attempt knows it
     nonce: int
     position: int
     body: str
@@ -46,7 +47,17 @@ class _Clear(Step[Any, Row | None]):
 
 
 class _Emit(_Clear):
+    """Only into the draft as its attempt knows it.
+
+    A piece that came late, or after a reply whose acknowledgement was lost, would outlast that
+    reply, and an abort would store it as a second one.
+    """
+
     request, together = _Emitted, 256
+
+    def guard(self, head: Any, asked: Any) -> Conditions:
+        ours = {"conversation_id": head.id, "token": asked.token}
+        return [lookup(schema.drafts.c.length, ours) == asked.length]
 
     def effects(self, head: Any, asked: Any, item: Any) -> Sequence[Effect]:
         piece = {name: getattr(asked, name) for name in partials.Piece._fields}
@@ -81,8 +92,8 @@ class Emitters:
 class Emitter:
     """One call's text. A piece that fails is sent again with what has come since."""
 
-    def __init__(self, emitters: Emitters, hold: Hold) -> None:
-        self._emitters, self._hold = emitters, hold
+    def __init__(self, emitters: Emitters, hold: Hold, draft: Sized) -> None:
+        self._emitters, self._hold, self._draft = emitters, hold, draft
         self._texts: list[str] = []  # to be written
         self._stream = emitters.redactor and Stream(emitters.redactor)  # holds them back
         self._nonce = self._position = self._length = 0
@@ -120,11 +131,12 @@ class Emitter:
         self.writing = len(texts := self._texts.copy())
         if not texts:
             return None
-        key, token, body = self._hold.session_key, self._hold.token, "".join(texts)
-        return _Emitted(key, token, self._nonce, self._position, partials.body_of(body))
+        key, token = self._hold.session_key, self._hold.token
+        body = partials.body_of("".join(texts))
+        return _Emitted(key, token, len(self._draft), self._nonce, self._position, body)
 
-    def landed(self, _: object, error: BaseException | None) -> None:
-        if error is None and not self.closed:
+    def landed(self, written: object, error: BaseException | None) -> None:
+        if error is None and written and not self.closed:
             del self._texts[: self.writing]
             self._position += 1
         self.writing = 0

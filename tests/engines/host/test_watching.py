@@ -8,13 +8,15 @@ from contextlib import aclosing
 
 import pytest
 
+from engines import Host
 from engines.testing import ScriptedModel
 from tests.support.agents import run
 from tests.support.children import child
 from tests.support.messages import calls, reply, result, user
 from tests.support.people import Paused, begun, shows, stream_for_ever
+from tests.support.relay import Relay
 from tests.support.stores import dump, stored
-from transcript import InvalidInput, LimitExceeded, Store, StoreClosed, limits
+from transcript import InvalidInput, LimitExceeded, Store, StoreClosed, Unavailable, limits
 
 
 async def seeing(watching, wanted):
@@ -154,3 +156,36 @@ async def test_closing_a_store_ends_its_watchers(host, location):
             waiting = asyncio.ensure_future(anext(watching))
         with pytest.raises(StoreClosed):
             await waiting
+
+
+async def test_a_reply_whose_acknowledgement_is_lost_in_a_stop_is_not_stored_again_from_its_text(
+    postgres_url,
+):
+    async def model(context):
+        context.emit("Hello.")
+        return reply("Hello.")
+
+    def lose(statements, _):
+        if lost := any("INSERT INTO transcript_draft_messages" in each for each in statements):
+            turn._attempt.stopped = True  # as if it heard of a stop just then
+        return lost
+
+    async with Relay(postgres_url) as relay, Store.open(relay.url) as store, Host(store) as host:
+        with pytest.raises(Unavailable):
+            async with host.turn("chat", "A", advancement_key="A") as turn:
+                relay.lose = lose
+                await turn.call_model(model)
+
+        assert await stored(store) == [user("A"), reply("Hello.")]
+
+
+async def test_text_goes_on_after_a_message_is_added_in_mid_call(host, store):
+    async with host.turn("chat", "A", advancement_key="A") as turn:
+        context = await turn.assemble()
+        context.emit("On")
+        await turn.add(user("B"))
+        context.emit("ce")
+        await shows(store, "Once")
+        await turn.add(reply("Once"))
+
+    assert await stored(store) == [user("A"), user("B"), reply("Once")]
