@@ -14,6 +14,7 @@ QUEUED = 1_000  # turns and steering messages, in one conversation
 EMITTED = 8 * MIB  # characters, by one model call
 END = 1 << 62  # past any `seq`
 
+HITS = 10_000  # of one search
 PAGE_ENTRIES = 100_000
 PAGE_BYTES = 16 * MIB  # a page ends here, but always holds one entry
 

@@ -1,10 +1,21 @@
 """Which conversation spawned which, and the ends that an engine has yet to hear of."""
 
-from sqlalchemy import ColumnElement, Connection, func, insert, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Text,
+    bindparam,
+    exists,
+    func,
+    insert,
+    select,
+    update,
+)
 
 from transcript import validation
 from transcript.db.backend import Backend
 from transcript.db.expressions import Now
+from transcript.db.query import Query
 from transcript.db.schema import conversations as _conversations
 from transcript.db.schema import subagents
 from transcript.errors import Conflict, InvalidInput, NotFound
@@ -76,13 +87,17 @@ def end(connection: Connection, child_key: str, reason: str) -> Subagent | None:
     return Subagent(child_key, known.parent_key, known.mode, reason)
 
 
-def _told_by(engine: str) -> ColumnElement[bool]:
+def _told_by(engine: ColumnElement[str] | str) -> ColumnElement[bool]:
     return func.coalesce(_s.engine, engine) == engine
 
 
+_ANY_DUE = Query(
+    select(exists().where(_s.due_at <= Now(), _told_by(bindparam("told", type_=Text))))
+)
+
+
 def any_due(connection: Connection, engine: str) -> bool:
-    due = select(_s.conversation_id).where(_s.due_at <= Now(), _told_by(engine))
-    return connection.scalar(due.limit(1)) is not None
+    return bool(_ANY_DUE.rows(connection, told=engine)[0][0])
 
 
 def claim_due(connection: Connection, engine: str) -> list[Subagent]:

@@ -30,7 +30,7 @@ class once(Generic[_T]):
         return found
 
 
-class DraftSummary(NamedTuple):
+class Fold(NamedTuple):
     """Summaries for one turn alone: of its first steps, and of history that it cannot compact."""
 
     through: int = 0  # messages of the draft
@@ -127,7 +127,7 @@ class AssemblyInput:
         return pieces
 
     def pieces(
-        self, history: list[RequestMessage], fold: DraftSummary, carried: Sequence[int]
+        self, history: list[RequestMessage], fold: Fold, carried: Sequence[int]
     ) -> list[RequestMessage]:
         """Standing messages, the history, then the draft, with the newest request word for word."""
         rows, opening, records = self.window.stored, self.opening, self.records

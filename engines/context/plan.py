@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from engines.context import rules
 from engines.context.fit import fit, tokens
-from engines.context.input import AssemblyInput, DraftSummary, once
+from engines.context.input import AssemblyInput, Fold, once
 from engines.context.pieces import Protection, RequestMessage
 from engines.context.preparation import prepare
 from engines.context.prune import PrunedTo, Pruner
@@ -44,7 +44,7 @@ class Plan:
     history: Pieces
     pruner: Pruner
     marks: PrunedTo
-    fold: DraftSummary
+    fold: Fold
     recalled: str | None
     preamble: list[CachedMessage]  # what stands for the system prompt and the tools
     repairs: Sequence[Repair]
@@ -53,7 +53,8 @@ class Plan:
     @once
     def _chosen(self) -> tuple[Pieces, list[str], bool]:
         """What is left to choose from, the rules that took the rest, and whether all is plain."""
-        scene, rows, notes = self.scene, self.scene.window.stored, list[str]()
+        scene, rows = self.scene, self.scene.window.stored
+        notes: list[str] = []
         pieces = scene.pieces(self.history, self.fold, self.marks.carried)
         plain = all(piece.item.traits is PLAIN for piece in pieces)
         if not plain:

@@ -4,7 +4,6 @@ Pruning changes the start of the prompt, which the provider has cached. So it mo
 between them its record of the last one gives the same text on every request.
 """
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -71,13 +70,14 @@ class Pruner:
 
     def apply(self, pieces: Sequence[RequestMessage], marks: PrunedTo) -> list[RequestMessage]:
         """As the round left them, and with no result too large."""
-        pruned, most, seen = list(pieces), min(LONGEST, self._largest), Counter[str]()
+        pruned, most = list(pieces), min(LONGEST, self._largest)
+        seen: dict[str, int] = {}
         # What the model has yet to see may be the very same as an old message.
         old = replies(pieces, 1)[0] if marks.limits else 0
         for index, piece in enumerate(pieces):
             item = piece.item
             if index < old and (known := marks.limits.get(digest := digest_of(item))):
-                seen[digest] += 1
+                seen[digest] = seen.get(digest, 0) + 1
                 if seen[digest] <= len(known):
                     pruned[index] = self.cut(piece, tuple(known[seen[digest] - 1]))
                     continue

@@ -106,11 +106,11 @@ def judge(
     return Verdict(bare, Origin("", prefix.hexdigest(), previous, named))
 
 
-def first_reasoning(items: Sequence[CachedMessage]) -> Iterator[CachedMessage]:
+def first_reasoning(items: Sequence[CachedMessage | None]) -> Iterator[CachedMessage]:
     """Of each run of the model's messages, the first that has reasoning."""
     seen = False
     for item in items:
-        if item.links.role != "assistant":
+        if item is None or item.links.role != "assistant":
             seen = False
         elif item.traits.reasoning and not seen:
             seen = True

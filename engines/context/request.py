@@ -94,7 +94,8 @@ def system_blocks(
 
     An addition goes just after those, to leave what is cached alone.
     """
-    blocks, stable = list[Json](), 0
+    blocks: list[Json] = []
+    stable = 0
     for block in [_block(prompt)] if isinstance(prompt, str) else prompt or ():
         *before, text = block["text"].split(CACHE_BOUNDARY)
         blocks += [_block(each.strip("\n")) for each in before if each.strip()]

@@ -61,8 +61,9 @@ def strings(value: Any) -> Iterator[str]:
 def rank(texts: Sequence[Text], calls: Sequence[Made], end: int) -> list[Text]:
     """The likeliest first. Both lists are in order, and `end` is past their last place."""
     named = _subjects(calls)
-    asked = {_question(made.call): made.place for made in calls}
-    again = {id(call) for place, call in calls if asked[_question(call)] > place}
+    questions = [(_question(made.call), made) for made in calls]
+    asked = {question: made.place for question, made in questions}
+    again = {id(made.call) for question, made in questions if asked[question] > made.place}
     lasts = {
         id(call): max([named.get(each, place) for each in strings(call.arguments)], default=place)
         for place, call in calls

@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 from engines.context.fit import tokens
-from engines.context.input import AssemblyInput, DraftSummary
+from engines.context.input import AssemblyInput, Fold
 from engines.context.pieces import is_request
 from engines.context.plan import Plan, Prepared
 from engines.context.prune import PrunedTo, Pruner
@@ -123,21 +123,21 @@ class Assembly:
         if scope.memo.overflowed and self._may_compact:
             scope.memo.overflowed = False
             await compaction.compact(scope, force=True, token_budget=scope.budget)
-        budget = min(scope.budget, self.ceiling or scope.budget)
+        budget = min(scope.budget, self.ceiling or END)
         proposal = start = await self._propose(records, draft, budget)
-        if self._start_over(proposal, budget):
+        if undone := self._has_slack(start.plan):
+            self._undo_round(start.plan)
+        if undone or (self._held and _crowded_by_passages(start, budget)):
             self._forget_passages()
             proposal = await self._propose(records, draft, budget)
-        if self._cache_lapsed(proposal.plan) and proposal.plan.tokens > budget / 2:
+        if proposal.plan.tokens > budget / 2 and self._cache_lapsed(proposal.plan):
             proposal = _smaller(await self._pruned(proposal), proposal)
         if proposal.pressure > budget and proposal.plan.least <= scope.budget:
             proposal = await self._relieve(proposal, budget)
         plan = proposal.plan
         if self._writable and (plan.marks, plan.fold) != (start.plan.marks, start.plan.fold):
-            self._state = pruning_state.with_pruning(
-                self._state or {}, plan.scene, plan.marks, plan.fold, self._filled(plan)
-            )
-            await pruning_state.save(scope.store, plan.scene.window.target, self._state)
+            state = self._note_pruning(plan, plan.marks)
+            await pruning_state.save(scope.store, plan.scene.window.target, state)
         chosen = self._held or (proposal.result if proposal.result.recalled else self._memory)
         self._held = Held(plan.recalled, chosen.quotes, plan.scene.window.target)
         if plan.tokens <= budget:
@@ -150,17 +150,20 @@ class Assembly:
         scope.fall_back(f"what {scope.engine.id!r} adds leaves no room for the request")
         return await self._assemble(records, draft)
 
-    def _start_over(self, proposal: _Proposal, budget: int) -> bool:
-        """Whether far more room undoes the last round, or fewer passages may spare a summary."""
-        plan, state = proposal.plan, self._state or {}
-        filled = self._filled(plan)
-        if self._writable and plan.marks.limits and pruning_state.has_slack(state, filled):
-            now = len(plan.scene.window.stored) + len(plan.scene.draft)
-            whole = plan.marks._replace(limits={}, made_at=now)
-            self._state = pruning_state.with_pruning(state, plan.scene, whole, plan.fold, filled)
-            return True
-        crowded = proposal.pressure > budget and plan.recalled_tokens > budget / 4
-        return self._held is not None and crowded and budget <= _SMALL
+    def _has_slack(self, plan: Plan) -> bool:
+        """Whether there is far more room than the last round of pruning had."""
+        pruned = self._writable and bool(plan.marks.limits)
+        return pruned and pruning_state.has_slack(self._state or {}, self._filled(plan))
+
+    def _undo_round(self, plan: Plan) -> None:
+        now = len(plan.scene.window.stored) + len(plan.scene.draft)
+        self._note_pruning(plan, plan.marks._replace(limits={}, made_at=now))
+
+    def _note_pruning(self, plan: Plan, marks: PrunedTo) -> Json:
+        self._state = pruning_state.with_pruning(
+            self._state or {}, plan.scene, marks, plan.fold, self._filled(plan)
+        )
+        return self._state
 
     def _forget_passages(self) -> None:
         self._held = None
@@ -214,7 +217,7 @@ class Assembly:
     async def _pruned(self, proposal: _Proposal) -> _Proposal:
         return await asyncio.to_thread(lambda: proposal.with_plan(proposal.plan.pruned()))
 
-    async def _folded(self, proposal: _Proposal, fold: DraftSummary | None) -> _Proposal:
+    async def _folded(self, proposal: _Proposal, fold: Fold | None) -> _Proposal:
         if fold is None:
             return proposal
         folded = replace(proposal.plan, fold=fold)
@@ -259,10 +262,9 @@ class Assembly:
         prompt = None if scene.asked is None else text_of(draft[scene.asked].value)
         if self._held and not await self._held.stands(scope.store, window.target):
             self._forget_passages()
-        held, unseen = self._held, tuple[int, ...]()
-        recalls = not held and (scope.engine.has("assemble") or scope.runtime.slots.memory)
-        if recalls and (pruned.limits or scene.turn_limit):
-            unseen = await asyncio.to_thread(_out_of_sight, scene, pruned)
+        held, hides = self._held, pruned.limits or scene.turn_limit
+        wanted = hides and not held and (scope.engine.has("assemble") or scope.runtime.slots.memory)
+        unseen = await asyncio.to_thread(_out_of_sight, scene, pruned) if wanted else ()
         await self._memory.prepare(prompt, unseen)
         fold = pruning_state.fold(self._state, scene)
         engine, tools = scope.engine, self._tools(scene)
@@ -271,7 +273,8 @@ class Assembly:
         hint = getattr(engine.instance, "reading_hint", None) if usable else None
         pruner = Pruner(scope.runtime.pruning, scope.context_window, hint)
         on_trial = self.trial.rungs[0] if self.trial else ()
-        repairs = pruning_state.repairs([*self._state.get("repairs", ()), *on_trial], scene)
+        notes = [*self._state.get("repairs", ()), *on_trial]
+        repairs = pruning_state.repairs(notes, scene) if notes else []
 
         def plan_for(result: AssembleResult, *, whole: bool = False) -> tuple[Plan, Any]:
             system = system_blocks(settings.system_prompt, result.system_prompt_addition)
@@ -378,14 +381,14 @@ class Assembly:
 
     def _tools(self, scene: AssemblyInput) -> list[Json]:
         """The caller's tools, then those of the engine whose names are free."""
-        given = self._scope.settings.tools
-        tools = [self._scope.store.cache.of(tool).message() for tool in given]
-        if self._scope.settings.dialect:  # otherwise they may be the only sign of the provider
+        scope = self._scope
+        tools = [scope.store.cache.of(tool).message() for tool in scope.settings.tools]
+        if scope.settings.dialect:  # otherwise they may be the only sign of the provider
             tools = [found for tool in tools if (found := tool_for(scene.dialect, tool))]
-        if not self._scope.settings.engine_tools:
+        if not (scope.settings.engine_tools and (own := scope.engine.tools)):
             return tools
         taken = set(map(tool_name, tools))
-        own = [tool for tool in self._scope.engine.tools if tool.name not in taken]
+        own = [tool for tool in own if tool.name not in taken]
         return tools + [scene.dialect.tool(t.name, t.description, plain(t.parameters)) for t in own]
 
     def _preamble(self, system_prompt: str | None, tools: list[Json]) -> list[CachedMessage]:
@@ -400,18 +403,15 @@ class Assembly:
         draft: Sequence[CachedMessage],
     ) -> Origins:
         scope = self._scope
-        cache = scope.store.cache  # the other messages only divide the replies, so they stay unread
-        bodies = [each.body if each.role == "assistant" else "{}" for each in window.stored]
+        cache, rows = scope.store.cache, window.stored
 
-        def replies() -> list[str]:
-            items = [*(cache.of(e.message) for e in earlier), *map(cache.of_body, bodies), *draft]
+        def replies() -> list[str]:  # the other messages only divide them, and so stay unread
+            logged = [cache.of_body(r.body) if r.role == "assistant" else None for r in rows]
+            items = [*(cache.of(entry.message) for entry in earlier), *logged, *draft]
             return [*map(digest_of, first_reasoning(items))]
 
-        found = (
-            replies()
-            if not earlier and cache.is_quick(bodies)
-            else await asyncio.to_thread(replies)
-        )
+        quick = not earlier and cache.is_quick([r.body for r in rows if r.role == "assistant"])
+        found = replies() if quick else await asyncio.to_thread(replies)
         if not found:
             return Origins()
         since = (
@@ -461,6 +461,11 @@ class Assembly:
                 break
             cursor = page.cursor
         return None
+
+
+def _crowded_by_passages(proposal: _Proposal, budget: int) -> bool:
+    """Whether fewer of them may spare a summary."""
+    return proposal.pressure > budget <= _SMALL and proposal.plan.recalled_tokens > budget / 4
 
 
 def _smaller(pruned: _Proposal, proposal: _Proposal) -> _Proposal:

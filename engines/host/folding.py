@@ -5,11 +5,11 @@ Each function returns the plan's fold with more in it, or None if that would win
 
 from engines.compaction.compactor import Compactor
 from engines.context.fit import newest_that_fit, tokens
-from engines.context.input import DraftSummary
+from engines.context.input import Fold
 from engines.context.plan import Plan
 
 
-async def of_draft(plan: Plan, compactor: Compactor, budget: int) -> DraftSummary | None:
+async def of_draft(plan: Plan, compactor: Compactor, budget: int) -> Fold | None:
     """The turn's own steps are outside the log."""
     scene, fold, base = plan.scene, plan.fold, len(plan.scene.window.stored)
     start = max(scene.opening, fold.through)
@@ -26,7 +26,7 @@ async def of_draft(plan: Plan, compactor: Compactor, budget: int) -> DraftSummar
     return fold._replace(through=through, summary=summary.text, carried=carried)
 
 
-async def of_history(plan: Plan, compactor: Compactor, budget: int) -> DraftSummary | None:
+async def of_history(plan: Plan, compactor: Compactor, budget: int) -> Fold | None:
     """The history before a replaced turn is not the live session, which compaction works on."""
     scene, fold = plan.scene, plan.fold
     pieces = [piece for piece in plan.history if piece.item is not scene.summary]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from engines.context.input import AssemblyInput, DraftSummary
+from engines.context.input import AssemblyInput, Fold
 from engines.context.prune import PrunedTo
 from engines.context.repairs import Repair
 from transcript import (
@@ -61,13 +61,13 @@ def has_slack(stored: Json, filled: float) -> bool:
     return bool(filled < _SLACK * stored.get("filled", 0))
 
 
-def fold(stored: Json, scene: AssemblyInput) -> DraftSummary:
+def fold(stored: Json, scene: AssemblyInput) -> Fold:
     ours = "fold" in stored and stored["draft"] == _identity(scene)
-    return DraftSummary(*stored["fold"]) if ours else DraftSummary()
+    return Fold(*stored["fold"]) if ours else Fold()
 
 
 def with_pruning(
-    stored: Json, scene: AssemblyInput, marks: PrunedTo, fold: DraftSummary, filled: float
+    stored: Json, scene: AssemblyInput, marks: PrunedTo, fold: Fold, filled: float
 ) -> Json:
     known = marks._asdict() | {"made_at": _mark(scene.window, marks.made_at)}
     value: Json = {"round": known, "session": scene.window.target.session_id, "filled": filled}

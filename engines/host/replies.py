@@ -9,7 +9,8 @@ from transcript.messages import Extra, Reply, dialect_of, links_of, pair, role_o
 def ends_turn(step: list[Message]) -> bool:
     """A step may bring calls together with their results, and still end the turn."""
     *before, last = step
-    return dialect_of(last).is_final(last) and not pair([*map(links_of, before)]).unanswered
+    unanswered = before and pair([*map(links_of, before)]).unanswered
+    return not unanswered and dialect_of(last).is_final(last)
 
 
 def answer_of(messages: list[Message]) -> str | None:

@@ -150,3 +150,27 @@ async def test_a_lease_is_kept_until_the_last_block_that_renews_it_ends(store, b
         with attempt.renewing():
             pass
         await until_renewed(batches, [attempt], 2)
+
+
+@pytest.mark.parametrize("step", ["Commit", "Admit"])
+async def test_first_turns_create_their_conversations_in_one_batch(store, other, batches, step):
+    write = store.commit_turn if step == "Commit" else store.drafts.admit
+    assumed = {key: "earlier" if key == "refused" else None for key in KEYS}
+
+    outcomes = await together(
+        store, [write(k, [user(k)], advancement_key="k", after_key=assumed[k]) for k in KEYS]
+    )
+
+    assert_only_one_refused(outcomes, TurnConflict, batches)
+    rows = (await dump(other))["transcript_conversations"]
+    assert sorted(row.session_key for row in rows) == ["a", "b", "c", "d"]
+    assert all(row.session_id == f"0-{row.nonce:x}" for row in rows)
+
+
+async def test_a_step_that_misses_uses_up_no_id_of_a_conversation(store):
+    for _ in range(3):
+        await store.commit_turn("first", exchange(0), advancement_key="k")
+    await store.commit_turn("second", exchange(0), advancement_key="k")
+
+    first, second = sorted(row.id for row in (await dump(store))["transcript_conversations"])
+    assert second == first + 1

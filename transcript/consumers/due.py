@@ -6,9 +6,11 @@ always has either a flagged conversation or a `due_at`.
 """
 
 from collections.abc import Callable, Collection
+from functools import lru_cache
 
 from sqlalchemy import (
-    ColumnElement,
+    BigInteger,
+    BindParameter,
     Connection,
     bindparam,
     delete,
@@ -21,13 +23,12 @@ from sqlalchemy import (
     select,
     update,
 )
-from sqlalchemy.dialects import postgresql, sqlite
 
 from transcript import validation
 from transcript.consumers.positions import FEED, HEAD_OF, KEY_OF, failing, is_due, outlive, status
 from transcript.db.backend import Backend
-from transcript.db.expressions import Among, Now, array_of, under
-from transcript.db.query import Query
+from transcript.db.expressions import Among, Now, Upsert, array_of, under
+from transcript.db.query import Query, Row
 from transcript.db.schema import IS_UNSWEPT, consumers, conversations, state, subscriptions
 from transcript.db.signals import COMMITS
 from transcript.errors import InvalidInput
@@ -39,10 +40,20 @@ INDEX = "index"  # the search index's consumer, to which every store subscribes
 # enrolled, and a deletion could leave behind the row of one that comes or goes meanwhile.
 _SWEEPING, _SUBSCRIBING = 0x5452_5357, 0x5452_5342
 
+IDS: BindParameter[object] = bindparam("ids")
+WAITED, MOST = bindparam("waited", type_=BigInteger), bindparam("most", type_=BigInteger)
+
 _c, _v, _s = consumers.c, conversations.c, subscriptions.c
 _ANY_CHANGED = Query(select(exists().select_from(conversations).where(IS_UNSWEPT)))
 _ANY_DUE = Query(select(exists().where(_c.name == bindparam("consumer"), is_due())))
 _FEEDS = Query(select(_s.name, _s.prefix).where(under(_s.name, FEED)))
+_SUBSCRIPTIONS = Query(select(_s.name, _s.prefix))
+_LOCK = Query(select(func.pg_advisory_xact_lock(bindparam("lock", type_=BigInteger))))
+_changed = select(_v.id).where(IS_UNSWEPT).order_by(_v.id).limit(MOST)
+_CHANGED = Query(_changed.with_for_update(key_share=True, skip_locked=True))
+_asleep = _c.due_at.is_(None) & not_(_c.parked) & (_c.position < HEAD_OF)
+_WAKE = Query(update(consumers).values(due_at=Now()).where(Among(_c.conversation_id, IDS), _asleep))
+_CLEAR = Query(update(conversations).values(unswept=false()).where(Among(_v.id, IDS)))
 _earlier = consumers.alias().c
 _BEHIND_A_DELETION = (
     select(_earlier.conversation_id)
@@ -62,14 +73,13 @@ def any_changed(connection: Connection) -> bool:
 def _sweep(connection: Connection, limit: int) -> int:
     """Returns how many conversations were swept. One that a writer holds waits for the next."""
     _take_turns(connection, _SWEEPING)
-    changed = select(_v.id).where(IS_UNSWEPT).order_by(_v.id).limit(limit)
-    ids = connection.scalars(changed.with_for_update(key_share=True, skip_locked=True)).all()
-    if ids:
-        for name, prefix in [(INDEX, ""), *connection.execute(select(_s.name, _s.prefix))]:
-            _enrol(connection, name, _v.id.in_(ids) & under(_v.session_key, prefix))
-        _wake(connection, _c.conversation_id.in_(ids))
-        connection.execute(update(conversations).values(unswept=false()).where(_v.id.in_(ids)))
-    return len(ids)
+    if changed := [id for (id,) in _CHANGED.rows(connection, most=limit)]:
+        ids = array_of(connection, changed)
+        for name, prefix in _subscribed(connection):
+            _enrolling(name, prefix, swept=True).run(connection, ids=ids)
+        _WAKE.run(connection, ids=ids)
+        _CLEAR.run(connection, ids=ids)
+    return len(changed)
 
 
 def subscribe(connection: Connection, name: str, prefix: str) -> None:
@@ -80,7 +90,7 @@ def subscribe(connection: Connection, name: str, prefix: str) -> None:
     _take_turns(connection, _SUBSCRIBING, _SWEEPING)
     if connection.scalar(known) is None:
         connection.execute(insert(subscriptions).values(name=name, prefix=prefix))
-        _enrol(connection, name, under(_v.session_key, prefix) & (_v.head_seq > 0))
+        _enrolling(name, prefix, swept=False).run(connection)
 
 
 def forget(connection: Connection, name: str) -> int:
@@ -116,19 +126,24 @@ def due(
     among: list[str] | None = None,
 ) -> list[tuple[str, str]]:
     """The session keys and names of the consumers that have waited longest."""
-    found: list[tuple[str, str]] = []
-    values = {"keys": array_of(connection, among or [])}
-    for name in names:
-        query = select(KEY_OF).where(_c.name == name, is_due(waited))
-        if name.startswith(FEED):
-            query = query.where(not_(_BEHIND_A_DELETION))
-        if prefix and name != INDEX:
-            query = query.where(under(KEY_OF, prefix))
-        if among is not None and name != INDEX:
-            query = query.where(Among(KEY_OF, bindparam("keys")))
-        keys = connection.scalars(query.order_by(_c.due_at).limit(limit), values)
-        found += [(key, name) for key in keys]
-    return found
+    values = {"keys": array_of(connection, among or []), "waited": waited, "most": limit}
+    return [
+        (key, name)
+        for name in names
+        for (key,) in _finding(name, prefix, among is not None).rows(connection, **values)
+    ]
+
+
+@lru_cache(256)
+def _finding(name: str, prefix: str, among: bool) -> Query:
+    query = select(KEY_OF).where(_c.name == name, is_due(WAITED))
+    if name.startswith(FEED):
+        query = query.where(not_(_BEHIND_A_DELETION))
+    if prefix and name != INDEX:
+        query = query.where(under(KEY_OF, prefix))
+    if among and name != INDEX:
+        query = query.where(Among(KEY_OF, bindparam("keys")))
+    return Query(query.order_by(_c.due_at).limit(MOST))
 
 
 def listing(connection: Connection, prefix: str, limit: int) -> list[Consumer]:
@@ -136,7 +151,7 @@ def listing(connection: Connection, prefix: str, limit: int) -> list[Consumer]:
     found = {(each.session_key, each.name): each for each in failing(connection, prefix, limit)}
     waiting = select(KEY_OF, _c.name).where(_c.due_at.is_not(None), under(KEY_OF, prefix))
     pairs = [(key, name) for key, name in connection.execute(waiting.limit(limit))]
-    subscribed = [(INDEX, ""), *connection.execute(select(_s.name, _s.prefix))]
+    subscribed = _subscribed(connection)
     changed = select(_v.id, _v.session_key).where(IS_UNSWEPT, under(_v.session_key, prefix))
     for conversation, key in connection.execute(changed.limit(limit)).all():
         own = connection.scalars(select(_c.name).where(_c.conversation_id == conversation))
@@ -150,20 +165,21 @@ def listing(connection: Connection, prefix: str, limit: int) -> list[Consumer]:
 
 def _take_turns(connection: Connection, *locks: int) -> None:
     for lock in locks if connection.dialect.name == "postgresql" else ():
-        connection.execute(select(func.pg_advisory_xact_lock(lock)))
+        _LOCK.run(connection, lock=lock)
 
 
-def _enrol(connection: Connection, name: str, which: ColumnElement[bool]) -> None:
+def _subscribed(connection: Connection) -> list[Row]:
+    return [(INDEX, ""), *_SUBSCRIPTIONS.rows(connection)]
+
+
+@lru_cache(256)
+def _enrolling(name: str, prefix: str, *, swept: bool) -> Query:
+    """In the conversations under a prefix: those just swept, or else all that are not empty."""
+    which = under(_v.session_key, prefix), Among(_v.id, IDS) if swept else _v.head_seq > 0
     zeros = ("position", "reached", "token", "lease_until", "failures")
     values = select(_v.id, literal(name), *(literal(0) for _ in zeros), false(), Now())
-    adding = (postgresql if connection.dialect.name == "postgresql" else sqlite).insert(consumers)
     columns = ["conversation_id", "name", *zeros, "parked", "due_at"]
-    connection.execute(adding.from_select(columns, values.where(which)).on_conflict_do_nothing())
-
-
-def _wake(connection: Connection, which: ColumnElement[bool]) -> None:
-    asleep = _c.due_at.is_(None) & not_(_c.parked) & (_c.position < HEAD_OF)
-    connection.execute(update(consumers).values(due_at=Now()).where(which, asleep))
+    return Query(Upsert(consumers).from_select(columns, values.where(*which)))
 
 
 _SWEEP = 500  # conversations to a transaction

@@ -279,7 +279,7 @@ class Finish(Step[Finishing, None]):
 CLAIM, RENEW, RELEASE, FINISH = Claim(), Renew(), Release(), Finish()
 
 
-def is_due(waited: int = 0) -> ColumnElement[bool]:
+def is_due(waited: ColumnElement[int] | int = 0) -> ColumnElement[bool]:
     return is_past(_c.due_at, _c.duration, waited)
 
 

@@ -9,6 +9,7 @@ from sqlalchemy import (
     Connection,
     Insert,
     Table,
+    Text,
     or_,
     true,
 )
@@ -57,6 +58,17 @@ def _bytes(element: Bytes, compiler: SQLCompiler, **options: Any) -> str:
     )
 
 
+class Hex(FunctionElement[str]):
+    type = Text()
+    inherit_cache = True
+
+
+@compiles(Hex)
+def _hex(element: Hex, compiler: SQLCompiler, **options: Any) -> str:
+    number = compiler.process(element.clauses, **options)
+    return f"printf('%x', {number})" if compiler.dialect.name == "sqlite" else f"to_hex({number})"
+
+
 class Among(FunctionElement[bool]):
     """Whether a column is in a parameter made by `array_of`. Unlike IN, it takes any number."""
 
@@ -95,7 +107,7 @@ def is_ahead(deadline: ColumnElement[int], duration: ColumnElement[int]) -> Colu
 
 
 def is_past(
-    deadline: ColumnElement[int], duration: ColumnElement[int], by: int = 0
+    deadline: ColumnElement[int], duration: ColumnElement[int], by: ColumnElement[int] | int = 0
 ) -> ColumnElement[bool]:
     """It says that there is a deadline, so that an index of those that have one serves."""
     return deadline.is_not(None) & or_(deadline <= Now() - by, deadline > Now() + duration + _SLACK)

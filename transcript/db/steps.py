@@ -31,6 +31,7 @@ from sqlalchemy import (
     Select,
     Table,
     Text,
+    literal,
     literal_column,
     select,
 )
@@ -123,7 +124,7 @@ class Step(Generic[R, T]):
         return ()
 
     def creates(self, asked: Any) -> tuple[Conditions, Values] | None:
-        """When a missing conversation passes, and its first row. It only spares round trips."""
+        """When a missing conversation passes, and its first row. It only spares it a miss."""
         return None
 
     def outcome(self, request: R, found: Row) -> T:
@@ -165,6 +166,10 @@ def lookup(value: Column[Any], key: Values, *where: ColumnElement[bool], last: b
     found = select(value).where(*matching(value.table, key), *where)
     found = found.order_by(value.desc()).limit(literal_column("1")) if last else found
     return found.correlate_except(value.table).scalar_subquery()
+
+
+def row_of(values: Values) -> Select[*tuple[Any, ...]]:
+    return select(*(v if isinstance(v, ColumnElement) else literal(v) for v in values.values()))
 
 
 def matching(table: Table, key: Values) -> list[ColumnElement[bool]]:

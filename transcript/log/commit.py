@@ -9,6 +9,7 @@ from sqlalchemy import Connection, func
 
 from transcript import validation
 from transcript.db import schema
+from transcript.db.expressions import Hex
 from transcript.db.query import Row
 from transcript.db.signals import signal
 from transcript.db.steps import Conditions, Delete, Effect, Insert, Values, lookup, matching
@@ -148,7 +149,7 @@ def is_held(head: Any, asked: Any) -> Any:
 
 def first_turn(asked: Any) -> tuple[Conditions, Values]:
     assumes_nothing = [asked.session_id.is_(None), func.coalesce(asked.after_key, "") == ""]
-    first_session = func.concat("0-", func.to_hex(asked.nonce))
+    first_session = "0-" + Hex(asked.nonce)
     return assumes_nothing, heads.blank(asked.session_key, asked.nonce, first_session, asked.at)
 
 

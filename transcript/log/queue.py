@@ -40,6 +40,11 @@ _STEERING = Query(
         _q.body.is_not(None) | _q.seq.is_not(None),
     )
 )
+_queued = _q.conversation_id == bindparam("conversation"), IS_QUEUED
+_PENDING = Query(_steering.where(*_queued, _q.body.is_not(None)).order_by(_q.number))
+_places = *_queued, _q.body.is_(None)
+_PLACES = Query(select(_q.advancement_key).where(*_places).order_by(_q.number))
+_LAPSE = Query(delete(queue).where(*_places, ~is_ahead(_q.lease_until, _q.duration)))
 
 
 def is_empty(head: Any, *where: Any) -> Any:
@@ -58,8 +63,7 @@ def steering(connection: Connection, head: Head, key: str) -> Steering | None:
 
 def pending(connection: Connection, head: Head) -> list[Steering]:
     """The steering messages that are not in the log yet, in order of arrival."""
-    rows = _steering.where(*_ours(head), _q.body.is_not(None)).order_by(_q.number)
-    return [Steering(*row) for row in connection.execute(rows)]
+    return [Steering(*row) for row in _PENDING.rows(connection, conversation=head.id)]
 
 
 def waiting(connection: Connection, head: Head) -> list[Steering]:
@@ -68,10 +72,8 @@ def waiting(connection: Connection, head: Head) -> list[Steering]:
 
 def places(connection: Connection, head: Head) -> list[str]:
     """The keys of the turns that wait, in order. Places that have lapsed are given up."""
-    lapsed = _q.body.is_(None) & ~is_ahead(_q.lease_until, _q.duration)
-    connection.execute(delete(queue).where(*_ours(head), lapsed))
-    keys = select(_q.advancement_key).where(*_ours(head), _q.body.is_(None))
-    return [*connection.scalars(keys.order_by(_q.number))]
+    _LAPSE.run(connection, conversation=head.id)
+    return [key for (key,) in _PLACES.rows(connection, conversation=head.id)]
 
 
 def join(connection: Connection, head: Head, key: str, first: bool = False, **values: Any) -> None:

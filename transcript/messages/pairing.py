@@ -56,7 +56,7 @@ def pair(links: Sequence[Links]) -> Pairing:
     answers: dict[tuple[int, int], int] = {}
     orphans: list[tuple[int, str]] = []
     waiting: dict[str, list[tuple[int, int]]] = {}
-    newest = deque[tuple[tuple[int, int], str]]()  # the newest reply's calls, with their ids
+    newest: deque[tuple[tuple[int, int], str]] = deque()  # the newest reply's calls, with their ids
     for index, current in enumerate(links):
         if waiting and is_fresh(links[index - 1], current):
             waiting = {}

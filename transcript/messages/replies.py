@@ -125,11 +125,13 @@ def _opened(whole: Json, stop: str) -> tuple[list[Message], str]:
 
 
 def _usage(usage: Json) -> Usage | None:
+    if not usage:
+        return None
     details = mapping(first(usage, "prompt_tokens_details", "input_tokens_details"))
-    details = details | mapping(usage.get("cache_creation"))
+    counts = details | mapping(usage.get("cache_creation")) | usage
 
     def count(*keys: str) -> int:
-        value = first(details | usage, *keys)
+        value = first(counts, *keys)
         return value if type(value) is int and 0 <= value < _MOST_TOKENS else 0
 
     # Anthropic and pi count cached tokens apart from the input. The others count them within it.

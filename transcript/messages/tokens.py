@@ -53,17 +53,15 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-_PATTERN = "|".join(
-    (
-        f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}",
-        f"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}",
-        r"\p{N}{1,3}",
-        r" ?[^\s\p{L}\p{N}]+[\r\n/]*",
-        r"\s*[\r\n]+",
-        r"\s+(?!\S)",
-        r"\s+",
-    )
+_PIECES = (
+    f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}",
+    f"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}",
+    r"\p{N}{1,3}",
+    r" ?[^\s\p{L}\p{N}]+[\r\n/]*",
+    r"\s*[\r\n]+",
 )
+# Grouped, those that look no further are matched in one pass.
+_PATTERN = rf"(?:{'|'.join(_PIECES)})|\s+(?!\S)|\s+"
 
 _loading = threading.Lock()
 os.register_at_fork(  # a child forked during the load would inherit the lock, held for ever
@@ -77,7 +75,7 @@ def count_text(text: str) -> int:
         return 0
     with _loading:
         encoding = _encoding()
-    return sum(len(encoding.encode_ordinary(piece)) for piece in _slices(text))
+    return sum(map(len, map(encoding.encode_ordinary, _slices(text))))
 
 
 def is_loaded() -> bool:

@@ -8,14 +8,15 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable
 
-from sqlalchemy import Connection, select, update
+from sqlalchemy import BigInteger, Connection, bindparam, select, update
 
 from transcript import validation
 from transcript.consumers import due
-from transcript.consumers.due import INDEX, sweep
+from transcript.consumers.due import IDS, INDEX, MOST, WAITED, sweep
 from transcript.consumers.positions import KEY_OF, is_due
 from transcript.db.backend import Backend
-from transcript.db.expressions import Now
+from transcript.db.expressions import Among, Now, array_of
+from transcript.db.query import Query
 from transcript.db.schema import consumers
 from transcript.errors import Damaged
 from transcript.log import heads
@@ -25,20 +26,21 @@ from transcript.validation import Place
 
 LONGEST_CLAIM = 10_000_000  # microseconds for which a claim is kept from others
 
-_c = consumers.c
+_c, _lasting = consumers.c, bindparam("lasting", type_=BigInteger)
+_due = select(_c.conversation_id, KEY_OF).where(_c.name == INDEX, is_due(WAITED))
+_DUE = Query(_due.order_by(_c.due_at).limit(MOST).with_for_update(skip_locked=True))
+_CLAIM = Query(
+    update(consumers)
+    .values(due_at=Now() + _lasting, duration=_lasting)
+    # After a failure, a `due_at` that lies ahead would mean a backoff.
+    .where(Among(_c.conversation_id, IDS), _c.name == INDEX, _c.failures == 0)
+)
 
 
 def claim_due(connection: Connection, limit: int, waited: int, duration: int) -> list[str]:
     """The session keys of the conversations that have waited longest, and that nobody has taken."""
-    due = select(_c.conversation_id, KEY_OF).where(_c.name == INDEX, is_due(waited))
-    found = connection.execute(
-        due.order_by(_c.due_at).limit(limit).with_for_update(skip_locked=True)
-    ).all()
-    # After a failure, a `due_at` that lies ahead would mean a backoff.
-    ours = _c.conversation_id.in_([row[0] for row in found]), _c.name == INDEX, _c.failures == 0
-    connection.execute(
-        update(consumers).values(due_at=Now() + duration, duration=duration).where(*ours)
-    )
+    found = _DUE.rows(connection, waited=waited, most=limit)
+    _CLAIM.run(connection, ids=array_of(connection, [id for id, _ in found]), lasting=duration)
     return [key for _, key in found if key is not None]
 
 

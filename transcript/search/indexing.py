@@ -13,9 +13,9 @@ from sqlalchemy import Connection, bindparam, delete, false, func, select, text,
 
 from transcript import limits
 from transcript.consumers import positions as consuming
-from transcript.consumers.due import INDEX
+from transcript.consumers.due import IDS, INDEX
 from transcript.db import schema
-from transcript.db.expressions import Now
+from transcript.db.expressions import Among, Now, array_of
 from transcript.db.query import Query, Row
 from transcript.db.schema import consumers, conversations, totals
 from transcript.errors import Damaged, LimitExceeded
@@ -66,6 +66,10 @@ POSITIONS = select(
     POSITION,
     func.coalesce(_c.parked | ((_c.failures > 0) & consuming.WAITING), false()),
 ).outerjoin_from(conversations, consumers, (_c.conversation_id == _v.id) & (_c.name == INDEX))
+_OF_KEYS = Query(POSITIONS.where(Among(_v.session_key, bindparam("keys"))))
+_OF_IDS = Query(POSITIONS.where(Among(_v.id, IDS)))
+_held = select(_v.id).where(Among(_v.id, IDS)).order_by(_v.id)
+_HOLD = Query(_held.with_for_update(key_share=True))
 
 _MOVE = Query(
     text(
@@ -100,8 +104,8 @@ _REST = Query(
 
 
 def positions_of(connection: Connection, session_keys: Collection[str]) -> list[IndexPosition]:
-    rows = connection.execute(POSITIONS.where(_v.session_key.in_(session_keys)).order_by(_v.id))
-    return [IndexPosition._make(row) for row in rows]
+    rows = _OF_KEYS.rows(connection, keys=array_of(connection, [*session_keys]))
+    return sorted(map(IndexPosition._make, rows))
 
 
 def read(connection: Connection, starts: Sequence[IndexPosition]) -> list[Batch]:
@@ -133,14 +137,10 @@ def tokenise(batch: Batch, after_each: Callable[[], object] = bool) -> None:
 
 def write(connection: Connection, batches: Sequence[Batch]) -> list[Batch]:
     """Store the batches that still apply, each with its position. Returns those."""
-    ids = [batch.start.conversation for batch in batches]
-    held = select(_v.id).where(_v.id.in_(ids)).order_by(_v.id).with_for_update(key_share=True)
-    connection.execute(held)
+    ids = array_of(connection, [batch.start.conversation for batch in batches])
+    _HOLD.run(connection, ids=ids)
     # Read after the locks are won, or a position would be as it was before the wait.
-    current = {
-        row[0]: IndexPosition._make(row)
-        for row in connection.execute(POSITIONS.where(_v.id.in_(ids)))
-    }
+    current = {row[0]: IndexPosition._make(row) for row in _OF_IDS.rows(connection, ids=ids)}
     at = _NOW.rows(connection)[0][0]
     landed, moves, counts = [], [], []
     for batch in batches:

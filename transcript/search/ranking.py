@@ -63,24 +63,24 @@ def _code(term: str) -> int:
     return (zlib.crc32(term.encode()) & 0x7FFF_FFFC) - (1 << 31)
 
 
-class _Codes(dict[str, Sequence[int]]):
-    """By run. A plain lookup serves the runs seen before, which are most."""
+class _Codes(dict[str, bytes]):
+    """By run, packed. A plain lookup serves the runs seen before, which are most."""
 
-    def __missing__(self, run: str) -> Sequence[int]:
-        found = map(_code, terms.terms(run))
-        if len(run) > terms.SHORT:
-            return array("i", found)
-        if len(self) >= _REMEMBERED:
-            self.clear()
-        self[run] = known = tuple(found)
-        return known
+    def __missing__(self, run: str) -> bytes:
+        found = array("i", map(_code, terms.terms(run))).tobytes()
+        if len(run) <= terms.SHORT:
+            if len(self) >= _REMEMBERED:
+                self.clear()
+            self[run] = found
+        return found
 
 
 _codes = _Codes()
 
 
 def _codes_of(text: str) -> Iterator[int]:
-    return chain.from_iterable(map(_codes.__getitem__, chain.from_iterable(terms.runs(text))))
+    packed = (b"".join(map(_codes.__getitem__, runs)) for runs in terms.runs(text))
+    return chain.from_iterable(array("i", each) for each in packed)
 
 
 def document(conversation: int, seq: int, text: str) -> Document:

@@ -10,6 +10,7 @@ from transcript import limits, validation
 from transcript.db.backend import Backend
 from transcript.db.query import Row
 from transcript.errors import InvalidInput, StoreError
+from transcript.limits import HITS
 from transcript.log.entries import to_entries
 from transcript.log.scopes import EVERYWHERE, Scope, scope_of
 from transcript.models import Entry, Hit, Role
@@ -25,7 +26,6 @@ from transcript.search.search_index import CONVERSATION_SHIFT, place
 from transcript.search.terms import searchable
 from transcript.validation import Place
 
-HITS = 10_000
 _BACKLOG = 500  # entries; a search that may write indexes a longer one first
 _PAGE = 2048  # candidates
 _INLINE = 2000  # characters; a longer query is parsed off the event loop

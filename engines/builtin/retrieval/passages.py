@@ -16,7 +16,7 @@ from engines.builtin.retrieval.writing import Passage, written
 from engines.context import recall
 from engines.errors import ConfigError
 from transcript import Entry, Message, Store
-from transcript.limits import END
+from transcript.limits import END, HITS
 from transcript.messages import said, traits_of
 
 if TYPE_CHECKING:
@@ -27,16 +27,13 @@ Prefix = str | Callable[[str], str | None] | None
 _SHORT_LINE = 12  # tokens; a budget has candidates enough if they are all this short
 _SMALLEST = 60  # tokens worth searching for
 _SCANNED = 60  # characters of long messages that are read, for each token of the budget
-_MOST_HITS = 10_000  # that a search gives
 _LONG = 2_000  # characters
 _BY_MEANING = 32  # conversations under a prefix, the last written to
 _WORD = re.compile(r"[\w./-]{4,200}", re.ASCII)
 _NAME = re.compile(r"[a-z][A-Z]|\w_\w|\w\w[./][a-z]{2}")  # getUser, ERR_4021, src/app.py
 _NAMES = 16  # of one prompt
 _NO_PHRASES = str.maketrans('"“”', "   ")  # a person's quotation marks ask for no exact match
-_REPEATS = (
-    32  # passages of one message that are shown already, after which the rest are taken to be
-)
+_REPEATS = 32  # passages of a message found to be shown already, after which all are taken to be
 
 
 class Passages:
@@ -72,7 +69,7 @@ class Passages:
         count = min(budget // _SHORT_LINE + 16, 2_000)
         scope: dict[str, Any] = {"prefix": prefix} if prefix else {"conversation": key}
         between = set(range(before, end)).difference(pruned)  # shown, but within the search
-        limit = min(count + len(between), _MOST_HITS)
+        limit = min(count + len(between), HITS)
         by_words = partial(store.search.scores, limit=limit, before={key: end}, **scope)
         # A name is in a few long messages, which lose to short ones with the prompt's other words.
         names = await asyncio.to_thread(_names, prompt)

@@ -301,3 +301,12 @@ async def test_cancelling_a_new_connection_at_any_point_leaves_no_error_behind(l
     del opening
     gc.collect()
     assert errors == []
+
+
+async def test_no_read_from_the_server_allocates_enough_to_fragment_the_heap(store, monkeypatch):
+    asked, recv = set(), socket.socket.recv
+    monkeypatch.setattr(socket.socket, "recv", lambda s, size: asked.add(size) or recv(s, size))
+
+    await fill(store, 1)
+
+    assert max(asked) == 1 << 16

@@ -19,6 +19,9 @@ from transcript.errors import InvalidInput
 
 _STATEMENTS = 256
 _PARAMETERS = 64  # more are a list, whose length will not recur and whose plan is large
+# asyncio allocates this much for each read, and the driver keeps the part that was filled. At the
+# default of 256 KiB, the holes that this leaves make a process's heap grow for many minutes.
+_READ_BYTES = 1 << 16
 _PER_HOST = 10  # seconds for one of several hosts to answer
 _GRACE = 1  # second, for a connection that nobody waits for any more
 _numbers = count()
@@ -30,8 +33,10 @@ class Driver(asyncpg.Connection):
     settings = ""  # SQL that a transaction must begin with
     unconfirmed = False  # a commit was reported without the standby's word
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
+    def __init__(self, protocol: Any, transport: Any, *args: Any, **options: Any) -> None:
+        super().__init__(protocol, transport, *args, **options)
+        if hasattr(transport, "max_size"):  # asyncio's own, on a plain socket
+            transport.max_size = _READ_BYTES
         self.statements: OrderedDict[str, Any] = OrderedDict()
 
     async def settle(self, settings: Mapping[str, str]) -> None:

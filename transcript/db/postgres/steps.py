@@ -18,7 +18,6 @@ from sqlalchemy import (
     any_,
     column,
     delete,
-    literal,
     literal_column,
     select,
     table,
@@ -40,6 +39,7 @@ from transcript.db.steps import (
     Step,
     Update,
     matching,
+    row_of,
     sql_of,
 )
 
@@ -140,7 +140,7 @@ def _or_created(
     It is tried only where the snapshot has none, since a conflict would use up an id.
     """
     row = blank | step.moves(SimpleNamespace(**blank), asked)
-    rows = select(*map(_expression, row.values())).where(*when, literal_column(f"{_SEEN} IS NULL"))
+    rows = row_of(row).where(*when, literal_column(f"{_SEEN} IS NULL"))
     adding = Upsert(conversations).from_select([*row], rows.order_by(asked.session_key))
     return {
         "created": f"{sql_of(adding, _DIALECT)} RETURNING id, nonce, session_id, session_key",
@@ -152,7 +152,7 @@ def _or_created(
 def _statement(effect: Effect, relations: dict[str, Any]) -> ClauseElement:
     passed, items = relations["passed"], relations["items"]
     if isinstance(effect, Insert):
-        rows = select(*map(_expression, effect.values.values()))
+        rows = row_of(effect.values)
         source: FromClause = passed
         if items in rows.columns_clause_froms:
             source = passed.join(items, literal_column("passed.n = items.n"))
@@ -163,7 +163,3 @@ def _statement(effect: Effect, relations: dict[str, Any]) -> ClauseElement:
     named = [target.c[first] == any_(array([value])), *matching(target, dict(rest))]
     change = update(target).values(effect.values) if isinstance(effect, Update) else delete(target)
     return change.where(*named, *effect.where)
-
-
-def _expression(value: Any) -> Any:
-    return value if isinstance(value, ClauseElement) else literal(value)

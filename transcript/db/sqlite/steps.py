@@ -9,13 +9,23 @@ from operator import attrgetter, itemgetter
 from types import SimpleNamespace
 from typing import Any
 
-from sqlalchemy import ClauseElement, Connection, delete, literal_column, update
+from sqlalchemy import ClauseElement, Connection, delete, exists, literal_column, update
 from sqlalchemy.dialects import sqlite
 
 from transcript.db.query import Row
 from transcript.db.schema import conversations
 from transcript.db.sqlite.file import Driver
-from transcript.db.steps import Effect, Encrypting, Fields, Insert, Step, Update, matching, sql_of
+from transcript.db.steps import (
+    Effect,
+    Encrypting,
+    Fields,
+    Insert,
+    Step,
+    Update,
+    matching,
+    row_of,
+    sql_of,
+)
 
 _PLACE = re.compile(r"\?([\w.]+)")
 _VALUES = re.compile(r"(?<= VALUES )\(.*?\)(?= ON CONFLICT|$)", re.DOTALL)
@@ -37,6 +47,7 @@ class _Statements:
             )
         if moves:
             effects.append(Update(conversations, ours, moves))
+        creating = _creating(step, asked, fence)
         self._places = [
             *(f"asked.{name}" for name in asked.used),
             *(f"head.{name}" for name in given),
@@ -45,6 +56,7 @@ class _Statements:
         self.values = attrgetter(*asked.used)
         self.encrypting = Encrypting(step, [*asked.used])
         self.guard = self._compile(guard)
+        self.create = None if creating is None else self._compile(creating)
         self.effects = [self._compile(_statement(effect)) for effect in effects]
 
     def _compile(self, statement: ClauseElement) -> tuple[str, Callable[[Any], Any], bool]:
@@ -63,13 +75,16 @@ def run(driver: Driver, step: Step[Any, Any], requests: Sequence[Any]) -> list[R
     """Of requests for different conversations, what the guard gave for each, or None."""
     statements, keys = _statements(step, driver.fence), driver.keys
     encrypting = keys.first and statements.encrypting
-    guard, pick, _ = statements.guard
+    (guard, pick, _), create = statements.guard, statements.create
     found, passed, items = [], [], []
     for request in requests:
         values = statements.values(request)
         if encrypting:
             values = encrypting.asked(keys, values)
-        found.append(head := driver.execute(guard, pick(values)).fetchone())
+        head = driver.execute(guard, pick(values)).fetchone()
+        if head is None and create and driver.execute(create[0], create[1](values)).rowcount:
+            head = driver.execute(guard, pick(values)).fetchone()
+        found.append(head)
         if head is not None:
             passed.append(values := values + head)
             own = encrypting.items(keys, step.items(request)) if encrypting else step.items(request)
@@ -108,6 +123,16 @@ def apply(connection: Connection, step: Step[Any, Any], request: Any) -> Row | N
 
 def _place(part: str) -> Callable[[str, Any], Any]:
     return lambda name, kind: literal_column(f"?{part}.{name}", kind)
+
+
+def _creating(step: Step[Any, Any], asked: Any, fence: str) -> ClauseElement | None:
+    if (creates := step.creates(asked)) is None:
+        return None
+    when, blank = creates
+    # A conflict would use up an id.
+    missing = ~exists().where(conversations.c.session_key == asked.session_key)
+    rows = row_of(blank).where(*when, missing, literal_column(fence))
+    return conversations.insert().from_select([*blank], rows)
 
 
 def _statement(effect: Effect) -> ClauseElement:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from copy import deepcopy
 from typing import Any, ClassVar, Literal
 
+from transcript.messages import dialects  # still loading, since it imports every family
 from transcript.messages.media import PDF, is_pdf, pages_of, size_of
 from transcript.messages.mending import (
     NO_OUTPUT,
@@ -148,11 +149,10 @@ class Dialect(ABC):
         """Whether this reply ends the turn. An empty one does; thinking alone does not."""
         if self.role(message) != "assistant" or self._unfinished(message):
             return False
-        parts = list(self.parts(message))
-        if any(isinstance(part, RawCall) for part in parts):
+        kinds = set(map(type, parts := list(self.parts(message))))
+        if RawCall in kinds:
             return False
-        unsaid = any(isinstance(part, Thinking | Signed | Extra) for part in parts)
-        return not unsaid or any(
+        return kinds.isdisjoint((Thinking, Signed, Extra)) or any(
             part.text.strip() if isinstance(part, Text) else isinstance(part, Image)
             for part in parts
         )
@@ -247,9 +247,7 @@ class Dialect(ABC):
 
     def sendable(self, message: Message, *, reasoning: bool = True) -> list[Message]:
         """A message of any family as this family's provider takes it: none, one or several."""
-        from transcript.messages.dialects import dialect_of  # it imports every family
-
-        source = dialect_of(message)
+        source = dialects.dialect_of(message)
         mended = valid_unicode(message)
         if mended != message and source.signed(mended) != source.signed(message):
             reasoning = False  # it can be neither sent as it is nor mended
@@ -261,9 +259,7 @@ class Dialect(ABC):
 
     def portable(self, message: Message) -> list[Message]:
         """Only what every provider has of a message: its text, files, calls and results."""
-        from transcript.messages.dialects import dialect_of
-
-        source = dialect_of(message)
+        source = dialects.dialect_of(message)
         return [
             cleaned
             for each in source._cleaned(message, False)

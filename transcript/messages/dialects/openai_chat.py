@@ -54,6 +54,7 @@ _FIELDS = _REASONING | {"tool_calls", "function_call", "refusal", "audio"}
 _BLOCKS = frozenset(("image_url", "input_audio", "file"))
 _NAMED = "function_call"  # the older kind of call, which has a name and no id
 _SPOKEN = ("role", "content", "name")
+_REPLY = _FIELDS.union(_SPOKEN)
 _MAKERS = re.compile(
     "(?P<deepseek>deepseek-(?!ai/|r1|coder|llm|v2))|(?P<google>gemini-[3-9])|(?P<openai>gpt-\\d)"
     "|(?P<mistral>(?:mi[sx]|minis|magis|devs|codes|pix)tral)"
@@ -157,14 +158,13 @@ class OpenAIChat(Dialect):
         return [spoken | {"content": content}] if content else []
 
     def _cleaned_reply(self, message: Message, reasoning: bool) -> list[Message]:
-        fields = {*_SPOKEN, *_FIELDS} - (set() if reasoning else _REASONING)
-        reply = only(message, fields)
+        reply = only(message, _REPLY if reasoning else _REPLY - _REASONING)
         reply["tool_calls"] = [
             _request_call(call)
             for call in objects(message.get("tool_calls"))
             if not self._has_bad_call({"tool_calls": [call]})
         ]
-        if self._has_bad_call(only(message, (_NAMED,))):
+        if _NAMED in reply and self._has_bad_call(only(reply, (_NAMED,))):
             del reply[_NAMED]
         reply["audio"] = only(mapping(message.get("audio")), ("id",))
         for key in ("name", "tool_calls", _NAMED, "audio"):
