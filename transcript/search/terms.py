@@ -12,7 +12,9 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from importlib import import_module
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from transcript.messages.dialects import dialect_of
 from transcript.messages.parts import RawCall, Text, as_text
@@ -51,7 +53,7 @@ _PIECE = 1 << 16  # characters split in one call, during which no other thread r
 _local = threading.local()
 
 
-class Word(NamedTuple):
+class Word(Struct, frozen=True, gc=False):
     start: int
     end: int
     term: str
@@ -99,7 +101,8 @@ def terms(run: str) -> Iterator[str]:
                 yield f"{word.tail} {word.term}"
                 if word.tail not in before:
                     yield word.tail
-            yield from (before := word.parts)
+            if before := word.parts:
+                yield from before
 
 
 def words(text: str) -> Iterator[tuple[int, Iterable[Word]]]:
@@ -150,7 +153,8 @@ def _plain_words(run: str, begin: int, stop: int) -> Iterator[Word]:
 @lru_cache(1 << 15)
 def _analysed(word: str) -> tuple[str, tuple[str, ...], str | None]:
     """A word's term, its parts, and its last hump if it is a name or begins a version."""
-    humps = _HUMPS.findall(word) if word.isascii() else []
+    lower = word.isalpha() and word.islower()
+    humps = _HUMPS.findall(word) if word.isascii() and not lower else []
     count = len(humps)
     # Humps of a letter or two are those of a hash, not of a name.
     if count < 2 or len(word) < 3 * count:
