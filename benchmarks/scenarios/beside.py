@@ -13,24 +13,38 @@ host's poll, once a second. `concurrent` repeats its texts, which may make them 
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import count
+from itertools import count, cycle
 
 from benchmarks.bench import Bench, Sample
 from benchmarks.contenders import Contender, Ours
 from benchmarks.contenders.base import WrongAnswer
-from benchmarks.lines import Line
+from benchmarks.lines import RATE, Line
 from benchmarks.measure import interleave, within
 from benchmarks.scenarios import commits, reads
+from benchmarks.workload import make_turns
 from engines import Host
 
 
 async def an_open_host(bench: Bench) -> list[Line]:
     hosted = _Beside(**vars(bench))
+    scenarios = commits.one_at_a_time, commits.many_at_once, reads.read_then_commit, _steadily
     return [
         replace(line, name=f"beside a host: {line.name}")
-        for scenario in (commits.one_at_a_time, commits.many_at_once, reads.read_then_commit)
+        for scenario in scenarios
         for line in await scenario(hosted)
     ]
+
+
+async def _steadily(bench: Bench) -> list[Line]:
+    """A median hides stalls, since few commits fit in them."""
+    turns, rates = cycle(make_turns(1_000)), []
+    async with bench.location() as location, _WithHost(location) as ours:
+        for number in range(bench.size(8, quick=2)):
+            tally = commits.Tally()
+            await tally.write(ours, f"chat-{number}", within(bench.size(1, quick=0.1), turns))
+            rates.append(tally.done / bench.size(1, quick=0.1))
+    notes = (f"Its fastest second: {max(rates):,.0f} {RATE}",)
+    return [Line("one writer's slowest second", RATE, min(rates), notes=notes)]
 
 
 class _WithHost(Ours):

@@ -1,4 +1,8 @@
 import asyncio
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
 
 from engines import Worker
 from tests.support.stores import fill, until
@@ -33,3 +37,20 @@ async def test_the_claim_of_a_process_that_died_is_due_again_and_can_be_indexed_
             assert await store.index.claim(waited=0, lease=1) == 2
 
     assert await store.index() == 2
+
+
+@pytest.mark.parametrize("beside", [None, "reading", "writing"])
+async def test_indexing_lets_go_of_the_gil_only_while_an_operation_waits(
+    store, monkeypatch, beside
+):
+    await fill(store, 3)
+    pauses = []
+    monkeypatch.setattr(indexer, "time", SimpleNamespace(monotonic=lambda: 1, sleep=pauses.append))
+    with ExitStack() as under_way:
+        if beside:
+            getattr(store.backend, beside).enter()
+            under_way.callback(getattr(store.backend, beside).leave)
+        messages = await store.index()
+
+    assert messages == 6
+    assert len(pauses) == (messages if beside else 0)

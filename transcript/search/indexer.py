@@ -49,6 +49,7 @@ _CLAIMED = 128  # conversations
 _WORTH_HALVING = 16
 _CROWD = 8  # writes under way in this process
 _CROWD_LASTS = 0.1  # seconds; a server's writes come in waves, and it parses between them
+_SHORT_PAUSE, _LONG_PAUSE = 0.00001, 0.001  # seconds after each message
 
 
 class Index:
@@ -146,11 +147,13 @@ class Index:
         return indexed
 
     def _give_way(self) -> None:
-        """A thread that keeps the GIL makes a writer wait 5 ms each time that it needs it back."""
-        if self._backend.writing.operations >= _CROWD:
+        """A thread that keeps the GIL makes an operation wait 5 ms whenever it needs it back."""
+        if (writes := self._backend.writing.operations) >= _CROWD:
             self._crowded_until = time.monotonic() + _CROWD_LASTS
         if time.monotonic() < self._crowded_until:
-            time.sleep(0.001)
+            time.sleep(_LONG_PAUSE)
+        elif writes or self._backend.reading.operations:
+            time.sleep(_SHORT_PAUSE)
 
     async def _isolate(self, suspects: list[IndexPosition], damage: Damaged) -> int:
         """Index each alone, so that only the conversation that cannot be read fails."""
