@@ -148,7 +148,7 @@ def _form(item: CachedMessage, dialect: Dialect) -> _Form:
     role, calls, results, leads = item.links
     links = Links(role, tuple(map(portable_id, calls)), tuple(map(portable_id, results)), leads)
     settled = not (results and UNNAMED in item.body)
-    return _Form(item, links, dialect.is_dangling(item.message()), settled)
+    return _Form(item, links, dialect.is_dangling(item.value), settled)
 
 
 def _whole_reply(reply: list[_Form], dialect: Dialect) -> list[_Form]:

@@ -224,7 +224,7 @@ class Work:
             if among is None
             else [*map(validation.session_key, validation.listed(among, "among"))]
         )
-        return await read(due, names, prefix, limit, micros, keys)
+        return await read(due, names, prefix, limit, micros, keys, snapshot=False)
 
     async def listen(self, wake: Callable[[], object]) -> None:
         """Have `wake` called soon after any process commits, where the database can tell.

@@ -122,7 +122,8 @@ class Index:
     async def _advance(self, keys: list[str]) -> int:
         """Take each conversation as far as its head is now."""
         read, write = self._backend.read, self._backend.write
-        waiting = [each for each in await read(indexing.positions_of, keys) if not each.resting]
+        positions = await read(indexing.positions_of, keys, snapshot=False)
+        waiting = [each for each in positions if not each.resting]
         goals = {each.conversation: each.head_seq for each in waiting}
         indexed = 0
         while waiting:
