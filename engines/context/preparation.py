@@ -31,7 +31,7 @@ from transcript.messages import (
 _SUMMARY_MARK = SUMMARY.partition("\n")[0]
 
 
-class _Form(Struct, eq=False, gc=False):
+class _Form(Struct, eq=False):
     """A sendable item. Its `links` have portable ids, which match across families.
 
     One without an item stands for calls that were left out, and takes their results with it.

@@ -328,29 +328,31 @@ FROM pg_index JOIN pg_attribute ON (attrelid, attnum) = (indrelid, indkey[0])
 """
 
 
+async def kept_plan(driver, sql, arguments):
+    """The plan that the connection has kept, on a run that is undone."""
+    prepared, values = await driver.prepare(sql), ""
+    if arguments:
+        kinds = enumerate(prepared.get_parameters(), 1)
+        quoting = ", ".join(f"quote_nullable(${n}::{kind.name})" for n, kind in kinds)
+        values = f"({', '.join((await driver.fetch(f'SELECT {quoting}', *arguments))[0])})"
+    nested = driver.is_in_transaction()
+    await driver.execute("SAVEPOINT plan" if nested else "BEGIN")
+    [(plan,)] = await driver.fetch(
+        f"EXPLAIN (ANALYZE, FORMAT JSON) EXECUTE {prepared.get_name()}{values}"
+    )
+    await driver.execute("ROLLBACK TO plan" if nested else "ROLLBACK")
+    return (json.loads(plan) if isinstance(plan, str) else plan)[0]["Plan"]
+
+
 @pytest.mark.parametrize("planned", ["while it was new", "while it was small", "with statistics"])
 async def test_no_step_goes_through_a_large_postgresql_store(postgres_url, monkeypatch, planned):
     run, visited, read_whole = Statement.run, {}, set()
 
     async def explained(statement, driver, requests):
-        """The plan that the connection has kept, on a run that is undone."""
-
         async def fetch(sql, *arrays):
-            prepared = await driver.prepare(sql)
-            kinds = enumerate(prepared.get_parameters(), 1)
-            quoting = ", ".join(f"quote_literal(${n}::{kind.name})" for n, kind in kinds)
-            [values] = await driver.fetch(f"SELECT {quoting}", *arrays)
-            nested = driver.is_in_transaction()
-            await driver.execute("SAVEPOINT plan" if nested else "BEGIN")
-            [(plan,)] = await driver.fetch(
-                f"EXPLAIN (ANALYZE, FORMAT JSON) EXECUTE {prepared.get_name()}({', '.join(values)})"
-            )
-            await driver.execute("ROLLBACK TO plan" if nested else "ROLLBACK")
-            plan = json.loads(plan) if isinstance(plan, str) else plan
-            name = type(statement._step).__name__
-            visited[name] = max(visited.get(name, 0), rows_visited(plan[0]["Plan"]))
-            first_columns = dict(await driver.fetch(_FIRST_COLUMNS))
-            read_whole.update(whole_indexes_read(plan[0]["Plan"], first_columns))
+            plan, name = await kept_plan(driver, sql, arrays), type(statement._step).__name__
+            visited[name] = max(visited.get(name, 0), rows_visited(plan))
+            read_whole.update(whole_indexes_read(plan, dict(await driver.fetch(_FIRST_COLUMNS))))
             return await driver.fetch(sql, *arrays)
 
         return await run(statement, SimpleNamespace(fetch=fetch, keys=driver.keys), requests)
@@ -373,3 +375,42 @@ async def test_no_step_goes_through_a_large_postgresql_store(postgres_url, monke
     assert visited.keys() == set(kinds_of_step()) and all(visited.values())
     assert read_whole == set()
     assert {name: count for name, count in visited.items() if count > 20} == {}
+
+
+async def test_background_work_keeps_no_plan_that_reads_a_store_which_has_grown(
+    postgres_url, monkeypatch
+):
+    rows, visited = Query.rows, {}
+
+    def explained(query, connection, **values):
+        sql, names, fixed, *_ = query._for(connection.dialect)
+        given = [(values | fixed)[name] for name in names]
+        if "transcript_" in sql:
+            driver = connection.connection.dbapi_connection
+            visited[sql] = rows_visited(driver.run_async(lambda raw: kept_plan(raw, sql, given)))
+        return rows(query, connection, **values)
+
+    async def add(store, first, last):
+        await asyncio.gather(*(fill(store, 1, key=f"chat-{n}") for n in range(first, last)))
+        await store.index()
+
+    async def work(store, number):
+        await asyncio.gather(*(fill(store, 1, key=f"chat-{n}", start=number) for n in (0, 1)))
+        await store.work.due(["index", "job"], prefix="chat-", limit=4)
+        assert await store.index.claim(waited=0, lease=5) == 4
+
+    async with Store.open(postgres_url, pool_size=1) as store, Store.open(postgres_url) as other:
+        tables = schema.metadata.tables
+        await run_sql(store, *(f"ALTER TABLE {t} SET (autovacuum_enabled = off)" for t in tables))
+        await store.work.subscribe("job", prefix="chat-")
+        await add(other, 0, 500)
+        await run_sql(store, *(f"ANALYZE {name}" for name in tables))
+        for number in range(1, 8):
+            await work(store, number)
+        await add(other, 500, 1500)
+        for method in ("rows", "run"):
+            monkeypatch.setattr(Query, method, explained)
+        await work(store, 8)
+
+    assert len(visited) > 10
+    assert {sql: count for sql, count in visited.items() if count > 50} == {}

@@ -11,7 +11,9 @@ from functools import lru_cache
 from sqlalchemy import (
     BigInteger,
     BindParameter,
+    ColumnElement,
     Connection,
+    Text,
     bindparam,
     delete,
     exists,
@@ -49,7 +51,7 @@ _ANY_DUE = Query(select(exists().where(_c.name == bindparam("consumer"), is_due(
 _FEEDS = Query(select(_s.name, _s.prefix).where(under(_s.name, FEED)))
 _SUBSCRIPTIONS = Query(select(_s.name, _s.prefix))
 _LOCK = Query(select(func.pg_advisory_xact_lock(bindparam("lock", type_=BigInteger))))
-_changed = select(_v.id).where(IS_UNSWEPT).order_by(_v.id).limit(MOST)
+_changed = select(_v.id, _v.session_key).where(IS_UNSWEPT).order_by(_v.id).limit(MOST)
 _CHANGED = Query(_changed.with_for_update(key_share=True, skip_locked=True))
 _asleep = _c.due_at.is_(None) & not_(_c.parked) & (_c.position < HEAD_OF)
 _WAKE = Query(update(consumers).values(due_at=Now()).where(Among(_c.conversation_id, IDS), _asleep))
@@ -73,10 +75,11 @@ def any_changed(connection: Connection) -> bool:
 def _sweep(connection: Connection, limit: int) -> int:
     """Returns how many conversations were swept. One that a writer holds waits for the next."""
     _take_turns(connection, _SWEEPING)
-    if changed := [id for (id,) in _CHANGED.rows(connection, most=limit)]:
-        ids = array_of(connection, changed)
+    if changed := _CHANGED.rows(connection, most=limit):
         for name, prefix in _subscribed(connection):
-            _enrolling(name, prefix, swept=True).run(connection, ids=ids)
+            if ours := [id for id, key in changed if key.startswith(prefix)]:
+                _ENROL.run(connection, consumer=name, ids=array_of(connection, ours))
+        ids = array_of(connection, [id for id, _ in changed])
         _WAKE.run(connection, ids=ids)
         _CLEAR.run(connection, ids=ids)
     return len(changed)
@@ -90,7 +93,8 @@ def subscribe(connection: Connection, name: str, prefix: str) -> None:
     _take_turns(connection, _SUBSCRIBING, _SWEEPING)
     if connection.scalar(known) is None:
         connection.execute(insert(subscriptions).values(name=name, prefix=prefix))
-        _enrolling(name, prefix, swept=False).run(connection)
+        used = under(_v.session_key, prefix) & (_v.head_seq > 0)
+        Query(_enrolling(literal(name), used)).run(connection)
 
 
 def forget(connection: Connection, name: str) -> int:
@@ -172,14 +176,14 @@ def _subscribed(connection: Connection) -> list[Row]:
     return [(INDEX, ""), *_SUBSCRIPTIONS.rows(connection)]
 
 
-@lru_cache(256)
-def _enrolling(name: str, prefix: str, *, swept: bool) -> Query:
-    """In the conversations under a prefix: those just swept, or else all that are not empty."""
-    which = under(_v.session_key, prefix), Among(_v.id, IDS) if swept else _v.head_seq > 0
+def _enrolling(name: ColumnElement[str], which: ColumnElement[bool]) -> Upsert:
     zeros = ("position", "reached", "token", "lease_until", "failures")
-    values = select(_v.id, literal(name), *(literal(0) for _ in zeros), false(), Now())
+    values = select(_v.id, name, *(literal(0) for _ in zeros), false(), Now())
     columns = ["conversation_id", "name", *zeros, "parked", "due_at"]
-    return Query(Upsert(consumers).from_select(columns, values.where(*which)))
+    return Upsert(consumers).from_select(columns, values.where(which).order_by(_v.id))
+
+
+_ENROL = Query(_enrolling(bindparam("consumer", type_=Text), Among(_v.id, IDS)))
 
 
 _SWEEP = 500  # conversations to a transaction

@@ -66,7 +66,6 @@ POSITIONS = select(
     POSITION,
     func.coalesce(_c.parked | ((_c.failures > 0) & consuming.WAITING), false()),
 ).outerjoin_from(conversations, consumers, (_c.conversation_id == _v.id) & (_c.name == INDEX))
-_OF_KEYS = Query(POSITIONS.where(Among(_v.session_key, bindparam("keys"))))
 _OF_IDS = Query(POSITIONS.where(Among(_v.id, IDS)))
 _held = select(_v.id).where(Among(_v.id, IDS)).order_by(_v.id)
 _HOLD = Query(_held.with_for_update(key_share=True))
@@ -104,8 +103,9 @@ _REST = Query(
 
 
 def positions_of(connection: Connection, session_keys: Collection[str]) -> list[IndexPosition]:
-    rows = _OF_KEYS.rows(connection, keys=array_of(connection, [*session_keys]))
-    return sorted(map(IndexPosition._make, rows))
+    """Not by `Among`, whose plan for a small store reads every conversation."""
+    rows = connection.execute(POSITIONS.where(_v.session_key.in_(session_keys)).order_by(_v.id))
+    return [IndexPosition._make(row) for row in rows]
 
 
 def read(connection: Connection, starts: Sequence[IndexPosition]) -> list[Batch]:

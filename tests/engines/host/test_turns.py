@@ -300,3 +300,17 @@ async def test_a_turn_is_freed_without_the_cycle_collector(host):
         assert gone() is None and plans() <= before
     finally:
         gc.enable()
+
+
+async def test_the_cache_of_a_closed_store_is_freed_with_what_was_derived_in_it(sqlite_path):
+    async def use():
+        async with Store.open(sqlite_path) as store, Host(store) as host:
+            for key in "ab":
+                async with host.turn("chat", "go", advancement_key=key) as turn:
+                    await turn.call_model(ScriptedModel(reply("done") | {"annotations": []}))
+            return weakref.ref(store.cache)
+
+    cache = await asyncio.to_thread(asyncio.run, use())  # a loop's timers would hold the store
+    gc.collect()
+
+    assert cache() is None

@@ -129,7 +129,7 @@ def _creating(step: Step[Any, Any], asked: Any, fence: str) -> ClauseElement | N
     if (creates := step.creates(asked)) is None:
         return None
     when, blank = creates
-    # A conflict would use up an id.
+    # Not ON CONFLICT, which would use up an id whenever the guard misses.
     missing = ~exists().where(conversations.c.session_key == asked.session_key)
     rows = row_of(blank).where(*when, missing, literal_column(fence))
     return conversations.insert().from_select([*blank], rows)
