@@ -119,9 +119,13 @@ async def test_a_secret_that_spans_the_pieces_of_partial_text_ends_the_call(stor
 
 @pytest.mark.parametrize("during", ["assemble", "compact", "call_tool", "summariser"])
 async def test_an_erasure_at_any_moment_of_an_assembly_raises_lease_lost(local, during):
+    erasures = []
+
     async def erase(moment):
+        """In a task of its own, since the turn that it interrupts may be cancelled meanwhile."""
         if moment == during:
-            await local.erase(text=SECRET, conversation="chat")
+            erasures.append(asyncio.create_task(local.erase(text=SECRET, conversation="chat")))
+            await asyncio.wait(erasures)
 
     async def summariser(_):
         await erase("summariser")
@@ -142,4 +146,5 @@ async def test_an_erasure_at_any_moment_of_an_assembly_raises_lease_lost(local, 
     async with Host(local, choice, context_window=8000, summariser=summariser, strict=True) as host:
         with pytest.raises(LeaseLost):
             await run(host, "k", "go on", model)
+    await asyncio.gather(*erasures)
     assert await holders(local) == []

@@ -1,5 +1,7 @@
 """A warm turn reads nothing before a model call, and must still notice another process's change."""
 
+import asyncio
+
 import pytest
 
 from engines import Host
@@ -57,9 +59,12 @@ async def test_the_model_sees_the_history_as_it_now_is(warm, other, moment, kind
 
 @pytest.mark.parametrize("kind", ["erasure", "takeover"])
 async def test_the_model_is_not_called_once_the_turn_is_lost(warm, other, moment, kind):
+    erasures = []
+
     async def change():
-        if kind == "erasure":
-            await other.erase(text=SECRET, conversation="chat")
+        if kind == "erasure":  # in a task of its own, which is not cancelled with the turn
+            erasures.append(asyncio.create_task(other.erase(text=SECRET, conversation="chat")))
+            await asyncio.wait(erasures)
         else:
             await other.drafts.resume("chat", interrupt=True)
 
@@ -68,5 +73,6 @@ async def test_the_model_is_not_called_once_the_turn_is_lost(warm, other, moment
 
     assert model.contexts == []
     if kind == "erasure":
+        await asyncio.gather(*erasures)
         await run(warm, "k", "go", model)
         assert SECRET not in shown(model.contexts[0]) and await holders(other) == []
